@@ -1,0 +1,22 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+include(GoogleTest)
+
+add_library(test_support STATIC support/paths.cpp)
+target_include_directories(test_support PUBLIC .)
+target_compile_definitions(test_support PRIVATE FP8CHECK_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+# One program for each folder. Tests whose suite starts with "Slow" run only in `tools/test --slow`.
+function(fp8check_tests folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${folder}_tests ${sources})
+  target_compile_options(${folder}_tests PRIVATE -O1)
+  target_link_libraries(${folder}_tests PRIVATE
+    ${ARGN} test_support GTest::gtest_main GTest::gmock rapidcheck)
+  gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endfunction()
+
+fp8check_tests(reference fp8check_reference hwy::hwy)

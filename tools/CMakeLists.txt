@@ -1,0 +1,3 @@
+if(FP8CHECK_BENCHMARKS)
+  add_subdirectory(bench)
+endif()
