@@ -1,0 +1,22 @@
+// The scalar models of a Gemm, for a whole tile on the calling thread. Results are row-major.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "fast/parallel.h"
+#include "gemm_bound.h"
+#include "schedule.h"
+
+namespace fp8check::fast {
+
+// replay(), with the same bits, but for a NaN's sign and payload.
+std::vector<float> replay(const Gemm& gemm, const Schedule& schedule, const Tile& tile);
+
+// estimate(). The sums may differ from the scalar model's by their `error`.
+std::vector<Estimate> estimate(const Gemm& gemm, const Tile& tile);
+
+// The exact sums, if is_exact() holds for every element.
+std::optional<std::vector<double>> certified_sums(const Gemm& gemm, const Tile& tile);
+
+}  // namespace fp8check::fast

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "unit.h"
+
+namespace fp8check::fast {
+
+// Rows of contiguous codes.
+struct Panel {
+  Row first;
+  int64_t rows;
+  int64_t stride;            // bytes from one row to the next
+  int64_t scale_stride = 0;  // likewise, for first.scales
+};
+
+// c[i * b.rows + j] = dot(unit, row i of a, row j of b, k, f32, c[i * b.rows + j]), with the same
+// bits, on the calling thread. The unit is a floating-point one.
+void multiply(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c);
+
+}  // namespace fp8check::fast

@@ -1,0 +1,185 @@
+#include "gemm_bound.h"
+
+#include <cfloat>
+#include <vector>
+
+namespace fp8check {
+namespace {
+
+constexpr double kF32Roundoff = 0x1p-24;
+
+// The relative error after this many f32 roundings.
+double f32_error(double roundings) { return std::expm1(roundings * kF32Roundoff); }
+
+// An addition for each cut of K, two multiplications by a scale, and the bias.
+double f32_roundings(const Gemm& gemm) { return static_cast<double>(ceil_div(gemm.k(), kCut) + 3); }
+
+// What a unit that keeps `bits` can lose on `products` terms, relative to the most it ever holds.
+// Each product, and each step's c and result, lose under one unit of its window. A step has at
+// least 8 products, and 1/16 covers the growth of a sum whose terms are floored.
+double unit_error(int bits, int64_t products) {
+  return (static_cast<double>(products) * (1 + 2.0 / 8 + 1.0 / 16) + 2) * pow2(1 - bits);
+}
+
+double bias_in_sum(const Gemm& gemm, int64_t column) {
+  return gemm.bias.empty() || gemm.contract.bias_after_round ? 0 : gemm.bias[column];
+}
+
+bool is_normal_f32(double x) { return std::abs(x) >= FLT_MIN && std::abs(x) <= FLT_MAX; }
+
+}  // namespace
+
+Block block_at(const Gemm& gemm, int64_t row, int64_t column, int64_t begin) {
+  const int64_t group = gemm.group_at(begin);
+  const int64_t length = std::min(gemm.block(), gemm.k() - begin);
+  Block block{length, gemm.a.scale(row, group), gemm.b.scale(column, group), 0, 0, kNoBit};
+  for (int64_t k = begin; k < begin + length; ++k) {
+    const double a = gemm.a.codes.value(row * gemm.k() + k);
+    const double b = gemm.b.codes.value(column * gemm.k() + k);
+    block.sum += a * b;
+    block.magnitude += weight_of(gemm.a.codes.dtype(), a) * weight_of(gemm.b.codes.dtype(), b);
+    if (a * b != 0) block.lowest_bit = std::min(block.lowest_bit, lowest_bit_of(a * b));
+  }
+  return block;
+}
+
+Estimate Estimator::finish(const Gemm& gemm, int64_t column) const {
+  const GemmContract& contract = gemm.contract;
+  const double bias = bias_in_sum(gemm, column);
+  const double total = reaches_ + std::abs(bias);
+  // The most that a sum over consecutive K can be, in either direction.
+  const double chain = std::min(reaches_, highest_ - lowest_ + 2 * largest_reach_) + std::abs(bias);
+  // With one scale along K, a run can straddle two blocks, so three can reach each product.
+  const double straddle = gemm.a.groups == 1 && gemm.k() > gemm.block() ? 3 : 1;
+  const int64_t run = std::min(gemm.block(), gemm.k());
+
+  const double error = static_cast<double>(gemm.block() + gemm.k() / kCut) * 0x1p-51 * total;
+  // A sum's error is relative to `total`; a term's own roundings, to twice that.
+  double common = error + f32_error(f32_roundings(gemm) + 3) * total + underflow_ * FLT_MIN;
+  double ceiling = FLT_MAX;
+  if (contract.partials != Dtype::f32) {
+    // Each slice is rounded once, and so is each sum of slices.
+    const auto slices =
+        static_cast<double>(contract.splits > 0 ? contract.splits : ceil_div(gemm.k(), kCut));
+    const double roundoff = ulp_at(contract.partials, 1) / 2;
+    common += std::expm1(slices * roundoff) * std::min(slices * chain, 2 * total) +
+              slices * ulp_at(contract.partials, 0);
+    ceiling = largest(contract.partials);
+  }
+  const double in_runs = straddle * reaches_ + std::abs(bias);
+  const double wide = common + unit_error(24, gemm.k()) * chain + unit_error(24, run) * in_runs;
+  double narrow = wide + unit_error(kUnitBits, run) * in_runs;
+  if (!contract.promoted) narrow += unit_error(kUnitBits, gemm.k()) * chain;
+  if (is_integer(gemm.a.codes.dtype())) narrow = wide;
+
+  const double unscaled = largest_intermediate_ * (gemm.a.groups == 1 ? f32_roundings(gemm) : 1);
+  const bool overflows = unscaled > FLT_MAX / 2 || total + narrow > FLT_MAX ||
+                         std::min(total, 2 * chain) + narrow > ceiling;
+  if (overflows) return {sum_ + bias, error, INFINITY, INFINITY, INFINITY};
+  return {sum_ + bias, error, narrow, wide, 32 * kF32Roundoff * (block_sums_ + std::abs(bias))};
+}
+
+Estimate estimate(const Gemm& gemm, int64_t row, int64_t column) {
+  Estimator estimator;
+  for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
+    estimator.add(block_at(gemm, row, column, k));
+  }
+  return estimator.finish(gemm, column);
+}
+
+void Exactness::Terms::add(const Terms& other) {
+  sum += other.sum;
+  magnitude += other.magnitude;
+  lowest_bit = std::min(lowest_bit, other.lowest_bit);
+}
+
+bool Exactness::Terms::fit(int bits) const {
+  return magnitude == 0 || (magnitude + std::abs(sum)) / 2 < pow2(lowest_bit + bits);
+}
+
+void Exactness::add(const Gemm& gemm, const Block& block) {
+  const double scale = block.a_scale * block.b_scale;
+  finite_scales_ = finite_scales_ && std::isfinite(scale);
+  if (!std::isfinite(block.sum)) all_.sum += block.sum * scale;
+  if (!std::isfinite(block.sum) || !finite_scales_) return;
+
+  const Terms products{block.sum, block.magnitude, block.lowest_bit};
+  Terms scaled;
+  if (block.magnitude != 0 && scale != 0) {
+    scaled = {block.sum * scale, block.magnitude * std::abs(scale),
+              block.lowest_bit + lowest_bit_of(scale)};
+    all_.add(scaled);
+  }
+  for (const double factor : {1.0, block.a_scale, block.b_scale}) {
+    exact_ = exact_ && (block.magnitude == 0 || factor == 0 ||
+                        (is_normal_f32(factor * pow2(block.lowest_bit)) &&
+                         is_normal_f32(factor * block.magnitude)));
+  }
+  exact_ = exact_ && (scale == 0 || is_normal_f32(scale));
+  if (is_integer(gemm.a.codes.dtype())) return;
+
+  if (gemm.a.groups == 1) {
+    run_.add(products);
+    exact_ = exact_ && run_.fit(kUnitBits);
+    if (gemm.contract.promoted) run_ = products;
+  } else {
+    // A sum stays in the unit across scales only by being rescaled, which a power of two keeps
+    // exact.
+    const bool power_of_two = scale != 0 && lowest_bit_of(scale) == exponent_of(scale);
+    exact_ = exact_ && products.fit(kUnitBits) &&
+             (gemm.contract.promoted || (power_of_two && all_.fit(kUnitBits)));
+  }
+}
+
+bool Exactness::holds(const Gemm& gemm, int64_t column) const {
+  if (!finite_scales_) return false;
+  const double bias = bias_in_sum(gemm, column);
+  if (std::isnan(all_.sum + bias)) return true;
+  Terms all = all_;
+  all.sum = std::isfinite(all.sum) ? all.sum : 0;
+  if (bias != 0 && std::isfinite(bias)) all.add({bias, std::abs(bias), lowest_bit_of(bias)});
+  if (all.magnitude == 0) return exact_;
+  const Format& partials = format_of(gemm.contract.partials);
+  return exact_ && all.fit(partials.fraction_bits + 1) &&
+         all.lowest_bit >= partials.min_exponent() &&
+         all.magnitude <= largest(gemm.contract.partials);
+}
+
+bool is_exact(const Gemm& gemm, int64_t row, int64_t column) {
+  Exactness exactness;
+  for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
+    exactness.add(gemm, block_at(gemm, row, column, k));
+  }
+  return exactness.holds(gemm, column);
+}
+
+Interval every_cut(const Gemm& gemm, const Unit& unit, int64_t row, int64_t column) {
+  // Over all ways to cut the first i*kCut of K into runs: the least and the greatest sum, and the
+  // greatest total of the runs' magnitudes.
+  struct Prefix {
+    double low = INFINITY, high = -INFINITY, magnitude = 0;
+  };
+  const double bias = bias_in_sum(gemm, column);
+  std::vector<Prefix> prefixes(ceil_div(gemm.k(), kCut) + 1);
+  prefixes[0] = {bias, bias, std::abs(bias)};
+  for (int64_t begin = 0; begin < gemm.k(); begin += kCut) {
+    const int64_t group = gemm.group_at(begin);
+    const double scale = double{gemm.a.scale(row, group)} * gemm.b.scale(column, group);
+    const Prefix before = prefixes[begin / kCut];
+    uint32_t c = 0;
+    for (int64_t k = begin; k < std::min(begin + kPromotion, gemm.k()) && gemm.group_at(k) == group;
+         k += kCut) {
+      c = dot(unit, gemm.a.row(row, k), gemm.b.row(column, k), std::min(kCut, gemm.k() - k),
+              Dtype::f32, c);
+      const double run = decode(Dtype::f32, c) * scale;
+      Prefix& after = prefixes[k / kCut + 1];
+      after = {std::min(after.low, before.low + run), std::max(after.high, before.high + run),
+               std::max(after.magnitude, before.magnitude + std::abs(run))};
+    }
+  }
+  const Prefix& all = prefixes.back();
+  const double error = f32_error(f32_roundings(gemm)) * all.magnitude;
+  return {all.low - error, all.high + error};
+}
+
+}  // namespace fp8check
