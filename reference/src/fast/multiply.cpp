@@ -1,24 +1,127 @@
+// Picks a kernel for the unit, and walks the panels strip by strip.
 #include "fast/multiply.h"
 
-#include <bit>
+#include <memory>
+#include <numeric>
 
-namespace fp8check::fast {
+#include "fast/simd.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "fast/multiply.cpp"
+#include <hwy/foreach_target.h>  // before the headers that are compiled for each target
+
+#include "fast/narrow_kernel-inl.h"
+#include "fast/wide_kernel-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fp8check::fast::HWY_NAMESPACE {
 namespace {
 
-Row row_of(const Panel& panel, int64_t i) {
-  return {panel.first.dtype, panel.first.codes + i * panel.stride,
-          panel.first.scales == nullptr ? nullptr : panel.first.scales + i * panel.scale_stride};
+// B is unpacked this many strips at a time.
+constexpr int64_t kStrips = 8;
+
+// Room for those, and for one strip of A.
+template <class Strip>
+Strip* scratch() {
+  thread_local const auto strips = std::make_unique<std::array<Strip, kStrips + 1>>();
+  return strips->data();
 }
 
-}  // namespace
+// The most K that a strip holds in whole spans and scale blocks; 0 if there is none.
+int64_t depth_for(int64_t span) {
+  if (span <= 0) return 0;
+  return kDepth % span == 0 ? kDepth : kDepth - kDepth % std::lcm(span, kUnitScaleBlock);
+}
 
-void multiply(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
-  for (int64_t i = 0; i < a.rows; ++i) {
-    for (int64_t j = 0; j < b.rows; ++j, ++c) {
-      *c = std::bit_cast<float>(
-          dot(unit, row_of(a, i), row_of(b, j), k, Dtype::f32, std::bit_cast<uint32_t>(*c)));
+template <class Kernel>
+void walk(const Kernel& kernel, const Panel& a, const Panel& b, int64_t k, float* c,
+          int64_t stride) {
+  auto* strips = scratch<typename Kernel::Strip>();
+  const int64_t depth = depth_for(kernel.span());
+  for (int64_t column = 0; column < b.rows; column += kStrips * kStrip) {
+    const int64_t count = std::min(kStrips, ceil_div(b.rows - column, kStrip));
+    for (int64_t begin = 0; begin < k; begin += depth) {
+      const int64_t length = std::min(depth, k - begin);
+      for (int64_t i = 0; i < a.rows; i += kStrip) {
+        const Panel left = a.part(i, kStrip, begin);
+        kernel.unpack(left, length, strips[0]);
+        for (int64_t s = 0; s < count; ++s) {
+          const int64_t j = column + s * kStrip;
+          const Panel right = b.part(j, kStrip, begin);
+          // With one strip of A, no strip of B is used twice, and one place keeps them in L1.
+          auto& strip = strips[a.rows > kStrip ? 1 + s : 1];
+          if (i == 0) kernel.unpack(right, length, strip);
+          kernel.multiply(left, strips[0], right, strip, length, c + i * stride + j, stride);
+        }
+      }
     }
   }
 }
 
+void multiply_windows(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c,
+                      int64_t stride) {
+  walk(WideKernel<OneWindow>{unit, std::get<OneWindow>(unit.family)}, a, b, k, c, stride);
+}
+
+// False if the unit is of another family, or its parameters are left to the scalar model.
+template <class Family>
+bool multiply_as(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
+  const auto* family = std::get_if<Family>(&unit.family);
+  if (family == nullptr || !is_usual(*family)) return false;
+  const WideKernel<Family> kernel{unit, *family};
+  constexpr bool kWindow = std::is_same_v<Family, OneWindow>;
+  if (kernel.expanded() && (!kWindow || family->products % 2 != 0)) return false;
+  if (depth_for(kernel.span()) == 0) return false;
+#ifdef FP8CHECK_NARROW_KERNEL
+  if constexpr (kWindow) {
+    if (NarrowKernel::takes(unit, a, b)) {
+      walk(NarrowKernel{unit, *family, multiply_windows}, a, b, k, c, b.rows);
+      return true;
+    }
+  }
+#endif
+  if constexpr (kWindow) {
+    multiply_windows(unit, a, b, k, c, b.rows);
+  } else {
+    walk(kernel, a, b, k, c, b.rows);
+  }
+  return true;
+}
+
+}  // namespace
+
+void multiply_panels(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
+  if (is_operand(a.first.dtype) && is_operand(b.first.dtype) &&
+      (multiply_as<OneWindow>(unit, a, b, k, c) || multiply_as<ExactStep>(unit, a, b, k, c) ||
+       multiply_as<InterleavedGroups>(unit, a, b, k, c) ||
+       multiply_as<FlooredHalves>(unit, a, b, k, c))) {
+    return;
+  }
+  for (int64_t i = 0; i < a.rows; ++i) {
+    for (int64_t j = 0; j < b.rows; ++j, ++c) *c = scalar_dot(unit, a, b, i, j, k, *c);
+  }
+}
+
+}  // namespace fp8check::fast::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace fp8check::fast {
+
+HWY_EXPORT(multiply_panels);
+
+Panel Panel::part(int64_t row, int64_t count, int64_t k) const {
+  const uint8_t* scales =
+      first.scales == nullptr ? nullptr : first.scales + row * scale_stride + k / kUnitScaleBlock;
+  return {{first.dtype, first.codes + row * stride + k * size_of(first.dtype), scales},
+          std::min(count, rows - row),
+          stride,
+          scale_stride};
+}
+
+void multiply(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
+  HWY_DYNAMIC_DISPATCH(multiply_panels)(unit, a, b, k, c);
+}
+
 }  // namespace fp8check::fast
+#endif

@@ -10,6 +10,9 @@ struct Panel {
   int64_t rows;
   int64_t stride;            // bytes from one row to the next
   int64_t scale_stride = 0;  // likewise, for first.scales
+
+  // At most `count` rows from `row` on, starting at k. With scales, k is the start of a block.
+  [[nodiscard]] Panel part(int64_t row, int64_t count, int64_t k) const;
 };
 
 // c[i * b.rows + j] = dot(unit, row i of a, row j of b, k, f32, c[i * b.rows + j]), with the same
