@@ -1,1 +1,11 @@
+add_library(fp8check_plugin INTERFACE)
+target_include_directories(fp8check_plugin INTERFACE include)
 
+# nvcc, HIP and the host's compiler each build every kernel.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
+
+add_library(fp8check_emulated STATIC
+  ${kernels} backends/call.cpp backends/operations.cpp backends/emulated.cpp backends/lanes.cpp)
+target_include_directories(fp8check_emulated PUBLIC .)
+target_compile_options(fp8check_emulated PRIVATE -O2)
+target_link_libraries(fp8check_emulated PUBLIC fp8check_plugin PRIVATE Boost::context)

@@ -20,3 +20,4 @@ function(fp8check_tests folder)
 endfunction()
 
 fp8check_tests(reference fp8check_reference hwy::hwy)
+fp8check_tests(device fp8check_emulated fp8check_reference ${CMAKE_DL_LIBS})

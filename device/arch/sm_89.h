@@ -1,0 +1,58 @@
+// mma.sync, on sm_89 and everything later: m16n8k32 for 8-bit operands, m16n8k16 for 16-bit ones.
+#pragma once
+
+#include "arch/tile.h"
+
+namespace fp8check::device {
+
+struct MmaSync {
+  static constexpr const char* kUnit = "mma.sync";
+  static constexpr int kLanes = 32, kColumns = 8, kBytes = 32, kSums = 4;
+  using A = Registers<4>;
+  using B = Registers<2>;
+
+  FP8CHECK_DEVICE static A load_a(const Tile& tile, int row, int byte, int lane) {
+    row += lane / 4;
+    byte += lane % 4 * 4;
+    return {{read<uint32_t>(tile.at(row, byte)), read<uint32_t>(tile.at(row + 8, byte)),
+             read<uint32_t>(tile.at(row, byte + 16)), read<uint32_t>(tile.at(row + 8, byte + 16))}};
+  }
+  FP8CHECK_DEVICE static B load_b(const Tile& tile, int row, int byte, int lane) {
+    row += lane / 4;
+    byte += lane % 4 * 4;
+    return {{read<uint32_t>(tile.at(row, byte)), read<uint32_t>(tile.at(row, byte + 16))}};
+  }
+  FP8CHECK_DEVICE static int row_of(int lane, int sum) { return lane / 4 + sum / 2 * 8; }
+  FP8CHECK_DEVICE static int column_of(int lane, int sum) { return lane % 4 * 2 + sum % 2; }
+
+#if defined(__CUDACC__)
+#define FP8CHECK_MMA(shape, types, sum)                                              \
+  asm volatile("mma.sync.aligned." shape ".row.col." types                           \
+               " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"              \
+               : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                          \
+               : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), \
+                 "r"(b.words[0]), "r"(b.words[1]))
+
+  FP8CHECK_DEVICE static void issue(Operands operands, A a, B b, float (&d)[kSums]) {
+    if (operands.a == Format::f16) {
+      FP8CHECK_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+    } else if (operands.a == Format::bf16) {
+      FP8CHECK_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+    } else if (operands.e5m2_mask() == 0) {
+      FP8CHECK_MMA("m16n8k32", "f32.e4m3.e4m3.f32", "+f");
+    } else if (operands.e5m2_mask() == 1) {
+      FP8CHECK_MMA("m16n8k32", "f32.e4m3.e5m2.f32", "+f");
+    } else if (operands.e5m2_mask() == 2) {
+      FP8CHECK_MMA("m16n8k32", "f32.e5m2.e4m3.f32", "+f");
+    } else {
+      FP8CHECK_MMA("m16n8k32", "f32.e5m2.e5m2.f32", "+f");
+    }
+  }
+  FP8CHECK_DEVICE static void issue(Operands, A a, B b, int32_t (&d)[kSums]) {
+    FP8CHECK_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
+  }
+#undef FP8CHECK_MMA
+#endif
+};
+
+}  // namespace fp8check::device

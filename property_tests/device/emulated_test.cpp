@@ -1,0 +1,42 @@
+#include "device/expectations.h"
+
+namespace fp8check::testing {
+namespace {
+
+TEST(Emulated, KernelsMatchTheScalarModelsOnEveryArch) {
+  for (const Arch& arch : all_archs()) {
+    expect_kernels_match_the_models(arch, [](const Unit& unit, const auto& use) {
+      device::EmulatedMachine machine = machine_with(unit);
+      use(device::emulated_backend(&machine));
+    });
+  }
+}
+
+TEST(Emulated, SaysWhatItLacks) {
+  const Arch& arch = find_arch("gfx942");
+  device::EmulatedMachine machine = machine_with(arch.fp8[0]);
+  const Keys lacking{{"a_dtype", "e4m3fn"},
+                     {"unit", "wgmma"},
+                     {"block", "128x256"},
+                     {"a_scale_layout", "tma-aligned"}};
+  for (const auto& [key, value] : lacking) {
+    const Answer answer = run_blockscale(device::emulated_backend(&machine), arch, arch.fp8[0],
+                                         {2, 2, 2, {{key, value}}})
+                              .answer;
+    EXPECT_EQ(answer.status, FP8CHECK_UNSUPPORTED);
+    EXPECT_NE(answer.message.find(value), std::string::npos) << answer.message;
+  }
+}
+
+TEST(Emulated, ReportsAnErrorOfTheMachine) {
+  const Arch& arch = find_arch("sm_90");
+  device::EmulatedMachine machine = machine_with(arch.fp8[0]);
+  machine.multiply = [](const device::MatrixInstruction&) { throw std::runtime_error("no unit"); };
+  const Answer answer =
+      run_blockscale(device::emulated_backend(&machine), arch, arch.fp8[0], {2, 2, 300, {}}).answer;
+  EXPECT_EQ(answer.status, FP8CHECK_FAILED);
+  EXPECT_EQ(answer.message, "no unit");
+}
+
+}  // namespace
+}  // namespace fp8check::testing
