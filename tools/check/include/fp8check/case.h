@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <limits>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "fp8check/error.h"
+#include "fp8check/tensor.h"
+
+namespace fp8check {
+
+using Keys = std::map<std::string, std::string>;
+
+/// One call of a kernel: what a case file holds. docs/kernels.md lists the tensors and keys.
+struct Case {
+  std::string name;
+  std::string kernel;
+  std::string arch;
+  Keys keys;                              ///< The contract. Missing keys take their defaults.
+  std::map<std::string, Tensor> tensors;  ///< The names of outputs start with "out".
+  Keys notes;                             ///< Free text, such as "source", "device" and "seed".
+};
+
+/// `settings` override the file's metadata. Throws Error.
+Case load_case(const std::filesystem::path& path, const Keys& settings = {});
+
+/// Replaces `path` whole, or leaves it as it was and throws Error.
+void save_case(const Case& saved, const std::filesystem::path& path);
+
+enum class Level : uint8_t { quick, standard, thorough };
+
+/// The lengths that a kernel takes in one dimension.
+struct Range {
+  int64_t multiple = 1;
+  int64_t min = 1;
+  int64_t max = std::numeric_limits<int32_t>::max();
+};
+
+/// What a kernel takes. Cases are built within it.
+struct Supports {
+  std::map<std::string, Range> dimensions;  ///< By name: "M", "N", "K", ...
+  bool strided = true;                      ///< Rows with gaps between them.
+  bool nan = true;                          ///< NaN and Inf inputs.
+};
+
+/// Which cases to make.
+struct Request {
+  std::string kernel;
+  std::string arch;
+  std::vector<std::string> shapes;  ///< "6x576x7168" or "M=6,N=576,K=7168". None: the level's own.
+  Keys keys;
+  Level level = Level::standard;
+  uint64_t seed = 1;
+  std::filesystem::path checkpoint;  ///< A safetensors file or model folder with real weights.
+  Supports supports;
+};
+
+/// A case whose tensors are not built yet.
+struct PlannedCase {
+  std::string name;
+  std::function<Case()> make;  ///< Inputs only, with the same bytes on every machine.
+};
+
+/// Throws Error.
+std::vector<PlannedCase> plan(const Request& request);
+
+}  // namespace fp8check

@@ -1,0 +1,90 @@
+#include "io/file.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+
+#include "fp8check/error.h"
+
+namespace fp8check {
+namespace {
+
+namespace fs = std::filesystem;
+
+using File = std::unique_ptr<FILE, int (*)(FILE*)>;
+
+Error failure(std::string_view verb, const fs::path& path) {
+  return Error{fmt::format("cannot {} {}: {}", verb, path.string(), std::strerror(errno))};
+}
+
+bool write_all(FILE* file, const std::vector<std::string_view>& pieces) {
+  return file != nullptr && std::all_of(pieces.begin(), pieces.end(), [&](std::string_view piece) {
+           return piece.empty() || std::fwrite(piece.data(), piece.size(), 1, file) == 1;
+         }) && std::fflush(file) == 0;
+}
+
+}  // namespace
+
+Tensor map_file(const fs::path& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) throw failure("read", path);
+  if (!S_ISREG(status.st_mode)) throw Error("cannot read " + path.string() + ": not a plain file");
+  const File file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  if (!file) throw failure("read", path);
+  const int64_t size = status.st_size;
+  if (size == 0) return {Dtype::uint8, {0}};
+  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                      fileno(file.get()), 0);
+  if (memory == MAP_FAILED) throw failure("read", path);
+  return {Dtype::uint8,
+          {size},
+          {static_cast<std::byte*>(memory), [size](std::byte* data) { munmap(data, size); }}};
+}
+
+std::string_view bytes_of(const Tensor& tensor) {
+  return {reinterpret_cast<const char*>(tensor.data()),
+          static_cast<size_t>(tensor.size() * size_of(tensor.dtype()))};
+}
+
+void write_file(const fs::path& path, const std::vector<std::string_view>& pieces) {
+  std::error_code error;
+  if (fs::exists(path, error) && !fs::is_regular_file(path, error)) {  // a pipe or a device
+    const File file(std::fopen(path.c_str(), "wbe"), std::fclose);
+    if (!write_all(file.get(), pieces)) throw failure("write", path);
+    return;
+  }
+  const fs::path resolved = fs::canonical(path, error);
+  const fs::path& target = error ? path : resolved;
+  const std::string draft = fmt::format("{}.{}.tmp", target.string(), getpid());
+  const File file(std::fopen(draft.c_str(), "wbe"), std::fclose);
+  if (!write_all(file.get(), pieces) || fsync(fileno(file.get())) != 0 ||
+      std::rename(draft.c_str(), target.c_str()) != 0) {
+    const int cause = errno;
+    fs::remove(draft, error);
+    errno = cause;
+    throw failure("write", path);
+  }
+}
+
+std::vector<fs::path> safetensors_in(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_directory(path, error)) return {path};
+  std::vector<fs::path> files;
+  for (const auto& entry : fs::directory_iterator(path, error)) {
+    const bool hidden = entry.path().filename().string().starts_with('.');
+    if (entry.path().extension() == ".safetensors" && !hidden) files.push_back(entry.path());
+  }
+  if (error) throw Error(fmt::format("cannot read {}: {}", path.string(), error.message()));
+  std::sort(files.begin(), files.end());
+  return files;
+}
+
+}  // namespace fp8check

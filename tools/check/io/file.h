@@ -1,0 +1,24 @@
+// Whole files. Each function throws an Error that names the file and the cause.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "fp8check/tensor.h"
+
+namespace fp8check {
+
+// The file's bytes as a uint8 tensor, read from disk only when they are used.
+Tensor map_file(const std::filesystem::path& path);
+
+// The bytes of a contiguous tensor.
+std::string_view bytes_of(const Tensor& tensor);
+
+// Replaces the file by these pieces, or leaves it as it was.
+void write_file(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
+
+// The path itself if it is no folder, and otherwise the folder's safetensors files, sorted.
+std::vector<std::filesystem::path> safetensors_in(const std::filesystem::path& path);
+
+}  // namespace fp8check

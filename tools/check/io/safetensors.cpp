@@ -1,0 +1,155 @@
+#include "io/safetensors.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "io/file.h"
+
+namespace fp8check {
+namespace {
+
+using nlohmann::json;
+
+// In the order of Dtype.
+constexpr std::array<std::string_view, 12> kTypeNames{
+    "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "F16",
+    "BF16",    "F32",     "I8",          "U8",          "I32",     "I64"};
+
+constexpr int64_t kLengthBytes = 8;
+
+json parse_header(std::string_view text) {
+  std::array<std::set<std::string>, 4> seen;  // the keys of the open object at each depth
+  const auto check = [&](int depth, json::parse_event_t event, json& parsed) {
+    if (depth > 3) throw Error("its header is nested too deeply");
+    if (event == json::parse_event_t::object_start && depth < 3) seen[depth + 1].clear();
+    if (event == json::parse_event_t::key && !seen[depth].insert(parsed).second) {
+      throw Error("its header has two entries named " + parsed.dump().substr(0, 80));
+    }
+    return true;
+  };
+  json header = json::parse(text, check, false);
+  if (!header.is_object()) throw Error("it is no safetensors file: its header is no JSON object");
+  return header;
+}
+
+Shape counts(const json& entry, const char* field) {
+  const auto list = entry.find(field);
+  const auto is_count = [](const json& x) { return x.is_number_unsigned() && x <= INT64_MAX / 2; };
+  if (list == entry.end() || !list->is_array() || list->size() > 8 ||
+      !std::all_of(list->begin(), list->end(), is_count)) {
+    throw Error(fmt::format("its {} is no list of up to 8 counts", field));
+  }
+  return list->get<Shape>();
+}
+
+// Adds one tensor, and returns its range of bytes in `data`.
+Shape add_tensor(Safetensors& contents, const std::string& name, const json& entry,
+                 const Tensor& data) {
+  Shape range = counts(entry, "data_offsets");
+  if (range.size() != 2 || range[0] > range[1]) throw Error("its data_offsets are no range");
+  if (range[1] > data.size()) {
+    throw Error(fmt::format("the file is truncated: the tensor ends at byte {} of {} data bytes",
+                            range[1], data.size()));
+  }
+  if (!entry.contains("dtype") || !entry["dtype"].is_string()) throw Error("it has no dtype");
+  const auto type = entry["dtype"].get<std::string>();
+  const auto* known = std::find(kTypeNames.begin(), kTypeNames.end(), type);
+  if (known == kTypeNames.end()) {
+    contents.foreign[name] = type;
+    return range;
+  }
+  const auto dtype = static_cast<Dtype>(known - kTypeNames.begin());
+  Tensor tensor = data.view(dtype, counts(entry, "shape"), range[0]);
+  if (tensor.size() * size_of(dtype) != range[1] - range[0]) {
+    throw Error(fmt::format("its shape and type need {} bytes, but its data_offsets give {}",
+                            tensor.size() * size_of(dtype), range[1] - range[0]));
+  }
+  const bool aligned = reinterpret_cast<uintptr_t>(tensor.data()) % size_of(dtype) == 0;
+  contents.tensors[name] = aligned ? tensor : Tensor::copy_of(dtype, tensor.shape(), tensor.data());
+  return range;
+}
+
+Keys parse_metadata(const json& entry) {
+  if (entry.is_null()) return {};
+  const auto is_text = [](const json& x) { return x.is_string(); };
+  if (!entry.is_object() || !std::all_of(entry.begin(), entry.end(), is_text)) {
+    throw Error("its metadata must map names to strings");
+  }
+  return entry.get<Keys>();
+}
+
+}  // namespace
+
+Safetensors parse_safetensors(const Tensor& file, int64_t most_header_bytes) {
+  if (file.size() < kLengthBytes) {
+    throw Error(fmt::format("it is truncated: {} bytes hold no safetensors header", file.size()));
+  }
+  if (bytes_of(file).starts_with("version https://git-lfs")) {
+    throw Error("it is a Git LFS pointer: fetch the file with git lfs pull");
+  }
+  const uint64_t length = file.view(Dtype::int64, {1}).code(0);
+  if (length > static_cast<uint64_t>(file.size() - kLengthBytes)) {
+    throw Error(fmt::format(
+        "it is truncated, or no safetensors file: it has {} bytes, and claims a header of {}",
+        file.size(), length));
+  }
+  if (length > static_cast<uint64_t>(most_header_bytes)) {
+    throw Error(fmt::format("its header has {} bytes; the limit is {}", length, most_header_bytes));
+  }
+  const json header = parse_header(bytes_of(file).substr(kLengthBytes, length));
+  const int64_t start = kLengthBytes + static_cast<int64_t>(length);
+  const Tensor data = file.view(Dtype::uint8, {file.size() - start}, start);
+
+  Safetensors contents;
+  std::vector<std::pair<Shape, std::string>> ranges;
+  for (const auto& item : header.items()) {
+    if (item.key() == "__metadata__") {
+      contents.metadata = parse_metadata(item.value());
+      continue;
+    }
+    try {
+      ranges.emplace_back(add_tensor(contents, item.key(), item.value(), data), item.key());
+    } catch (const Error& error) {
+      throw Error(fmt::format("tensor '{:.80}': {}", item.key(), error.what()));
+    }
+  }
+  std::sort(ranges.begin(), ranges.end());
+  int64_t end = 0;
+  for (const auto& [range, name] : ranges) {
+    if (range[0] != end) {
+      throw Error(fmt::format("tensor '{:.80}' {} the one before it", name,
+                              range[0] < end ? "overlaps" : "leaves a gap after"));
+    }
+    end = range[1];
+  }
+  if (end != data.size()) throw Error(fmt::format("{} bytes follow its tensors", data.size() - end));
+  return contents;
+}
+
+void write_safetensors(const Safetensors& contents, const std::filesystem::path& path) {
+  json header{{"__metadata__", contents.metadata}};
+  std::vector<std::string_view> pieces(2);
+  size_t offset = 0;
+  for (const int bytes : {8, 4, 2, 1}) {  // so that every tensor is aligned
+    for (const auto& [name, tensor] : contents.tensors) {
+      if (size_of(tensor.dtype()) != bytes) continue;
+      pieces.push_back(bytes_of(tensor));
+      header[name] = {{"dtype", kTypeNames[static_cast<size_t>(tensor.dtype())]},
+                      {"shape", tensor.shape()},
+                      {"data_offsets", {offset, offset + pieces.back().size()}}};
+      offset += pieces.back().size();
+    }
+  }
+  std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = text.size();
+  pieces[0] = {reinterpret_cast<const char*>(&length), sizeof length};
+  pieces[1] = text;
+  write_file(path, pieces);
+}
+
+}  // namespace fp8check

@@ -1,0 +1,122 @@
+#include "judge/tally.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+namespace fp8check {
+namespace {
+
+constexpr size_t kWorstShown = 5;
+
+template <class T>
+void append_new(std::vector<T>& to, const std::vector<T>& from) {
+  for (const T& item : from) {
+    if (std::find(to.begin(), to.end(), item) == to.end()) to.push_back(item);
+  }
+}
+
+}  // namespace
+
+bool Allowed::contains(Dtype dtype, uint64_t code) const {
+  if (code == expected) return true;
+  const double value = decode(dtype, code);
+  if (std::isnan(value)) return any_nan || std::isnan(decode(dtype, expected));
+  return decode(dtype, low) <= value && value <= decode(dtype, high);
+}
+
+void Tally::add(int64_t index, const Allowed& allowed) {
+  const Dtype dtype = output_.dtype();
+  const uint64_t got = output_.code(index);
+  ++elements_;
+  informative_ = informative_ || !allowed.contains(dtype, 0);
+  if (got == allowed.expected) return;
+  max_ulp_ = std::max(max_ulp_, ulp_distance(dtype, got, allowed.expected));
+  if (!allowed.contains(dtype, got)) reject(index, allowed);
+}
+
+void Tally::reject(int64_t index, const Allowed& allowed) {
+  ++wrong_;
+  const double ulps = ulp_distance(output_.dtype(), output_.code(index), allowed.expected);
+  misses_.push_back({index, allowed, ulps});
+  if (misses_.size() > 1024) keep_worst();
+}
+
+void Tally::keep_worst() {
+  std::sort(misses_.begin(), misses_.end(), [](const Miss& x, const Miss& y) {
+    return std::tie(y.ulps, x.index) < std::tie(x.ulps, y.index);
+  });
+  if (misses_.size() > kWorstShown) misses_.erase(misses_.begin() + kWorstShown, misses_.end());
+}
+
+void Tally::merge(const Tally& part) {
+  const std::scoped_lock lock(mutex_);
+  elements_ += part.elements_;
+  wrong_ += part.wrong_;
+  max_ulp_ = std::max(max_ulp_, part.max_ulp_);
+  informative_ = informative_ || part.informative_;
+  misses_.insert(misses_.end(), part.misses_.begin(), part.misses_.end());
+  keep_worst();
+}
+
+Verdict Tally::verdict(Method method) const {
+  Verdict verdict;
+  verdict.status = wrong_ > 0 ? Status::fail : informative_ ? Status::pass : Status::skipped;
+  if (verdict.status == Status::skipped) {
+    verdict.notes = {"it counts for nothing, because all-zero output would pass"};
+  }
+  verdict.method = method;
+  verdict.max_ulp = max_ulp_;
+  verdict.elements = elements_;
+  verdict.wrong = wrong_;
+
+  Tally sorted = part();
+  sorted.merge(*this);
+  const Dtype dtype = output_.dtype();
+  for (const Miss& miss : sorted.misses_) {
+    Shape index = output_.shape();
+    int64_t rest = miss.index;
+    for (size_t axis = index.size(); axis-- > 0; rest /= output_.shape()[axis]) {
+      index[axis] = rest % output_.shape()[axis];
+    }
+    const double got = output_.value(miss.index);
+    const double expected = decode(dtype, miss.allowed.expected);
+    const uint32_t end = got < expected ? miss.allowed.low : miss.allowed.high;
+    verdict.worst.push_back(
+        {name_, index, got, expected, miss.ulps, ulp_distance(dtype, end, miss.allowed.expected)});
+  }
+  return verdict;
+}
+
+void add_fault(Verdict& verdict, const std::string& kind, const std::string& note) {
+  if (verdict.status == Status::skipped) verdict.notes.clear();
+  verdict.status = Status::fail;
+  if (!kind.empty()) append_new(verdict.diagnosis, {kind});
+  verdict.notes.push_back(note);
+}
+
+Verdict combine(const std::vector<Verdict>& parts) {
+  const auto rank = [](const Verdict& verdict) {
+    return std::tuple(verdict.status == Status::fail, verdict.status == Status::not_run,
+                      verdict.status == Status::pass, verdict.method);
+  };
+  const auto lead = std::max_element(parts.begin(), parts.end(),
+                                     [&](const auto& x, const auto& y) { return rank(x) < rank(y); });
+  Verdict whole = *lead;
+  for (const Verdict& part : parts) {
+    if (&part == &*lead) continue;
+    whole.max_ulp = std::max(whole.max_ulp, part.max_ulp);
+    whole.elements += part.elements;
+    whole.wrong += part.wrong;
+    if (part.status != whole.status) continue;
+    append_new(whole.diagnosis, part.diagnosis);
+    if (whole.notes.size() < kWorstShown) append_new(whole.notes, part.notes);
+    whole.worst.insert(whole.worst.end(), part.worst.begin(), part.worst.end());
+  }
+  std::stable_sort(whole.worst.begin(), whole.worst.end(),
+                   [](const auto& x, const auto& y) { return x.ulps > y.ulps; });
+  if (whole.worst.size() > kWorstShown) whole.worst.resize(kWorstShown);
+  return whole;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,65 @@
+// Judging an output element by element.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "fp8check/report.h"
+
+namespace fp8check {
+
+// The codes that an element may hold: `expected`, and every value from `low` to `high`.
+struct Allowed {
+  uint32_t expected;
+  uint32_t low = expected;
+  uint32_t high = expected;
+  bool any_nan = false;
+
+  [[nodiscard]] bool contains(Dtype dtype, uint64_t code) const;
+};
+
+// Counts over some elements of one output. Threads fill their own and merge them.
+class Tally {
+ public:
+  Tally(std::string name, const Tensor& output) : name_(std::move(name)), output_(output) {}
+
+  // An empty tally of the same output.
+  [[nodiscard]] Tally part() const { return {name_, output_}; }
+  void add(int64_t index, const Allowed& allowed);
+  void merge(const Tally& part);  // thread-safe
+
+  // For an element that add() accepted, but a further test does not.
+  void reject(int64_t index, const Allowed& allowed);
+
+  // Some other test would fail all-zero output.
+  void mark_informative() { informative_ = true; }
+
+  [[nodiscard]] int64_t wrong() const { return wrong_; }
+  [[nodiscard]] Verdict verdict(Method method) const;
+
+ private:
+  struct Miss {
+    int64_t index;
+    Allowed allowed;
+    double ulps;
+  };
+  void keep_worst();
+
+  std::string name_;
+  const Tensor& output_;
+  std::mutex mutex_;
+  int64_t elements_ = 0;
+  int64_t wrong_ = 0;
+  double max_ulp_ = 0;
+  bool informative_ = false;  // some element may not be zero
+  std::vector<Miss> misses_;
+};
+
+// Turns a verdict into a failure. `kind` may be empty.
+void add_fault(Verdict& verdict, const std::string& kind, const std::string& note);
+
+// One verdict for several outputs, or several parts of one.
+Verdict combine(const std::vector<Verdict>& parts);
+
+}  // namespace fp8check

@@ -1,0 +1,44 @@
+#include <fmt/format.h>
+
+#include "contract.h"
+#include "fp8check/check.h"
+
+namespace fp8check {
+
+Verdict verify(const Case& judged) {
+  const Case complete = with_complete_contract(judged);
+  const Operation& operation = find_operation(complete.kernel);
+  const auto outputs = operation.outputs(complete);
+  Names names;
+  for (const auto& entry : outputs) names.push_back(entry.first);
+  size_t present = 0;
+  for (const auto& entry : complete.tensors) {
+    if (!is_output(entry.first)) continue;
+    find_name("output tensor", entry.first, names);
+    ++present;
+  }
+
+  Verdict verdict;
+  if (present == 0) {
+    verdict.notes = {fmt::format("it holds no output: fill in '{}'", fmt::join(names, "', '"))};
+  } else {
+    for (const auto& [name, spec] : outputs) {
+      expect_tensor(complete, name, {spec.dtype}, spec.shape, "for these inputs");
+    }
+    verdict = operation.judge(complete);
+    verdict.multiply_adds = operation.multiply_adds(complete);
+  }
+  verdict.name = complete.name;
+  verdict.kernel = complete.kernel;
+  verdict.arch = complete.arch;
+  return verdict;
+}
+
+Case reference(const Case& inputs) {
+  Case filled = with_blank_outputs(inputs);
+  filled.notes["source"] = "fp8check reference: " + find_operation(filled.kernel).reference(filled);
+  filled.notes.erase("device");
+  return filled;
+}
+
+}  // namespace fp8check

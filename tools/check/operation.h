@@ -1,0 +1,91 @@
+// What a kind of kernel gives to the commands, which are generic over it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "arch.h"
+#include "fp8check/case.h"
+#include "fp8check/report.h"
+#include "names.h"
+#include "random.h"
+
+namespace fp8check {
+
+class Checkpoint;
+
+struct Key {
+  std::string name;
+  Names choices;           // the default first
+  std::string tensor{};    // for a dtype key: the tensor whose stored type overrides the default
+  bool or_number = false;  // a positive number is valid too
+};
+
+struct TensorSpec {
+  Dtype dtype;
+  Shape shape;
+};
+
+// A request after validation.
+struct Plan {
+  Case blank;  // the kernel, the arch and the complete contract
+  Level level;
+  std::vector<Shape> shapes;  // the user's, in the order of Operation::dimensions(); or none
+  Supports supports;
+  std::shared_ptr<const Checkpoint> checkpoint;  // or null
+};
+
+// One case of a plan. `fill` adds the input tensors to a copy of Plan::blank.
+struct Probe {
+  std::string kind;
+  Shape shape;
+  std::function<void(Case&, Random)> fill;
+};
+
+// Every Case that an operation is handed has a complete contract and contiguous tensors.
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  [[nodiscard]] virtual std::string name() const = 0;
+  [[nodiscard]] virtual std::string summary() const = 0;
+  [[nodiscard]] virtual Names dimensions() const = 0;
+  [[nodiscard]] virtual Names inputs() const = 0;  // optional ones too
+  [[nodiscard]] virtual std::vector<Key> keys(const Arch& arch) const = 0;
+
+  // Sets the defaults that depend on other keys or on tensors, before the plain ones are set.
+  virtual void infer_keys(Case& /*partial*/) const {}
+
+  // Throws Error for a contract that makes no sense. The case may have no tensors.
+  virtual void check_keys(const Case& /*contract*/) const {}
+
+  // The outputs that go with these inputs. Throws Error if the inputs do not fit together.
+  [[nodiscard]] virtual std::map<std::string, TensorSpec> outputs(const Case& inputs) const = 0;
+
+  // The tensors whose rows may have gaps between them.
+  [[nodiscard]] virtual Names stridable(const Case& inputs) const = 0;
+
+  [[nodiscard]] virtual int64_t multiply_adds(const Case& inputs) const = 0;
+
+  // At any one shape, one of them is of the kind "realistic".
+  [[nodiscard]] virtual std::vector<Probe> probes(const Plan& plan) const = 0;
+
+  // Fills in the outputs, which exist and are zero, and says how they were computed.
+  virtual std::string reference(Case& filled) const = 0;
+
+  [[nodiscard]] virtual Verdict judge(const Case& judged) const = 0;
+
+  // The small shape of the computed golden files, and the check of one against the oracle.
+  [[nodiscard]] virtual Shape golden_shape() const = 0;
+  [[nodiscard]] virtual bool agrees_with_oracle(const Case& computed) const = 0;
+};
+
+const std::vector<const Operation*>& all_operations();
+
+// Throws Error.
+const Operation& find_operation(std::string_view name);
+
+}  // namespace fp8check

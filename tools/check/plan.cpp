@@ -1,0 +1,115 @@
+#include "plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <numeric>
+#include <set>
+#include <sstream>
+
+#include "contract.h"
+#include "gemm.h"
+#include "io/checkpoint.h"
+#include "io/checksum.h"
+
+namespace fp8check {
+namespace {
+
+// "6x576x7168" or "M=6,N=576,K=7168".
+Shape parse_shape(const std::string& text, const Names& dimensions) {
+  const auto refuse = [&] {
+    return Error(fmt::format("shape '{}' must be {}, each a whole number from 1 to 2^31-1", text,
+                             fmt::join(dimensions, "x")));
+  };
+  const bool named = text.find('=') != std::string::npos;
+  const char separator = named ? ',' : 'x';
+  Shape shape(dimensions.size());
+  std::istringstream fields((named ? text : lower_case(text)) + separator);
+  size_t count = 0;
+  for (std::string field; std::getline(fields, field, separator); ++count) {
+    std::erase(field, ' ');
+    if (count == dimensions.size()) throw refuse();
+    const size_t equals = field.find('=');
+    const size_t axis = named ? find_name("dimension", field.substr(0, equals), dimensions) : count;
+    const char* end = field.data() + field.size();
+    const auto parsed = std::from_chars(field.data() + (equals + 1), end, shape[axis]);
+    if (parsed.ptr != end) throw refuse();
+  }
+  for (const int64_t length : shape) {
+    if (length < 1 || length > INT32_MAX) throw refuse();
+  }
+  return shape;
+}
+
+Plan validate(const Request& request, const Operation& operation) {
+  Plan valid{with_complete_contract({"", request.kernel, request.arch, request.keys, {}, {}}),
+             request.level,
+             {},
+             request.supports,
+             request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
+  valid.blank.notes["seed"] = std::to_string(request.seed);
+  const Names dimensions = operation.dimensions();
+  for (auto& [name, range] : valid.supports.dimensions) {
+    find_name("dimension", name, dimensions);
+    range = narrowed(range, 1);
+  }
+  for (const std::string& text : request.shapes) {
+    valid.shapes.push_back(parse_shape(text, dimensions));
+    const Shape nearest = fit_shape(valid.shapes.back(), dimensions, valid.supports);
+    if (nearest != valid.shapes.back()) {
+      throw Error(fmt::format("the kernel does not support shape {}; the nearest it takes is {}",
+                              text, fmt::join(nearest, "x")));
+    }
+  }
+  return valid;
+}
+
+}  // namespace
+
+Range narrowed(Range range, int64_t multiple) {
+  range.max = std::min<int64_t>(range.max, INT32_MAX);
+  if (range.multiple >= 1 && range.multiple <= range.max && range.min <= range.max) {
+    range.multiple = std::lcm(range.multiple, multiple);
+    range.min = std::max<int64_t>(range.min, 1);
+    if (round_up(range.min, range.multiple) <= range.max) return range;
+  }
+  throw Error(fmt::format("no length from {} to {} is a positive multiple of {}", range.min,
+                          range.max, range.multiple));
+}
+
+int64_t fit_length(int64_t length, const Range& range) {
+  return std::min(round_up(std::max(length, range.min), range.multiple),
+                  range.max / range.multiple * range.multiple);
+}
+
+Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const auto range = supports.dimensions.find(dimensions[axis]);
+    if (range != supports.dimensions.end()) shape[axis] = fit_length(shape[axis], range->second);
+  }
+  return shape;
+}
+
+std::vector<PlannedCase> plan(const Request& request) {
+  const Operation& operation = find_operation(request.kernel);
+  const Plan valid = validate(request, operation);
+  std::vector<PlannedCase> cases;
+  std::map<std::string, int> seen;
+  for (Probe& probe : operation.probes(valid)) {
+    std::string name =
+        fmt::format("{}-{}-{}", operation.name(), probe.kind, fmt::join(probe.shape, "x"));
+    if (const int repeat = ++seen[name]; repeat > 1) name += fmt::format("-{}", repeat);
+    // A case's data depends on its name and the seed alone, whatever else is planned.
+    const Random random = Random(request.seed).fork(checksum(name));
+    cases.push_back({name, [blank = valid.blank, name, random, fill = std::move(probe.fill)] {
+                       Case made = blank;
+                       made.name = name;
+                       fill(made, random);
+                       return made;
+                     }});
+  }
+  return cases;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,17 @@
+// Choosing shapes within what a kernel takes.
+#pragma once
+
+#include "operation.h"
+
+namespace fp8check {
+
+// The least length in `range` that is at least `length`, or else the greatest.
+int64_t fit_length(int64_t length, const Range& range);
+
+// The range's lengths that are also multiples of `multiple`. Throws Error if there are none.
+Range narrowed(Range range, int64_t multiple);
+
+// The shape with each length fitted to its dimension's range.
+Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports);
+
+}  // namespace fp8check
