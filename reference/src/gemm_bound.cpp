@@ -8,17 +8,20 @@ namespace {
 
 constexpr double kF32Roundoff = 0x1p-24;
 
+// At least e^x - 1: what relative errors that total x can compound to.
+double compounded(double x) { return x < 0.1 ? x * (1 + 0.6 * x) : std::expm1(x); }
+
 // The relative error after this many f32 roundings.
-double f32_error(double roundings) { return std::expm1(roundings * kF32Roundoff); }
+double f32_error(double roundings) { return compounded(roundings * kF32Roundoff); }
 
 // An addition for each cut of K, two multiplications by a scale, and the bias.
 double f32_roundings(const Gemm& gemm) { return static_cast<double>(ceil_div(gemm.k(), kCut) + 3); }
 
-// What a unit that keeps `bits` can lose on `products` terms, relative to the most it ever holds.
-// Each product, and each step's c and result, lose under one unit of its window. A step has at
-// least 8 products, and 1/16 covers the growth of a sum whose terms are floored.
+// What a unit that keeps `bits` can lose on `products` terms, relative to the largest exact
+// partial sum. Each product, and each step's c and result, lose under one unit of its window, and
+// a step has at least 8 products. The losses compound, since they can raise c and so the window.
 double unit_error(int bits, int64_t products) {
-  return (static_cast<double>(products) * (1 + 2.0 / 8 + 1.0 / 16) + 2) * pow2(1 - bits);
+  return compounded((static_cast<double>(products) * (1 + 2.0 / 8) + 2) * pow2(1 - bits));
 }
 
 double bias_in_sum(const Gemm& gemm, int64_t column) {
@@ -54,27 +57,34 @@ Estimate Estimator::finish(const Gemm& gemm, int64_t column) const {
   const int64_t run = std::min(gemm.block(), gemm.k());
 
   const double error = static_cast<double>(gemm.block() + gemm.k() / kCut) * 0x1p-51 * total;
-  // A sum's error is relative to `total`; a term's own roundings, to twice that.
-  double common = error + f32_error(f32_roundings(gemm) + 3) * total + underflow_ * FLT_MIN;
-  double ceiling = FLT_MAX;
-  if (contract.partials != Dtype::f32) {
-    // Each slice is rounded once, and so is each sum of slices.
-    const auto slices =
-        static_cast<double>(contract.splits > 0 ? contract.splits : ceil_div(gemm.k(), kCut));
-    const double roundoff = ulp_at(contract.partials, 1) / 2;
-    common += std::expm1(slices * roundoff) * std::min(slices * chain, 2 * total) +
-              slices * ulp_at(contract.partials, 0);
-    ceiling = largest(contract.partials);
-  }
+  const double underflow = (underflow_ + (bias != 0 ? 1 : 0)) * FLT_MIN;
+  const bool narrow_partials = contract.partials != Dtype::f32;
+  const auto slices =
+      static_cast<double>(contract.splits > 0 ? contract.splits : ceil_div(gemm.k(), kCut));
+  // The limit, given what the unit loses. Each later stage also rounds the errors before it.
+  const auto limit = [&](double lost) {
+    lost += underflow;
+    // A sum's error is relative to `total`; a term's own roundings, to twice that.
+    lost += f32_error(f32_roundings(gemm) + 3) * (total + lost);
+    if (narrow_partials) {
+      // Each slice is rounded once, and so is each sum of slices.
+      lost += slices * ulp_at(contract.partials, 0);
+      lost += compounded(slices * ulp_at(contract.partials, 1) / 2) *
+              (std::min(slices * chain, 2 * total) + lost);
+    }
+    return error + lost;
+  };
   const double in_runs = straddle * reaches_ + std::abs(bias);
-  const double wide = common + unit_error(24, gemm.k()) * chain + unit_error(24, run) * in_runs;
-  double narrow = wide + unit_error(kUnitBits, run) * in_runs;
-  if (!contract.promoted) narrow += unit_error(kUnitBits, gemm.k()) * chain;
-  if (is_integer(gemm.a.codes.dtype())) narrow = wide;
+  const double in_wide = unit_error(24, gemm.k()) * chain + unit_error(24, run) * in_runs;
+  const double in_narrow = contract.promoted ? unit_error(kUnitBits, run) * in_runs
+                                             : unit_error(kUnitBits, gemm.k()) * chain;
+  const double wide = limit(in_wide);
+  const double narrow = is_integer(gemm.a.codes.dtype()) ? wide : limit(in_wide + in_narrow);
 
   const double unscaled = largest_intermediate_ * (gemm.a.groups == 1 ? f32_roundings(gemm) : 1);
-  const bool overflows = unscaled > FLT_MAX / 2 || total + narrow > FLT_MAX ||
-                         std::min(total, 2 * chain) + narrow > ceiling;
+  const bool overflows =
+      unscaled > FLT_MAX / 2 || total + narrow > FLT_MAX ||
+      (narrow_partials && std::min(total, slices * chain) + narrow > largest(contract.partials));
   if (overflows) return {sum_ + bias, error, INFINITY, INFINITY, INFINITY};
   return {sum_ + bias, error, narrow, wide, 32 * kF32Roundoff * (block_sums_ + std::abs(bias))};
 }
@@ -100,6 +110,7 @@ bool Exactness::Terms::fit(int bits) const {
 void Exactness::add(const Gemm& gemm, const Block& block) {
   const double scale = block.a_scale * block.b_scale;
   finite_scales_ = finite_scales_ && std::isfinite(scale);
+  exact_ = exact_ && (scale == 0 || is_normal_f32(scale));
   if (!std::isfinite(block.sum)) all_.sum += block.sum * scale;
   if (!std::isfinite(block.sum) || !finite_scales_) return;
 
@@ -110,24 +121,25 @@ void Exactness::add(const Gemm& gemm, const Block& block) {
               block.lowest_bit + lowest_bit_of(scale)};
     all_.add(scaled);
   }
+  // Under one scale, the whole of K may be summed before it is scaled.
+  unscaled_ = (gemm.a.groups == 1 ? unscaled_ : 0) + block.magnitude;
   for (const double factor : {1.0, block.a_scale, block.b_scale}) {
-    exact_ = exact_ && (block.magnitude == 0 || factor == 0 ||
-                        (is_normal_f32(factor * pow2(block.lowest_bit)) &&
-                         is_normal_f32(factor * block.magnitude)));
+    exact_ =
+        exact_ &&
+        (block.magnitude == 0 || factor == 0 ||
+         (is_normal_f32(factor * pow2(block.lowest_bit)) && is_normal_f32(factor * unscaled_)));
   }
-  exact_ = exact_ && (scale == 0 || is_normal_f32(scale));
   if (is_integer(gemm.a.codes.dtype())) return;
 
+  // A unit can hold scaled terms, and so the bias, only where scaling is exact.
+  const bool power_of_two = scale != 0 && lowest_bit_of(scale) == exponent_of(scale);
+  all_in_unit_ = !gemm.contract.promoted && power_of_two;
   if (gemm.a.groups == 1) {
     run_.add(products);
     exact_ = exact_ && run_.fit(kUnitBits);
     if (gemm.contract.promoted) run_ = products;
   } else {
-    // A sum stays in the unit across scales only by being rescaled, which a power of two keeps
-    // exact.
-    const bool power_of_two = scale != 0 && lowest_bit_of(scale) == exponent_of(scale);
-    exact_ = exact_ && products.fit(kUnitBits) &&
-             (gemm.contract.promoted || (power_of_two && all_.fit(kUnitBits)));
+    exact_ = exact_ && products.fit(kUnitBits) && (gemm.contract.promoted || power_of_two);
   }
 }
 
@@ -140,7 +152,7 @@ bool Exactness::holds(const Gemm& gemm, int64_t column) const {
   if (bias != 0 && std::isfinite(bias)) all.add({bias, std::abs(bias), lowest_bit_of(bias)});
   if (all.magnitude == 0) return exact_;
   const Format& partials = format_of(gemm.contract.partials);
-  return exact_ && all.fit(partials.fraction_bits + 1) &&
+  return exact_ && all.fit(partials.fraction_bits + 1) && (!all_in_unit_ || all.fit(kUnitBits)) &&
          all.lowest_bit >= partials.min_exponent() &&
          all.magnitude <= largest(gemm.contract.partials);
 }
@@ -154,8 +166,9 @@ bool is_exact(const Gemm& gemm, int64_t row, int64_t column) {
 }
 
 Interval every_cut(const Gemm& gemm, const Unit& unit, int64_t row, int64_t column) {
-  // Over all ways to cut the first i*kCut of K into runs: the least and the greatest sum, and the
-  // greatest total of the runs' magnitudes.
+  if (!std::isfinite(estimate(gemm, row, column).narrow)) return {-INFINITY, INFINITY};
+  // Over all ways to cut the first i*kCut of K into runs: the least and the greatest sum, each run
+  // widened by what underflow can take from it, and the greatest total of the runs' magnitudes.
   struct Prefix {
     double low = INFINITY, high = -INFINITY, magnitude = 0;
   };
@@ -164,16 +177,20 @@ Interval every_cut(const Gemm& gemm, const Unit& unit, int64_t row, int64_t colu
   prefixes[0] = {bias, bias, std::abs(bias)};
   for (int64_t begin = 0; begin < gemm.k(); begin += kCut) {
     const int64_t group = gemm.group_at(begin);
-    const double scale = double{gemm.a.scale(row, group)} * gemm.b.scale(column, group);
+    const double sa = gemm.a.scale(row, group);
+    const double sb = gemm.b.scale(column, group);
     const Prefix before = prefixes[begin / kCut];
     uint32_t c = 0;
     for (int64_t k = begin; k < std::min(begin + kPromotion, gemm.k()) && gemm.group_at(k) == group;
          k += kCut) {
       c = dot(unit, gemm.a.row(row, k), gemm.b.row(column, k), std::min(kCut, gemm.k() - k),
               Dtype::f32, c);
-      const double run = decode(Dtype::f32, c) * scale;
+      const double sum = decode(Dtype::f32, c);
+      const double run = sum * (sa * sb);
+      const double underflow = (std::abs(sum) + 2 + std::abs(sa) + std::abs(sb)) * FLT_MIN;
       Prefix& after = prefixes[k / kCut + 1];
-      after = {std::min(after.low, before.low + run), std::max(after.high, before.high + run),
+      after = {std::min(after.low, before.low + run - underflow),
+               std::max(after.high, before.high + run + underflow),
                std::max(after.magnitude, before.magnitude + std::abs(run))};
     }
   }

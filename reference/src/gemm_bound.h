@@ -94,6 +94,8 @@ class Exactness {
   };
   Terms run_;  // what a unit may hold when the next block starts
   Terms all_;
+  double unscaled_ = 0;       // the most that can be summed before a scale is applied
+  bool all_in_unit_ = false;  // whether a narrow unit may hold the whole sum, bias included
   bool exact_ = true;
   bool finite_scales_ = true;
 };

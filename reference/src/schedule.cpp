@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -16,6 +17,13 @@ std::vector<uint8_t> scale_codes(const Gemm& gemm, const Operand& operand, int64
     codes.push_back(nearest_code(Dtype::e8m0, operand.scale(row, gemm.group_at(k))));
   }
   return codes;
+}
+
+bool is_unscaled(const Gemm& gemm) {
+  const auto ones = [](const std::vector<float>& scales) {
+    return std::all_of(scales.begin(), scales.end(), [](float scale) { return scale == 1; });
+  };
+  return ones(gemm.a.scales) && ones(gemm.b.scales);
 }
 
 std::string describe_scaling(const Schedule& schedule) {
@@ -78,9 +86,22 @@ float replay(const Gemm& gemm, const Schedule& schedule, int64_t row, int64_t co
 std::string fault_of(const Gemm& gemm, const Schedule& schedule) {
   const GemmContract& contract = gemm.contract;
   const int64_t slice = schedule.slice > 0 ? std::min(schedule.slice, gemm.k()) : gemm.k();
-  if (contract.promoted && is_narrow(schedule.unit) &&
-      run_end(gemm, schedule, 0, slice) > kPromotion) {
-    return "no-promotion";
+  using enum Schedule::Scaling;
+  const bool bias_first =
+      !gemm.bias.empty() && !contract.bias_after_round && schedule.bias == Schedule::Bias::first;
+  const bool scaled_last = schedule.scaling == each_slice || schedule.scaling == once;
+  if (bias_first && scaled_last && !is_unscaled(gemm)) return "bias-misplaced";
+  if (contract.promoted && is_narrow(schedule.unit)) {
+    // The unit holds at most kPromotion products, all under one scale, and never the bias.
+    const int64_t run = run_end(gemm, schedule, 0, slice);
+    const bool crosses_scales = gemm.a.groups > 1 && schedule.scaling == in_unit && run > 0 &&
+                                (gemm.group % run != 0 || (slice < gemm.k() && slice % run != 0));
+    const bool holds_bias = bias_first && schedule.run == 0 && schedule.scaling != each_run;
+    if (run > kPromotion || crosses_scales || holds_bias) return "no-promotion";
+  }
+  // f16 has too little range for sums that are yet to be scaled.
+  if (schedule.partials == Dtype::f16 && schedule.scaling == once && !is_unscaled(gemm)) {
+    return "splitk-narrow-partials";
   }
   const bool too_many = contract.splits > 0 && slice * contract.splits < gemm.k();
   if (schedule.partials != Dtype::f32 && (schedule.partials != contract.partials || too_many)) {
