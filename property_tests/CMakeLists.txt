@@ -2,7 +2,9 @@ find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 include(GoogleTest)
 
-add_library(test_support STATIC support/paths.cpp)
+add_library(test_support STATIC support/paths.cpp support/property.cpp)
+target_compile_options(test_support PRIVATE -O1)
+target_link_libraries(test_support PRIVATE GTest::gtest rapidcheck)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PRIVATE FP8CHECK_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
