@@ -9,3 +9,8 @@ add_library(fp8check_emulated STATIC
 target_include_directories(fp8check_emulated PUBLIC .)
 target_compile_options(fp8check_emulated PRIVATE -O2)
 target_link_libraries(fp8check_emulated PUBLIC fp8check_plugin PRIVATE Boost::context)
+
+add_library(fp8check-example MODULE example/plugin.c)
+target_link_libraries(fp8check-example PRIVATE fp8check_plugin m)
+
+include(backends/gpu.cmake)

@@ -20,7 +20,7 @@ enum class Format : uint8_t {
   int64
 };
 
-FP8CHECK_DEVICE int bytes_in(Format format) {
+FP8CHECK_ANYWHERE int bytes_in(Format format) {
   if (format < Format::f16) return 1;
   if (format < Format::f32) return 2;
   return format < Format::int64 ? 4 : 8;

@@ -17,10 +17,12 @@
 #if defined(__CUDACC__) || defined(__HIP__)
 #define FP8CHECK_GPU
 #define FP8CHECK_DEVICE __device__ inline
+#define FP8CHECK_ANYWHERE __host__ __device__ inline
 #define FP8CHECK_UNROLL _Pragma("unroll")
 #else
 #include "backends/lanes.h"
 #define FP8CHECK_DEVICE inline
+#define FP8CHECK_ANYWHERE inline
 #define FP8CHECK_UNROLL
 #endif
 

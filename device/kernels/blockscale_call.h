@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdlib>
-#include <utility>
 
 #include "kernels/call.h"
 
@@ -43,12 +42,8 @@ struct BlockscaleCall {
 
  private:
   static Matrix scales(const Call& call, const std::string& name) {
-    Matrix matrix = call.floats(name);
-    if (call.choice(name + "_layout", {"row-major", "transposed"}) == 1) {
-      std::swap(matrix.rows, matrix.columns);
-      std::swap(matrix.row_stride, matrix.column_stride);
-    }
-    return matrix;
+    const bool transposed = call.choice(name + "_layout", {"row-major", "transposed"}) == 1;
+    return transposed ? call.floats(name).transposed() : call.floats(name);
   }
 };
 

@@ -11,6 +11,9 @@ struct Matrix {
   int64_t rows, columns;
   int64_t row_stride, column_stride;  // in bytes
 
+  [[nodiscard]] Matrix transposed() const {
+    return {data, format, columns, rows, column_stride, row_stride};
+  }
   [[nodiscard]] FP8CHECK_DEVICE uint8_t* at(int64_t row, int64_t column) const {
     return data + row * row_stride + column * column_stride;
   }

@@ -1,0 +1,34 @@
+// The CUDA or the HIP runtime, behind one set of names. Failures throw Refusal.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "fp8check/plugin.h"
+
+namespace fp8check::device::gpu {
+
+// Waits for every kernel launched so far.
+void wait();
+
+// Memory on the GPU, with `fill` in every byte.
+class Buffer {
+ public:
+  explicit Buffer(size_t bytes, uint8_t fill = 0xFF);
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer();
+
+  [[nodiscard]] uint8_t* data() const { return static_cast<uint8_t*>(memory_); }
+
+ private:
+  void* memory_;
+};
+
+// A plug-in for the first GPU.
+fp8check_plugin plugin(const char* name, decltype(fp8check_plugin::run) run);
+
+// Refuses a call that is meant for another GPU than the one opened.
+void require_arch(const fp8check_call& call);
+
+}  // namespace fp8check::device::gpu

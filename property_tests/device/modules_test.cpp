@@ -1,0 +1,85 @@
+// The plug-ins beside this program.
+#include <dlfcn.h>
+
+#include <array>
+#include <filesystem>
+
+#include "device/expectations.h"
+
+namespace fp8check::testing {
+namespace {
+
+class Module : public ::testing::Test {
+ protected:
+  // Skips the test if the plug-in was not built, or has no GPU.
+  void open(const std::string& name) {
+    const auto path = std::filesystem::canonical("/proc/self/exe")
+                          .replace_filename("libfp8check-" + name + ".so");
+    if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " was not built";
+    void* library = dlopen(path.c_str(), RTLD_NOW);
+    ASSERT_NE(library, nullptr) << dlerror();
+    const auto* plugin =
+        reinterpret_cast<decltype(&fp8check_plugin_v1)>(dlsym(library, "fp8check_plugin_v1"))();
+    if (plugin->open != nullptr) {
+      std::array<char, FP8CHECK_MESSAGE_BYTES> message{};
+      const fp8check_status status = plugin->open(plugin->context, &device_, message.data());
+      if (status == FP8CHECK_NO_DEVICE) GTEST_SKIP() << message.data();
+      ASSERT_EQ(status, FP8CHECK_OK) << message.data();
+    }
+    plugin_ = plugin;
+  }
+
+  void expect_built_in_kernels(const std::string& name) {
+    open(name);
+    if (plugin_ == nullptr) return;
+    const Arch& arch = find_arch(device_.arch);
+    if (arch.fp8[0].evidence == Evidence::assumed) GTEST_SKIP() << arch.name << " has no model";
+    expect_kernels_match_the_models(arch, [&](const Unit&, const auto& use) { use(*plugin_); });
+  }
+
+  const fp8check_plugin* plugin_ = nullptr;
+  fp8check_device device_{};
+};
+
+TEST_F(Module, CudaMatchesTheScalarModels) { expect_built_in_kernels("cuda"); }
+
+TEST_F(Module, HipMatchesTheScalarModels) { expect_built_in_kernels("hip"); }
+
+TEST_F(Module, CublasLtMatchesTheScalarModel) {
+  open("cublaslt");
+  if (plugin_ == nullptr) return;
+  const Arch& arch = find_arch(device_.arch);
+  if (arch.name != "sm_90") GTEST_SKIP() << "cuBLASLt's schedule is known for sm_90 only";
+  const std::vector<BlockscaleCase> cases{
+      {1, 1, 1, {}},
+      {1, 576, 7168, {{"out_dtype", "bf16"}}},
+      {67, 131, 161, {}, 0, true},
+      {130, 300, 700, {{"a_scale_layout", "transposed"}, {"b_scale_layout", "transposed"}}},
+      {18, 9, 200, {{"block", "1x128"}, {"out_dtype", "f16"}}},
+      {5, 70, 300, {{"a_dtype", "e5m2"}}},
+      {5, 70, 300, {{"b_dtype", "e5m2"}}},
+      {5, 70, 300, {{"out_dtype", "bf16"}, {"bias", "bf16"}}},
+  };
+  for (const BlockscaleCase& shape : cases) {
+    SCOPED_TRACE(std::to_string(shape.m) + " " + ::testing::PrintToString(shape.keys));
+    expect_exact(run_blockscale(*plugin_, arch, arch.fp8[0], shape));
+  }
+  for (const Keys& keys :
+       {Keys{{"block", "32x32"}}, Keys{{"a_dtype", "e5m2"}, {"b_dtype", "e5m2"}}}) {
+    const Answer answer = run_blockscale(*plugin_, arch, arch.fp8[0], {4, 16, 128, keys}).answer;
+    EXPECT_EQ(answer.status, FP8CHECK_UNSUPPORTED) << answer.message;
+  }
+}
+
+TEST_F(Module, ExampleIsAnIeeeSum) {
+  open("example");
+  if (plugin_ == nullptr) return;
+  const Unit serial{"serial", ExactStep{1}, Evidence::assumed};
+  const Arch& cpu = find_arch("cpu");
+  expect_exact(run_blockscale(*plugin_, cpu, serial, {3, 131, 161, {{"out_dtype", "bf16"}}}));
+  EXPECT_EQ(run_blockscale(*plugin_, cpu, serial, {1, 1, 1, {}}).answer.status,
+            FP8CHECK_UNSUPPORTED);
+}
+
+}  // namespace
+}  // namespace fp8check::testing
