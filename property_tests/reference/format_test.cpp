@@ -1,0 +1,143 @@
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <cfloat>
+#include <cmath>
+#include <set>
+
+#include "format_traits.h"
+#include "fp8check/error.h"
+#include "oracle/oracle.h"
+#include "random.h"
+
+namespace fp8check {
+namespace {
+
+using enum Dtype;
+
+bool same(double x, double y) {
+  return std::isnan(x) ? std::isnan(y) : x == y && std::signbit(x) == std::signbit(y);
+}
+
+// Both signs of `magnitude`, under each rounding and overflow rule.
+void check_encode(Dtype dtype, double magnitude) {
+  for (const double x : {magnitude, -magnitude}) {
+    for (const Rounding rounding : {Rounding::nearest_even, Rounding::nearest_away,
+                                    Rounding::toward_zero, Rounding::up, Rounding::down}) {
+      for (const Overflow overflow : {Overflow::saturate, Overflow::ieee}) {
+        const uint32_t got = encode(dtype, x, rounding, overflow);
+        const uint32_t expected = oracle::encode(dtype, x, rounding, overflow);
+        ASSERT_TRUE(got == expected ||
+                    same(oracle::decode(dtype, got), oracle::decode(dtype, expected)))
+            << fmt::format("{} of {:a}, rounding {}, overflow {}: {:#x}, not {:#x}", name_of(dtype),
+                           x, static_cast<int>(rounding), static_cast<int>(overflow), got,
+                           expected);
+      }
+    }
+  }
+}
+
+// A code's value and the midpoint above it, each with the doubles on either side.
+void check_boundaries(Dtype dtype, uint32_t code) {
+  const double low = oracle::decode(dtype, code);
+  if (!std::isfinite(low) || std::signbit(low)) return;
+  double high = oracle::decode(dtype, code + 1);
+  if (!std::isfinite(high))
+    high = dtype == e8m0 ? 2 * low : 2 * low - oracle::decode(dtype, code - 1);
+  for (const double x : {low, (low + high) / 2, high}) {
+    for (const double toward : {0.0, x, DBL_MAX}) check_encode(dtype, std::nextafter(x, toward));
+  }
+}
+
+void check_codes(Dtype dtype, uint32_t stride) {
+  const uint32_t last = format_of(dtype).largest_code;
+  for (uint32_t code = 0; code < last && !::testing::Test::HasFailure(); code += stride) {
+    check_boundaries(dtype, code);
+  }
+  const uint32_t least_normal = 1U << format_of(dtype).fraction_bits;
+  for (const uint32_t code : {1U, least_normal - 1, least_normal, last - 1, last}) {
+    check_boundaries(dtype, code);
+  }
+  for (const double x :
+       {DBL_TRUE_MIN, DBL_MIN, 0x1p-200, 0x1p200, DBL_MAX, HUGE_VAL, std::nan("")}) {
+    check_encode(dtype, x);
+  }
+}
+
+TEST(Format, DecodesEveryCode) {
+  for (const Dtype dtype : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, e8m0, f16, bf16, int8, uint8}) {
+    for (uint32_t code = 0; code < 1U << 8 * size_of(dtype); ++code) {
+      ASSERT_TRUE(same(decode(dtype, code), oracle::decode(dtype, code)))
+          << name_of(dtype) << " " << code;
+    }
+  }
+  EXPECT_EQ(decode(int32, 0x80000000), -0x1p31);
+  EXPECT_EQ(decode(int64, ~uint64_t{0}), -1);
+}
+
+TEST(Format, RoundsAtEveryBoundaryOfTheByteFormats) {
+  for (const Dtype dtype : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, e8m0}) check_codes(dtype, 1);
+}
+
+TEST(Format, RoundsAtSampledBoundariesOfTheWiderFormats) {
+  check_codes(f16, 61);
+  check_codes(bf16, 61);
+  check_codes(f32, 4000037);
+}
+
+TEST(SlowFormat, RoundsAtEveryBoundaryOfF16) { check_codes(f16, 1); }
+TEST(SlowFormat, RoundsAtEveryBoundaryOfBf16) { check_codes(bf16, 1); }
+
+TEST(Format, AgreesWithTheProcessorOnF32AndSoDoesTheOracle) {
+  Random random(1);
+  for (int i = 0; i < 20000; ++i) {
+    const double x = std::ldexp(random.normal(), random.between(-155, 130));
+    const auto rounded = static_cast<float>(x);
+    const auto code = std::bit_cast<uint32_t>(rounded);
+    ASSERT_EQ(nearest_code(f32, x), code) << x;
+    ASSERT_EQ(oracle::encode(f32, x, Rounding::nearest_even, Overflow::ieee), code) << x;
+    ASSERT_TRUE(same(decode(f32, code), rounded) && same(oracle::decode(f32, code), rounded));
+  }
+}
+
+TEST(Format, HasTheSpecifiedEnds) {
+  EXPECT_EQ(decode(e4m3fn, 0x7E), 448);
+  EXPECT_EQ(decode(e4m3fn, 1), 0x1p-9);
+  EXPECT_EQ(decode(e5m2, 0xFC), -INFINITY);
+  EXPECT_EQ(decode(e4m3fnuz, 0x7F), 240);
+  EXPECT_EQ(decode(e5m2fnuz, 1), 0x1p-17);
+  EXPECT_EQ(decode(e8m0, 0), 0x1p-127);
+  EXPECT_EQ(nearest_code(e4m3fn, 464), 0x7E);
+  EXPECT_EQ(nearest_code(e4m3fn, 465), 0x7F);
+  EXPECT_EQ(nearest_code(e4m3fnuz, -0.0), 0);
+  EXPECT_EQ(nearest_code(e5m2fnuz, -INFINITY), 0x80);
+  EXPECT_THROW(nearest_code(int8, 1), Error);
+}
+
+TEST(Format, CountsUlpsAsTheValuesInBetween) {
+  for (const Dtype dtype : {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, e8m0, int8}) {
+    std::set<double> values;
+    for (uint32_t code = 0; code < 256; ++code) {
+      if (!std::isnan(oracle::decode(dtype, code))) values.insert(oracle::decode(dtype, code));
+    }
+    const auto rank = [&](uint32_t code) {
+      const double x = oracle::decode(dtype, code);
+      return std::isnan(x) ? x : static_cast<double>(std::distance(values.begin(), values.find(x)));
+    };
+    for (uint32_t pair = 0; pair < 65536; pair += 7) {
+      const double x = rank(pair / 256);
+      const double y = rank(pair % 256);
+      const double with_nan = std::isnan(x) && std::isnan(y) ? 0 : INFINITY;
+      ASSERT_EQ(ulp_distance(dtype, pair / 256, pair % 256),
+                std::isnan(x - y) ? with_nan : std::abs(x - y))
+          << name_of(dtype) << " " << pair;
+    }
+  }
+  EXPECT_EQ(ulp_distance(f32, 0x80000001, 2), 3);
+  EXPECT_EQ(ulp_distance(bf16, 0x8000, 0), 0);
+  EXPECT_EQ(ulp_at(bf16, -3), 0x1p-6);
+  EXPECT_EQ(ulp_at(f16, 0), 0x1p-24);
+}
+
+}  // namespace
+}  // namespace fp8check
