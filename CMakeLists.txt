@@ -39,6 +39,15 @@ include(tools/cmake/dependencies.cmake)
 add_subdirectory(reference)
 add_subdirectory(device)
 add_subdirectory(tools)
+
+# What tools/run builds: the command, and the back ends that it loads at run time.
+add_custom_target(fp8check_with_back_ends)
+foreach(target fp8check fp8check-cuda fp8check-cublaslt fp8check-hip fp8check-example)
+  if(TARGET ${target})
+    add_dependencies(fp8check_with_back_ends ${target})
+  endif()
+endforeach()
+
 if(FP8CHECK_TESTS)
   enable_testing()
   add_subdirectory(property_tests)

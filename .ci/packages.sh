@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# What CI needs beyond tools/test. Source tools/setup.sh first.
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/fp8check
+venv=$cache/lint-venv
+ci_options=(FP8CHECK_WERROR=ON)
+[[ ! -d $root/tools/bench ]] || ci_options+=(FP8CHECK_BENCHMARKS=ON)
+
+# Formatters and linters change their minds between versions, so each is pinned.
+need_ci_packages() {
+  local hip=("${hip_compiler[@]}")
+  have_rocm && hip=()
+  need_build_tools "${test_libraries[@]}" "${hip[@]}" ccache:ccache python3:python3 \
+    clang-format-14:clang-format-14 clang-tidy-22:clang-tidy-22 \
+    libbenchmark-dev:benchmark/benchmark.h \
+    "libopenblas-dev:$(uname -m)-linux-gnu/openblas_config.h"
+}
+
+need_python_tools() {
+  local packages=(ruff==0.17.8 mypy==2.5.0 numpy==2.4.6)
+  [[ $(cat "$venv/packages" 2>/dev/null) != "${packages[*]}" ]] || return 0
+  python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+  say "installing with pip into $venv: ${packages[*]}"
+  python3 -m venv "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}"
+  echo "${packages[*]}" >"$venv/packages"
+}
