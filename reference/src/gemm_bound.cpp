@@ -24,13 +24,13 @@ double unit_error(int bits, int64_t products) {
   return compounded((static_cast<double>(products) * (1 + 2.0 / 8) + 2) * pow2(1 - bits));
 }
 
-double bias_in_sum(const Gemm& gemm, int64_t column) {
-  return gemm.bias.empty() || gemm.contract.bias_after_round ? 0 : gemm.bias[column];
-}
-
 bool is_normal_f32(double x) { return std::abs(x) >= FLT_MIN && std::abs(x) <= FLT_MAX; }
 
 }  // namespace
+
+double bias_in_sum(const Gemm& gemm, int64_t column) {
+  return gemm.bias.empty() || gemm.contract.bias_after_round ? 0 : gemm.bias[column];
+}
 
 Block block_at(const Gemm& gemm, int64_t row, int64_t column, int64_t begin) {
   const int64_t group = gemm.group_at(begin);

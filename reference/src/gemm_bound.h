@@ -32,6 +32,9 @@ struct Block {
 
 Block block_at(const Gemm& gemm, int64_t row, int64_t column, int64_t begin);
 
+// Zero if there is no bias, or if it is added after rounding.
+double bias_in_sum(const Gemm& gemm, int64_t column);
+
 // An element's sum, and how far a kernel's can be from it before output_code. A limit is infinite
 // where an intermediate can overflow, and then any result is legal.
 struct Estimate {

@@ -9,16 +9,6 @@
 namespace fp8check {
 namespace {
 
-// The e8m0 codes of a row's scales, one for each kUnitScaleBlock of [begin, end).
-std::vector<uint8_t> scale_codes(const Gemm& gemm, const Operand& operand, int64_t row,
-                                 int64_t begin, int64_t end) {
-  std::vector<uint8_t> codes;
-  for (int64_t k = begin; k < end; k += kUnitScaleBlock) {
-    codes.push_back(nearest_code(Dtype::e8m0, operand.scale(row, gemm.group_at(k))));
-  }
-  return codes;
-}
-
 bool is_unscaled(const Gemm& gemm) {
   const auto ones = [](const std::vector<float>& scales) {
     return std::all_of(scales.begin(), scales.end(), [](float scale) { return scale == 1; });
@@ -56,6 +46,15 @@ int64_t run_end(const Gemm& gemm, const Schedule& schedule, int64_t begin, int64
     end = std::min(end, round_up(begin + 1, gemm.group));
   }
   return end;
+}
+
+std::vector<uint8_t> scale_codes(const Gemm& gemm, const Operand& operand, int64_t row,
+                                 int64_t begin, int64_t end) {
+  std::vector<uint8_t> codes;
+  for (int64_t k = begin; k < end; k += kUnitScaleBlock) {
+    codes.push_back(nearest_code(Dtype::e8m0, operand.scale(row, gemm.group_at(k))));
+  }
+  return codes;
 }
 
 float run_sum(const Gemm& gemm, const Schedule& schedule, int64_t row, int64_t column,

@@ -43,6 +43,10 @@ int64_t run_end(const Gemm& gemm, const Schedule& schedule, int64_t begin, int64
 // The schedule's f32 sum for one element, ready for output_code.
 float replay(const Gemm& gemm, const Schedule& schedule, int64_t row, int64_t column);
 
+// The e8m0 codes of a row's scales, one for each kUnitScaleBlock of [begin, end).
+std::vector<uint8_t> scale_codes(const Gemm& gemm, const Operand& operand, int64_t row,
+                                 int64_t begin, int64_t end);
+
 // The unit's sum for one element over [begin, end), started from c. An int32 sum is rounded to f32.
 float run_sum(const Gemm& gemm, const Schedule& schedule, int64_t row, int64_t column,
               int64_t begin, int64_t end, float c);

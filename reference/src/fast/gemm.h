@@ -13,7 +13,8 @@ namespace fp8check::fast {
 // replay(), with the same bits, but for a NaN's sign and payload.
 std::vector<float> replay(const Gemm& gemm, const Schedule& schedule, const Tile& tile);
 
-// estimate(). The sums may differ from the scalar model's by their `error`.
+// estimate(). The sums may differ from the scalar model's by their `error`, and the limits may be
+// larger by a few parts in 100,000.
 std::vector<Estimate> estimate(const Gemm& gemm, const Tile& tile);
 
 // The exact sums, if is_exact() holds for every element.
