@@ -3,8 +3,7 @@
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/fp8check
 venv=$cache/lint-venv
-ci_options=(FP8CHECK_WERROR=ON)
-[[ ! -d $root/tools/bench ]] || ci_options+=(FP8CHECK_BENCHMARKS=ON)
+ci_options=(FP8CHECK_WERROR=ON FP8CHECK_BENCHMARKS=ON)
 
 # Formatters and linters change their minds between versions, so each is pinned.
 need_ci_packages() {

@@ -57,6 +57,10 @@ def read_sources(build: Path) -> dict[Path, Source]:
         path = Path(entry["file"]).resolve()
         command = shlex.split(entry["command"])
         sources.setdefault(path, Source(path, command[: command.index("-o")]))
+    # CMake records no command for what nvcc compiles.
+    cuda = "clang++-22 -x cuda --cuda-host-only -nocudalib -std=c++20 -Idevice -Idevice/include"
+    for path in ROOT.glob("device/**/*.cu"):
+        sources[path] = Source(path, [*cuda.split(), '-DFP8CHECK_CUDA_LIBRARIES=""'])
     return sources
 
 
@@ -104,8 +108,8 @@ def main() -> int:
     for file in unread:
         print(f"{file.relative_to(ROOT)}: no clang-tidy, as no host target reads it")
     print(f"clang-tidy: {results.count(False)} of {len(chosen)} sources have findings")
-    # Only GPU compilers read some headers and the .cu files, but every .cpp has a host target.
-    return 0 if all(results) and not any(file.suffix == ".cpp" for file in unread) else 1
+    # Only GPU compilers read some headers, but every source must have a target.
+    return 0 if all(results) and all(file.suffix == ".h" for file in unread) else 1
 
 
 if __name__ == "__main__":

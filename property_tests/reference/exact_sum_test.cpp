@@ -21,7 +21,7 @@ TEST(ExactSum, RoundsLikeTheOracleInEveryDirection) {
     };
     std::vector<std::pair<double, double>> pairs;
     for (int64_t i = 0; i < count; ++i) {
-      pairs.push_back({value(), value()});
+      pairs.emplace_back(value(), value());
       const auto [x, y] = pairs[random.below(std::ssize(pairs))];
       if (random.below(3) == 0) pairs.emplace_back(-x * y, 1);
     }

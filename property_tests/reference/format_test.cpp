@@ -42,8 +42,9 @@ void check_boundaries(Dtype dtype, uint32_t code) {
   const double low = oracle::decode(dtype, code);
   if (!std::isfinite(low) || std::signbit(low)) return;
   double high = oracle::decode(dtype, code + 1);
-  if (!std::isfinite(high))
+  if (!std::isfinite(high)) {
     high = dtype == e8m0 ? 2 * low : 2 * low - oracle::decode(dtype, code - 1);
+  }
   for (const double x : {low, (low + high) / 2, high}) {
     for (const double toward : {0.0, x, DBL_MAX}) check_encode(dtype, std::nextafter(x, toward));
   }

@@ -163,8 +163,9 @@ TEST(Unit, StaysWithinItsPrecisionOfTheOracle) {
     for (const AnyUnit& unit : legal_units(dtype)) {
       const float sum = unit.sum(gemm.a.row(0, 0), gemm.b.row(0, 0), gemm.k(), 0);
       const double last_bit = magnitude * (unit.narrow ? 0x1p-13 : 0x1p-23);
-      if (!oracle::within(gemm, 0, 0, sum, last_bit * (gemm.k() + gemm.k() / 4 + 2)))
+      if (!oracle::within(gemm, 0, 0, sum, last_bit * (1.25 * gemm.k() + 2))) {
         return unit.name;
+      }
     }
     const bool one_step = gemm.k() <= 32;
     const uint32_t exact =

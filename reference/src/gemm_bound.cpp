@@ -56,7 +56,8 @@ Estimate Estimator::finish(const Gemm& gemm, int64_t column) const {
   const double straddle = gemm.a.groups == 1 && gemm.k() > gemm.block() ? 3 : 1;
   const int64_t run = std::min(gemm.block(), gemm.k());
 
-  const double error = static_cast<double>(gemm.block() + gemm.k() / kCut) * 0x1p-51 * total;
+  const double error =
+      static_cast<double>(gemm.block() + ceil_div(gemm.k(), kCut)) * 0x1p-51 * total;
   const double underflow = (underflow_ + (bias != 0 ? 1 : 0)) * FLT_MIN;
   const bool narrow_partials = contract.partials != Dtype::f32;
   const auto slices =
