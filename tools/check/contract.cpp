@@ -146,6 +146,11 @@ std::optional<Unit> demanded_unit(const Case& contract) {
                           units.empty() ? "none" : fmt::to_string(fmt::join(names_in(units), ", "))));
 }
 
+Unit default_unit(const Case& contract) {
+  const std::vector<Unit> units = units_of(contract);
+  return demanded_unit(contract).value_or(units.empty() ? exact_stand_in() : units.front());
+}
+
 std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ",")); }
 
 }  // namespace fp8check

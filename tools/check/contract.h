@@ -38,6 +38,9 @@ Key unit_key();
 std::vector<Unit> units_of(const Case& contract);
 std::optional<Unit> demanded_unit(const Case& contract);
 
+// The demanded unit, or else the fastest, or else the exact stand-in.
+Unit default_unit(const Case& contract);
+
 std::string to_string(const Shape& shape);
 
 }  // namespace fp8check

@@ -35,6 +35,7 @@ class Tally {
   // Some other test would fail all-zero output.
   void mark_informative() { informative_ = true; }
 
+  [[nodiscard]] bool informative() const { return informative_; }
   [[nodiscard]] int64_t wrong() const { return wrong_; }
   [[nodiscard]] Verdict verdict(Method method) const;
 

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "gemm.h"
+
+namespace fp8check {
+
+// Fills `out` as the unit's default schedule does, and says how. An assumed unit has no bits to
+// give, so it gives the correctly rounded exact values.
+std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out);
+
+// Whether exact arithmetic confirms what compute_gemm() gave.
+bool gemm_agrees_with_oracle(const Gemm& gemm, const Unit& unit, const Tensor& out);
+
+}  // namespace fp8check

@@ -1,0 +1,151 @@
+// Which probes a GEMM gets, at which shapes.
+#include <set>
+
+#include "contract.h"
+#include "layout.h"
+#include "ops/gemm/gemm_operation.h"
+#include "ops/gemm/realistic.h"
+#include "plan.h"
+
+namespace fp8check {
+namespace {
+
+// Every kind of probe runs at these.
+std::vector<Shape> complete_shapes(Level level) {
+  std::vector<Shape> shapes{{35, 392, 1120}, {130, 136, 672}};
+  if (level == Level::thorough) shapes.insert(shapes.end(), {{3, 1030, 4129}, {260, 520, 2048}});
+  return shapes;
+}
+
+// Each edge is ragged alone and with the others.
+std::vector<Shape> edge_shapes() {
+  return {
+      {1, 1, 1},      {1, 128, 128},   {2, 256, 256}, {128, 128, 128},  //
+      {17, 256, 384}, {65, 128, 256},                                   // M alone
+      {64, 129, 256}, {16, 576, 512},                                   // N alone
+      {64, 128, 129}, {32, 256, 192},  {8, 128, 31},                    // K alone
+      {3, 130, 160},  {257, 257, 417}, {300, 7, 1088},                  // all three
+      {64, 128, 1152},                                                  // nine blocks split unevenly
+      {5, 144, 7264}, {4, 32, 18432},                                   // long K
+  };
+}
+
+// Linear layers of DeepSeek and Qwen3 models, from decode to prefill.
+std::vector<Shape> model_shapes(Level level) {
+  std::vector<Shape> shapes{{1, 576, 7168}, {6, 512, 5120}, {48, 1856, 1280}, {192, 2048, 768},
+                            {512, 1024, 1024}};
+  if (level == Level::thorough) {
+    shapes.insert(shapes.end(), {{1, 7168, 2048}, {12, 2112, 7168}, {24, 1536, 7168},
+                                 {96, 1856, 5120}, {255, 4096, 1536}, {512, 576, 7168},
+                                 {1025, 2560, 2048}, {4096, 512, 1024}, {64, 1024, 18432}});
+  }
+  return shapes;
+}
+
+class Planner {
+ public:
+  Planner(const GemmOperation& operation, const Plan& plan)
+      : operation_(operation), plan_(plan), supports_(plan.supports) {
+    const Layout weights = parse_layout(plan.blank.keys.at("b_layout"));
+    for (const Shape& shape : plan.shapes) stored_shape(weights, shape[1], shape[2]);
+    if (weights == Layout::preshuffle_16x16) {
+      supports_.dimensions["N"] = narrowed(supports_.dimensions["N"], 16);
+      supports_.dimensions["K"] = narrowed(supports_.dimensions["K"], 32);
+    }
+  }
+
+  // The exact probes of these kinds, or of all.
+  void add_exact(const Shape& wanted, const std::set<std::string>& kinds = {}) {
+    const Shape shape = fitted(wanted);
+    const ScaleBlocks blocks = operation_.scale_blocks(plan_.blank);
+    const ProbeSetting setting{gemm_contract(plan_.blank), dtype_key(plan_.blank, "a_dtype"),
+                               blocks.kind, shape[2] > blocks.k,
+                               ceil_div(shape[2], std::min(blocks.k, kPromotion)), supports_.nan};
+    for (const ExactProbe& probe : exact_probes(setting)) {
+      if (!kinds.empty() && !kinds.contains(probe.kind)) continue;
+      add(probe.kind, shape, [fill = probe.fill, blocks](Gemm& gemm, Case&, Random random) {
+        fill(gemm, blocks.kind, random);
+      });
+    }
+  }
+
+  void add_realistic(const Shape& wanted) {
+    add("realistic", fitted(wanted),
+        [](Gemm& gemm, Case&, Random random) { fill_realistically(gemm, nullptr, random); });
+  }
+
+  // Large weights are cropped, as they are where the kernel takes only some lengths.
+  void add_checkpoint() {
+    constexpr std::array<size_t, 3> kWeights{2, 6, 48};
+    constexpr std::array<int64_t, 3> kMostRows{512, 2048, 8192};
+    constexpr std::array<int64_t, 3> kTokens{48, 1, 130};
+    const auto level = static_cast<size_t>(plan_.level);
+    const size_t before = probes_.size();
+    for (const Weight& weight : plan_.checkpoint->varied(kWeights[level])) {
+      const size_t turn = probes_.size() - before;
+      const int64_t m = plan_.shapes.empty() ? kTokens[turn % kTokens.size()]
+                                             : plan_.shapes[turn % plan_.shapes.size()][0];
+      const int64_t n = std::min(weight.values.shape()[0], kMostRows[level]);
+      const int64_t k = weight.values.shape()[1];
+      const Shape shape = fitted({m, cropped(n, "N"), cropped(k, "K")});
+      if (shape[1] > n || shape[2] > k) continue;
+      add("checkpoint", shape, [weight](Gemm& gemm, Case& made, Random random) {
+        fill_realistically(gemm, &weight, random);
+        made.notes["source"] = "weights: " + weight.name;
+      });
+    }
+    if (probes_.size() == before) throw Error("the checkpoint's weights are too small for this kernel");
+  }
+
+  std::vector<Probe> finish() { return std::move(probes_); }
+
+ private:
+  [[nodiscard]] Shape fitted(const Shape& shape) const {
+    return fit_shape(shape, operation_.dimensions(), supports_);
+  }
+  int64_t cropped(int64_t length, const std::string& dimension) {
+    return length - length % supports_.dimensions[dimension].multiple;
+  }
+  void add(const std::string& kind, const Shape& shape,
+           std::function<void(Gemm&, Case&, Random)> fill) {
+    probes_.push_back(
+        {kind, shape, [op = &operation_, shape, fill = std::move(fill)](Case& made, Random random) {
+           Gemm gemm = op->blank(made, shape);
+           fill(gemm, made, random);
+           GemmOperation::store(gemm, made);
+         }});
+  }
+
+  const GemmOperation& operation_;
+  const Plan& plan_;
+  Supports supports_;
+  std::vector<Probe> probes_;
+};
+
+}  // namespace
+
+std::vector<Probe> GemmOperation::probes(const Plan& plan) const {
+  Planner planner(*this, plan);
+  const bool chosen = !plan.shapes.empty();
+  const int rounds = plan.level != Level::thorough ? 1 : chosen ? 10 : 2;
+  for (int round = 0; round < rounds; ++round) {
+    for (const Shape& shape : chosen ? plan.shapes : complete_shapes(plan.level)) {
+      planner.add_exact(shape);
+      planner.add_realistic(shape);
+    }
+    if (chosen) continue;
+    for (const Shape& shape : edge_shapes()) {
+      planner.add_exact(shape, {"positions"});
+      if (shape[2] > 4096) planner.add_exact(shape, {"integers", "sum-precision"});
+    }
+    if (plan.level == Level::quick) continue;
+    for (const Shape& shape : model_shapes(plan.level)) {
+      planner.add_exact(shape, {"positions"});
+      planner.add_realistic(shape);
+    }
+  }
+  if (plan.checkpoint) planner.add_checkpoint();
+  return planner.finish();
+}
+
+}  // namespace fp8check

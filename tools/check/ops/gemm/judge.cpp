@@ -1,0 +1,158 @@
+#include "ops/gemm/judge.h"
+
+#include <fmt/format.h>
+
+#include <atomic>
+
+#include "arch.h"
+#include "fast/gemm.h"
+#include "judge/tally.h"
+#include "names.h"
+#include "ops/gemm/bound.h"
+#include "ops/gemm/family.h"
+#include "ops/gemm/search.h"
+
+namespace fp8check {
+namespace {
+
+constexpr const char* kUndetermined = "undetermined";
+
+Schedule on_unit(Schedule schedule, const Unit& unit) {
+  schedule.unit = unit;
+  return schedule;
+}
+
+// The arch's units, with the demanded one first.
+std::vector<Unit> candidates(const GemmOutput& output) {
+  std::vector<Unit> units = output.units;
+  std::stable_partition(units.begin(), units.end(),
+                        [&](const Unit& unit) { return unit == output.demanded; });
+  return units;
+}
+
+// The arch's 13-bit unit, or else the stand-in for one.
+Unit narrow_unit(const GemmOutput& output) {
+  if (is_integer(output.gemm.a.codes.dtype())) return output.units.front();
+  const auto found = std::find_if(output.units.begin(), output.units.end(), is_narrow);
+  return found != output.units.end() ? *found : narrow_stand_in();
+}
+
+// For a legal schedule that reproduces every element.
+Verdict replayed(const GemmOutput& output, const ScheduleSearch& search, const Schedule& fit) {
+  Tally tally("out", output.out);
+  for (int64_t i = 0; i < output.out.size() && !tally.informative(); ++i) {
+    tally.add(i, {static_cast<uint32_t>(output.out.code(i))});
+  }
+  Verdict verdict = tally.verdict(Method::replay);
+  verdict.elements = output.out.size();
+  verdict.schedule = describe(output.gemm, fit);
+  verdict.evidence = name_of(fit.unit.evidence);
+  verdict.unit = kUndetermined;
+  if (is_integer(output.gemm.a.codes.dtype())) return verdict;
+
+  Names possible;
+  for (const Unit& unit : output.units) {
+    if (unit == fit.unit || !search.rules_out(on_unit(fit, unit))) possible.push_back(unit.name);
+  }
+  if (possible.size() < output.units.size() || search.rules_out(on_unit(fit, exact_stand_in()))) {
+    verdict.unit = fmt::to_string(fmt::join(possible, " or "));
+  }
+  if (output.demanded && std::count(possible.begin(), possible.end(), output.demanded->name) == 0) {
+    add_fault(verdict, "silent-fallback", fallback_note(output.demanded->name, verdict.unit));
+  }
+  return verdict;
+}
+
+Verdict bounded(const GemmOutput& output, const Schedule& narrow, Likeness likeness) {
+  Verdict verdict = judge_by_bound(output, narrow, likeness);
+  verdict.unit = kUndetermined;
+  if (likeness == Likeness::unknown) return verdict;
+  const bool is_wide = likeness == Likeness::wide;
+  const bool is_modelled = !is_wide && narrow.unit.evidence != Evidence::assumed;
+  verdict.unit = is_modelled ? narrow.unit.name : is_wide ? "a wide one" : "a 13-bit one";
+  const auto& demanded = output.demanded;
+  if (demanded && demanded->evidence != Evidence::assumed && is_narrow(*demanded) == is_wide) {
+    add_fault(verdict, "silent-fallback", fallback_note(demanded->name, verdict.unit));
+  }
+  return verdict;
+}
+
+// An illegal schedule that reproduces the output explains a failure. It is a failure by itself if
+// the same unit could not have come as close legally.
+void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search, Verdict& verdict) {
+  const Gemm& gemm = output.gemm;
+  for (const WrongElement& wrong : verdict.worst) {
+    search.try_first(wrong.index[0] * gemm.n() + wrong.index[1]);
+  }
+  std::vector<Unit> units = candidates(output);
+  if (units.front().evidence == Evidence::assumed) units.push_back(narrow_unit(output));
+  for (const Unit& unit : units) {
+    const auto fit = search.find(unit, ScheduleSearch::Kind::illegal);
+    if (!fit) continue;
+    if (verdict.status != Status::fail && !search.rules_out(search.nearest(unit))) return;
+    verdict.schedule = describe(gemm, *fit);
+    return add_fault(verdict, fault_of(gemm, *fit),
+                     "a schedule that the contract forbids reproduces every element");
+  }
+}
+
+Verdict judge_values(const GemmOutput& output) {
+  if (std::optional<Verdict> verdict = judge_if_exact(output)) {
+    verdict->unit = kUndetermined;
+    if (verdict->status == Status::fail) {
+      ScheduleSearch search(output);
+      look_for_illegal_schedule(output, search, *verdict);
+    }
+    return *verdict;
+  }
+  ScheduleSearch search(output);
+  for (const Unit& unit : candidates(output)) {
+    if (unit.evidence == Evidence::assumed) continue;
+    if (const auto fit = search.find(unit, ScheduleSearch::Kind::legal)) {
+      return replayed(output, search, *fit);
+    }
+  }
+  const Schedule narrow = search.nearest(narrow_unit(output));
+  const Likeness likeness = identify(output, narrow);
+  Verdict verdict = bounded(output, narrow, likeness);
+  if (verdict.status == Status::fail || !is_tight(output.gemm, likeness)) {
+    look_for_illegal_schedule(output, search, verdict);
+  }
+  return verdict;
+}
+
+}  // namespace
+
+std::optional<Verdict> judge_if_exact(const GemmOutput& output) {
+  const Gemm& gemm = output.gemm;
+  Tally tally("out", output.out);
+  std::atomic<bool> exact = true;
+  fast::for_each_tile(gemm.m(), gemm.n(), [&](const fast::Tile& tile) {
+    const auto sums = exact ? fast::certified_sums(gemm, tile) : std::nullopt;
+    if (!sums) {
+      exact = false;
+      return;
+    }
+    Tally part = tally.part();
+    for (int64_t i = 0; i < tile.size(); ++i) {
+      part.add(output.index(tile, i), {output_code(gemm, GemmOutput::column(tile, i), (*sums)[i])});
+    }
+    tally.merge(part);
+  });
+  return exact ? std::optional(tally.verdict(Method::exact)) : std::nullopt;
+}
+
+Verdict judge_gemm(const GemmOutput& output) {
+  Verdict verdict = judge_values(output);
+  if (verdict.evidence.empty()) verdict.evidence = name_of(candidates(output).front().evidence);
+  const std::string origin = origin_of_non_finite(output);
+  if (!origin.empty()) verdict.notes.push_back(origin);
+  return verdict;
+}
+
+std::string fallback_note(const std::string& demanded, const std::string& seen) {
+  return fmt::format("the contract demands the unit {}, but the output is that of {}", demanded,
+                     seen);
+}
+
+}  // namespace fp8check

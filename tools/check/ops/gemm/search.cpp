@@ -1,0 +1,163 @@
+#include "ops/gemm/search.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <mutex>
+#include <queue>
+
+#include "fast/gemm.h"
+#include "ops/gemm/family.h"
+#include "random.h"
+
+namespace fp8check {
+namespace {
+
+constexpr size_t kSampled = 32;  // of each sort
+
+// A schedule that fits the sample and not the rest adds to the sample, so few are ever tried.
+constexpr int kMostConfirmations = 48;
+
+// An element that is u ULPs from a schedule's counts for log2(1 + u) bits against it.
+constexpr double kConvincingBits = 40;
+
+// The smallest non-zero outputs, smallest first. Their sums cancel, so they show the most bits.
+std::vector<int64_t> smallest_of(const Tensor& out) {
+  const uint32_t magnitude_bits = format_of(out.dtype()).sign_bit() - 1;
+  std::priority_queue<std::pair<uint64_t, int64_t>> kept;
+  for (int64_t i = 0; i < out.size(); ++i) {
+    const uint64_t magnitude = out.code(i) & magnitude_bits;
+    if (magnitude == 0 || (kept.size() == kSampled && magnitude >= kept.top().first)) continue;
+    kept.emplace(magnitude, i);
+    if (kept.size() > kSampled) kept.pop();
+  }
+  std::vector<int64_t> indices(kept.size());
+  for (; !kept.empty(); kept.pop()) indices[kept.size() - 1] = kept.top().second;
+  return indices;
+}
+
+}  // namespace
+
+// Thousands of schedules share a few run sums, which are the costly part.
+struct ScheduleSearch::Arithmetic : ElementArithmetic {
+  RunSums& known;
+  size_t unit;
+
+  float unit_sum(int64_t begin, int64_t end, float c) {
+    const bool scales = schedule.scaling == Schedule::Scaling::in_unit;
+    const auto [entry, is_new] =
+        known.try_emplace({unit, scales, begin, end, std::bit_cast<uint32_t>(c)});
+    if (is_new) entry->second = ElementArithmetic::unit_sum(begin, end, c);
+    return entry->second;
+  }
+};
+
+ScheduleSearch::ScheduleSearch(const GemmOutput& output) : output_(output) {
+  std::vector<int64_t> indices = smallest_of(output.out);
+  Random random(0);
+  for (size_t i = 0; i < kSampled && output.out.size() > 0; ++i) {
+    const auto index = static_cast<int64_t>(random.bits() % output.out.size());
+    if (std::count(indices.begin(), indices.end(), index) == 0) indices.push_back(index);
+  }
+  for (const int64_t index : indices) {
+    sample_.push_back({index / output.gemm.n(), index % output.gemm.n(), {}});
+  }
+}
+
+void ScheduleSearch::try_first(int64_t index) {
+  sample_.insert(sample_.begin(), {index / output_.gemm.n(), index % output_.gemm.n(), {}});
+}
+
+float ScheduleSearch::sum_of(const Schedule& schedule, Element& element) {
+  const size_t unit =
+      std::find(units_seen_.begin(), units_seen_.end(), schedule.unit) - units_seen_.begin();
+  if (unit == units_seen_.size()) units_seen_.push_back(schedule.unit);
+  Arithmetic f32{{output_.gemm, schedule, element.row, element.column}, element.run_sums, unit};
+  return accumulate(output_.gemm, schedule, f32);
+}
+
+double ScheduleSearch::distance(const Schedule& schedule, int64_t index, float sum) const {
+  const uint32_t code = output_code(output_.gemm, index % output_.gemm.n(), sum, schedule.rounding);
+  const uint64_t got = output_.out.code(index);
+  return got == code ? 0 : ulp_distance(output_.out.dtype(), got, code);
+}
+
+std::vector<int64_t> ScheduleSearch::mismatches(const Schedule& schedule) const {
+  std::vector<int64_t> found;
+  std::mutex mutex;
+  std::atomic<bool> stop = false;
+  fast::for_each_tile(output_.gemm.m(), output_.gemm.n(), [&](const fast::Tile& tile) {
+    if (stop) return;
+    const std::vector<float> sums = fast::replay(output_.gemm, schedule, tile);
+    for (int64_t i = 0; i < tile.size(); ++i) {
+      if (distance(schedule, output_.index(tile, i), sums[i]) == 0) continue;
+      stop = true;
+      const std::scoped_lock lock(mutex);
+      if (found.size() == 4) return;
+      found.push_back(output_.index(tile, i));
+    }
+  });
+  return found;
+}
+
+std::optional<Schedule> ScheduleSearch::find(const Unit& unit, Kind kind) {
+  const Gemm& gemm = output_.gemm;
+  int confirmations = 0;
+  for (const Schedule& schedule : family(gemm, unit)) {
+    if (fault_of(gemm, schedule).empty() != (kind == Kind::legal)) continue;
+    const auto misfit = std::find_if(sample_.begin(), sample_.end(), [&](Element& element) {
+      const int64_t index = element.row * gemm.n() + element.column;
+      return distance(schedule, index, sum_of(schedule, element)) != 0;
+    });
+    if (misfit != sample_.end()) {
+      std::rotate(sample_.begin(), misfit, misfit + 1);  // it may well refute the next one too
+      continue;
+    }
+    const std::vector<int64_t> wrong = mismatches(schedule);
+    if (wrong.empty()) return schedule;
+    if (++confirmations == kMostConfirmations) break;
+    for (const int64_t index : wrong) try_first(index);
+  }
+  return std::nullopt;
+}
+
+Schedule ScheduleSearch::nearest(const Unit& unit) {
+  const Gemm& gemm = output_.gemm;
+  Schedule best = default_schedule(gemm, unit);
+  if (unit.evidence == Evidence::assumed) return best;
+  std::vector<double> slacks;
+  slacks.reserve(sample_.size());
+  for (const Element& element : sample_) {
+    slacks.push_back(estimate(gemm, element.row, element.column).slack);
+  }
+  int fewest = 8;
+  for (const Schedule& schedule : cuttings(gemm, unit)) {
+    if (!fault_of(gemm, schedule).empty()) continue;
+    int misses = 0;
+    for (size_t i = 0; i < sample_.size() && misses < fewest; ++i) {
+      Element& element = sample_[i];
+      const double sum = sum_of(schedule, element);
+      const double got = output_.out.value(element.row * gemm.n() + element.column);
+      const auto rounded = [&](double x) {
+        return decode(gemm.contract.out, output_code(gemm, element.column, x));
+      };
+      misses += got < rounded(sum - slacks[i]) || got > rounded(sum + slacks[i]) ? 1 : 0;
+    }
+    if (misses < fewest) std::tie(best, fewest) = std::pair(schedule, misses);
+  }
+  return best;
+}
+
+bool ScheduleSearch::rules_out(const Schedule& schedule) const {
+  double bits = 0;
+  for (const fast::Tile& tile : output_.spread_tiles()) {
+    const std::vector<float> sums = fast::replay(output_.gemm, schedule, tile);
+    for (int64_t i = 0; i < tile.size(); ++i) {
+      bits += std::log2(1 + std::min(distance(schedule, output_.index(tile, i), sums[i]), 0x1p16));
+    }
+    if (bits >= kConvincingBits) return true;
+  }
+  return false;
+}
+
+}  // namespace fp8check
