@@ -3,9 +3,11 @@
 #include <dlfcn.h>
 
 #include <memory>
+#include <optional>
 
 #include "kernels/blockscale_call.h"
-#include "kernels/launch.h"
+#include "kernels/epilogue.h"
+#include "kernels/gemm.h"
 
 namespace fp8check::device {
 namespace {
@@ -40,26 +42,56 @@ auto create(cublasStatus_t (*make)(Handle**, Parameters...), cublasStatus_t (*de
   return std::unique_ptr<Handle, decltype(destroy)>(handle, destroy);
 }
 
-struct CopyMatrix {
+constexpr int64_t kGroup = 128;  // K under one of cuBLASLt's scales
+
+template <class Visit>
+struct EachElement {
   static constexpr int kThreads = 256;
   struct Shared {};
 
-  Matrix to, from;
+  int64_t rows, columns;
+  Visit visit;
 
   FP8CHECK_DEVICE void operator()(Shared& /*shared*/, int64_t block, int thread) const {
-    const int64_t columns = least(to.columns, from.columns);
-    const int64_t row = (block * kThreads + thread) / columns;
-    const int64_t column = (block * kThreads + thread) % columns;
-    if (row >= least(to.rows, from.rows)) return;
-    for (int i = 0; i < bytes_in(to.format); ++i) to.at(row, column)[i] = from.at(row, column)[i];
+    const int64_t i = block * kThreads + thread;
+    if (i < rows * columns) visit(i / columns, i % columns);
   }
 };
 
-// Copies the elements that both have.
-void copy_matrix(const Call& call, const Matrix& to, const Matrix& from) {
-  const int64_t size = std::min(to.rows, from.rows) * std::min(to.columns, from.columns);
-  launch(call, pieces(size, CopyMatrix::kThreads), CopyMatrix{to, from});
+template <class Visit>
+void each_element(const Call& call, int64_t rows, int64_t columns, Visit visit) {
+  using Kernel = EachElement<Visit>;
+  launch(call, pieces(rows * columns, Kernel::kThreads), Kernel{rows, columns, visit});
 }
+
+// A shorter group is followed by zeros, which change no sum.
+struct CopyCode {
+  Matrix to;
+  Operand from;
+  int64_t group;
+
+  FP8CHECK_DEVICE void operator()(int64_t row, int64_t k) const {
+    *to.at(row, k / group * kGroup + k % group) = *from.at(row, k);
+  }
+};
+
+struct CopyValue {
+  Matrix to, from;
+  int64_t repeats = 1;  // of each row
+
+  FP8CHECK_DEVICE void operator()(int64_t row, int64_t column) const {
+    to.store(row, column, from.load(row / repeats, column));
+  }
+};
+
+struct Finish {
+  Epilogue epilogue;
+  Matrix sums;
+
+  FP8CHECK_DEVICE void operator()(int64_t row, int64_t column) const {
+    epilogue.finish(row, column, sums.load(row, column));
+  }
+};
 
 cudaDataType type_of(Format format) {
   if (format == Format::e4m3fn) return CUDA_R_8F_E4M3;
@@ -70,14 +102,16 @@ cudaDataType type_of(Format format) {
   unsupported("cuBLASLt lacks " + std::string(name_of(format)));
 }
 
-// A dense row-major copy, padded with zeros to multiples of these numbers of rows and columns.
-class Packed {
+// A row-major matrix with `fill` in every byte.
+class Dense {
  public:
-  Packed(const Call& call, const Matrix& from, int64_t rows, int64_t columns)
-      : matrix_(padded(from, rows, columns)), buffer_(matrix_.rows * matrix_.row_stride, 0) {
-    matrix_.data = buffer_.data();
-    copy_matrix(call, matrix_, from);
-  }
+  Dense(Format format, int64_t rows, int64_t columns, uint8_t fill = 0)
+      : buffer_(rows * columns * bytes_in(format), fill), matrix_{buffer_.data(),
+                                                                  format,
+                                                                  rows,
+                                                                  columns,
+                                                                  columns * bytes_in(format),
+                                                                  bytes_in(format)} {}
 
   [[nodiscard]] const Matrix& matrix() const { return matrix_; }
   [[nodiscard]] void* data() const { return matrix_.data; }
@@ -89,47 +123,46 @@ class Packed {
   }
 
  private:
-  static Matrix padded(Matrix matrix, int64_t rows, int64_t columns) {
-    matrix.rows = pieces(matrix.rows, rows) * rows;
-    matrix.columns = pieces(matrix.columns, columns) * columns;
-    matrix.column_stride = bytes_in(matrix.format);
-    matrix.row_stride = matrix.columns * matrix.column_stride;
-    return matrix;
-  }
-
-  Matrix matrix_;
   gpu::Buffer buffer_;
+  Matrix matrix_;
 };
 
-void refuse_what_it_lacks(const Call& call, const BlockscaleCall& gemm) {
-  if (gemm.group != 128 || (gemm.block_rows != 1 && gemm.block_rows != 128)) {
-    unsupported("cuBLASLt has only 1x128 and 128x128 scales");
-  }
-  if (gemm.preshuffled) unsupported("cuBLASLt has no preshuffled weights");
-  if (gemm.a_scale.format != Format::f32 || gemm.b_scale.format != Format::f32) {
-    unsupported("cuBLASLt needs f32 scales");
-  }
-  if (gemm.a.rows == 0 || gemm.b.rows == 0 || gemm.a.columns == 0) {
-    unsupported("cuBLASLt takes no empty tensor");
-  }
-  if (call.has("bias") && call.key("bias_add") != "f32") {
-    unsupported("cuBLASLt adds the bias before it rounds");
-  }
+constexpr int64_t padded(int64_t size, int64_t multiple) {
+  return pieces(size, multiple) * multiple;
 }
 
-// out' = b * a', so cuBLASLt's A is our b.
-void run(const Call& call) {
-  if (call.kernel() != "blockscale") unsupported("the cuBLASLt back end runs only blockscale");
-  const BlockscaleCall gemm(call);
-  refuse_what_it_lacks(call, gemm);
-  constexpr int64_t kM = 4, kN = 16, kK = 16;  // what the dimensions must be multiples of
-  const bool blocks = gemm.block_rows == 128;
-  const Packed a(call, gemm.a, kM, kK);
-  const Packed b(call, gemm.b, kN, kK);
-  const Packed out(call, gemm.out, kM, kN);  // copied, so that an unwritten element shows
-  const Packed a_scale(call, gemm.a_scale.transposed(), 1, kM);
-  const Packed b_scale(call, blocks ? gemm.b_scale : gemm.b_scale.transposed(), 1, blocks ? 4 : kN);
+// A product in the form that cuBLASLt takes.
+struct Packed {
+  bool blocks;  // b has 128x128 scales; otherwise they are repeated for each row
+  int64_t m, n, k, groups;
+  Dense a, b, a_scale, b_scale;
 
+  Packed(const Call& call, const BlockscaleCall& gemm)
+      : blocks(gemm.block_rows == 128),
+        m(padded(gemm.a.rows, 4)),
+        n(padded(gemm.b.rows, 16)),
+        k(padded(gemm.a.columns / gemm.group * kGroup + gemm.a.columns % gemm.group, 16)),
+        groups(gemm.a_scale.columns),
+        a(gemm.a.format, m, k),
+        b(gemm.b.format, n, k),
+        a_scale(Format::f32, groups, m),
+        b_scale(Format::f32, blocks ? gemm.b_scale.rows : groups, blocks ? padded(groups, 4) : n) {
+    each_element(call, gemm.a.rows, gemm.a.columns, CopyCode{a.matrix(), {gemm.a}, gemm.group});
+    each_element(call, gemm.b.rows, gemm.b.columns,
+                 CopyCode{b.matrix(), {gemm.b, gemm.preshuffled}, gemm.group});
+    each_element(call, gemm.a.rows, groups, CopyValue{a_scale.matrix().transposed(), gemm.a_scale});
+    if (blocks) {
+      each_element(call, gemm.b_scale.rows, groups, CopyValue{b_scale.matrix(), gemm.b_scale});
+    } else {
+      each_element(call, gemm.b.rows, groups,
+                   CopyValue{b_scale.matrix().transposed(), gemm.b_scale, gemm.block_rows});
+    }
+  }
+};
+
+// out' = b * a', so cuBLASLt's A is our b. `bias` may be null.
+void multiply(const Packed& packed, const Dense* bias, const Dense& out) {
+  const auto& [blocks, m, n, k, groups, a, b, a_scale, b_scale] = packed;
   const auto product =
       create(LT(MatmulDescCreate), LT(MatmulDescDestroy), CUBLAS_COMPUTE_32F, CUDA_R_32F);
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
@@ -142,16 +175,10 @@ void run(const Call& call) {
   set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
   set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, b_scale.data());
   set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, a_scale.data());
-  std::string formats = std::string(name_of(gemm.a.format)) + " x " +
-                        std::string(name_of(gemm.b.format)) + " to " +
-                        std::string(name_of(gemm.out.format));
-  std::unique_ptr<Packed> bias;
-  if (call.has("bias")) {
-    bias = std::make_unique<Packed>(call, call.floats("bias"), 1, kN);
+  if (bias != nullptr) {
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(bias->matrix().format));
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias->data());
-    formats += " with a bias in " + std::string(name_of(bias->matrix().format));
   }
 
   constexpr size_t kWorkspace = size_t{32} << 20;
@@ -174,7 +201,9 @@ void run(const Call& call) {
       preference.get(), 1, &best, &found);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE) check(status);
   if (found == 0) {
-    unsupported("cuBLASLt has no block-scaled kernel for " + formats + " on " + call.arch());
+    const auto format = [](const Dense& x) { return std::string(name_of(x.matrix().format)); };
+    unsupported("cuBLASLt has no block-scaled kernel on this GPU for " + format(a) + " x " +
+                format(b) + " to " + format(out) + (bias != nullptr ? " with a bias" : ""));
   }
   const float alpha = 1;
   const float beta = 0;
@@ -182,7 +211,31 @@ void run(const Call& call) {
                    a_layout.get(), &beta, out.data(), out_layout.get(), out.data(),
                    out_layout.get(), &best.algo, workspace.data(), kWorkspace, nullptr));
   gpu::wait();
-  copy_matrix(call, gemm.out, out.matrix());
+}
+
+void run(const Call& call) {
+  if (call.kernel() != "blockscale") unsupported("the cuBLASLt back end runs only blockscale");
+  const BlockscaleCall gemm(call);
+  if (gemm.a.rows == 0 || gemm.b.rows == 0 || gemm.a.columns == 0) {
+    unsupported("cuBLASLt takes no empty tensor");
+  }
+  const Packed packed(call, gemm);
+  Epilogue epilogue = epilogue_of(call, gemm.out);
+  Format sums = gemm.out.format;
+  // cuBLASLt adds a bias before it rounds, and only one in its output's 16-bit format.
+  std::optional<Dense> bias;
+  if (epilogue.bias.data != nullptr && !epilogue.bias_after_round) {
+    if (epilogue.bias.format == sums && sums != Format::f32) {
+      bias.emplace(sums, 1, packed.n);
+      each_element(call, 1, gemm.b.rows, CopyValue{bias->matrix(), epilogue.bias});
+      epilogue.bias.data = nullptr;
+    } else {
+      sums = Format::f32;
+    }
+  }
+  const Dense out(sums, packed.m, packed.n, 0xFF);  // NaN, so that an unwritten element shows
+  multiply(packed, bias ? &*bias : nullptr, out);
+  each_element(call, gemm.out.rows, gemm.out.columns, Finish{epilogue, out.matrix()});
 }
 
 }  // namespace
@@ -190,12 +243,6 @@ void run(const Call& call) {
 
 const fp8check_plugin* fp8check_plugin_v1() {
   using namespace fp8check::device;
-  static const fp8check_plugin plugin =
-      gpu::plugin("cublaslt", [](void* /*context*/, const fp8check_call* call, char* message) {
-        return guarded(message, [&] {
-          gpu::require_arch(*call);
-          run(Call(*call));
-        });
-      });
+  static const fp8check_plugin plugin = gpu::plugin("cublaslt", run);
   return &plugin;
 }

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <string>
 
-#include "kernels/call.h"
-
 #if defined(__HIP_PLATFORM_AMD__)
 #include <hip/hip_runtime_api.h>
 #define GPU(name) hip##name
@@ -91,6 +89,15 @@ fp8check_status transfer(void* /*context*/, void* to, const void* from, size_t b
                  [&] { check(GPU(Memcpy)(to, from, bytes, kDirection), "cannot copy a tensor"); });
 }
 
+fp8check_status run_on_its_arch(void* run, const fp8check_call* call, char* message) {
+  return guarded(message, [&] {
+    if (call->arch != opened_arch) {
+      throw Refusal(FP8CHECK_UNAVAILABLE, "the GPU is " + opened_arch + ", not " + call->arch);
+    }
+    reinterpret_cast<Run>(run)(Call(*call));
+  });
+}
+
 }  // namespace
 
 void wait() {
@@ -106,9 +113,9 @@ Buffer::Buffer(size_t bytes, uint8_t fill) : memory_(allocate(bytes)) {
 
 Buffer::~Buffer() { (void)GPU(Free)(memory_); }
 
-fp8check_plugin plugin(const char* name, decltype(fp8check_plugin::run) run) {
+fp8check_plugin plugin(const char* name, Run run) {
   return {name,
-          nullptr,
+          reinterpret_cast<void*>(run),
           [](void* /*context*/, fp8check_device* device, char* message) {
             *device = {};
             return guarded(message, [&] { open(*device); });
@@ -119,13 +126,7 @@ fp8check_plugin plugin(const char* name, decltype(fp8check_plugin::run) run) {
           [](void* /*context*/, void* memory) { (void)GPU(Free)(memory); },
           transfer<GPU(MemcpyHostToDevice)>,
           transfer<GPU(MemcpyDeviceToHost)>,
-          run};
-}
-
-void require_arch(const fp8check_call& call) {
-  if (call.arch != opened_arch) {
-    throw Refusal(FP8CHECK_UNAVAILABLE, "the GPU is " + opened_arch + ", not " + call.arch);
-  }
+          run_on_its_arch};
 }
 
 }  // namespace fp8check::device::gpu

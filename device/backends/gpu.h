@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "fp8check/plugin.h"
+#include "kernels/call.h"
 
 namespace fp8check::device::gpu {
 
@@ -25,10 +25,9 @@ class Buffer {
   void* memory_;
 };
 
-// A plug-in for the first GPU.
-fp8check_plugin plugin(const char* name, decltype(fp8check_plugin::run) run);
+using Run = void (*)(const Call& call);
 
-// Refuses a call that is meant for another GPU than the one opened.
-void require_arch(const fp8check_call& call);
+// A plug-in for the first GPU. It refuses calls that are meant for another arch.
+fp8check_plugin plugin(const char* name, Run run);
 
 }  // namespace fp8check::device::gpu

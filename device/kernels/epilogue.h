@@ -54,17 +54,23 @@ struct AddSlices {
   }
 };
 
-// Calls multiply(epilogue), which launches a kernel that delivers every slice of every element of
-// `out`, and then adds the slices.
-template <class Launch>
-void with_epilogue(const Call& call, const Matrix& out, int64_t k, Launch multiply) {
+// One that can finish(), and takes no slices.
+inline Epilogue epilogue_of(const Call& call, const Matrix& out) {
   Epilogue epilogue{};
   epilogue.out = out;
   if (call.has("bias")) {
     epilogue.bias = call.floats("bias");
-    require(epilogue.bias.columns == out.columns, "a bias of [N]");
+    require(epilogue.bias.rows == 1 && epilogue.bias.columns == out.columns, "a bias of [N]");
   }
   epilogue.bias_after_round = call.choice("bias_add", {"f32", "after-round"}) == 1;
+  return epilogue;
+}
+
+// Calls multiply(epilogue), which launches a kernel that delivers every slice of every element of
+// `out`, and then adds the slices.
+template <class Launch>
+void with_epilogue(const Call& call, const Matrix& out, int64_t k, Launch multiply) {
+  Epilogue epilogue = epilogue_of(call, out);
   const bool narrow = call.choice("partials", {"f32", "bf16", "f16"}) > 0;
   epilogue.partials = format_named(call.key("partials"));
   const std::string splits = call.key("splits");

@@ -10,19 +10,21 @@ struct Operand {
   Matrix codes;
   bool preshuffled = false;  // one-byte codes in 16 x 16 squares
 
+  [[nodiscard]] FP8CHECK_DEVICE const uint8_t* at(int64_t row, int64_t k) const {
+    if (!preshuffled) return codes.at(row, k);
+    const int64_t place = k / 16 * 256 + row % 16 * 16 + k % 16;  // in this band of 16 rows
+    return codes.at(row - row % 16 + place / codes.columns, place % codes.columns);
+  }
+
   // Copies the chunk that starts at (row, k), which ends early at `end`.
   FP8CHECK_DEVICE void fetch(uint8_t* chunk, int64_t row, int64_t k, int64_t end) const {
     const int size = bytes_in(codes.format);
     const auto bytes = static_cast<int>(least((end - k) * size, kChunk));
-    if (preshuffled) {
-      const int64_t place = k * 16 + row % 16 * 16;  // in this band of 16 rows
-      row += place / codes.columns - row % 16;
-      k = place % codes.columns;
-    }
+    const uint8_t* from = at(row, k);
     if (bytes == kChunk && codes.column_stride == size) {
-      copy<kChunk>(chunk, codes.at(row, k));
+      copy<kChunk>(chunk, from);
     } else {
-      for (int i = 0; i < bytes; ++i) chunk[i] = codes.at(row, k + i / size)[i % size];
+      for (int i = 0; i < bytes; ++i) chunk[i] = from[i / size * codes.column_stride + i % size];
     }
   }
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "device/expectations.h"
+#include "support/paths.h"
 
 namespace fp8check::testing {
 namespace {
@@ -13,17 +14,21 @@ class Module : public ::testing::Test {
  protected:
   // Skips the test if the plug-in was not built, or has no GPU.
   void open(const std::string& name) {
-    const auto path = std::filesystem::canonical("/proc/self/exe")
-                          .replace_filename("libfp8check-" + name + ".so");
+    const auto path = build_dir() / ("libfp8check-" + name + ".so");
     if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " was not built";
     void* library = dlopen(path.c_str(), RTLD_NOW);
     ASSERT_NE(library, nullptr) << dlerror();
     const auto* plugin =
         reinterpret_cast<decltype(&fp8check_plugin_v1)>(dlsym(library, "fp8check_plugin_v1"))();
+    EXPECT_EQ(plugin->name, name == "cuda" || name == "hip" ? "built-in" : name);
     if (plugin->open != nullptr) {
       std::array<char, FP8CHECK_MESSAGE_BYTES> message{};
       const fp8check_status status = plugin->open(plugin->context, &device_, message.data());
-      if (status == FP8CHECK_NO_DEVICE) GTEST_SKIP() << message.data();
+      if (status == FP8CHECK_NO_DEVICE) {
+        EXPECT_EQ(message.data(),
+                  std::string(name == "hip" ? "no AMD" : "no NVIDIA") + " GPU or driver was found");
+        GTEST_SKIP() << message.data();
+      }
       ASSERT_EQ(status, FP8CHECK_OK) << message.data();
     }
     plugin_ = plugin;
@@ -50,24 +55,22 @@ TEST_F(Module, CublasLtMatchesTheScalarModel) {
   if (plugin_ == nullptr) return;
   const Arch& arch = find_arch(device_.arch);
   if (arch.name != "sm_90") GTEST_SKIP() << "cuBLASLt's schedule is known for sm_90 only";
-  const std::vector<BlockscaleCase> cases{
-      {1, 1, 1, {}},
-      {1, 576, 7168, {{"out_dtype", "bf16"}}},
-      {67, 131, 161, {}, 0, true},
-      {130, 300, 700, {{"a_scale_layout", "transposed"}, {"b_scale_layout", "transposed"}}},
-      {18, 9, 200, {{"block", "1x128"}, {"out_dtype", "f16"}}},
-      {5, 70, 300, {{"a_dtype", "e5m2"}}},
-      {5, 70, 300, {{"b_dtype", "e5m2"}}},
-      {5, 70, 300, {{"out_dtype", "bf16"}, {"bias", "bf16"}}},
-  };
-  for (const BlockscaleCase& shape : cases) {
+  std::vector<BlockscaleCase> cases = blockscale_cases();
+  cases.insert(cases.end(), {{1, 576, 7168, {{"out_dtype", "bf16"}}},
+                             {130, 300, 700, {}, 0, true},
+                             {9, 200, 129, {{"block", "64x128"}}},
+                             {9, 200, 200, {{"block", "128x64"}}},
+                             {5, 70, 300, {{"out_dtype", "bf16"}, {"bias", "bf16"}}},
+                             {5, 70, 300, {{"out_dtype", "f16"}, {"bias", "f16"}}}});
+  for (BlockscaleCase& shape : cases) {
+    if (shape.slice != 0) continue;  // cuBLASLt chooses its own
     SCOPED_TRACE(std::to_string(shape.m) + " " + ::testing::PrintToString(shape.keys));
-    expect_exact(run_blockscale(*plugin_, arch, arch.fp8[0], shape));
-  }
-  for (const Keys& keys :
-       {Keys{{"block", "32x32"}}, Keys{{"a_dtype", "e5m2"}, {"b_dtype", "e5m2"}}}) {
-    const Answer answer = run_blockscale(*plugin_, arch, arch.fp8[0], {4, 16, 128, keys}).answer;
-    EXPECT_EQ(answer.status, FP8CHECK_UNSUPPORTED) << answer.message;
+    const Outcome outcome = run_blockscale(*plugin_, arch, arch.fp8[0], shape);
+    if (shape.keys["a_dtype"] == "e5m2" && shape.keys["b_dtype"] == "e5m2") {
+      EXPECT_EQ(outcome.answer.status, FP8CHECK_UNSUPPORTED) << outcome.answer.message;
+    } else {
+      expect_exact(outcome);
+    }
   }
 }
 
