@@ -6,7 +6,6 @@
 
 #include "fast/multiply.h"
 #include "fast/parallel.h"
-#include "schedule.h"
 
 namespace fp8check::testing {
 namespace {
@@ -160,6 +159,7 @@ Outcome run_blockscale(const fp8check_plugin& plugin, const Arch& arch, const Un
   Outcome outcome{call(plugin, request), 0};
   if (outcome.answer.status != FP8CHECK_OK) return outcome;
   Schedule schedule{unit};
+  schedule.order = shape.order;
   schedule.slice = shape.slice;
   schedule.partials = parse_dtype(keys["partials"]);
   for (int64_t i = 0; i < out.size(); ++i) {

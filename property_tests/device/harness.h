@@ -9,6 +9,7 @@
 #include "backends/emulated.h"
 #include "fp8check/tensor.h"
 #include "random.h"
+#include "schedule.h"
 
 namespace fp8check::testing {
 
@@ -39,6 +40,7 @@ struct BlockscaleCase {
   Keys keys;          // those that differ from the defaults; "bias" names the bias's format
   int64_t slice = 0;  // the length that the keys should lead to
   bool sparse = false;
+  Schedule::Order order = Schedule::Order::product;
 };
 
 struct Outcome {

@@ -64,6 +64,10 @@ TEST_F(Module, CublasLtMatchesTheScalarModel) {
                              {5, 70, 300, {{"out_dtype", "f16"}, {"bias", "f16"}}}});
   for (BlockscaleCase& shape : cases) {
     if (shape.slice != 0) continue;  // cuBLASLt chooses its own
+    // With a scale for each row of b, it runs another kernel.
+    if (shape.keys.contains("block") && !shape.keys["block"].starts_with("128x")) {
+      shape.order = Schedule::Order::a_then_b;
+    }
     SCOPED_TRACE(std::to_string(shape.m) + " " + ::testing::PrintToString(shape.keys));
     const Outcome outcome = run_blockscale(*plugin_, arch, arch.fp8[0], shape);
     if (shape.keys["a_dtype"] == "e5m2" && shape.keys["b_dtype"] == "e5m2") {
