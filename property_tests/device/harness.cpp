@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <list>
 
 #include "fast/multiply.h"
 #include "fast/parallel.h"
@@ -52,6 +53,7 @@ Answer call(const fp8check_plugin& plugin, Request& request) {
   std::array<char, FP8CHECK_MESSAGE_BYTES> message{};
   const bool remote = plugin.allocate != nullptr;
   std::vector<fp8check_tensor> tensors;
+  std::list<std::string> dtypes;
   for (auto& [name, tensor] : request.tensors) {
     void* data = tensor.data();
     if (remote) {
@@ -60,8 +62,9 @@ Answer call(const fp8check_plugin& plugin, Request& request) {
       EXPECT_EQ(plugin.upload(plugin.context, data, tensor.data(), bytes, message.data()),
                 FP8CHECK_OK);
     }
-    tensors.push_back({name.c_str(), name_of(tensor.dtype()).data(), tensor.shape().size(),
-                       tensor.shape().data(), tensor.strides().data(), data});
+    const std::string& dtype = dtypes.emplace_back(name_of(tensor.dtype()));
+    tensors.push_back({name.c_str(), dtype.c_str(), tensor.shape().size(), tensor.shape().data(),
+                       tensor.strides().data(), data});
   }
   std::vector<fp8check_setting> keys;
   for (const auto& [key, value] : request.keys) keys.push_back({key.c_str(), value.c_str()});
