@@ -1,5 +1,7 @@
 #include "fast/blocks.h"
 
+#include <hwy/base.h>
+
 #include <array>
 #include <cstring>
 #include <mutex>
@@ -46,6 +48,7 @@ template <class Entry, class T>
 void look_up(const Entry* table, const Row& row, int64_t length, T* to, int64_t step = 1) {
   const std::byte* codes = row.codes;
   if (size_of(row.dtype) == 1) {
+    HWY_UNROLL(8)
     for (int64_t k = 0; k < length; ++k) to[k * step] = table[std::to_integer<uint8_t>(codes[k])];
     return;
   }

@@ -61,11 +61,23 @@ struct NarrowKernel {
     bool finite;
   };
 
+  // One step from k = start, for kBand rows from i and a vector of columns from j.
+  struct Band {
+    const Strip &a, &b;
+    int64_t start, i, j;
+  };
+  // Where a step's window lies, for each element of a pair of strips.
+  struct Windows {
+    alignas(64) Words offset[kStrip];  // from a product's exponent to its two indices
+    float quantum[kStrip][kStrip];
+    Words c[kStrip];  // in quanta
+  };
+
   // Of a zero factor. The product's exponent is then under -52, and so under that of any c.
   static constexpr int kZeroExponent = -62;
   static constexpr float kLeastC = 0x1p-50F;
   static constexpr float kLargestC = 0x1p100F;
-  static constexpr int kBand = HWY_TARGET <= HWY_AVX3 ? 4 : 2;  // rows of A at a time
+  static constexpr int kBand = 4;  // rows of A at a time
 
   const Unit& unit;
   OneWindow family;
@@ -141,11 +153,20 @@ struct NarrowKernel {
     }
     if (!usual) return otherwise(unit, a, b, k, c, stride);
 
+    const OneWindow window = family;  // a copy that no store can alias
     const int bias = format_of(a.first.dtype).bias + format_of(b.first.dtype).bias;
     for (int64_t start = 0; start < k; start += span()) {
+      // Two passes, so that the second never waits for the first one's long chains.
+      Windows windows;
       for (int64_t j = 0; j < b.rows; j += kLanes32) {
-        for (int64_t i = 0; i < a.rows; i += kBand)
-          take(a_strip, b_strip, start, i, j, bias, sums + i);
+        for (int64_t i = 0; i < a.rows; i += kBand) {
+          place(window, bias, {a_strip, b_strip, start, i, j}, sums, windows);
+        }
+      }
+      for (int64_t j = 0; j < b.rows; j += kLanes32) {
+        for (int64_t i = 0; i < a.rows; i += kBand) {
+          take(window, {a_strip, b_strip, start, i, j}, windows, sums);
+        }
       }
     }
     for (int64_t i = 0; i < a.rows; ++i) copy_row(sums[i], b.rows, c + i * stride);
@@ -160,59 +181,78 @@ struct NarrowKernel {
     }
   }
 
-  // One step from k = start, for kBand rows from i and a vector of columns from j.
-  HWY_INLINE void take(const Strip& a, const Strip& b, int64_t start, int64_t i, int64_t j,
-                       int bias, float (*c)[kStrip]) const {
-    const int64_t end = start + family.products;
-    const int bits = family.alignment_bits;
-    I32 top[kBand];
-    for (I32& x : top) x = bytes_of(2 * kZeroExponent);
-    for (int64_t w = start / 4; w < end / 4; ++w) {
-      const I32 exponents = hn::Load(kI32, b.exponents[w] + j);
+  static HWY_INLINE void place(const OneWindow& window, int bias, const Band& band,
+                               const float (*c)[kStrip], Windows& to) {
+    const auto& [a, b, start, i, j] = band;
+    const int bits = window.alignment_bits;
+    I32 tops[kBand];
+    for (I32& x : tops) x = bytes_of(2 * kZeroExponent);
+    const int32_t* left = a.exponents[start / 4] + i;
+    const int32_t* right = b.exponents[start / 4] + j;
+    HWY_UNROLL(4)
+    for (int64_t w = 0; w < window.products / 4; ++w) {
+      const I32 exponents = hn::Load(kI32, right + w * kStrip);
       for (int r = 0; r < kBand; ++r) {
-        top[r] = max_bytes(top[r], add_bytes(exponents, words_of(a.exponents[w][i + r])));
+        tops[r] = max_bytes(tops[r], add_bytes(exponents, words_of(left[w * kStrip + r])));
       }
     }
 
-    I32 offset[kBand];  // from a product's exponent to its two indices
+    alignas(16) static constexpr int8_t kLowByte[16] = {0, 0, 0, 0, 4,  4,  4,  4,
+                                                        8, 8, 8, 8, 12, 12, 12, 12};
+    const I32 low_byte = hn::BitCast(kI32, hn::LoadDup128(kI8, kLowByte));
+    for (int r = 0; r < kBand; ++r) {
+      I32 most = max_bytes(tops[r], hn::ShiftLeft<16>(tops[r]));
+      most = hn::ShiftRight<24>(max_bytes(most, hn::ShiftLeft<8>(most)));
+      const F32 old = hn::Load(kF32, c[i + r] + j);
+      // Biased as in f32.
+      const I32 top = hn::Max(hn::Add(most, words_of(127 - bias)),
+                              hn::Max(hn::ShiftRight<23>(hn::BitCast(kI32, hn::Abs(old))),
+                                      words_of(std::max(window.least_exponent, -100) + 127)));
+      hn::Store(power_of_field(hn::Sub(top, words_of(bits))), kF32, to.quantum[i + r] + j);
+      hn::Store(truncated(hn::Mul(old, power_of_field(hn::Sub(words_of(254 + bits), top)))), kI32,
+                to.c[i + r] + j);
+      // No product reaches a window at 100. One below 0 holds no product.
+      const I32 negated = hn::Max(hn::Sub(words_of(127 - bias + bits - 13), top), words_of(-100));
+      hn::Store(add_bytes(hn::TableLookupBytes(negated, low_byte), words_of(0x070F070F)), kI32,
+                to.offset[i + r] + j);
+    }
+  }
+
+  static HWY_INLINE void take(const OneWindow& window, const Band& band, const Windows& windows,
+                              float (*c)[kStrip]) {
+    const auto& [a, b, start, i, j] = band;
+    I32 offset[kBand];
     I32 sum[kBand];
     for (int r = 0; r < kBand; ++r) {
-      I32 most = max_bytes(top[r], hn::ShiftLeft<16>(top[r]));
-      most = hn::ShiftRight<24>(max_bytes(most, hn::ShiftLeft<8>(most)));
-      // From here on, `top` is biased as in f32.
-      const F32 old = hn::Load(kF32, c[r] + j);
-      top[r] = hn::Max(hn::Add(most, words_of(127 - bias)),
-                       hn::Max(hn::ShiftRight<23>(hn::BitCast(kI32, hn::Abs(old))),
-                               words_of(std::max(family.least_exponent, -100) + 127)));
-      sum[r] = truncated(hn::Mul(old, power_of_field(hn::Sub(words_of(254 + bits), top[r]))));
-      // No product reaches a window at 100. One below 0 holds no product.
-      const I32 window = hn::Min(hn::Add(top[r], words_of(bias - 127 + 13 - bits)), words_of(100));
-      const I32 negated = hn::And(hn::Neg(window), words_of(0xFF));
-      offset[r] = add_bytes(hn::Mul(negated, bytes_of(1)), words_of(0x070F070F));
+      offset[r] = hn::Load(kI32, windows.offset[i + r] + j);
+      sum[r] = hn::Load(kI32, windows.c[i + r] + j);
     }
 
     alignas(16) static constexpr int8_t kBits[16] = {1, 2, 4, 8, 16, 32, 64, -128};
     const auto table = hn::LoadDup128(kI8, kBits);
-    for (int64_t p = start / 2; p < end / 2; ++p) {
-      const I32 exponent = hn::Load(kI32, b.pairs[p].exponent + j);
-      const auto significand = hn::BitCast(kU16, hn::Load(kI32, b.pairs[p].significand + j));
-      const I32 flip = hn::Xor(hn::Load(kI32, b.pairs[p].sign + j), words_of(0x00010001));
-      const Pair& left = a.pairs[p];
+    HWY_UNROLL(2)
+    for (int64_t p = 0; p < window.products / 2; ++p) {
+      const Pair& left = a.pairs[start / 2 + p];
+      const Pair& right = b.pairs[start / 2 + p];
+      const I32 exponent = hn::Load(kI32, right.exponent + j);
+      const auto significand = hn::BitCast(kU16, hn::Load(kI32, right.significand + j));
+      const I32 flip = hn::Xor(hn::Load(kI32, right.sign + j), words_of(0x00010001));
       for (int r = 0; r < kBand; ++r) {
-        const I32 index = add_bytes(add_bytes(exponent, words_of(left.exponent[i + r])), offset[r]);
+        const I32 index =
+            add_bytes(add_bytes(exponent, words_of((left.exponent + i)[r])), offset[r]);
         const auto power =
             hn::BitCast(kU16, hn::TableLookupBytesOr0(table, hn::BitCast(kI8, index)));
         const auto product =
-            hn::Mul(significand, hn::BitCast(kU16, words_of(left.significand[i + r])));
+            hn::Mul(significand, hn::BitCast(kU16, words_of((left.significand + i)[r])));
         sum[r] = hn::Add(sum[r], pair_products(hn::BitCast(kI32, hn::MulHigh(product, power)),
-                                               hn::Xor(flip, words_of(left.sign[i + r]))));
+                                               hn::Xor(flip, words_of((left.sign + i)[r]))));
       }
     }
 
-    const F32 kept = hn::BitCast(kF32, words_of(-(1 << (23 - family.result_bits))));
+    const F32 kept = hn::BitCast(kF32, words_of(-(1 << (23 - window.result_bits))));
     for (int r = 0; r < kBand; ++r) {
-      const F32 quantum = power_of_field(hn::Sub(top[r], words_of(bits)));
-      hn::Store(hn::Mul(hn::And(hn::ConvertTo(kF32, sum[r]), kept), quantum), kF32, c[r] + j);
+      const F32 quantum = hn::Load(kF32, windows.quantum[i + r] + j);
+      hn::Store(hn::Mul(hn::And(hn::ConvertTo(kF32, sum[r]), kept), quantum), kF32, c[i + r] + j);
     }
   }
 
