@@ -100,7 +100,7 @@ void certify(benchmark::State& state, Data data) {
 }
 
 template <class... Arguments>
-void add_row(const std::string& name, Arguments... arguments) {
+void add_row(const std::string& name, const Arguments&... arguments) {
   benchmark::RegisterBenchmark(name.c_str(), arguments...)
       ->Iterations(5)
       ->MeasureProcessCPUTime()
@@ -109,19 +109,19 @@ void add_row(const std::string& name, Arguments... arguments) {
 }
 
 void add_rows() {
-  add_row("dgemm", dgemm);
+  add_row("dgemm", &dgemm);
   std::vector<std::pair<Family, Expansion>> seen;
   for (const Arch& arch : all_archs()) {
     for (const Unit& unit : arch.fp8) {
       const std::pair arithmetic{unit.family, unit.expansion};
       if (std::find(seen.begin(), seen.end(), arithmetic) != seen.end()) continue;
       seen.push_back(arithmetic);
-      add_row("replay/" + arch.name + "/" + unit.name, replay, arch.e4m3, unit);
+      add_row("replay/" + arch.name + "/" + unit.name, &replay, arch.e4m3, unit);
     }
   }
-  add_row("estimate", estimate);
-  add_row("certify/probe", certify, Data::probe);
-  add_row("certify/refuse", certify, Data::quantized);
+  add_row("estimate", &estimate);
+  add_row("certify/probe", &certify, Data::probe);
+  add_row("certify/refuse", &certify, Data::quantized);
 }
 
 }  // namespace
