@@ -204,6 +204,19 @@ TEST(GemmBound, IsNotExactWhereTheUnscaledSumOverflows) {
   EXPECT_FALSE(is_exact(gemm, 0, 0));
 }
 
+TEST(GemmBound, IsNotExactWhereAProductBesideAnInfOverflows) {
+  std::vector<double> a(64);
+  a[0] = INFINITY;
+  a[32] = -0x1p100;
+  Gemm gemm = dot_product(bf16, a, std::vector<double>(a.size(), 1));
+  EXPECT_TRUE(is_exact(gemm, 0, 0));
+  set_scales(gemm, gemm.k(), {0x1p40F});
+  Schedule schedule = with_unit(exact_stand_in(), 32);
+  schedule.fused = false;
+  ASSERT_TRUE(std::isnan(replay(gemm, schedule, 0, 0)));
+  EXPECT_FALSE(is_exact(gemm, 0, 0));
+}
+
 TEST(GemmBound, EveryCutTellsOneUnitFromAnother) {
   const Gemm gemm = crumbs(32, 1.75);
   const Interval cuts = every_cut(gemm, narrow_stand_in(), 0, 0);

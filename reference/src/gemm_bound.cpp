@@ -112,15 +112,15 @@ void Exactness::add(const Gemm& gemm, const Block& block) {
   const double scale = block.a_scale * block.b_scale;
   finite_scales_ = finite_scales_ && std::isfinite(scale);
   exact_ = exact_ && (scale == 0 || is_normal_f32(scale));
-  if (!std::isfinite(block.sum)) all_.sum += block.sum * scale;
-  if (!std::isfinite(block.sum) || !finite_scales_) return;
+  if (!finite_scales_) return;
 
-  const Terms products{block.sum, block.magnitude, block.lowest_bit};
-  Terms scaled;
+  // The finite products beside an Inf still count: if they overflow, they can turn it into NaN.
+  const bool finite = std::isfinite(block.sum);
+  if (!finite) all_.sum += block.sum * scale;
+  const Terms products{finite ? block.sum : 0, block.magnitude, block.lowest_bit};
   if (block.magnitude != 0 && scale != 0) {
-    scaled = {block.sum * scale, block.magnitude * std::abs(scale),
-              block.lowest_bit + lowest_bit_of(scale)};
-    all_.add(scaled);
+    all_.add({products.sum * scale, block.magnitude * std::abs(scale),
+              block.lowest_bit + lowest_bit_of(scale)});
   }
   // Under one scale, the whole of K may be summed before it is scaled.
   unscaled_ = (gemm.a.groups == 1 ? unscaled_ : 0) + block.magnitude;

@@ -13,7 +13,9 @@ constexpr int kNoBit = 1000;  // the lowest set bit of zero
 
 // An operand's weight in Block::magnitude. A unit aligns a subnormal as if it were the least
 // normal, so it weighs twice that: half the weight of a product still covers its stored exponent.
+// Inf and NaN weigh nothing, so that a magnitude says whether the products beside them overflow.
 inline double weight_of(Dtype dtype, double x) {
+  if (!std::isfinite(x)) return 0;
   const double least_normal = is_integer(dtype) ? 0 : pow2(format_of(dtype).min_exponent());
   return x != 0 && std::abs(x) < least_normal ? 2 * least_normal : std::abs(x);
 }
