@@ -28,10 +28,10 @@ class Source:
     def inputs(self) -> list[Path]:
         """This file, and every header that it includes."""
         if not self._inputs:
-            command = [self.compiler, *self.flags, "-M", "-MG", str(self.path)]
-            rule = subprocess.run(command, check=False, capture_output=True, text=True).stdout
+            command = [self.compiler, *self.flags, "-w", "-M", str(self.path)]
+            rule = subprocess.check_output(command, text=True)
             names = shlex.split(rule.replace("\\\n", " "))[1:]
-            self._inputs = [Path(name).resolve() for name in names] or [self.path]
+            self._inputs = [Path(name).resolve() for name in names]
         return self._inputs
 
     def key(self) -> str:
