@@ -2,8 +2,12 @@ find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 include(GoogleTest)
 
+# Tests spend longer being compiled than being run.
+if(NOT FP8CHECK_SANITIZE)
+  add_compile_options(-O1)
+endif()
+
 add_library(test_support STATIC support/paths.cpp support/property.cpp)
-target_compile_options(test_support PRIVATE -O1)
 target_link_libraries(test_support PRIVATE GTest::gtest rapidcheck)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PRIVATE FP8CHECK_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
@@ -15,7 +19,6 @@ function(fp8check_tests folder)
     return()
   endif()
   add_executable(${folder}_tests ${sources})
-  target_compile_options(${folder}_tests PRIVATE -O1)
   target_link_libraries(${folder}_tests PRIVATE
     ${ARGN} test_support GTest::gtest_main GTest::gmock rapidcheck)
   gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

@@ -2,8 +2,14 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp oracle/*.cpp)
 add_library(fp8check_reference STATIC ${sources})
 target_include_directories(fp8check_reference PUBLIC include src .)
 target_link_libraries(fp8check_reference
-  PUBLIC fmt::fmt-header-only
   PRIVATE Eigen3::Eigen hwy::hwy TBB::tbb Boost::headers)
+if(FP8CHECK_SANITIZE)
+  # Instrumenting fmt again in each file would double its compile time. The hot loops need inlining.
+  target_link_libraries(fp8check_reference PUBLIC fmt::fmt)
+  target_compile_options(fp8check_reference PRIVATE -O1)
+else()
+  target_link_libraries(fp8check_reference PUBLIC fmt::fmt-header-only)
+endif()
 
 # More builds of Eigen's product, chosen at run time: see src/fast/eigen_product.h. They are always
 # optimised, so that no inline function of the standard library is left for the linker to share.
