@@ -1,3 +1,5 @@
+add_subdirectory(check)
+add_subdirectory(cli)
 if(FP8CHECK_BENCHMARKS)
   add_subdirectory(bench)
 endif()

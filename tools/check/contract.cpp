@@ -36,7 +36,8 @@ void take_dtype_from_tensor(const Key& key, Case& partial) {
   }
   const std::string& declared = partial.keys.try_emplace(key.name, stored).first->second;
   if (declared != stored) {
-    throw Error(fmt::format("tensor '{}' is {}, but {}={}", key.tensor, stored, key.name, declared));
+    throw Error(
+        fmt::format("tensor '{}' is {}, but {}={}", key.tensor, stored, key.name, declared));
   }
 }
 
@@ -141,9 +142,10 @@ std::optional<Unit> demanded_unit(const Case& contract) {
   for (const Unit& unit : units) {
     if (unit.name == name) return unit;
   }
-  throw Error(fmt::format("{} has no unit '{}' for {} times {} (it has: {})", contract.arch, name,
-                          contract.keys.at("a_dtype"), contract.keys.at("b_dtype"),
-                          units.empty() ? "none" : fmt::to_string(fmt::join(names_in(units), ", "))));
+  throw Error(
+      fmt::format("{} has no unit '{}' for {} times {} (it has: {})", contract.arch, name,
+                  contract.keys.at("a_dtype"), contract.keys.at("b_dtype"),
+                  units.empty() ? "none" : fmt::to_string(fmt::join(names_in(units), ", "))));
 }
 
 Unit default_unit(const Case& contract) {

@@ -43,11 +43,12 @@ Shape parse_shape(const std::string& text, const Names& dimensions) {
 }
 
 Plan validate(const Request& request, const Operation& operation) {
-  Plan valid{with_complete_contract({"", request.kernel, request.arch, request.keys, {}, {}}),
-             request.level,
-             {},
-             request.supports,
-             request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
+  Plan valid{
+      with_complete_contract({"", request.kernel, request.arch, request.keys, {}, {}}),
+      request.level,
+      {},
+      request.supports,
+      request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
   valid.blank.notes["seed"] = std::to_string(request.seed);
   const Names dimensions = operation.dimensions();
   for (auto& [name, range] : valid.supports.dimensions) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kMostHeaderBytes = 1 << 20;
 constexpr const char* kVersionKey = "case_version";
-constexpr const char* kVersion = "1";  // also of a file that gives none
+constexpr std::string_view kVersion = "1";  // also of a file that gives none
 
 // Any other name is a contract key, so that a misspelt key is never ignored.
 bool is_note(const std::string& key) {
@@ -56,7 +56,7 @@ Case load_case(const std::filesystem::path& path, const Keys& settings) {
 void save_case(const Case& saved, const std::filesystem::path& path) {
   Safetensors contents{saved.keys, {}, {}};
   for (const auto& [key, text] : saved.notes) {
-    contents.metadata[is_note(key) ? key : "note_" + key] = text;
+    contents.metadata[is_note(key) ? key : fmt::format("note_{}", key)] = text;
   }
   contents.metadata["kernel"] = saved.kernel;
   contents.metadata["arch"] = saved.arch;

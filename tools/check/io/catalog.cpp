@@ -23,8 +23,10 @@ std::string catalog() {
     for (const Unit& unit : arch.fp8) {
       units.push_back(fmt::format("{} ({})", unit.name, name_of(unit.evidence)));
     }
-    text += fmt::format("  {:<8} {:<9} {}\n", arch.name, name_of(arch.e4m3), fmt::join(units, ", "));
-    if (!arch.products.empty()) text += fmt::format("           also: {}\n", fmt::join(arch.products, " "));
+    text +=
+        fmt::format("  {:<8} {:<9} {}\n", arch.name, name_of(arch.e4m3), fmt::join(units, ", "));
+    if (!arch.products.empty())
+      text += fmt::format("           also: {}\n", fmt::join(arch.products, " "));
   }
   return text + "\nBack ends: auto, device, emulated (each runs the built-in kernel), cublaslt\n";
 }

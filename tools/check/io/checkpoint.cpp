@@ -27,7 +27,8 @@ std::optional<Tensor> scales_of(const std::string& name, const Tensors& all) {
     if (found == all.end() || found->second.size() == 0) continue;
     const Tensor& stored = found->second;
     const Dtype dtype = stored.dtype() == Dtype::uint8 ? Dtype::e8m0 : stored.dtype();
-    Tensor scales(Dtype::f32, stored.shape().size() == 2 ? stored.shape() : Shape{stored.size(), 1});
+    Tensor scales(Dtype::f32,
+                  stored.shape().size() == 2 ? stored.shape() : Shape{stored.size(), 1});
     for (int64_t i = 0; i < scales.size(); ++i) scales.set_value(i, decode(dtype, stored.code(i)));
     return scales;
   }
@@ -77,7 +78,8 @@ Checkpoint::Checkpoint(const std::filesystem::path& path) {
   }
   for (const auto& [name, tensor] : all) {
     if (!is_linear_weight(name, tensor)) continue;
-    weights_.push_back({name, tensor, is_fp8(tensor.dtype()) ? scales_of(name, all) : std::nullopt});
+    weights_.push_back(
+        {name, tensor, is_fp8(tensor.dtype()) ? scales_of(name, all) : std::nullopt});
     if (is_fp8(tensor.dtype()) && !weights_.back().scales) {
       throw Error(fmt::format("{}: FP8 weight '{}' has no scales beside it; is a shard missing?",
                               path.string(), name));

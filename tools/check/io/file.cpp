@@ -26,9 +26,13 @@ Error failure(std::string_view verb, const fs::path& path) {
 }
 
 bool write_all(FILE* file, const std::vector<std::string_view>& pieces) {
-  return file != nullptr && std::all_of(pieces.begin(), pieces.end(), [&](std::string_view piece) {
-           return piece.empty() || std::fwrite(piece.data(), piece.size(), 1, file) == 1;
-         }) && std::fflush(file) == 0;
+  return file != nullptr &&
+         std::all_of(pieces.begin(), pieces.end(),
+                     [&](std::string_view piece) {
+                       return piece.empty() ||
+                              std::fwrite(piece.data(), piece.size(), 1, file) == 1;
+                     }) &&
+         std::fflush(file) == 0;
 }
 
 }  // namespace
@@ -44,9 +48,9 @@ Tensor map_file(const fs::path& path) {
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
                       fileno(file.get()), 0);
   if (memory == MAP_FAILED) throw failure("read", path);
-  return {Dtype::uint8,
-          {size},
-          {static_cast<std::byte*>(memory), [size](std::byte* data) { munmap(data, size); }}};
+  return {Dtype::uint8, {size}, {static_cast<std::byte*>(memory), [size](std::byte* data) {
+                                   munmap(data, size);
+                                 }}};
 }
 
 std::string_view bytes_of(const Tensor& tensor) {

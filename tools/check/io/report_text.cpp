@@ -78,7 +78,8 @@ void add_failures(Lines& lines, const Cases& failed) {
     if (i < kMostDetailed) add_details(lines, *failed[i]);
   }
   if (failed.size() > kMostDetailed + kMostListed) {
-    lines.add("... and {} more; --json lists them all", failed.size() - kMostDetailed - kMostListed);
+    lines.add("... and {} more; --json lists them all",
+              failed.size() - kMostDetailed - kMostListed);
   }
 }
 
@@ -99,7 +100,8 @@ void add_unjudged(Lines& lines, const Cases& cases) {
 void add_passes(Lines& lines, const Cases& passed) {
   const auto error = [](std::optional<Method> method, double ulps) {
     return method == Method::bound
-               ? fmt::format("within each element's limit, at most {} ULP from the exact value", ulps)
+               ? fmt::format("within each element's limit, at most {} ULP from the exact value",
+                             ulps)
                : fmt::format("{} ULP", ulps);
   };
   if (passed.size() <= kMostListed / 2) {
@@ -131,12 +133,15 @@ void add_passes(Lines& lines, const Cases& passed) {
 std::string subject_of(const Report& report) {
   const std::string what = fmt::format("{} for {}", values_of(report, &Verdict::kernel),
                                        values_of(report, &Verdict::arch));
+  if (report.subject == "golden") return "fp8check's reference, against its golden files";
   if (report.subject == "external") return "outputs of " + what + " that were computed elsewhere";
   const bool emulated = report.cases.front().ran_on == RanOn::emulated;
-  const std::string where = emulated ? "emulated on the CPU"
-                                     : "run on " + (report.device.empty() ? "the host" : report.device);
+  const std::string where = emulated
+                                ? "emulated on the CPU"
+                                : "run on " + (report.device.empty() ? "the host" : report.device);
   if (report.subject != "built-in") return fmt::format("{}: {}, {}", report.subject, what, where);
-  return fmt::format("fp8check's built-in kernel: {}, {}. Your own kernel was not tested", what, where);
+  return fmt::format("fp8check's built-in kernel: {}, {}. Your own kernel was not tested", what,
+                     where);
 }
 
 }  // namespace

@@ -126,7 +126,8 @@ Safetensors parse_safetensors(const Tensor& file, int64_t most_header_bytes) {
     }
     end = range[1];
   }
-  if (end != data.size()) throw Error(fmt::format("{} bytes follow its tensors", data.size() - end));
+  if (end != data.size())
+    throw Error(fmt::format("{} bytes follow its tensors", data.size() - end));
   return contents;
 }
 

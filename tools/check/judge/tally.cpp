@@ -74,11 +74,7 @@ Verdict Tally::verdict(Method method) const {
   sorted.merge(*this);
   const Dtype dtype = output_.dtype();
   for (const Miss& miss : sorted.misses_) {
-    Shape index = output_.shape();
-    int64_t rest = miss.index;
-    for (size_t axis = index.size(); axis-- > 0; rest /= output_.shape()[axis]) {
-      index[axis] = rest % output_.shape()[axis];
-    }
+    const Shape index = index_in(output_.shape(), miss.index);
     const double got = output_.value(miss.index);
     const double expected = decode(dtype, miss.allowed.expected);
     const uint32_t end = got < expected ? miss.allowed.low : miss.allowed.high;
@@ -86,6 +82,14 @@ Verdict Tally::verdict(Method method) const {
         {name_, index, got, expected, miss.ulps, ulp_distance(dtype, end, miss.allowed.expected)});
   }
   return verdict;
+}
+
+Shape index_in(const Shape& shape, int64_t position) {
+  Shape index(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis]) {
+    index[axis] = position % shape[axis];
+  }
+  return index;
 }
 
 void add_fault(Verdict& verdict, const std::string& kind, const std::string& note) {
@@ -100,8 +104,8 @@ Verdict combine(const std::vector<Verdict>& parts) {
     return std::tuple(verdict.status == Status::fail, verdict.status == Status::not_run,
                       verdict.status == Status::pass, verdict.method);
   };
-  const auto lead = std::max_element(parts.begin(), parts.end(),
-                                     [&](const auto& x, const auto& y) { return rank(x) < rank(y); });
+  const auto lead = std::max_element(
+      parts.begin(), parts.end(), [&](const auto& x, const auto& y) { return rank(x) < rank(y); });
   Verdict whole = *lead;
   for (const Verdict& part : parts) {
     if (&part == &*lead) continue;

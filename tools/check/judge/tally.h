@@ -57,6 +57,9 @@ class Tally {
   std::vector<Miss> misses_;
 };
 
+// The index of the element at a row-major position.
+Shape index_in(const Shape& shape, int64_t position);
+
 // Turns a verdict into a failure. `kind` may be empty.
 void add_fault(Verdict& verdict, const std::string& kind, const std::string& note);
 

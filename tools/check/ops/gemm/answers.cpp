@@ -21,9 +21,9 @@ std::vector<double> decisive_sums(const Gemm& gemm, const fast::Tile& tile) {
   std::vector<double> sums;
   for (const Estimate& near : fast::estimate(gemm, tile)) {
     const int64_t column = GemmOutput::column(tile, std::ssize(sums));
-    const bool decides =
-        std::isfinite(near.sum + near.error) && output_code(gemm, column, near.sum - near.error) ==
-                                                    output_code(gemm, column, near.sum + near.error);
+    const bool decides = std::isfinite(near.sum + near.error) &&
+                         output_code(gemm, column, near.sum - near.error) ==
+                             output_code(gemm, column, near.sum + near.error);
     const int64_t row = GemmOutput::row(tile, std::ssize(sums));
     sums.push_back(decides ? near.sum : exact_sum(gemm, row, column));
   }
@@ -53,7 +53,8 @@ bool gemm_agrees_with_oracle(const Gemm& gemm, const Unit& unit, const Tensor& o
   for (int64_t i = 0; i < out.size(); ++i) {
     const int64_t row = i / gemm.n();
     const int64_t column = i % gemm.n();
-    if (ulp_distance(out.dtype(), out.code(i), oracle::gemm_output(gemm, row, column)) == 0) continue;
+    if (ulp_distance(out.dtype(), out.code(i), oracle::gemm_output(gemm, row, column)) == 0)
+      continue;
     if (unit.evidence == Evidence::assumed) return false;
     const Estimate limits = estimate(gemm, row, column);
     const double limit = is_narrow(unit) ? limits.narrow : limits.wide;
@@ -74,7 +75,8 @@ Verdict GemmOperation::judge(const Case& judged) const {
 }
 
 bool GemmOperation::agrees_with_oracle(const Case& computed) const {
-  return gemm_agrees_with_oracle(load(computed), default_unit(computed), computed.tensors.at("out"));
+  return gemm_agrees_with_oracle(load(computed), default_unit(computed),
+                                 computed.tensors.at("out"));
 }
 
 }  // namespace fp8check

@@ -118,15 +118,14 @@ ErrorSample error_of(const Element& element, int64_t index) {
 std::vector<Grouping> groupings_of(int64_t m, int64_t n) {
   constexpr int64_t kSide = 16;
   const int64_t across = ceil_div(n, kSide);
-  return {{m, [=](int64_t i) { return i / n; }, [](int64_t g) { return fmt::format("row {}", g); }},
-          {n, [=](int64_t i) { return i % n; },
-           [](int64_t g) { return fmt::format("column {}", g); }},
-          {ceil_div(m, kSide) * across,
-           [=](int64_t i) { return i / n / kSide * across + i % n / kSide; },
-           [=](int64_t g) {
-             return fmt::format("the 16x16 tile at [{},{}]", g / across * kSide,
-                                g % across * kSide);
-           }}};
+  return {
+      {m, [=](int64_t i) { return i / n; }, [](int64_t g) { return fmt::format("row {}", g); }},
+      {n, [=](int64_t i) { return i % n; }, [](int64_t g) { return fmt::format("column {}", g); }},
+      {ceil_div(m, kSide) * across,
+       [=](int64_t i) { return i / n / kSide * across + i % n / kSide; },
+       [=](int64_t g) {
+         return fmt::format("the 16x16 tile at [{},{}]", g / across * kSide, g % across * kSide);
+       }}};
 }
 
 // An element whose error is within its worst-case limit, but far beyond any legal noise.
@@ -180,7 +179,8 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow, Likenes
   const Gemm& gemm = output.gemm;
   const bool tight = is_tight(gemm, likeness);
   const bool finite_scales = all_finite(gemm.a.scales) && all_finite(gemm.b.scales);
-  const Schedule schedule = tight ? narrow : default_schedule(gemm, narrow.unit);  // the noisiest
+  Schedule schedule = tight ? narrow : default_schedule(gemm, narrow.unit);  // the noisiest
+  schedule.bias = narrow.bias;
   Tally tally("out", output.out);
   Aggregate aggregate(groupings_of(gemm.m(), gemm.n()));
   std::atomic<int64_t> unlimited = 0;

@@ -20,24 +20,30 @@ std::vector<Shape> complete_shapes(Level level) {
 // Each edge is ragged alone and with the others.
 std::vector<Shape> edge_shapes() {
   return {
-      {1, 1, 1},      {1, 128, 128},   {2, 256, 256}, {128, 128, 128},  //
-      {17, 256, 384}, {65, 128, 256},                                   // M alone
-      {64, 129, 256}, {16, 576, 512},                                   // N alone
-      {64, 128, 129}, {32, 256, 192},  {8, 128, 31},                    // K alone
-      {3, 130, 160},  {257, 257, 417}, {300, 7, 1088},                  // all three
-      {64, 128, 1152},                                                  // nine blocks split unevenly
-      {5, 144, 7264}, {4, 32, 18432},                                   // long K
+      {1, 1, 1},       {1, 128, 128},   {2, 256, 256},  {128, 128, 128},  //
+      {17, 256, 384},  {65, 128, 256},                                    // M alone
+      {64, 129, 256},  {16, 576, 512},                                    // N alone
+      {64, 128, 129},  {32, 256, 192},  {8, 128, 31},                     // K alone
+      {3, 130, 160},   {257, 257, 417}, {300, 7, 1088},                   // all three
+      {64, 128, 1152},                  // nine blocks split unevenly
+      {5, 144, 7264},  {4, 32, 18432},  // long K
   };
 }
 
 // Linear layers of DeepSeek and Qwen3 models, from decode to prefill.
 std::vector<Shape> model_shapes(Level level) {
-  std::vector<Shape> shapes{{1, 576, 7168}, {6, 512, 5120}, {48, 1856, 1280}, {192, 2048, 768},
-                            {512, 1024, 1024}};
+  std::vector<Shape> shapes{
+      {1, 576, 7168}, {6, 512, 5120}, {48, 1856, 1280}, {192, 2048, 768}, {512, 1024, 1024}};
   if (level == Level::thorough) {
-    shapes.insert(shapes.end(), {{1, 7168, 2048}, {12, 2112, 7168}, {24, 1536, 7168},
-                                 {96, 1856, 5120}, {255, 4096, 1536}, {512, 576, 7168},
-                                 {1025, 2560, 2048}, {4096, 512, 1024}, {64, 1024, 18432}});
+    shapes.insert(shapes.end(), {{1, 7168, 2048},
+                                 {12, 2112, 7168},
+                                 {24, 1536, 7168},
+                                 {96, 1856, 5120},
+                                 {255, 4096, 1536},
+                                 {512, 576, 7168},
+                                 {1025, 2560, 2048},
+                                 {4096, 512, 1024},
+                                 {64, 1024, 18432}});
   }
   return shapes;
 }
@@ -58,9 +64,12 @@ class Planner {
   void add_exact(const Shape& wanted, const std::set<std::string>& kinds = {}) {
     const Shape shape = fitted(wanted);
     const ScaleBlocks blocks = operation_.scale_blocks(plan_.blank);
-    const ProbeSetting setting{gemm_contract(plan_.blank), dtype_key(plan_.blank, "a_dtype"),
-                               blocks.kind, shape[2] > blocks.k,
-                               ceil_div(shape[2], std::min(blocks.k, kPromotion)), supports_.nan};
+    const ProbeSetting setting{gemm_contract(plan_.blank),
+                               dtype_key(plan_.blank, "a_dtype"),
+                               blocks.kind,
+                               shape[2] > blocks.k,
+                               ceil_div(shape[2], std::min(blocks.k, kPromotion)),
+                               supports_.nan};
     for (const ExactProbe& probe : exact_probes(setting)) {
       if (!kinds.empty() && !kinds.contains(probe.kind)) continue;
       add(probe.kind, shape, [fill = probe.fill, blocks](Gemm& gemm, Case&, Random random) {
@@ -94,7 +103,8 @@ class Planner {
         made.notes["source"] = "weights: " + weight.name;
       });
     }
-    if (probes_.size() == before) throw Error("the checkpoint's weights are too small for this kernel");
+    if (probes_.size() == before)
+      throw Error("the checkpoint's weights are too small for this kernel");
   }
 
   std::vector<Probe> finish() { return std::move(probes_); }

@@ -57,10 +57,10 @@ std::string origin_of_non_finite(const GemmOutput& output) {
   const int64_t row = first / output.gemm.n();
   const int64_t column = first % output.gemm.n();
   const std::string cause = cause_of(output.gemm, row, column);
-  return fmt::format(
-      "{} outputs are NaN or Inf; the first, out[{},{}], {}", count, row, column,
-      cause.empty() ? "arose inside the kernel: its inputs are finite, and nothing overflows"
-                    : "arose because " + cause);
+  return fmt::format("{} outputs are NaN or Inf; the first, out[{},{}], {}", count, row, column,
+                     cause.empty()
+                         ? "arose inside the kernel: its inputs are finite, and nothing overflows"
+                         : "arose because " + cause);
 }
 
 }  // namespace fp8check

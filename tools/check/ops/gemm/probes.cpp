@@ -119,8 +119,8 @@ void integers(Gemm& gemm, ScaleKind scales, Random random) {
   const double unit = gemm.contract.out == Dtype::f16 && scales != ScaleKind::none ? 0x1p-4 : 1;
   for (Operand* operand : {&gemm.a, &gemm.b}) {
     for (float& scale : operand->scales) {
-      const int factor = scales == ScaleKind::any && roomy ? 1 + 2 * random.between(0, 3)
-                                                           : random.between(1, 2);
+      const int factor =
+          scales == ScaleKind::any && roomy ? 1 + 2 * random.between(0, 3) : random.between(1, 2);
       scale = scales == ScaleKind::none ? 1 : static_cast<float>(factor * unit);
     }
     std::vector<uint32_t> codes;  // 1, -1, 2, -2, ...
@@ -202,7 +202,8 @@ void scale_bits(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   for (int64_t row = 0; row < std::ssize(scaled.scales) / scaled.groups; ++row) {
     for (int64_t pair = 0; pair < pairs; ++pair) {
       const int64_t first = random.below(1 << 23);
-      const int64_t flipped = (1 + random.below(255)) << std::min<int64_t>((row + pair) % 3 * 8, 15);
+      const int64_t flipped = (1 + random.below(255))
+                              << std::min<int64_t>((row + pair) % 3 * 8, 15);
       scaled.scales[row * scaled.groups + 2 * pair] = scale_with(first);
       scaled.scales[row * scaled.groups + 2 * pair + 1] = scale_with(first ^ flipped);
     }

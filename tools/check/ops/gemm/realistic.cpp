@@ -38,8 +38,8 @@ bool adopt(Gemm& gemm, const Weight& weight) {
       !same_block(0, b.rows_per_scale) || !same_block(1, gemm.group)) {
     return false;
   }
-  b.codes = weight.values.view(b.codes.dtype(), b.codes.shape(), 0, weight.values.strides())
-                .contiguous();
+  b.codes =
+      weight.values.view(b.codes.dtype(), b.codes.shape(), 0, weight.values.strides()).contiguous();
   for (int64_t i = 0; i < std::ssize(b.scales); ++i) {
     const int64_t stored = i / b.groups * weight.scales->shape()[1] + i % b.groups;
     b.scales[i] = static_cast<float>(weight.scales->value(stored));

@@ -123,7 +123,8 @@ Gemm GemmOperation::load(const Case& inputs) const {
     const int64_t rows = ceil_div(operand->codes.shape()[0], operand->rows_per_scale);
     operand->scales =
         floats_of(unpack(layout_of(inputs, name), inputs.tensors.at(name), rows, operand->groups));
-    if (gemm.k() == 0) *operand = {operand->codes, std::vector<float>(rows, 1), operand->rows_per_scale};
+    if (gemm.k() == 0)
+      *operand = {operand->codes, std::vector<float>(rows, 1), operand->rows_per_scale};
   }
   if (!gemm.bias.empty()) gemm.bias = floats_of(inputs.tensors.at("bias"));
   return gemm;

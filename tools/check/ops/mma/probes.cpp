@@ -1,0 +1,78 @@
+#include "ops/mma/probes.h"
+
+#include <array>
+#include <cmath>
+
+#include "contract.h"
+#include "format_traits.h"
+#include "plan.h"
+
+namespace fp8check {
+namespace {
+
+// One value for an operand, or for c.
+using Draw = double (*)(Dtype dtype, bool is_c, Random& random);
+
+// Exact on any legal unit, up to K = 1024.
+double small_integer(Dtype /*dtype*/, bool is_c, Random& random) {
+  return random.sign() * random.between(1, is_c ? 1000 : 3);
+}
+
+double bell_shaped(Dtype dtype, bool is_c, Random& random) {
+  return random.normal() * (is_c ? 8 : 1) * (is_integer(dtype) ? 40 : 1);
+}
+
+// Exponents far apart, so that the unit's alignment decides the result.
+double any_code(Dtype dtype, bool is_c, Random& random) {
+  if (is_c && !is_integer(dtype)) return random.normal() * pow2(random.between(-20, 12));
+  const uint64_t mask = (uint64_t{1} << format_of(dtype).bits) - 1;
+  for (;;) {
+    const double value = decode(dtype, random.bits() & mask);
+    if (std::abs(value) < 0x1p40) return value;
+  }
+}
+
+double special_or_small(Dtype dtype, bool is_c, Random& random) {
+  const std::array<double, 6> specials{NAN, INFINITY, -INFINITY, 0.0, -0.0, decode(dtype, 1)};
+  const size_t pick = random.below(400);
+  return pick < specials.size() ? specials[pick] : small_integer(dtype, is_c, random);
+}
+
+void fill(Case& made, const Shape& shape, Draw draw, Random random) {
+  made.tensors = {{"a", Tensor(dtype_key(made, "a_dtype"), {shape[0], shape[2]})},
+                  {"b", Tensor(dtype_key(made, "b_dtype"), {shape[1], shape[2]})},
+                  {"c", Tensor(dtype_key(made, "out_dtype"), {shape[0], shape[1]})}};
+  for (auto& [name, tensor] : made.tensors) {
+    for (int64_t i = 0; i < tensor.size(); ++i) {
+      tensor.set_value(i, draw(tensor.dtype(), name == "c", random));
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Probe> mma_probes(const Plan& plan) {
+  std::vector<Shape> shapes{{64, 64, 32}, {16, 16, 128}, {1, 8, 16}, {67, 37, 200}};
+  if (plan.level != Level::quick) shapes.insert(shapes.end(), {{128, 128, 64}, {64, 256, 1024}});
+  if (!plan.shapes.empty()) shapes = plan.shapes;
+  std::vector<std::pair<std::string, Draw>> kinds{
+      {"integers", small_integer}, {"codes", any_code}, {"realistic", bell_shaped}};
+  if (plan.supports.nan) kinds.emplace_back("specials", special_or_small);
+  if (plan.checkpoint) throw Error("mma takes no --checkpoint, because it has no weights");
+
+  std::vector<Probe> probes;
+  for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
+    for (const Shape& wanted : shapes) {
+      const Shape shape = fit_shape(wanted, {"M", "N", "K"}, plan.supports);
+      for (const auto& kind : kinds) {
+        probes.push_back(
+            {kind.first, shape, [shape, draw = kind.second](Case& made, Random random) {
+               fill(made, shape, draw, random);
+             }});
+      }
+    }
+  }
+  return probes;
+}
+
+}  // namespace fp8check

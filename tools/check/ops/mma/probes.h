@@ -1,0 +1,9 @@
+#pragma once
+
+#include "operation.h"
+
+namespace fp8check {
+
+std::vector<Probe> mma_probes(const Plan& plan);
+
+}  // namespace fp8check

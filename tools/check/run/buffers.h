@@ -1,0 +1,53 @@
+// The memory that a kernel runs on. Each tensor lies between guard zones, and every byte that is
+// not an input is poisoned.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "fp8check/case.h"
+#include "fp8check/plugin.h"
+#include "names.h"
+
+namespace fp8check {
+
+// A plug-in answered with something other than FP8CHECK_OK.
+struct PluginError : std::runtime_error {
+  PluginError(fp8check_status answer, const std::string& message)
+      : std::runtime_error(message), status(answer) {}
+  fp8check_status status;
+};
+
+// Calls function(message), and throws PluginError if it fails.
+void call_plugin(const std::function<fp8check_status(char* message)>& function);
+
+struct Placement {
+  Names padded;                // tensors with gaps between their rows
+  bool finite_poison = false;  // of the outputs, which otherwise start as NaN
+};
+
+// The byte that an output is filled with.
+uint8_t poison_of(Dtype dtype, bool finite);
+
+class Buffers {
+ public:
+  explicit Buffers(const fp8check_plugin& plugin) : plugin_(plugin) {}
+
+  // Runs the kernel, and replaces the case's outputs with its results. Returns a sentence for each
+  // buffer in which it wrote where it must not. Throws PluginError.
+  Names run(Case& call, const Placement& placement);
+
+ private:
+  struct Memory {
+    std::shared_ptr<std::byte> start;
+    int64_t bytes = 0;
+  };
+  std::byte* memory_for(const std::string& tensor, int64_t bytes);
+
+  fp8check_plugin plugin_;
+  std::map<std::string, Memory> kept_;  // between calls, so that stale results show
+};
+
+}  // namespace fp8check

@@ -1,0 +1,35 @@
+// The built-in kernels on the host, with the reference's models as their matrix units.
+#pragma once
+
+#include <vector>
+
+#include "arch.h"
+#include "backends/emulated.h"
+
+namespace fp8check {
+
+class Emulation {
+ public:
+  explicit Emulation(const Arch& arch);
+  Emulation(const Emulation&) = delete;
+  Emulation& operator=(const Emulation&) = delete;
+
+  [[nodiscard]] fp8check_plugin plugin() { return device::emulated_backend(&machine_); }
+
+  // Whether the arch has a unit whose arithmetic is unknown, and what takes its place.
+  [[nodiscard]] bool needs_stand_in() const;
+  void stand_in(const Unit& unit) { stand_in_ = &unit; }
+
+ private:
+  struct Instruction {
+    Dtype a, b;
+    std::vector<Unit> units;
+  };
+  void multiply(const device::MatrixInstruction& issued) const;
+
+  std::vector<Instruction> instructions_;
+  const Unit* stand_in_ = &narrow_stand_in();
+  device::EmulatedMachine machine_;
+};
+
+}  // namespace fp8check

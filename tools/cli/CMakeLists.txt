@@ -1,0 +1,6 @@
+add_library(fp8check_cli STATIC commands.cpp options.cpp progress.cpp)
+target_include_directories(fp8check_cli PUBLIC .)
+target_link_libraries(fp8check_cli PUBLIC fp8check_check PRIVATE CLI11::CLI11)
+
+add_executable(fp8check main.cpp)
+target_link_libraries(fp8check PRIVATE fp8check_cli)

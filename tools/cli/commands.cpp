@@ -1,0 +1,212 @@
+#include "commands.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "contract.h"
+#include "fp8check/check.h"
+#include "io/file.h"
+#include "io/text.h"
+#include "options.h"
+#include "progress.h"
+
+namespace fp8check::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kBadInput = 2;
+constexpr int kNotRun = 3;
+
+Subject open_subject(const Options& options, const std::string& arch) {
+  return options.plugin.empty() ? Subject::backend(options.backend, arch)
+                                : Subject::plugin(options.plugin, arch);
+}
+
+std::vector<PlannedCase> chosen_cases(const Options& options) {
+  std::vector<PlannedCase> all = plan(options.request);
+  if (options.only.empty()) return all;
+  std::vector<PlannedCase> chosen;
+  chosen.reserve(options.only.size());
+  for (const std::string& name : options.only) {
+    chosen.push_back(all[find_name("case", name, names_in(all))]);
+  }
+  return chosen;
+}
+
+void add_verdict(Report& report, Verdict verdict, const std::string& repeat) {
+  if (verdict.status == Status::fail) verdict.repeat = repeat;
+  report.cases.push_back(std::move(verdict));
+}
+
+Report check_planned(Options options) {
+  find_operation(options.request.kernel);
+  // Bad usage is reported before a missing GPU is.
+  if (!options.request.arch.empty()) chosen_cases(options);
+  Subject subject = open_subject(options, options.request.arch);
+  options.request.arch = subject.arch();
+  const std::vector<PlannedCase> cases = chosen_cases(options);
+  Report report = subject.new_report();
+  report.seed = options.request.seed;
+  for (const PlannedCase& planned : cases) {
+    const std::string repeat = options.repeating(planned.name);
+    const Progress progress(report.cases.size(), cases.size(), planned.name, repeat);
+    Case made = planned.make();
+    add_verdict(report, subject.run(made, options.request.supports), repeat);
+  }
+  return report;
+}
+
+// An Error from `work` gets the file's name.
+template <class Work>
+auto with_file(const fs::path& file, const Options& options, const Work& work) {
+  Case loaded = load_case(file, options.request.keys);
+  try {
+    return work(loaded);
+  } catch (const Error& error) {
+    throw Error(file.string() + ": " + error.what());
+  }
+}
+
+Report check_files(const Options& options) {
+  std::vector<fs::path> files;
+  for (const std::string& path : options.paths) {
+    const std::vector<fs::path> found = safetensors_in(path);
+    if (found.empty()) throw Unavailable(path + " holds no .safetensors file");
+    files.insert(files.end(), found.begin(), found.end());
+  }
+  const bool runs = options.command == Command::run;
+  Report report;
+  std::map<std::string, Subject> subjects;  // by arch
+  for (const fs::path& file : files) {
+    const std::string repeat = options.repeating(file);
+    const Progress progress(report.cases.size(), files.size(), file.stem(), runs ? repeat : "");
+    const Verdict verdict = with_file(file, options, [&](Case& loaded) {
+      if (!runs) return verify(loaded);
+      if (!subjects.contains(loaded.arch)) {
+        subjects.emplace(loaded.arch, open_subject(options, loaded.arch));
+      }
+      Subject& subject = subjects.at(loaded.arch);
+      const Report own = subject.new_report();
+      report.subject = own.subject;
+      if (!own.device.empty()) report.device = own.device;
+      return subject.run(loaded, options.request.supports);
+    });
+    add_verdict(report, verdict, repeat);
+  }
+  return report;
+}
+
+void generate(Options options) {
+  if (options.request.arch.empty()) options.request.arch = Subject::backend("emulated", "").arch();
+  const std::vector<PlannedCase> cases = chosen_cases(options);
+  fs::create_directories(options.out);
+  double work = 0;
+  for (size_t i = 0; i < cases.size(); ++i) {
+    const Progress progress(i, cases.size(), cases[i].name);
+    const Case made = cases[i].make();
+    work += static_cast<double>(find_operation(made.kernel).multiply_adds(made));
+    save_case(made, fs::path(options.out) / (made.name + ".safetensors"));
+  }
+  fmt::print("wrote {} cases with {:.3g} multiply-adds to {}\n", cases.size(), work, options.out);
+}
+
+void fill_in(const Options& options) {
+  const Case filled = with_file(options.paths[0], options, reference);
+  save_case(filled, options.out);
+  fmt::print("wrote {} ({})\n", options.out, filled.notes.at("source"));
+}
+
+// Whatever a kernel prints meanwhile goes to standard error, and so stays out of a JSON report.
+class QuietOutput {
+ public:
+  QuietOutput() { dup2(STDERR_FILENO, STDOUT_FILENO); }
+  ~QuietOutput() {
+    std::fflush(stdout);
+    dup2(saved_, STDOUT_FILENO);
+    close(saved_);
+  }
+  QuietOutput(const QuietOutput&) = delete;
+  QuietOutput& operator=(const QuietOutput&) = delete;
+
+ private:
+  int saved_ = dup(STDOUT_FILENO);
+};
+
+Report judge(const Options& options) {
+  const fs::path folder = fs::path(options.json).parent_path();
+  if (!folder.empty() && !fs::is_directory(folder)) {
+    throw Error(
+        fmt::format("cannot write {}: there is no folder {}", options.json, folder.string()));
+  }
+  const QuietOutput quiet;
+  if (options.command == Command::golden_check) return check_golden(options.golden);
+  return options.command == Command::check ? check_planned(options) : check_files(options);
+}
+
+int deliver(const Report& report, const Options& options) {
+  fmt::print("{}", options.json == "-" ? report.to_json() : report.to_text());
+  std::fflush(stdout);
+  if (!options.json.empty() && options.json != "-") write_file(options.json, {report.to_json()});
+  constexpr std::array kStatuses{0, 1, kNotRun};
+  return kStatuses.at(static_cast<size_t>(report.status()));
+}
+
+int perform(const Options& options) {
+  set_threads(options.threads);
+  switch (options.command) {
+    case Command::gen:
+      generate(options);
+      return 0;
+    case Command::reference:
+      fill_in(options);
+      return 0;
+    case Command::list:
+      fmt::print("{}", catalog());
+      return 0;
+    case Command::golden_regen:
+      fmt::print("{}", regenerate_golden(options.golden));
+      return 0;
+    default:
+      try {
+        return deliver(judge(options), options);
+      } catch (const Unavailable&) {
+        // A CI job must not find an older report where it expects this one.
+        Report empty;
+        if (options.command == Command::check || options.command == Command::run) {
+          empty.subject = !options.plugin.empty()         ? options.plugin
+                          : options.backend == "cublaslt" ? options.backend
+                                                          : "built-in";
+        }
+        if (!options.json.empty()) deliver(empty, options);
+        throw;
+      }
+  }
+}
+
+int complain(int status, std::string_view message) {
+  fmt::print(stderr, "fp8check: {}{}\n", status == kNotRun ? "not run: " : "", printable(message));
+  return status;
+}
+
+}  // namespace
+
+int run_command(const std::vector<std::string>& arguments) {
+  try {
+    const std::optional<Options> options = parse_options(arguments);
+    const int status = options ? perform(*options) : 0;
+    if (std::fflush(stdout) != 0) return complain(kBadInput, "cannot write to standard output");
+    return status;
+  } catch (const Unavailable& error) {
+    return complain(kNotRun, error.what());
+  } catch (const std::bad_alloc&) {
+    return complain(kNotRun, "out of memory");
+  } catch (const std::exception& error) {
+    return complain(kBadInput, error.what());
+  }
+}
+
+}  // namespace fp8check::cli

@@ -1,0 +1,227 @@
+#include "options.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstring>
+#include <iostream>
+
+#include "fp8check/check.h"
+#include "names.h"
+
+namespace fp8check::cli {
+namespace {
+
+constexpr const char* kFooter = R"(Examples:
+  fp8check --kernel blockscale --arch gfx950               the built-in kernel, emulated if need be
+  fp8check --kernel blockscale --arch h100 --backend cublaslt --checkpoint models/Qwen3-0.6B-FP8
+  fp8check --kernel blockscale --plugin ./my_kernel.so --shape 6x576x7168 --set out_dtype=f16
+  fp8check gen --kernel blockscale --arch gfx942 --out cases/    then add 'out' to each file, and
+  fp8check verify cases/ --json report.json
+
+Exit status: 0 pass; 1 the kernel is wrong or crashed; 2 bad input or usage; 3 a case could not
+run, or nothing was judged.)";
+
+Names levels() { return {"quick", "standard", "thorough"}; }
+
+std::string for_shell(const std::string& word) {
+  const auto plain = [](unsigned char c) { return std::isalnum(c) || std::strchr("_-+=.,/:@", c); };
+  if (!word.empty() && std::all_of(word.begin(), word.end(), plain)) return word;
+  return "'" + CLI::detail::find_and_replace(word, "'", "'\\''") + "'";
+}
+
+class Parser {
+ public:
+  Parser() {
+    app_.footer(kFooter);
+    app_.set_version_flag("--version", "fp8check " + version());
+    app_.require_subcommand(0, 1);
+    add_request(app_);
+    add_subject(app_);
+    add_json(app_);
+    add_threads(app_);
+
+    CLI::App& gen = add(app_, Command::gen, "gen", "Write the cases as files, with inputs only");
+    add_request(gen);
+    gen.add_option("--out", options_.out, "Where to put them")->type_name("DIR")->required();
+
+    add_json(add_paths(add(app_, Command::verify, "verify",
+                           "Judge files whose outputs another program filled in")));
+
+    CLI::App& run =
+        add_paths(add(app_, Command::run, "run", "Run a kernel on saved inputs, and judge it"));
+    add_subject(run);
+    add_json(run);
+
+    CLI::App& reference =
+        add(app_, Command::reference, "reference",
+            "Fill in a file's outputs as the arch's default schedule computes them");
+    reference.add_option("file", options_.paths, "A case file")->type_name("FILE")->required();
+    reference.add_option("--out", options_.out, "The file to write")->type_name("FILE")->required();
+    add_settings(reference);
+
+    CLI::App& golden = *app_.add_subcommand("golden", "Check or regenerate the golden files");
+    golden.require_subcommand(1)->fallthrough();
+    golden.add_option("--dir", options_.golden, "The golden set (default: golden)")
+        ->type_name("DIR");
+    add_json(*add(golden, Command::golden_check, "check", "Check every file").fallthrough());
+    add(golden, Command::golden_regen, "regen", "Recompute the computed files").fallthrough();
+
+    add(app_, Command::list, "list", "Show the kernels, keys, archs and back ends");
+  }
+
+  std::optional<Options> parse(const std::vector<std::string>& arguments) {
+    options_.program = arguments.at(0);
+    try {
+      app_.parse(Names(arguments.rbegin(), arguments.rend() - 1));
+    } catch (const CLI::Success& request) {
+      app_.exit(request);
+      return std::nullopt;
+    } catch (const CLI::ParseError& error) {
+      suggest();
+      throw Error(std::string(error.what()) + " (see --help)");
+    }
+    finish();
+    return options_;
+  }
+
+ private:
+  CLI::App& add(CLI::App& parent, Command command, const char* name, const char* summary) {
+    CLI::App& added = *parent.add_subcommand(name, summary);
+    added.callback([this, command] { options_.command = command; });
+    add_threads(added);
+    return added;
+  }
+  void add_threads(CLI::App& app) {
+    app.add_option("--threads", options_.threads, "CPU threads (default: all)")
+        ->check(CLI::Range(1, 1 << 16).description(""))
+        ->type_name("N");
+  }
+  void add_json(CLI::App& app) {
+    app.add_option("--json", options_.json, "Also write a JSON report; - for standard output alone")
+        ->type_name("FILE");
+  }
+  void add_settings(CLI::App& app) {
+    app.add_option("--set", settings_, "A contract key, as `list` shows them; may be repeated")
+        ->type_name("KEY=VALUE")
+        ->allow_extra_args(false);
+  }
+  CLI::App& add_paths(CLI::App& app) {
+    app.add_option("paths", options_.paths, "Case files, or folders of them")
+        ->type_name("FILE|DIR")
+        ->required();
+    add_settings(app);
+    return app;
+  }
+  void add_request(CLI::App& app) {
+    Request& request = options_.request;
+    app.add_option("--kernel", request.kernel, "The operation, such as blockscale")->type_name("K");
+    app.add_option("--arch", request.arch, "Such as gfx950 or h100 (default: the GPU present)")
+        ->type_name("A");
+    app.add_option("--shape", request.shapes, "Test at this shape alone; may be repeated")
+        ->type_name("MxNxK")
+        ->allow_extra_args(false);
+    add_settings(app);
+    app.add_option("--level", level_, "quick, standard (the default) or thorough")->type_name("L");
+    app.add_option("--seed", seed_, "Of the data (default: 1)")->type_name("N");
+    app.add_option("--checkpoint", checkpoint_, "Add cases with a safetensors model's weights")
+        ->type_name("PATH");
+    app.add_option("--case", options_.only, "Only the case of this name; may be repeated")
+        ->type_name("NAME")
+        ->allow_extra_args(false);
+  }
+  void add_subject(CLI::App& app) {
+    CLI::Option* backend =
+        app.add_option("--backend", options_.backend,
+                       "auto, device or emulated for the built-in kernel; or cublaslt")
+            ->type_name("B");
+    app.add_option("--plugin", options_.plugin, "Test the kernel in this library")
+        ->type_name("LIB.so")
+        ->excludes(backend);
+  }
+
+  // Throws if the first stray word is a misspelt option or command.
+  void suggest() const {
+    const std::vector<std::string> stray = app_.remaining(true);
+    if (stray.empty()) return;
+    const CLI::App* app = &app_;
+    while (!app->get_subcommands().empty()) app = app->get_subcommands().front();
+    const bool option = stray[0].starts_with("--");
+    Names valid;
+    if (option) {
+      for (const CLI::Option* known : app->get_options()) {
+        if (known->nonpositional()) valid.push_back(known->get_name());
+      }
+    } else {
+      for (const CLI::App* known : app->get_subcommands({})) valid.push_back(known->get_name());
+    }
+    if (valid.empty()) return;
+    find_name(option ? "option" : "command", stray[0].substr(0, stray[0].find('=')), valid);
+  }
+
+  void finish() {
+    Request& request = options_.request;
+    const bool plans = options_.command == Command::check || options_.command == Command::gen;
+    for (const CLI::Option* option : app_.get_options()) {
+      if (option->count() > 0 && options_.command != Command::check &&
+          option->get_name() != "--threads") {
+        throw Error(option->get_name() + " must come after the name of the command");
+      }
+    }
+    if (plans && request.kernel.empty()) {
+      throw Error("name a kernel, as in --kernel blockscale (see --help and `fp8check list`)");
+    }
+    if (options_.command == Command::reference && options_.paths.size() > 1) {
+      throw Error("reference takes one file");
+    }
+    request.level = static_cast<Level>(find_name("level", level_, levels()));
+    request.checkpoint = checkpoint_;
+    const char* end = seed_.data() + seed_.size();
+    if (const auto read = std::from_chars(seed_.data(), end, request.seed);
+        read.ptr != end || read.ec != std::errc()) {
+      throw Error("--seed " + seed_ + " must be a whole number from 0 to 2^64-1");
+    }
+    for (const std::string& setting : settings_) {
+      const size_t equals = setting.find('=');
+      if (equals == std::string::npos) throw Error("--set " + setting + " must be KEY=VALUE");
+      request.keys[setting.substr(0, equals)] = setting.substr(equals + 1);
+    }
+  }
+
+  CLI::App app_{"Tells whether an FP8 GPU kernel is right, with no tolerance to choose.",
+                "fp8check"};
+  Options options_;
+  std::vector<std::string> settings_;
+  std::string level_ = "standard";
+  std::string seed_ = "1";
+  std::string checkpoint_;
+};
+
+}  // namespace
+
+std::string Options::repeating(const std::string& name_or_file) const {
+  std::string text = for_shell(program);
+  const auto add = [&](const char* option, const std::string& value, const char* usual = "") {
+    if (value != usual) text += std::string(" ") + option + " " + for_shell(value);
+  };
+  if (command == Command::check) {
+    add("--kernel", request.kernel);
+    add("--arch", request.arch);
+    for (const std::string& shape : request.shapes) add("--shape", shape);
+    add("--level", levels()[static_cast<size_t>(request.level)], "standard");
+    add("--seed", std::to_string(request.seed), "1");
+    add("--checkpoint", request.checkpoint);
+    add("--case", name_or_file);
+  } else {
+    add(command == Command::run ? "run" : "verify", name_or_file);
+  }
+  for (const auto& [key, value] : request.keys) add("--set", (key + "=").append(value));
+  add("--backend", backend, "auto");
+  add("--plugin", plugin);
+  return text;
+}
+
+std::optional<Options> parse_options(const std::vector<std::string>& arguments) {
+  return Parser().parse(arguments);
+}
+
+}  // namespace fp8check::cli

@@ -1,0 +1,43 @@
+// The command line, parsed.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fp8check/case.h"
+
+namespace fp8check::cli {
+
+enum class Command : uint8_t {
+  check,
+  gen,
+  verify,
+  run,
+  reference,
+  list,
+  golden_check,
+  golden_regen
+};
+
+struct Options {
+  Command command = Command::check;
+  std::string program;
+  Request request;
+  std::vector<std::string> only;  // names of planned cases; none means all
+  std::vector<std::string> paths;
+  std::string backend = "auto";
+  std::string plugin;
+  std::string out;
+  std::string json;
+  std::string golden = "golden";
+  int threads = 0;
+
+  // The command that runs one planned case, or judges one file, again.
+  [[nodiscard]] std::string repeating(const std::string& name_or_file) const;
+};
+
+// Empty if there is nothing more to do, as after --help. Throws Error.
+std::optional<Options> parse_options(const std::vector<std::string>& arguments);
+
+}  // namespace fp8check::cli
