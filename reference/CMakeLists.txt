@@ -8,7 +8,7 @@ if(FP8CHECK_SANITIZE)
   target_link_libraries(fp8check_reference PUBLIC fmt::fmt)
   target_compile_options(fp8check_reference PRIVATE -O1)
 else()
-  target_link_libraries(fp8check_reference PUBLIC fmt::fmt-header-only)
+  target_link_libraries(fp8check_reference PUBLIC fmt::fmt)
 endif()
 
 # More builds of Eigen's product, chosen at run time: see src/fast/eigen_product.h. They are always

@@ -6,3 +6,4 @@ target_link_libraries(fp8check_check
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 set_source_files_properties(io/catalog.cpp PROPERTIES
   COMPILE_DEFINITIONS FP8CHECK_VERSION="${PROJECT_VERSION}")
+target_compile_options(fp8check_check PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -4,3 +4,4 @@ target_link_libraries(fp8check_cli PUBLIC fp8check_check PRIVATE CLI11::CLI11)
 
 add_executable(fp8check main.cpp)
 target_link_libraries(fp8check PRIVATE fp8check_cli)
+target_compile_options(fp8check_cli PRIVATE $<$<CONFIG:Release>:-O1>)
