@@ -26,3 +26,5 @@ endfunction()
 
 fp8check_tests(reference fp8check_reference hwy::hwy)
 fp8check_tests(device fp8check_emulated fp8check_reference ${CMAKE_DL_LIBS})
+fp8check_tests(tools fp8check_check nlohmann_json::nlohmann_json)
+add_dependencies(tools_tests fp8check fp8check-example)

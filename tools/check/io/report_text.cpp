@@ -100,7 +100,7 @@ void add_unjudged(Lines& lines, const Cases& cases) {
 void add_passes(Lines& lines, const Cases& passed) {
   const auto error = [](std::optional<Method> method, double ulps) {
     return method == Method::bound
-               ? fmt::format("within each element's limit, at most {} ULP from the exact value",
+               ? fmt::format("each element within its own limit; the farthest is {} ULP from exact",
                              ulps)
                : fmt::format("{} ULP", ulps);
   };

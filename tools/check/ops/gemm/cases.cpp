@@ -137,9 +137,10 @@ class Planner {
 std::vector<Probe> GemmOperation::probes(const Plan& plan) const {
   Planner planner(*this, plan);
   const bool chosen = !plan.shapes.empty();
-  const int rounds = plan.level != Level::thorough ? 1 : chosen ? 10 : 2;
+  const int rounds = plan.level == Level::thorough ? 10 : 1;
   for (int round = 0; round < rounds; ++round) {
-    for (const Shape& shape : chosen ? plan.shapes : complete_shapes(plan.level)) {
+    const Level shapes = round == 0 ? plan.level : Level::standard;  // later rounds vary the data
+    for (const Shape& shape : chosen ? plan.shapes : complete_shapes(shapes)) {
       planner.add_exact(shape);
       planner.add_realistic(shape);
     }
@@ -149,7 +150,7 @@ std::vector<Probe> GemmOperation::probes(const Plan& plan) const {
       if (shape[2] > 4096) planner.add_exact(shape, {"integers", "sum-precision"});
     }
     if (plan.level == Level::quick) continue;
-    for (const Shape& shape : model_shapes(plan.level)) {
+    for (const Shape& shape : model_shapes(shapes)) {
       planner.add_exact(shape, {"positions"});
       planner.add_realistic(shape);
     }

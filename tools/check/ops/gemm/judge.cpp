@@ -87,13 +87,27 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
   std::vector<Unit> units = candidates(output);
   if (units.front().evidence == Evidence::assumed) units.push_back(narrow_unit(output));
   for (const Unit& unit : units) {
-    const auto fit = search.find(unit, ScheduleSearch::Kind::illegal);
+    const auto fit = search.find(family(gemm, unit), ScheduleSearch::Kind::illegal);
     if (!fit) continue;
     if (verdict.status != Status::fail && !search.rules_out(search.nearest(unit))) return;
     verdict.schedule = describe(gemm, *fit);
     return add_fault(verdict, fault_of(gemm, *fit),
                      "a schedule that the contract forbids reproduces every element");
   }
+}
+
+// A 16-bit output can fit an odd schedule on one unit by chance, so the usual ones go first.
+std::optional<Schedule> legal_fit(const GemmOutput& output, ScheduleSearch& search) {
+  for (const bool usual : {true, false}) {
+    for (const Unit& unit : candidates(output)) {
+      if (unit.evidence == Evidence::assumed) continue;
+      auto fit = search.find(
+          usual ? std::vector{default_schedule(output.gemm, unit)} : family(output.gemm, unit),
+          ScheduleSearch::Kind::legal);
+      if (fit) return fit;
+    }
+  }
+  return std::nullopt;
 }
 
 Verdict judge_values(const GemmOutput& output) {
@@ -106,12 +120,7 @@ Verdict judge_values(const GemmOutput& output) {
     return *verdict;
   }
   ScheduleSearch search(output);
-  for (const Unit& unit : candidates(output)) {
-    if (unit.evidence == Evidence::assumed) continue;
-    if (const auto fit = search.find(unit, ScheduleSearch::Kind::legal)) {
-      return replayed(output, search, *fit);
-    }
-  }
+  if (const auto fit = legal_fit(output, search)) return replayed(output, search, *fit);
   const Schedule narrow = search.nearest(narrow_unit(output));
   const Likeness likeness = identify(output, narrow);
   Verdict verdict = bounded(output, narrow, likeness);

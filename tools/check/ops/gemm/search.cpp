@@ -100,10 +100,10 @@ std::vector<int64_t> ScheduleSearch::mismatches(const Schedule& schedule) const 
   return found;
 }
 
-std::optional<Schedule> ScheduleSearch::find(const Unit& unit, Kind kind) {
+std::optional<Schedule> ScheduleSearch::find(const std::vector<Schedule>& schedules, Kind kind) {
   const Gemm& gemm = output_.gemm;
   int confirmations = 0;
-  for (const Schedule& schedule : family(gemm, unit)) {
+  for (const Schedule& schedule : schedules) {
     if (fault_of(gemm, schedule).empty() != (kind == Kind::legal)) continue;
     const auto misfit = std::find_if(sample_.begin(), sample_.end(), [&](Element& element) {
       const int64_t index = element.row * gemm.n() + element.column;

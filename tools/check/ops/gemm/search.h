@@ -17,8 +17,8 @@ class ScheduleSearch {
   // Has every schedule tried on this element first.
   void try_first(int64_t index);
 
-  // A schedule of the unit's family that reproduces every element.
-  std::optional<Schedule> find(const Unit& unit, Kind kind);
+  // The first schedule of this kind that reproduces every element.
+  std::optional<Schedule> find(const std::vector<Schedule>& schedules, Kind kind);
 
   // The legal cutting whose run sums explain the most elements, or else the default schedule.
   Schedule nearest(const Unit& unit);

@@ -1,0 +1,207 @@
+// The command, as users run it.
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "io/file.h"
+#include "io/safetensors.h"
+#include "run/gpus.h"
+#include "support/paths.h"
+#include "tools/subjects.h"
+
+namespace fp8check::testing {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::HasSubstr;
+
+constexpr const char* kSmall = "--kernel blockscale --arch gfx950 --shape 3x130x400 ";
+
+class Command : public ::testing::Test {
+ protected:
+  [[nodiscard]] std::string path(const std::string& name) const { return folder_ / name; }
+
+  [[nodiscard]] std::string saved(const Case& made) const {
+    save_case(made, path("case.safetensors"));
+    return path("case.safetensors");
+  }
+
+  static Case right_case() {
+    return reference(case_of_kind(request_for("blockscale", "sm_90", {"3x130x400"}), "realistic"));
+  }
+
+  static std::string expect_status(int status, const std::string& arguments) {
+    const Finished finished = run_fp8check(arguments);
+    EXPECT_EQ(finished.status, status) << arguments << '\n' << finished.out << finished.err;
+    return finished.out + finished.err;
+  }
+
+  static void expect_refusal(const std::string& arguments, const std::string& cause) {
+    const std::string said = expect_status(2, arguments);
+    EXPECT_THAT(said, HasSubstr(cause));
+    EXPECT_EQ(std::count(said.begin(), said.end(), '\n'), 1) << said;
+  }
+
+ private:
+  TempDir folder_;
+};
+
+TEST_F(Command, SaysWhatWasTestedAndWhere) {
+  const std::string said = expect_status(0, std::string(kSmall) + "--backend emulated");
+  EXPECT_THAT(said, HasSubstr("PASS: fp8check's built-in kernel: blockscale for gfx950, emulated"));
+  EXPECT_THAT(said, HasSubstr("Your own kernel was not tested"));
+  EXPECT_LT(std::count(said.begin(), said.end(), '\n'), 20);
+}
+
+TEST_F(Command, NeverFallsBackFromADevice) {
+  if (!gpus_present().empty()) GTEST_SKIP() << "there is a GPU";
+  EXPECT_THAT(expect_status(3, std::string(kSmall) + "--backend device --json " + path("r.json")),
+              HasSubstr("needs a gfx950 GPU"));
+  EXPECT_EQ(nlohmann::json::parse(read_text(path("r.json")))["verdict"], "not-run");
+  expect_status(3, "--kernel blockscale --arch h100 --backend cublaslt");
+  expect_refusal("--kernel blockscale", "--arch");
+}
+
+TEST_F(Command, RefusesBadUsageInOneLine) {
+  const std::string small = kSmall;
+  expect_refusal("", "--kernel");
+  expect_refusal("--kernel blokscale --arch gfx950", "blockscale");
+  expect_refusal("--kernel blockscale --arch gfx905", "gfx950");
+  expect_refusal(small + "--set out_dtpe=f32", "out_dtype");
+  expect_refusal(small + "--set b_layout=preshufle-16x16", "preshuffle-16x16");
+  expect_refusal(small + "--set b_layout=preshuffle-16x16", "multiple of 16");
+  expect_refusal(small + "--set unit=wgmma", "mfma");
+  expect_refusal(small + "--set bias", "KEY=VALUE");
+  expect_refusal(small + "--shape 3x4", "MxNxK");
+  expect_refusal(small + "--level quik", "quick");
+  expect_refusal(small + "--seed -1", "--seed");
+  expect_refusal(small + "--threads 0", "--threads");
+  expect_refusal(small + "--bakend device", "--backend");
+  expect_refusal(small + "--plugin " + path("none.so"), "none.so");
+  expect_refusal(small + "--checkpoint " + path("none"), "none");
+  expect_refusal(small + "--json " + path("none/r.json"), "no folder");
+  expect_refusal("verfy x", "verify");
+  expect_refusal("verify " + path("none"), "none");
+  expect_refusal("--set bias=true verify x", "--set");
+  EXPECT_THAT(expect_status(0, "--help"), HasSubstr("Examples:"));
+  EXPECT_THAT(expect_status(0, "list"), HasSubstr("mfma (assumed)"));
+}
+
+TEST_F(Command, RefusesBadFilesInOneLine) {
+  const std::string file = saved(right_case());
+  const std::string whole = read_text(file);
+  for (const size_t length : {size_t{0}, size_t{5}, size_t{60}, whole.size() - 1}) {
+    std::ofstream(file, std::ios::binary) << whole.substr(0, length);
+    expect_refusal("verify " + file, file);
+  }
+  const auto with = [&](const std::string& name, const Tensor& tensor) {
+    Case made = right_case();
+    made.tensors[name] = tensor;
+    return "verify " + saved(made);
+  };
+  expect_refusal(with("b", Tensor(Dtype::e4m3fn, {130, 384})), "[130,384]");
+  expect_refusal(with("a_scale", Tensor(Dtype::f32, {4, 3})), "[3,4]");
+  expect_refusal(with("a", Tensor(Dtype::f32, {3, 400})), "'a' is f32");
+  expect_refusal(with("out", Tensor(Dtype::bf16, {3, 129})), "[3,130]");
+  expect_refusal(with("a_scales", Tensor(Dtype::f32, {3, 4})), "a_scale");
+  expect_refusal("verify " + saved(right_case()) + " --set case_version=2", "upgrade");
+}
+
+TEST_F(Command, GeneratesFillsInAndVerifies) {
+  expect_status(0, fmt::format("gen {} --set bias=true --out {}", kSmall, path("in")));
+  EXPECT_THAT(expect_status(3, "verify " + path("in")), HasSubstr("no output"));
+  fs::create_directory(path("out"));
+  expect_status(3, "verify " + path("out"));
+  expect_status(0, "run --backend emulated " + path("in"));
+  const std::vector<fs::path> files = safetensors_in(path("in"));
+  for (const fs::path& file : files) {
+    expect_status(
+        0, fmt::format("reference {} --out {}", file.string(), path("out" / file.filename())));
+  }
+  const auto report = nlohmann::json::parse(run_fp8check("verify --json - " + path("out")).out);
+  EXPECT_EQ(report["schema"], 1);
+  EXPECT_EQ(report["verdict"], "pass");
+  ASSERT_EQ(report["cases"].size(), files.size());
+  EXPECT_EQ(report["cases"][0]["name"], files[0].stem().string());
+  EXPECT_EQ(report["cases"][0]["method"], "exact");
+  EXPECT_EQ(report["cases"][0]["ran_on"], "external");
+}
+
+TEST_F(Command, GivesTheSameBytesForASeedOnAnyThreads) {
+  const auto bytes = [&](const std::string& options) {
+    const std::string name = "blockscale-realistic-3x130x400";
+    expect_status(0,
+                  fmt::format("gen {} --case {} --out {} {}", kSmall, name, path("in"), options));
+    return std::string(bytes_of(load_case(path("in/" + name + ".safetensors")).tensors.at("b")));
+  };
+  EXPECT_TRUE(bytes("--threads 1") == bytes("--threads 2"));
+  EXPECT_FALSE(bytes("") == bytes("--seed 2"));
+}
+
+TEST_F(Command, ShowsTheWorstElementsAndHowToRepeatAFailure) {
+  Case wrong = right_case();
+  wrong.tensors["out"].set_value(135, 1000);
+  const std::string file = saved(wrong);
+  const std::string said = expect_status(1, "verify --set unit=wgmma " + file);
+  EXPECT_THAT(said, ::testing::ContainsRegex("out\\[1,5\\] +1000 "));
+  const size_t repeat = said.find("fp8check verify ");
+  ASSERT_NE(repeat, std::string::npos);
+  const size_t arguments = repeat + std::strlen("fp8check ");
+  EXPECT_EQ(expect_status(1, said.substr(arguments, said.find('\n', repeat) - arguments)), said);
+}
+
+TEST_F(Command, RunsTheExamplePlugin) {
+  const std::string plugin =
+      fmt::format("--kernel blockscale --arch cpu --shape 3x130x400 --plugin {}",
+                  (build_dir() / "libfp8check-example.so").string());
+  EXPECT_THAT(expect_status(0, plugin), HasSubstr("run on the host"));
+  expect_status(3, plugin + " --set out_dtype=f32");
+}
+
+TEST_F(Command, TakesWeightsFromACheckpoint) {
+  const Case source = case_of_kind(request_for("blockscale", "sm_90", {"1x200x300"}), "realistic");
+  Safetensors model;
+  model.tensors = {{"mlp.weight", source.tensors.at("b")},
+                   {"mlp.weight_scale_inv", source.tensors.at("b_scale")}};
+  fs::create_directory(path("model"));
+  write_safetensors(model, path("model/shard.safetensors"));
+  const std::string options =
+      "--kernel blockscale --case blockscale-checkpoint-48x200x300 --checkpoint " + path("model");
+  expect_status(0, options + " --arch gfx942 --backend emulated");
+  expect_status(0, "gen --arch sm_90 --out " + path("in") + " " + options);
+  const Case made = load_case(safetensors_in(path("in")).at(0));
+  EXPECT_TRUE(bytes_of(made.tensors.at("b")) == bytes_of(source.tensors.at("b")));
+  EXPECT_TRUE(bytes_of(made.tensors.at("b_scale")) == bytes_of(source.tensors.at("b_scale")));
+
+  model.tensors.erase("mlp.weight_scale_inv");
+  write_safetensors(model, path("model/shard.safetensors"));
+  expect_refusal(options + " --arch sm_90", "no scales");
+}
+
+TEST_F(Command, GoldenFilesHold) {
+  expect_status(0, "golden check --dir " + (source_dir() / "golden").string());
+}
+
+TEST_F(Command, RegeneratesTheSameGoldenFilesAndSeesDamage) {
+  EXPECT_THAT(expect_status(0, "golden regen --dir " + path("set")), HasSubstr("added computed/"));
+  const std::vector<fs::path> files = safetensors_in(path("set/computed"));
+  for (const fs::path& file : files) {
+    EXPECT_TRUE(read_text(file) == read_text(source_dir() / "golden/computed" / file.filename()))
+        << file.filename();
+    if (file.stem() != "mma-sm_90") fs::remove(file);
+  }
+  Case changed = load_case(path("set/computed/mma-sm_90.safetensors"));
+  changed.notes["source"] = "edited";
+  save_case(changed, path("set/computed/mma-sm_90.safetensors"));
+  const auto report = run_fp8check("golden check --json - --dir " + path("set"));
+  EXPECT_EQ(report.status, 1);
+  EXPECT_THAT(report.out, HasSubstr("but missing"));
+  EXPECT_THAT(report.out, HasSubstr("bytes have changed"));
+}
+
+}  // namespace
+}  // namespace fp8check::testing

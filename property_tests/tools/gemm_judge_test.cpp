@@ -1,0 +1,354 @@
+// The verdicts on captures, on legal kernels that no search finds, and on wrong ones.
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "contract.h"
+#include "fast/multiply.h"
+#include "format_traits.h"
+#include "io/file.h"
+#include "ops/gemm/gemm_operation.h"
+#include "support/paths.h"
+#include "tools/subjects.h"
+
+namespace fp8check::testing {
+namespace {
+
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+void expect_replayed(const std::filesystem::path& folder, const Names& kernels, int at_least) {
+  int count = 0;
+  for (const auto& file : safetensors_in(folder)) {
+    Case loaded = load_case(file);
+    if (std::count(kernels.begin(), kernels.end(), loaded.kernel) == 0) continue;
+    loaded.notes.clear();
+    const Verdict verdict = verify(loaded);
+    EXPECT_TRUE(verdict.status == Status::pass && verdict.method == Method::replay &&
+                verdict.max_ulp == 0)
+        << text_of(verdict);
+    ++count;
+  }
+  EXPECT_GE(count, at_least);
+}
+
+TEST(Captures, AreReproduced) {
+  expect_replayed(source_dir() / "golden/captures", {"blockscale", "mma"}, 20);
+}
+
+TEST(Captures, PublicVectorsAreReproduced) {
+  const auto folder = outside_data_dir() / "public-vectors";
+  if (!std::filesystem::exists(folder)) GTEST_SKIP() << "the third-party vectors are not here";
+  expect_replayed(folder, {"mma"}, 40);
+}
+
+// Elements above the median in size, whose sums do not cancel.
+std::vector<int64_t> large_elements(const Tensor& out, int count) {
+  std::vector<double> sizes(out.size());
+  for (int64_t i = 0; i < out.size(); ++i) sizes[i] = std::abs(out.value(i));
+  std::nth_element(sizes.begin(), sizes.begin() + out.size() / 2, sizes.end());
+  std::vector<int64_t> chosen;
+  for (Random random(5); std::ssize(chosen) < count;) {
+    const int64_t index = random.below(out.size());
+    if (std::abs(out.value(index)) > sizes[out.size() / 2]) chosen.push_back(index);
+  }
+  return chosen;
+}
+
+void expect_two_ulps_to_fail(int elements) {
+  int files = 0;
+  for (const auto& file : safetensors_in(source_dir() / "golden/captures")) {
+    Case changed = capture(file.stem());
+    Tensor& out = changed.tensors.at("out");
+    if (changed.kernel != "blockscale" || out.dtype() != Dtype::bf16) continue;
+    ++files;
+    for (const int64_t index : large_elements(out, elements)) {
+      const uint64_t code = out.code(index);
+      out.set_code(index, index % 2 == 0 ? code + 2 : code - 2);
+      const Verdict verdict = verify(changed);
+      out.set_code(index, code);
+      ASSERT_EQ(verdict.wrong, 1) << index << '\n' << text_of(verdict);
+      EXPECT_THAT(verdict.worst[0].index,
+                  ElementsAre(index / out.shape()[1], index % out.shape()[1]));
+    }
+  }
+  EXPECT_GE(files, 5);
+}
+
+TEST(Captures, FailWithOneElementTwoUlpsOff) { expect_two_ulps_to_fail(1); }
+TEST(SlowCaptures, FailWithOneElementTwoUlpsOff) { expect_two_ulps_to_fail(100); }
+
+TEST(Captures, MmaFailsWithOneBitChanged) {
+  Case changed = capture("mma-wgmma-e4m3-e4m3-s0");
+  Tensor& out = changed.tensors.at("out");
+  int64_t index = 70;
+  while (!std::isfinite(out.value(index))) ++index;
+  out.set_code(index, out.code(index) ^ 1);
+  EXPECT_EQ(verify(changed).wrong, 1);
+}
+
+TEST(Captures, ShowASilentFallback) {
+  for (const char* name : {"blockscale-vllm-tile16-33x200x1088", "mma-widened-e4m3-e4m3-s0"}) {
+    const Verdict verdict = verify(capture(name, {{"unit", "wgmma"}}));
+    EXPECT_EQ(verdict.status, Status::fail);
+    EXPECT_THAT(verdict.diagnosis, ElementsAre("silent-fallback"));
+  }
+  const std::string wgmma = "blockscale-vllm-tile64-33x200x1088";
+  EXPECT_EQ(verify(capture(wgmma, {{"unit", "wgmma"}})).status, Status::pass);
+  EXPECT_THAT(verify(capture(wgmma, {{"unit", "mma.sync"}})).diagnosis,
+              Contains("silent-fallback"));
+}
+
+// A blockscale kernel with more freedoms than a Schedule has.
+struct FreeKernel {
+  Unit unit;
+  bool uneven = false;  // runs and slices
+  enum class Order : uint8_t { ascending, reversed, shuffled } order = Order::ascending;
+  Dtype partials = Dtype::f32;
+  bool f64 = false;
+  Rounding rounding = Rounding::nearest_even;
+
+  [[nodiscard]] Case run(Case made) const {
+    made = with_blank_outputs(made);
+    const Gemm gemm = dynamic_cast<const GemmOperation&>(find_operation("blockscale")).load(made);
+    Random random(gemm.k());
+    std::vector<std::pair<int64_t, int64_t>> runs;
+    for (int64_t k = 0; k < gemm.k(); k = runs.back().second) {
+      const int64_t length = uneven && random.below(4) == 0 ? 32 * (1 + random.below(3)) : 128;
+      runs.emplace_back(k, std::min({k + length, round_up(k + 1, 128), gemm.k()}));
+    }
+    if (order == Order::reversed) std::reverse(runs.begin(), runs.end());
+    for (size_t i = runs.size(); order == Order::shuffled && i > 1; --i) {
+      std::swap(runs[i - 1], runs[random.below(static_cast<int64_t>(i))]);
+    }
+    const auto rounded = [&](double x) { return f64 ? x : static_cast<float>(x); };
+    std::vector<double> total(gemm.m() * gemm.n());
+    std::vector<double> slice(total.size());
+    for (const auto& run : runs) {
+      std::vector<float> sums(total.size());
+      fast::multiply(unit, {gemm.a.row(0, run.first), gemm.m(), gemm.k()},
+                     {gemm.b.row(0, run.first), gemm.n(), gemm.k()}, run.second - run.first,
+                     sums.data());
+      const bool ends_slice = &run == &runs.back() || (uneven && random.below(3) == 0);
+      for (int64_t i = 0; i < std::ssize(sums); ++i) {
+        const double scale = static_cast<double>(gemm.a.scale(i / gemm.n(), run.first / 128)) *
+                             gemm.b.scale(i % gemm.n(), run.first / 128);
+        slice[i] = rounded(slice[i] + sums[i] * rounded(scale));
+        if (!ends_slice) continue;
+        total[i] = rounded(total[i] + (f64 ? slice[i] : round_to(partials, slice[i])));
+        slice[i] = 0;
+      }
+    }
+    Tensor& out = made.tensors.at("out");
+    for (int64_t i = 0; i < out.size(); ++i) {
+      out.set_code(i, encode(out.dtype(), total[i], rounding, Overflow::ieee));
+    }
+    return made;
+  }
+};
+
+const Unit& wgmma() { return find_arch("sm_90").fp8.front(); }
+
+void expect_legal_kernels_to_pass(const Names& shapes, const Names& out_dtypes) {
+  using enum FreeKernel::Order;
+  const Unit& other_13_bits = find_arch("sm_89").fp8.front();
+  const Unit between{"18-bit", OneWindow{32, 18, 18, -133}, Evidence::assumed};
+  const std::vector<FreeKernel> kernels{{wgmma(), false, reversed},
+                                        {wgmma(), true, shuffled},
+                                        {wgmma(), true, ascending, Dtype::f32, true},
+                                        {exact_stand_in(), true, shuffled},
+                                        {exact_stand_in(), false, ascending, Dtype::f32, true},
+                                        {other_13_bits, false},
+                                        {between, true, reversed}};
+  size_t turn = 0;
+  for (const std::string& out : out_dtypes) {
+    for (const char* arch : {"sm_90", "gfx950"}) {
+      for (const auto& planned :
+           plan(request_for("blockscale", arch, shapes, {{"out_dtype", out}}))) {
+        const Case made = planned.make();
+        const bool realistic = made.name.find("realistic") != std::string::npos;
+        for (size_t i = 0; i < (realistic ? kernels.size() : 1); ++i) {
+          const Verdict verdict = verify(kernels[turn++ % kernels.size()].run(made));
+          EXPECT_EQ(verdict.status, Status::pass) << out << turn << '\n' << text_of(verdict);
+          EXPECT_EQ(verdict.method == Method::exact, !realistic) << made.name;
+        }
+      }
+    }
+  }
+}
+
+TEST(GemmJudge, PassesLegalKernelsOutsideTheFamily) {
+  expect_legal_kernels_to_pass({"9x136x800"}, {"bf16", "f32"});
+}
+
+TEST(SlowGemmJudge, PassesLegalKernelsOutsideTheFamily) {
+  expect_legal_kernels_to_pass({"1x576x7168", "48x256x2048", "200x300x128", "3x40x200", "2x33x32",
+                                "130x520x1152", "64x64x18432"},
+                               {"bf16", "f16", "f32"});
+}
+
+// The verdict on the first case that a kernel fails.
+Verdict first_failure(const std::function<Case(const Case&)>& kernel, const char* arch = "gfx950") {
+  for (const auto& planned : plan(request_for("blockscale", arch, {"9x264x800"}))) {
+    Case made = planned.make();
+    made.tensors["out"] = kernel(made).tensors.at("out");
+    if (Verdict verdict = verify(made); verdict.status == Status::fail) return verdict;
+  }
+  return {};
+}
+
+// A kernel that is right, but for how it reads each element of one input.
+Verdict misreading(const std::string& name,
+                   const std::function<double(const Tensor&, int64_t)>& read) {
+  return first_failure([&](Case made) {
+    const Tensor stored = made.tensors.at(name);
+    Tensor& seen = made.tensors[name] = clone(stored);
+    for (int64_t i = 0; i < seen.size(); ++i) seen.set_value(i, read(stored, i));
+    return FreeKernel{exact_stand_in()}.run(made);
+  });
+}
+
+TEST(GemmProbes, CatchEachBitOfAScale) {
+  for (const char* name : {"a_scale", "b_scale"}) {
+    for (int bit = 0; bit < 23; ++bit) {
+      const Verdict verdict = misreading(name, [&](const Tensor& scales, int64_t i) {
+        return decode(Dtype::f32, scales.code(i) & ~(1U << bit));
+      });
+      EXPECT_EQ(verdict.method, Method::exact) << name << " bit " << bit;
+    }
+  }
+}
+
+TEST(GemmProbes, CatchOneMisreadElementOrCode) {
+  for (const char* name : {"a", "b"}) {
+    for (const int64_t lost : {0, 127, 799, 7199}) {
+      const auto dropped = [&](const Tensor& codes, int64_t i) {
+        return i == lost ? 0 : codes.value(i);
+      };
+      EXPECT_EQ(misreading(name, dropped).method, Method::exact) << name << lost;
+    }
+    for (const uint64_t code : {0x01, 0x87, 0x7E, 0x7F, 0x3D}) {
+      const auto wrong = [&](const Tensor& codes, int64_t i) {
+        return decode(codes.dtype(), codes.code(i) - (codes.code(i) == code ? 1 : 0));
+      };
+      EXPECT_EQ(misreading(name, wrong).method, Method::exact) << name << code;
+    }
+  }
+}
+
+TEST(GemmProbes, CatchLostPrecision) {
+  const auto failure_of = [](const FreeKernel& kernel) {
+    return first_failure([&](const Case& made) { return kernel.run(made); });
+  };
+  FreeKernel kernel{{"12-bit", OneWindow{32, 12, 12, -133}, Evidence::assumed}};
+  EXPECT_THAT(failure_of(kernel).name, HasSubstr("run-precision"));
+  kernel = {exact_stand_in(), true};
+  kernel.partials = Dtype::f16;
+  EXPECT_EQ(failure_of(kernel).method, Method::exact);
+  kernel = {exact_stand_in()};
+  kernel.rounding = Rounding::nearest_away;
+  EXPECT_THAT(failure_of(kernel).diagnosis, ElementsAre("ties-away"));
+}
+
+Case realistic_case(const char* arch, const Keys& keys = {}) {
+  return case_of_kind(request_for("blockscale", arch, {"40x136x1024"}, keys), "realistic");
+}
+
+TEST(GemmJudge, NamesAnIllegalScheduleOnRealisticData) {
+  FreeKernel truncating{wgmma()};
+  truncating.rounding = Rounding::toward_zero;
+  EXPECT_THAT(verify(truncating.run(realistic_case("sm_90"))).diagnosis, ElementsAre("ties-away"));
+
+  Case narrow = realistic_case("sm_90", {{"partials", "bf16"}, {"splits", "4"}});
+  EXPECT_EQ(Subject::backend("emulated", "sm_90").run(narrow).status, Status::pass);
+  narrow.keys["partials"] = "f32";
+  EXPECT_THAT(verify(narrow).diagnosis, ElementsAre("splitk-narrow-partials"));
+}
+
+// The unit is legal and unknown, so each element's own limit is wide.
+TEST(GemmJudge, FindsASmallGainInAggregate) {
+  const Unit unknown{"unknown", OneWindow{8, 14, 13, -133}, Evidence::assumed};
+  Case made = FreeKernel{unknown}.run(realistic_case("gfx950"));
+  EXPECT_EQ(verify(made).status, Status::pass);
+  EXPECT_EQ(verify(made).unit, "undetermined");
+  Tensor& out = made.tensors.at("out");
+  for (int64_t i = 0; i < 136; ++i) out.set_value(136 + i, out.value(136 + i) * 1.02);
+  const Verdict verdict = verify(made);
+  EXPECT_EQ(verdict.status, Status::fail);
+  EXPECT_THAT(verdict.notes, Contains(HasSubstr("row 1:")));
+}
+
+TEST(GemmJudge, CountsNothingForACaseThatZerosWouldPass) {
+  Case made = realistic_case("sm_90");
+  made.tensors["a"] = Tensor(Dtype::e4m3fn, made.tensors["a"].shape());
+  EXPECT_EQ(verify(reference(made)).status, Status::skipped);
+}
+
+TEST(GemmJudge, TakesEmptyTensors) {
+  for (const Shape& shape : {Shape{0, 4, 128}, {4, 0, 128}, {4, 4, 0}}) {
+    Case empty{"empty", "blockscale", "sm_90", {}, {}, {}};
+    empty.tensors = {{"a", Tensor(Dtype::e4m3fn, {shape[0], shape[2]})},
+                     {"b", Tensor(Dtype::e4m3fn, {shape[1], shape[2]})},
+                     {"a_scale", Tensor(Dtype::f32, {shape[0], shape[2] / 128})},
+                     {"b_scale", Tensor(Dtype::f32, {shape[1] / 4, shape[2] / 128})}};
+    Case filled = reference(empty);
+    EXPECT_EQ(verify(filled).status, Status::skipped);
+    if (shape[2] > 0) continue;
+    filled.tensors["out"].set_value(3, 1);
+    EXPECT_EQ(verify(filled).status, Status::fail);
+  }
+}
+
+TEST(GemmJudge, SaysWhereANanArose) {
+  Case made = realistic_case("sm_90");
+  Case inside = reference(made);
+  inside.tensors["out"].set_value(140, NAN);
+  EXPECT_EQ(verify(inside).status, Status::fail);
+  EXPECT_THAT(verify(inside).notes, Contains(HasSubstr("out[1,4], arose inside the kernel")));
+
+  made.tensors["b"].set_value(3 * 1024 + 7, NAN);
+  const Verdict verdict = verify(reference(made));
+  EXPECT_EQ(verdict.status, Status::pass);
+  EXPECT_THAT(verdict.notes, Contains(HasSubstr("out[0,3], arose because b[3,7] is")));
+}
+
+TEST(GemmPlan, KeepsWithinWhatAKernelSupports) {
+  Request request = request_for("blockscale", "sm_90");
+  request.supports = {{{"M", {4, 8, 64}}, {"N", {128}}, {"K", {128}}}, false, false};
+  std::set<std::string> kinds;
+  for (const PlannedCase& planned : plan(request)) {
+    const size_t dash = planned.name.rfind('-', planned.name.rfind('x'));
+    kinds.insert(planned.name.substr(0, dash));
+    const Tensor a = planned.make().tensors.at("a");
+    EXPECT_TRUE(a.shape()[0] % 4 == 0 && a.shape()[0] >= 8 && a.shape()[0] <= 64 &&
+                a.shape()[1] % 128 == 0)
+        << planned.name;
+    EXPECT_EQ(bytes_of(a).find('\x7F'), std::string_view::npos) << planned.name;
+  }
+  EXPECT_EQ(kinds.size(), 12);
+}
+
+TEST(GemmPlan, LevelsHaveTheirStatedSizes) {
+  std::vector<double> work;
+  std::vector<size_t> counts;
+  for (const Level level : {Level::quick, Level::standard, Level::thorough}) {
+    const Plan valid{
+        with_complete_contract({"", "blockscale", "gfx950", {}, {}, {}}), level, {}, {}, {}};
+    const std::vector<Probe> probes = find_operation("blockscale").probes(valid);
+    counts.push_back(probes.size());
+    work.push_back(0);
+    for (const Probe& p : probes)
+      work.back() += static_cast<double>(p.shape[0] * p.shape[1] * p.shape[2]);
+  }
+  EXPECT_LT(work[0], 1e9);
+  EXPECT_GE(work[1], 2e9);
+  EXPECT_GE(counts[1], 40);
+  EXPECT_GE(work[2], 10 * work[1]);
+  EXPECT_GE(counts[2], 400);
+}
+
+}  // namespace
+}  // namespace fp8check::testing

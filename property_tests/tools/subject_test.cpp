@@ -1,0 +1,109 @@
+// Faults that show only because the checker owns the buffers.
+#include <gmock/gmock.h>
+
+#include <cstring>
+#include <span>
+
+#include "tools/subjects.h"
+
+namespace fp8check::testing {
+namespace {
+
+using ::testing::Contains;
+using ::testing::HasSubstr;
+using Kernel = Tampered::Kernel;
+
+Verdict run_tampered(const Tampered::Wrapper& wrapper, const Keys& keys = {},
+                     const Supports& supports = {}) {
+  Tampered kernel("sm_90", wrapper);
+  Case made = case_of_kind(request_for("blockscale", "sm_90", {"5x20x200"}, keys), "realistic");
+  return kernel.subject().run(made, supports);
+}
+
+// Runs the kernel, and then `after`.
+Tampered::Wrapper then(const std::function<void(const fp8check_call&)>& after) {
+  return [after](const fp8check_call& call, const Kernel& kernel) {
+    const fp8check_status status = kernel(call);
+    after(call);
+    return status;
+  };
+}
+
+void expect_fault(const Verdict& verdict, const std::string& kind, const std::string& note) {
+  EXPECT_EQ(verdict.status, Status::fail);
+  EXPECT_THAT(verdict.diagnosis, Contains(kind));
+  EXPECT_THAT(verdict.notes, Contains(HasSubstr(note)));
+}
+
+TEST(Subject, PassesAnUntouchedKernel) {
+  const Verdict verdict = run_tampered(then([](const fp8check_call&) {}));
+  EXPECT_EQ(verdict.status, Status::pass);
+  EXPECT_EQ(verdict.method, Method::replay);
+}
+
+TEST(Subject, SeesWritesOutsideTheOutput) {
+  const auto write_at = [](const std::string& name, int64_t offset) {
+    return then([=](const auto& call) { tensor_in(call, name).data()[offset] = std::byte{1}; });
+  };
+  expect_fault(run_tampered(write_at("out", -1)), "out-of-bounds", "before the start of 'out'");
+  expect_fault(run_tampered(write_at("out", 3000)), "out-of-bounds", "past the end of 'out'");
+  expect_fault(run_tampered(write_at("a_scale", 11)), "out-of-bounds",
+               "row 1 of its input 'a_scale'");
+  const auto into_gap = then([](const fp8check_call& call) {
+    Tensor out = tensor_in(call, "out");
+    if (out.strides()[0] > 40) out.data()[40] = std::byte{0};
+  });
+  expect_fault(run_tampered(into_gap), "out-of-bounds", "gap after row 0");
+}
+
+TEST(Subject, SeesAnElementThatWasNeverWritten) {
+  const Verdict verdict = run_tampered([](const fp8check_call& call, const Kernel& kernel) {
+    Tensor out = tensor_in(call, "out");
+    const uint64_t before = out.code(99);
+    const fp8check_status status = kernel(call);
+    out.set_code(99, before);
+    return status;
+  });
+  expect_fault(verdict, "output-unwritten", "1 elements");
+  EXPECT_EQ(verdict.worst.at(0).index, (Shape{4, 19}));
+}
+
+TEST(Subject, SeesASecondRunThatDiffers) {
+  int calls = 0;
+  const auto flaky = then([&](const fp8check_call& call) {
+    Tensor out = tensor_in(call, "out");
+    if (++calls == 2) out.set_code(7, out.code(7) ^ 0x40);
+  });
+  expect_fault(run_tampered(flaky), "flaky-tile", "out[0,7]");
+  calls = 0;
+  EXPECT_EQ(run_tampered(flaky, {{"deterministic", "false"}}).status, Status::fail);
+}
+
+TEST(Subject, SeesAnIgnoredStrideUnlessTheKernelDeclaresIt) {
+  const auto contiguous_a = [](const fp8check_call& call, const Kernel& kernel) {
+    std::vector tensors(call.tensors, call.tensors + call.tensor_count);
+    const Shape strides{200, 1};
+    tensors[0].strides = strides.data();
+    fp8check_call changed = call;
+    changed.tensors = tensors.data();
+    return kernel(changed);
+  };
+  expect_fault(run_tampered(contiguous_a), "stride-ignored", "gaps between the rows");
+  EXPECT_EQ(run_tampered(contiguous_a, {}, {{}, false}).status, Status::pass);
+}
+
+TEST(Subject, NeverPassesAKernelThatDidNotRun) {
+  const auto answering = [](fp8check_status status) {
+    return run_tampered([=](const auto&, const auto&) { return status; }).status;
+  };
+  EXPECT_EQ(answering(FP8CHECK_OK), Status::fail);
+  EXPECT_EQ(answering(FP8CHECK_FAILED), Status::fail);
+  EXPECT_EQ(answering(FP8CHECK_UNSUPPORTED), Status::skipped);
+  EXPECT_EQ(answering(FP8CHECK_UNAVAILABLE), Status::not_run);
+
+  Tampered nothing("sm_90", [](const auto&, const auto&) { return FP8CHECK_UNSUPPORTED; });
+  EXPECT_EQ(check(request_for("mma", "sm_90"), nothing.subject()).status(), Status::not_run);
+}
+
+}  // namespace
+}  // namespace fp8check::testing
