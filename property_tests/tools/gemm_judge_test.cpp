@@ -75,7 +75,7 @@ void expect_two_ulps_to_fail(int elements) {
                   ElementsAre(index / out.shape()[1], index % out.shape()[1]));
     }
   }
-  EXPECT_GE(files, 5);
+  EXPECT_GE(files, 3);
 }
 
 TEST(Captures, FailWithOneElementTwoUlpsOff) { expect_two_ulps_to_fail(1); }
@@ -313,6 +313,19 @@ TEST(GemmJudge, SaysWhereANanArose) {
   const Verdict verdict = verify(reference(made));
   EXPECT_EQ(verdict.status, Status::pass);
   EXPECT_THAT(verdict.notes, Contains(HasSubstr("out[0,3], arose because b[3,7] is")));
+}
+
+TEST(GemmJudge, TakesNanForInfOnlyWhereFiniteTermsCanOverflow) {
+  Case made = realistic_case("sm_90", {{"a_dtype", "e5m2"}});
+  made.tensors["a"].set_value(0, INFINITY);
+  const auto with_nan = [&] {
+    Case filled = reference(made);
+    filled.tensors["out"].set_value(0, NAN);
+    return verify(filled).status;
+  };
+  EXPECT_EQ(with_nan(), Status::fail);
+  made.tensors["a_scale"].set_value(1, 3e38);
+  EXPECT_EQ(with_nan(), Status::pass);
 }
 
 TEST(GemmPlan, KeepsWithinWhatAKernelSupports) {

@@ -76,6 +76,18 @@ bool has_exact_runs(const Element& element) {
   return true;
 }
 
+// Whether the finite products alone can reach an infinity, which may cancel another into NaN.
+bool can_overflow(const Element& element) {
+  const Gemm& gemm = element.gemm;
+  double most = 0;
+  for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
+    const Block block = block_at(gemm, element.row, element.column, k);
+    most += block.magnitude * std::max(1.0, std::abs(block.a_scale)) *
+            std::max(1.0, std::abs(block.b_scale));
+  }
+  return most > largest(gemm.contract.partials) / 2;
+}
+
 // Where the exact sum is NaN or Inf, or an intermediate can overflow.
 Allowed allowed_beyond_range(const Element& element, bool finite_scales) {
   const Dtype out = element.gemm.contract.out;
@@ -83,7 +95,9 @@ Allowed allowed_beyond_range(const Element& element, bool finite_scales) {
   allowed.any_nan = true;
   if (std::isfinite(element.exact.sum)) return allowed;
   // An infinite scale gives Inf or NaN, as the rounded run sums happen to fall.
-  const bool either = !finite_scales && !std::isfinite(decode(out, element.got));
+  const double got = decode(out, element.got);
+  const bool either = element.got != allowed.expected && !std::isfinite(got) &&
+                      (!finite_scales || (std::isnan(got) && can_overflow(element)));
   return {either ? static_cast<uint32_t>(element.got) : allowed.expected};
 }
 

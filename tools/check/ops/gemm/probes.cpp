@@ -193,8 +193,8 @@ void fill_with_one_sign(const Gemm& gemm, Operand& operand, Random& random) {
   });
 }
 
-// The scales of two neighbouring blocks differ in one byte of their mantissa, and the output is
-// their difference. So each bit of a scale decides a bit of even a bf16 output.
+// The scales of two neighbouring blocks differ in each bit of one byte of their mantissa, and the
+// output is their difference. So each bit of a scale decides a bit of even a bf16 output.
 template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
 void scale_bits(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   Operand& scaled = gemm.*kScaled;
@@ -202,8 +202,7 @@ void scale_bits(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   for (int64_t row = 0; row < std::ssize(scaled.scales) / scaled.groups; ++row) {
     for (int64_t pair = 0; pair < pairs; ++pair) {
       const int64_t first = random.below(1 << 23);
-      const int64_t flipped = (1 + random.below(255))
-                              << std::min<int64_t>((row + pair) % 3 * 8, 15);
+      const int64_t flipped = 0xFF << std::min<int64_t>((row + pair) % 3 * 8, 15);
       scaled.scales[row * scaled.groups + 2 * pair] = scale_with(first);
       scaled.scales[row * scaled.groups + 2 * pair + 1] = scale_with(first ^ flipped);
     }
