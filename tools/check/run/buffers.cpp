@@ -21,9 +21,10 @@ struct Frame {
   int64_t rows, row_bytes, stride, guard;
   std::byte poison;
   Shape strides;
+  std::string dtype;
 
   Frame(const Tensor& tensor, bool padded, uint8_t poison_byte)
-      : poison(std::byte{poison_byte}), strides(tensor.strides()) {
+      : poison(std::byte{poison_byte}), strides(tensor.strides()), dtype(name_of(tensor.dtype())) {
     const Shape& shape = tensor.shape();
     row_bytes = (shape.empty() ? 1 : shape.back()) * size_of(tensor.dtype());
     rows = row_bytes == 0 ? 0 : tensor.size() * size_of(tensor.dtype()) / row_bytes;
@@ -126,7 +127,7 @@ Names Buffers::run(Case& call, const Placement& placement) {
         return plugin_.upload(plugin_.context, memory, image.get(), frame.bytes(), why);
       });
     }
-    tensors.push_back({name.c_str(), name_of(tensor.dtype()).data(), tensor.shape().size(),
+    tensors.push_back({name.c_str(), frame.dtype.c_str(), tensor.shape().size(),
                        tensor.shape().data(), frame.strides.data(), memory + frame.guard});
   }
 

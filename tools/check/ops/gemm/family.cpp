@@ -33,8 +33,8 @@ std::vector<int64_t> slice_lengths(int64_t k) {
 
 // Replaces each schedule that `applies` to by one for each value of a field.
 template <class Field, class Applies>
-void vary(std::vector<Schedule>& schedules, Field Schedule::*field, std::vector<Field> values,
-          Applies applies) {
+void vary(std::vector<Schedule>& schedules, Field Schedule::*field,
+          const std::vector<Field>& values, Applies applies) {
   std::vector<Schedule> varied;
   varied.reserve(schedules.size() * values.size());
   for (Schedule& schedule : schedules) {

@@ -96,7 +96,7 @@ Verdict judge_on_known_units(const Case& judged) {
   if (fitting.empty()) best.notes.push_back("compared with the unit " + best.unit);
   const bool tells = !fitting.empty() && (fitting.size() < tried.size() || tried.size() == 1);
   best.unit = tells ? fmt::to_string(fmt::join(fitting, " or ")) : "undetermined";
-  if (best.wrong > 0 && tells) {
+  if (demanded && best.wrong > 0 && tells) {
     add_fault(best, "silent-fallback", fallback_note(demanded->name, best.unit));
   }
   return best;
