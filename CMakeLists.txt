@@ -3,6 +3,7 @@ project(fp8check VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FP8CHECK_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FP8CHECK_BENCHMARKS "Build the benchmarks, which need OpenBLAS" OFF)
+option(FP8CHECK_PYTHON "Build the Python package's module, which needs nanobind" OFF)
 option(FP8CHECK_WERROR "Treat warnings as errors" OFF)
 option(FP8CHECK_SANITIZE "Build with ASan and UBSan" OFF)
 
@@ -45,12 +46,20 @@ add_subdirectory(device)
 add_subdirectory(tools)
 
 # What tools/run builds: the command, and the back ends that it loads at run time.
-add_custom_target(fp8check_with_back_ends)
-foreach(target fp8check fp8check-cuda fp8check-cublaslt fp8check-hip fp8check-example)
+set(back_ends)
+foreach(target fp8check-cuda fp8check-cublaslt fp8check-hip)
   if(TARGET ${target})
-    add_dependencies(fp8check_with_back_ends ${target})
+    list(APPEND back_ends ${target})
   endif()
 endforeach()
+add_custom_target(fp8check_with_back_ends)
+add_dependencies(fp8check_with_back_ends fp8check fp8check-example ${back_ends})
+
+if(SKBUILD)
+  include(tools/cmake/wheel.cmake)
+else()
+  include(tools/cmake/install.cmake)
+endif()
 
 if(FP8CHECK_TESTS)
   enable_testing()

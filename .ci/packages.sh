@@ -16,9 +16,11 @@ need_ci_packages() {
 }
 
 need_python_tools() {
-  local packages=(ruff==0.17.8 mypy==2.5.0 numpy==2.4.6)
+  local packages=(ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 nanobind==3.1.0)
   [[ $(cat "$venv/packages" 2>/dev/null) != "${packages[*]}" ]] || return 0
   python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
+  python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
+    2>/dev/null || apt_install python3-dev
   say "installing with pip into $venv: ${packages[*]}"
   python3 -m venv "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}"

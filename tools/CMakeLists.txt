@@ -1,5 +1,8 @@
 add_subdirectory(check)
 add_subdirectory(cli)
+if(FP8CHECK_PYTHON)
+  add_subdirectory(python)
+endif()
 if(FP8CHECK_BENCHMARKS)
   add_subdirectory(bench)
 endif()

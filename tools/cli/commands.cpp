@@ -12,6 +12,7 @@
 #include "io/text.h"
 #include "options.h"
 #include "progress.h"
+#include "supports.h"
 
 namespace fp8check::cli {
 namespace {
@@ -21,9 +22,19 @@ namespace fs = std::filesystem;
 constexpr int kBadInput = 2;
 constexpr int kNotRun = 3;
 
-Subject open_subject(const Options& options, const std::string& arch) {
-  return options.plugin.empty() ? Subject::backend(options.backend, arch)
-                                : Subject::plugin(options.plugin, arch);
+// Adds what the subject decides to `request`: the arch, and an adapter's keys and limits.
+Subject open_subject(const Options& options, PythonSide& python, Request& request) {
+  const auto open = [&] {
+    if (!options.plugin.empty()) return Subject::plugin(options.plugin, request.arch);
+    if (options.impl.empty()) return Subject::backend(options.backend, request.arch);
+    OpenedImpl opened = python.open(options, find_operation(request.kernel).name(), request.arch);
+    request.keys.merge(opened.keys);
+    request.supports = parse_supports(opened.supports);
+    return opened.subject;
+  };
+  Subject subject = open();
+  request.arch = subject.arch();
+  return subject;
 }
 
 std::vector<PlannedCase> chosen_cases(const Options& options) {
@@ -42,12 +53,11 @@ void add_verdict(Report& report, Verdict verdict, const std::string& repeat) {
   report.cases.push_back(std::move(verdict));
 }
 
-Report check_planned(Options options) {
+Report check_planned(Options options, PythonSide& python) {
   find_operation(options.request.kernel);
   // Bad usage is reported before a missing GPU is.
-  if (!options.request.arch.empty()) chosen_cases(options);
-  Subject subject = open_subject(options, options.request.arch);
-  options.request.arch = subject.arch();
+  if (!options.request.arch.empty() && options.impl.empty()) chosen_cases(options);
+  Subject subject = open_subject(options, python, options.request);
   const std::vector<PlannedCase> cases = chosen_cases(options);
   Report report = subject.new_report();
   report.seed = options.request.seed;
@@ -71,7 +81,7 @@ auto with_file(const fs::path& file, const Options& options, const Work& work) {
   }
 }
 
-Report check_files(const Options& options) {
+Report check_files(const Options& options, PythonSide& python) {
   std::vector<fs::path> files;
   for (const std::string& path : options.paths) {
     const std::vector<fs::path> found = safetensors_in(path);
@@ -80,20 +90,25 @@ Report check_files(const Options& options) {
   }
   const bool runs = options.command == Command::run;
   Report report;
-  std::map<std::string, Subject> subjects;  // by arch
+  std::map<Names, std::pair<Subject, Supports>> subjects;  // by kernel and arch
   for (const fs::path& file : files) {
     const std::string repeat = options.repeating(file);
     const Progress progress(report.cases.size(), files.size(), file.stem(), runs ? repeat : "");
     const Verdict verdict = with_file(file, options, [&](Case& loaded) {
       if (!runs) return verify(loaded);
-      if (!subjects.contains(loaded.arch)) {
-        subjects.emplace(loaded.arch, open_subject(options, loaded.arch));
+      const Names key{options.impl.empty() ? "" : loaded.kernel, loaded.arch};
+      if (!subjects.contains(key)) {
+        Request request = options.request;
+        request.kernel = loaded.kernel;
+        request.arch = loaded.arch;
+        const Subject opened = open_subject(options, python, request);
+        subjects.try_emplace(key, opened, request.supports);
       }
-      Subject& subject = subjects.at(loaded.arch);
+      auto& [subject, supports] = subjects.at(key);
       const Report own = subject.new_report();
       report.subject = own.subject;
       if (!own.device.empty()) report.device = own.device;
-      return subject.run(loaded, options.request.supports);
+      return subject.run(loaded, supports);
     });
     add_verdict(report, verdict, repeat);
   }
@@ -136,7 +151,7 @@ class QuietOutput {
   int saved_ = dup(STDOUT_FILENO);
 };
 
-Report judge(const Options& options) {
+Report judge(const Options& options, PythonSide& python) {
   const fs::path folder = fs::path(options.json).parent_path();
   if (!folder.empty() && !fs::is_directory(folder)) {
     throw Error(
@@ -144,7 +159,8 @@ Report judge(const Options& options) {
   }
   const QuietOutput quiet;
   if (options.command == Command::golden_check) return check_golden(options.golden);
-  return options.command == Command::check ? check_planned(options) : check_files(options);
+  return options.command == Command::check ? check_planned(options, python)
+                                           : check_files(options, python);
 }
 
 int deliver(const Report& report, const Options& options) {
@@ -155,7 +171,7 @@ int deliver(const Report& report, const Options& options) {
   return kStatuses.at(static_cast<size_t>(report.status()));
 }
 
-int perform(const Options& options) {
+int perform(const Options& options, PythonSide& python) {
   set_threads(options.threads);
   switch (options.command) {
     case Command::gen:
@@ -165,19 +181,25 @@ int perform(const Options& options) {
       fill_in(options);
       return 0;
     case Command::list:
-      fmt::print("{}", catalog());
+      fmt::print("{}\n{}", catalog(), python.adapters());
       return 0;
     case Command::golden_regen:
       fmt::print("{}", regenerate_golden(options.golden));
       return 0;
     default:
       try {
-        return deliver(judge(options), options);
+        const Report report = judge(options, python);
+        if (options.command == Command::check && report.subject == "built-in" &&
+            !report.cases.empty()) {
+          fmt::print(stderr, "{}", python.advice(report.cases[0].kernel, report.cases[0].arch));
+        }
+        return deliver(report, options);
       } catch (const Unavailable&) {
         // A CI job must not find an older report where it expects this one.
         Report empty;
         if (options.command == Command::check || options.command == Command::run) {
           empty.subject = !options.plugin.empty()         ? options.plugin
+                          : !options.impl.empty()         ? options.impl
                           : options.backend == "cublaslt" ? options.backend
                                                           : "built-in";
         }
@@ -194,10 +216,10 @@ int complain(int status, std::string_view message) {
 
 }  // namespace
 
-int run_command(const std::vector<std::string>& arguments) {
+int run_command(const std::vector<std::string>& arguments, PythonSide& python) {
   try {
     const std::optional<Options> options = parse_options(arguments);
-    const int status = options ? perform(*options) : 0;
+    const int status = options ? perform(*options, python) : 0;
     if (std::fflush(stdout) != 0) return complain(kBadInput, "cannot write to standard output");
     return status;
   } catch (const Unavailable& error) {

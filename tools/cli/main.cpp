@@ -1,3 +1,71 @@
+// The native command. For what needs Python, it turns to the package in the `python3` on the PATH.
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <memory>
+
 #include "commands.h"
 
-int main(int argc, char** argv) { return fp8check::cli::run_command({argv, argv + argc}); }
+namespace fp8check::cli {
+namespace {
+
+constexpr const char* kNeedsPackage =
+    "--impl needs the Python package in the python3 on your PATH: run `pip install .` in "
+    "fp8check's source folder";
+
+// What the package prints for an expression; empty without the package.
+std::string ask_package(const std::string& expression) {
+  // The working directory is dropped from the path: nothing in it was asked to run.
+  const std::string program =
+      "import sys; sys.path = [p for p in sys.path if p]; import fp8check._adapters as a; "
+      "print(a." +
+      expression + ", end='')";
+  const std::string command = "python3 -c " + for_shell(program) + " 2>/dev/null </dev/null";
+  // NOLINTNEXTLINE(bugprone-command-processor): its one argument is quoted
+  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(command.c_str(), "r"), pclose);
+  std::string text;
+  for (int c = 0; output && (c = std::fgetc(output.get())) != EOF;) text += static_cast<char>(c);
+  return text;
+}
+
+class InstalledPackage final : public PythonSide {
+ public:
+  explicit InstalledPackage(std::vector<std::string> arguments)
+      : arguments_(std::move(arguments)) {}
+
+  // The package runs the whole command in this process's place.
+  OpenedImpl open(const Options& /*options*/, const std::string& /*kernel*/,
+                  const std::string& /*arch*/) override {
+    if (ask_package("listing()").empty()) throw Unavailable(kNeedsPackage);
+    std::vector<const char*> words{"python3", "-m", "fp8check"};
+    for (size_t i = 1; i < arguments_.size(); ++i) words.push_back(arguments_[i].c_str());
+    words.push_back(nullptr);
+    dup2(output_, STDOUT_FILENO);
+    execvp(words[0], const_cast<char* const*>(words.data()));
+    throw Unavailable(kNeedsPackage);
+  }
+
+  std::string adapters() override {
+    const std::string text = ask_package("listing()");
+    return text.empty() ? fmt::format("Adapters: {}\n", kNeedsPackage) : text;
+  }
+
+  // Both are known names by now.
+  std::string advice(const std::string& kernel, const std::string& arch) override {
+    return ask_package(fmt::format("advice('{}', '{}')", kernel, arch));
+  }
+
+ private:
+  std::vector<std::string> arguments_;
+  int output_ = dup(STDOUT_FILENO);  // the command turns it aside while kernels run
+};
+
+}  // namespace
+}  // namespace fp8check::cli
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> arguments(argv, argv + argc);
+  fp8check::cli::InstalledPackage package(arguments);
+  return fp8check::cli::run_command(arguments, package);
+}

@@ -7,6 +7,7 @@
 
 #include "fp8check/check.h"
 #include "names.h"
+#include "supports.h"
 
 namespace fp8check::cli {
 namespace {
@@ -15,6 +16,8 @@ constexpr const char* kFooter = R"(Examples:
   fp8check --kernel blockscale --arch gfx950               the built-in kernel, emulated if need be
   fp8check --kernel blockscale --arch h100 --backend cublaslt --checkpoint models/Qwen3-0.6B-FP8
   fp8check --kernel blockscale --plugin ./my_kernel.so --shape 6x576x7168 --set out_dtype=f16
+  fp8check --kernel blockscale --impl vllm-triton          a library's kernel: see `fp8check list`
+  fp8check --kernel blockscale --impl kernels.py:gemm --supports K=128 --supports strided=false
   fp8check gen --kernel blockscale --arch gfx942 --out cases/    then add 'out' to each file, and
   fp8check verify cases/ --json report.json
 
@@ -23,10 +26,14 @@ run, or nothing was judged.)";
 
 Names levels() { return {"quick", "standard", "thorough"}; }
 
-std::string for_shell(const std::string& word) {
-  const auto plain = [](unsigned char c) { return std::isalnum(c) || std::strchr("_-+=.,/:@", c); };
-  if (!word.empty() && std::all_of(word.begin(), word.end(), plain)) return word;
-  return "'" + CLI::detail::find_and_replace(word, "'", "'\\''") + "'";
+Keys split_pairs(const char* option, const Names& pairs) {
+  Keys keys;
+  for (const std::string& pair : pairs) {
+    const size_t equals = pair.find('=');
+    if (equals == std::string::npos) throw Error(option + (" " + pair) + " must be KEY=VALUE");
+    keys[pair.substr(0, equals)] = pair.substr(equals + 1);
+  }
+  return keys;
 }
 
 class Parser {
@@ -42,6 +49,7 @@ class Parser {
 
     CLI::App& gen = add(app_, Command::gen, "gen", "Write the cases as files, with inputs only");
     add_request(gen);
+    add_supports(gen);
     gen.add_option("--out", options_.out, "Where to put them")->type_name("DIR")->required();
 
     add_json(add_paths(add(app_, Command::verify, "verify",
@@ -66,7 +74,7 @@ class Parser {
     add_json(*add(golden, Command::golden_check, "check", "Check every file").fallthrough());
     add(golden, Command::golden_regen, "regen", "Recompute the computed files").fallthrough();
 
-    add(app_, Command::list, "list", "Show the kernels, keys, archs and back ends");
+    add(app_, Command::list, "list", "Show the kernels, keys, archs, back ends and adapters");
   }
 
   std::optional<Options> parse(const std::vector<std::string>& arguments) {
@@ -134,9 +142,28 @@ class Parser {
         app.add_option("--backend", options_.backend,
                        "auto, device or emulated for the built-in kernel; or cublaslt")
             ->type_name("B");
-    app.add_option("--plugin", options_.plugin, "Test the kernel in this library")
-        ->type_name("LIB.so")
-        ->excludes(backend);
+    CLI::Option* plugin =
+        app.add_option("--plugin", options_.plugin, "Test the kernel in this library")
+            ->type_name("LIB.so")
+            ->excludes(backend);
+    CLI::Option* impl =
+        app.add_option("--impl", options_.impl, "Test an adapter's kernel, or a Python function")
+            ->type_name("NAME|MODULE:FUNCTION")
+            ->check([](const std::string& name) { return name.empty() ? "it needs a name" : ""; })
+            ->excludes(backend, plugin);
+    app.add_option("--framework", options_.framework, "The function's arrays: torch or numpy")
+        ->type_name("F")
+        ->needs(impl);
+    app.add_option("--device", options_.device, "Where its torch tensors live, such as cuda:1")
+        ->type_name("D")
+        ->needs(impl);
+    add_supports(app);
+  }
+  void add_supports(CLI::App& app) {
+    app.add_option("--supports", limits_,
+                   "The kernel's limits, such as K=128, M=1..64, strided=false or nan=false")
+        ->type_name("LIMIT")
+        ->allow_extra_args(false);
   }
 
   // Throws if the first stray word is a misspelt option or command.
@@ -180,23 +207,28 @@ class Parser {
         read.ptr != end || read.ec != std::errc()) {
       throw Error("--seed " + seed_ + " must be a whole number from 0 to 2^64-1");
     }
-    for (const std::string& setting : settings_) {
-      const size_t equals = setting.find('=');
-      if (equals == std::string::npos) throw Error("--set " + setting + " must be KEY=VALUE");
-      request.keys[setting.substr(0, equals)] = setting.substr(equals + 1);
-    }
+    request.keys = split_pairs("--set", settings_);
+    options_.supports = split_pairs("--supports", limits_);
+    request.supports = parse_supports(options_.supports);
   }
 
   CLI::App app_{"Tells whether an FP8 GPU kernel is right, with no tolerance to choose.",
                 "fp8check"};
   Options options_;
   std::vector<std::string> settings_;
+  std::vector<std::string> limits_;
   std::string level_ = "standard";
   std::string seed_ = "1";
   std::string checkpoint_;
 };
 
 }  // namespace
+
+std::string for_shell(const std::string& word) {
+  const auto plain = [](unsigned char c) { return std::isalnum(c) || std::strchr("_-+=.,/:@", c); };
+  if (!word.empty() && std::all_of(word.begin(), word.end(), plain)) return word;
+  return "'" + CLI::detail::find_and_replace(word, "'", "'\\''") + "'";
+}
 
 std::string Options::repeating(const std::string& name_or_file) const {
   std::string text = for_shell(program);
@@ -217,6 +249,10 @@ std::string Options::repeating(const std::string& name_or_file) const {
   for (const auto& [key, value] : request.keys) add("--set", (key + "=").append(value));
   add("--backend", backend, "auto");
   add("--plugin", plugin);
+  add("--impl", impl);
+  add("--framework", framework);
+  add("--device", device);
+  for (const auto& [name, limit] : supports) add("--supports", (name + "=").append(limit));
   return text;
 }
 

@@ -28,6 +28,10 @@ struct Options {
   std::vector<std::string> paths;
   std::string backend = "auto";
   std::string plugin;
+  std::string impl;
+  std::string framework;  // of --impl
+  std::string device;     // of --impl
+  Keys supports;          // as typed; `request` has them parsed
   std::string out;
   std::string json;
   std::string golden = "golden";
@@ -36,6 +40,9 @@ struct Options {
   // The command that runs one planned case, or judges one file, again.
   [[nodiscard]] std::string repeating(const std::string& name_or_file) const;
 };
+
+// The word, quoted if need be.
+std::string for_shell(const std::string& word);
 
 // Empty if there is nothing more to do, as after --help. Throws Error.
 std::optional<Options> parse_options(const std::vector<std::string>& arguments);

@@ -5,13 +5,27 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "gemm.h"
 
 namespace fp8check::fast {
+namespace {
+
+thread_local const std::function<void()>* current_poll = nullptr;
+
+}  // namespace
+
+Polling::Polling(std::function<void()> poll)
+    : poll_(std::move(poll)), outer_(std::exchange(current_poll, &poll_)) {}
+
+Polling::~Polling() { current_poll = outer_; }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body) {
-  tbb::parallel_for(int64_t{0}, count, body);
+  tbb::parallel_for(int64_t{0}, count, [&](int64_t i) {
+    if (current_poll != nullptr) (*current_poll)();
+    body(i);
+  });
 }
 
 void limit_threads(int threads) {

@@ -9,6 +9,19 @@ namespace fp8check::fast {
 // Calls body(i) for each i in [0, count), in any order. An exception reaches the caller.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body);
 
+// While one lasts, parallel_for calls `poll` on this thread between items. It may throw, to stop.
+class Polling {
+ public:
+  explicit Polling(std::function<void()> poll);
+  ~Polling();
+  Polling(const Polling&) = delete;
+  Polling& operator=(const Polling&) = delete;
+
+ private:
+  std::function<void()> poll_;
+  const std::function<void()>* outer_;
+};
+
 // Limits the whole process to this many threads; 0 lifts the limit.
 void limit_threads(int threads);
 

@@ -125,8 +125,11 @@ Verdict run_trial(Buffers& buffers, Emulation* emulation, Case& judged, const Su
     trial.repeat();
     const Names padded = operation.stridable(judged);
     if (supports.strided && !padded.empty()) {
-      trial.vary({padded}, "stride-ignored",
-                 fmt::format("this was with gaps between the rows of {}", fmt::join(padded, ", ")));
+      trial.vary(
+          {padded}, "stride-ignored",
+          fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
+                      "gaps, say supports={{\"strided\": False}} or --supports strided=false",
+                      fmt::join(padded, ", ")));
     }
   }
   if (emulation == nullptr || !emulation->needs_stand_in()) return trial.verdict();

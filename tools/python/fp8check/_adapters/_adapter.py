@@ -1,0 +1,110 @@
+"""What an adapter declares."""
+
+import importlib.machinery
+import importlib.util
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .. import _core
+from .._keys import Supports, limit_texts
+from .._loading import Kernel
+
+_Kernel = TypeVar("_Kernel", bound=Kernel)
+
+# These keys say how a result is judged, and ask nothing of the function.
+_FREEDOMS = {"accumulate", "partials", "splits", "deterministic", "unit"}
+
+
+@dataclass(frozen=True)
+class Library:
+    module: str  # "package", or "package.module" where the package's name alone is ambiguous
+    install: str
+
+    def is_installed(self) -> bool:
+        """Imports nothing, since these libraries take many seconds to load."""
+        package, _, part = self.module.partition(".")
+        spec = importlib.util.find_spec(package)
+        if spec is None or spec.origin is None:  # a bare folder of that name is no library
+            return False
+        folders = spec.submodule_search_locations or []
+        return not part or importlib.machinery.PathFinder.find_spec(part, folders) is not None
+
+    def require(self) -> None:
+        if not self.is_installed():
+            raise _core.Unavailable(f"{self.module.split('.')[0]} is not installed: {self.install}")
+
+
+TORCH = Library("torch", "pip install torch")
+VLLM = Library("vllm", "pip install vllm")
+SGLANG = Library("sglang", "pip install sglang")
+AITER = Library("aiter.ops", "install it from https://github.com/ROCm/aiter")
+DEEPGEMM = Library("deep_gemm", "install it from https://github.com/deepseek-ai/DeepGEMM")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    kernel: str
+    library: Library
+    fn: Kernel
+    archs: tuple[str, ...]
+    keys: Mapping[str, Sequence[str]]
+    supports: Mapping[str, str]
+    run_on: str
+
+    def default_keys(self) -> dict[str, str]:
+        return {key: values[0] for key, values in self.keys.items()}
+
+    def runs_on(self, arch: str) -> bool:
+        return arch.startswith(self.archs)
+
+    def require_gpu(self, gpu: tuple[str, str] | None) -> None:
+        if not self.runs_on("cpu" if gpu is None else gpu[0]):
+            wanted = ", ".join(arch + "*" * (not arch[-1].isdigit()) for arch in self.archs)
+            found = "it would run on the CPU" if gpu is None else f"this one is {gpu[0]}"
+            raise _core.Unavailable(
+                f"{self.name} needs a GPU that torch can use ({wanted}): {found}"
+            )
+
+    def refusal(self, arch: str, keys: Mapping[str, str]) -> str:
+        """Why the library cannot be held to this contract; empty if it can."""
+        free = _FREEDOMS | set(self.keys) | set(inspect.signature(self.fn).parameters)
+        chosen = {key: value for key, value in keys.items() if key in free}
+        usual = _core.with_complete_contract(_core.make_case("", self.kernel, arch, chosen, {}, {}))
+        for key, value in keys.items():
+            allowed = self.keys.get(key, [usual.keys.get(key, value)])
+            if value not in allowed:
+                return f"{self.name} takes {key}={'|'.join(allowed)}, and not {value}"
+        return ""
+
+
+ADAPTERS: dict[tuple[str, str], Adapter] = {}
+
+
+def adapter(
+    name: str,
+    kernel: str,
+    library: Library,
+    *,
+    archs: Sequence[str] = ("sm_", "gfx"),
+    keys: Mapping[str, Sequence[str]] | None = None,
+    supports: Supports | None = None,
+    run_on: str = "",
+) -> Callable[[_Kernel], _Kernel]:
+    """Registers a function of torch tensors, which imports its library only when it is called.
+
+    archs:    how the names of the archs that it runs on begin.
+    keys:     the values that it takes for a key, its default first. A key that is neither here nor
+              a parameter of the function must keep the operation's default, or the case is skipped.
+    run_on:   the hardware on which it has really been run.
+    """
+
+    def register(fn: _Kernel) -> _Kernel:
+        ADAPTERS[name, kernel] = Adapter(
+            name, kernel, library, fn, tuple(archs), keys or {}, limit_texts(supports), run_on
+        )
+        return fn
+
+    return register

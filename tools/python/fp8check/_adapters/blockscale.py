@@ -1,0 +1,115 @@
+"""Each takes row-major tensors, and prepares them as the library's own callers do."""
+
+from typing import Any
+
+from ._adapter import AITER, DEEPGEMM, SGLANG, TORCH, VLLM, adapter
+
+Tensor = Any
+
+_HALF = ("bf16", "f16")
+_ANY_FLOAT = (*_HALF, "f32")
+_BLOCK = [128, 128]
+
+
+def _column_major(scale: Tensor) -> Tensor:
+    """With the strides (1, rows), even where a length is 1."""
+    return scale.new_empty(scale.shape[::-1]).T.copy_(scale)
+
+
+@adapter(
+    "torch",
+    "blockscale",
+    TORCH,
+    archs=["sm_90", "gfx950"],
+    keys={"out_dtype": _ANY_FLOAT},
+    supports={"M": 4, "N": 16, "K": 16},
+)
+def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+    import torch
+
+    torch._scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype=out.dtype, out=out)
+
+
+@adapter(
+    "aiter",
+    "blockscale",
+    AITER,
+    archs=["gfx"],
+    keys={"out_dtype": _HALF},
+    supports={"N": 16, "K": 128, "strided": False},
+)
+def aiter_plain(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
+    from aiter import gemm_a8w8_blockscale
+
+    return gemm_a8w8_blockscale(a, b, a_scale, b_scale, out_dtype)
+
+
+@adapter(
+    "aiter-bpreshuffle",
+    "blockscale",
+    AITER,
+    archs=["gfx"],
+    keys={"out_dtype": _HALF},
+    supports={"N": 16, "K": 128, "strided": False},
+)
+def aiter_bpreshuffle(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any
+) -> Tensor:
+    from aiter import gemm_a8w8_blockscale_bpreshuffle
+    from aiter.ops.shuffle import shuffle_weight
+
+    # The bytes are [K/128,M], under the shape [M,K/128].
+    relabelled = a_scale.T.contiguous().view(a_scale.shape)
+    shuffled = shuffle_weight(b, layout=(16, 16))
+    return gemm_a8w8_blockscale_bpreshuffle(a, shuffled, relabelled, b_scale, out_dtype)
+
+
+@adapter("aiter-triton", "blockscale", AITER, archs=["gfx"], keys={"out_dtype": _HALF})
+def aiter_triton(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+    from aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale import gemm_a8w8_blockscale
+
+    gemm_a8w8_blockscale(a, b, a_scale, b_scale, out.dtype, y=out)
+
+
+@adapter(
+    "vllm-triton", "blockscale", VLLM, keys={"out_dtype": _ANY_FLOAT}, supports={"strided": False}
+)
+def vllm_triton(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import w8a8_triton_block_scaled_mm
+
+    return w8a8_triton_block_scaled_mm(a, b, a_scale, b_scale, _BLOCK, out_dtype)
+
+
+@adapter(
+    "vllm-cutlass",
+    "blockscale",
+    VLLM,
+    archs=["sm_90", "sm_100", "sm_120"],
+    keys={"out_dtype": _HALF},
+    supports={"N": 16, "K": 128, "strided": False},
+)
+def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
+    from vllm._custom_ops import cutlass_scaled_mm
+
+    return cutlass_scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype)
+
+
+@adapter(
+    "sglang-triton",
+    "blockscale",
+    SGLANG,
+    keys={"out_dtype": _ANY_FLOAT},
+    supports={"strided": False},
+)
+def sglang_triton(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
+    from sglang.kernels.ops.gemm.fp8_kernel import w8a8_block_fp8_matmul_triton
+
+    return w8a8_block_fp8_matmul_triton(a, b, a_scale, b_scale, _BLOCK, out_dtype)
+
+
+# On sm_100 it keeps only the exponent of each scale, which is another contract.
+@adapter("deepgemm", "blockscale", DEEPGEMM, archs=["sm_90"], supports={"N": 8, "K": 16})
+def deepgemm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+    from deep_gemm import fp8_gemm_nt
+
+    fp8_gemm_nt((a, a_scale), (b, b_scale), out)

@@ -1,0 +1,196 @@
+"""numpy arrays and torch tensors behind one interface. Elements only ever move as bytes."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+
+from . import _core
+
+if TYPE_CHECKING:
+    from ._core import _Packed
+
+_ALIGNMENT = 256
+
+# torch, numpy and ml_dtypes agree on these spellings.
+_SPELLINGS = {
+    "e4m3fn": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "e4m3fnuz": "float8_e4m3fnuz",
+    "e5m2fnuz": "float8_e5m2fnuz",
+    "e8m0": "float8_e8m0fnu",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "f32": "float32",
+    **{name: name for name in ("int8", "uint8", "int32", "int64")},
+}
+_NAMES = {spelling: name for name, spelling in _SPELLINGS.items()}
+
+
+def dtype_name(dtype: Any) -> str:
+    """fp8check's name for a dtype of either framework, or the framework's if there is none."""
+    spelling = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
+    return _NAMES.get(spelling, spelling)
+
+
+class Numpy:
+    name = "numpy"
+    device = "cpu"
+
+    def gpu(self) -> tuple[str, str] | None:
+        return None
+
+    def dtype(self, name: str) -> Any:
+        return np.dtype(getattr(ml_dtypes, _SPELLINGS[name], _SPELLINGS[name]))
+
+    def allocate(self, size: int) -> Any:
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        return memory[start : start + size]
+
+    def upload(self, memory: Any, image: bytearray) -> None:
+        memory[: len(image)] = np.frombuffer(image, np.uint8)
+
+    def download(self, memory: Any, image: bytearray) -> None:
+        np.frombuffer(image, np.uint8)[:] = memory[: len(image)]
+
+    def view(
+        self, memory: Any, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int
+    ) -> Any:
+        return np.ndarray(shape, self.dtype(dtype), memory, offset, strides)
+
+    def wait(self) -> None:
+        pass
+
+    def is_busy_recording(self) -> bool:
+        return False
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def assign(self, target: Any, array: Any) -> None:
+        target[...] = array
+
+    def to_bytes(self, array: Any) -> bytes:
+        return bytes(array.tobytes())
+
+    def from_bytes(self, dtype: str, shape: Sequence[int], data: bytes) -> Any:
+        return np.frombuffer(bytearray(data), self.dtype(dtype)).reshape(shape)
+
+    def is_finite(self, array: Any) -> bool:
+        return bool(np.isfinite(array).all())
+
+
+class Torch:
+    name = "torch"
+
+    def __init__(self, device: Any) -> None:
+        self._torch = import_torch()
+        try:
+            self._device = self._torch.device(device)
+        except RuntimeError as error:
+            raise _core.Error(f"device {device!r} is not one of torch's: {error}") from None
+        self.device = str(self._device)
+        self._on_gpu = self._device.type == "cuda"
+        if self._on_gpu and (self._device.index or 0) >= self._torch.cuda.device_count():
+            raise _core.Unavailable(f"torch finds no GPU '{device}' here")
+
+    def gpu(self) -> tuple[str, str] | None:
+        """The arch and the product name."""
+        if not self._on_gpu:
+            return None
+        found = self._torch.cuda.get_device_properties(self._device)
+        if self._torch.version.hip:
+            return found.gcnArchName.partition(":")[0], found.name
+        return f"sm_{found.major}{found.minor}", found.name
+
+    def dtype(self, name: str) -> Any:
+        if not hasattr(self._torch, _SPELLINGS[name]):
+            raise _core.Unavailable(f"this torch has no {_SPELLINGS[name]}: pip install -U torch")
+        return getattr(self._torch, _SPELLINGS[name])
+
+    def allocate(self, size: int) -> Any:
+        memory = self._torch.empty(size + _ALIGNMENT, dtype=self._torch.uint8, device=self._device)
+        start = -memory.data_ptr() % _ALIGNMENT
+        return memory[start : start + size]
+
+    def upload(self, memory: Any, image: bytearray) -> None:
+        memory[: len(image)].copy_(self._torch.frombuffer(image, dtype=memory.dtype))
+
+    def download(self, memory: Any, image: bytearray) -> None:
+        self._torch.frombuffer(image, dtype=memory.dtype).copy_(memory[: len(image)])
+
+    def view(
+        self, memory: Any, dtype: str, shape: Sequence[int], strides: Sequence[int], offset: int
+    ) -> Any:
+        typed = self.dtype(dtype)
+        first = memory[offset : offset + typed.itemsize].view(typed)
+        return first.as_strided(shape, [stride // typed.itemsize for stride in strides])
+
+    def wait(self) -> None:
+        if self._on_gpu:
+            self._torch.cuda.synchronize(self._device)
+
+    def is_busy_recording(self) -> bool:
+        """Whether a graph is being compiled or captured, so that tensors have no values yet."""
+        return bool(
+            self._torch.compiler.is_compiling()
+            or (self._on_gpu and self._torch.cuda.is_current_stream_capturing())
+        )
+
+    def copy(self, array: Any) -> Any:
+        return self._codes(array).clone().view(array.dtype)
+
+    def assign(self, target: Any, array: Any) -> None:
+        self._codes(target).copy_(self._codes(array))
+
+    def to_bytes(self, array: Any) -> bytes:
+        return bytes(self._codes(array).cpu().numpy().tobytes())
+
+    def from_bytes(self, dtype: str, shape: Sequence[int], data: bytes) -> Any:
+        if math.prod(shape) == 0:
+            return self._torch.empty(shape, dtype=self.dtype(dtype), device=self._device)
+        flat = self._torch.frombuffer(bytearray(data), dtype=self.dtype(dtype))
+        return flat.reshape(shape).to(self._device)
+
+    def is_finite(self, array: Any) -> bool:
+        return bool((array.float() if array.element_size() == 1 else array).isfinite().all())
+
+    def _codes(self, array: Any) -> Any:
+        return array.detach().view(getattr(self._torch, f"int{8 * array.element_size()}"))
+
+
+Arrays = Numpy | Torch
+
+
+def import_torch() -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise _core.Unavailable(f"torch cannot be imported ({error}): pip install torch") from None
+    return torch
+
+
+def arrays_of(value: Any) -> Arrays | None:
+    """The framework and device of an array; None for any other value."""
+    if isinstance(value, np.ndarray):
+        return Numpy()
+    tensor_type: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(value, tensor_type):
+        return Torch(value.device)
+    return None
+
+
+def pack(name: str, array: Any) -> _Packed:
+    arrays = arrays_of(array)
+    if arrays is None:
+        raise _core.Error(f"'{name}' must be a tensor or an array, but is {type(array).__name__}")
+    dtype = dtype_name(array.dtype)
+    if dtype not in _SPELLINGS:
+        raise _core.Error(f"tensor '{name}' is {dtype}, which no kernel takes")
+    return dtype, list(array.shape), arrays.to_bytes(array)

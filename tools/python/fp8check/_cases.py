@@ -1,0 +1,138 @@
+"""Checking a function: on all of its cases at once, or on one in each test."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import unittest
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import _core
+from ._keys import Supports, key_texts, limit_texts
+from ._loading import Kernel
+from ._report import Report
+from ._subject import Subject
+
+Shape = Sequence[int] | Mapping[str, int] | str
+
+_FAILURES = Path("fp8check-failures")
+_MOST_SAVED = 3  # as many as a report shows in full
+
+
+class Case:
+    """One case of a function, from `cases`. Its tensors are built when it is run."""
+
+    def __init__(self, subject: Subject, planned: _core.PlannedCase, seed: int) -> None:
+        self._subject = subject
+        self._planned = planned
+        self._seed = seed
+        self.name = self.__name__ = planned.name  # pytest takes a parameter's id from __name__
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def check(self) -> Report:
+        return _run([self], most_saved=0)
+
+    def assert_conforms(self) -> Report:
+        """As `fp8check.assert_conforms`, but a case that is not supported skips the test."""
+        __tracebackhide__ = True
+        report = _run([self], most_saved=1)
+        if (case := report.cases[0])["verdict"] == "skipped":
+            raise unittest.SkipTest("; ".join(case["notes"]))
+        return _demand_pass(report)
+
+    def _judge(self, save: bool) -> _core.Verdict:
+        made = self._planned.make()
+        verdict = self._subject.run(made)
+        if save and verdict.status == "fail":
+            # Other functions and contracts have cases of the same name.
+            test = os.environ.get("PYTEST_CURRENT_TEST")
+            identity = repr((test, self._subject.name, made.arch, made.keys, self._seed))
+            digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
+            file = _FAILURES / f"{self.name}-{digest}.safetensors"
+            try:
+                _FAILURES.mkdir(exist_ok=True)
+                made.save(str(file))
+                verdict.repeat = self._subject.repeating(file)
+            except (OSError, _core.Error) as error:
+                verdict.repeat = f"not possible, as the case could not be saved: {error}"
+        return verdict
+
+
+def cases(
+    fn: Kernel | str,
+    *,
+    kernel: str,
+    arch: str | None = None,
+    shapes: Iterable[Shape] = (),
+    level: str = "standard",
+    seed: int = 1,
+    checkpoint: str | os.PathLike[str] | None = None,
+    supports: Supports | None = None,
+    framework: str | None = None,
+    device: Any = None,
+    **keys: Any,
+) -> list[Case]:
+    """The cases of `fn`, for `pytest.mark.parametrize`.
+
+    `fn` gets the inputs as keyword arguments. It returns the outputs, or takes them as parameters
+    and writes into them. A string, an adapter's name or "module:function", runs in a worker
+    process. `supports` states its limits, as in {"K": 128, "M": range(1, 65), "strided": False}.
+    Any other keyword is a key of the contract.
+    """
+    if not isinstance(seed, int) or not 0 <= seed < 2**64:
+        raise _core.Error(f"seed={seed!r} must be a whole number from 0 to 2^64-1")
+    where = "" if device is None else str(device)
+    subject = Subject(fn, kernel, arch or "", framework or "", where, limit_texts(supports))
+    planned = _core.plan(
+        kernel,
+        subject.arch,
+        [_shape_text(shape) for shape in ([shapes] if isinstance(shapes, str) else shapes or ())],
+        {**subject.keys, **key_texts(keys)},
+        level,
+        seed,
+        os.fspath(checkpoint or ""),
+        subject.supports,
+    )
+    return [Case(subject, one, seed) for one in planned]
+
+
+def check(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
+    """Runs `fn` on each of its cases, and judges every element. The options are as for `cases`."""
+    return _run(cases(fn, kernel=kernel, **options), most_saved=0)
+
+
+def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
+    """As `check`, but raises AssertionError with the report unless it is a pass.
+
+    The first failing cases are saved in fp8check-failures/.
+    """
+    __tracebackhide__ = True
+    return _demand_pass(_run(cases(fn, kernel=kernel, **options), _MOST_SAVED))
+
+
+def _run(chosen: Sequence[Case], most_saved: int) -> Report:
+    verdicts = []
+    failures = 0
+    for case in chosen:
+        verdicts.append(case._judge(save=failures < most_saved))
+        failures += verdicts[-1].status == "fail"
+    return Report(verdicts, chosen[0]._subject.function, chosen[0]._seed)
+
+
+def _demand_pass(report: Report) -> Report:
+    __tracebackhide__ = True
+    if not report.passed:
+        raise AssertionError(str(report))
+    return report
+
+
+def _shape_text(shape: Shape) -> str:
+    if isinstance(shape, Mapping):
+        return ",".join(f"{name}={length}" for name, length in shape.items())
+    if isinstance(shape, int):
+        raise _core.Error("shapes= takes a list of shapes, such as [(6, 576, 7168)]")
+    return shape if isinstance(shape, str) else "x".join(map(str, shape))

@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from . import _core
+
+
+class Report:
+    """The outcome of a check. It prints as the command's report, and is true only if it passed."""
+
+    def __init__(
+        self,
+        verdicts: Sequence[_core.Verdict],
+        function: _core.Function | None = None,
+        seed: int | None = None,
+    ) -> None:
+        text, self._json = _core.render(verdicts, function, seed)
+        self._text = text.decode(errors="replace").rstrip()
+
+    @property
+    def verdict(self) -> str:
+        """One of "pass", "fail" and "not-run"."""
+        return str(json.loads(self._json)["verdict"])
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def cases(self) -> list[dict[str, Any]]:
+        """As in the JSON report."""
+        return list(json.loads(self._json)["cases"])
+
+    def to_json(self) -> str:
+        return self._json
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return self._text

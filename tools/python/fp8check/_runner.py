@@ -1,0 +1,219 @@
+"""Calling a function on the checker's buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import _adapters, _core
+from ._arrays import Arrays, Numpy, Torch, arrays_of, dtype_name, import_torch
+from ._keys import key_value
+from ._loading import Kernel, load, missing_library
+
+if TYPE_CHECKING:
+    from ._core import _Buffer
+
+_MOST_QUOTED = 260  # characters of an exception, so that the rest of a reason fits its buffer
+
+
+class Unsupported(Exception):
+    """Raised by a function under test for a case that it does not take, which is then skipped."""
+
+
+class _BadResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What to run. Empty strings are for the runner to decide."""
+
+    impl: Kernel | str
+    kernel: str
+    arch: str
+    framework: str
+    device: str
+    promises_strides: bool
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where it runs."""
+
+    framework: str
+    device: str
+    gpu: tuple[str, str] | None
+
+
+class Runner:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._adapter = _adapters.find(setup.impl, setup.kernel)
+        if self._adapter is not None:
+            self._adapter.library.require()
+            self._fn = self._adapter.fn
+        else:
+            self._fn = load(setup.impl) if isinstance(setup.impl, str) else setup.impl
+        self._arrays = self._choose_arrays()
+        self.place = Place(self._arrays.name, self._arrays.device, self._arrays.gpu())
+        if self._adapter is not None and not setup.device:
+            self._adapter.require_gpu(self.place.gpu)
+        self._inputs = _core.inputs(setup.kernel)
+        try:
+            self._signature = inspect.signature(self._fn)
+        except ValueError:  # a built-in function
+            self._signature = inspect.signature(lambda **inputs: None)
+        self._memory: dict[str, Any] = {}  # kept between calls, so that stale results show
+
+    def __call__(self, arch: str, keys: dict[str, str], buffers: list[_Buffer]) -> tuple[str, str]:
+        if self._adapter is not None and (refusal := self._adapter.refusal(arch, keys)):
+            return "unsupported", refusal
+        try:
+            tensors = self._upload(buffers)
+        except (RuntimeError, MemoryError) as error:
+            return "unavailable", f"its buffers cannot be set up: {_describe(error)}"
+        arguments = self._arguments({"arch": arch, **keys}, tensors)
+        try:
+            with self._on_device():
+                self._call(arguments, tensors)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the verdict
+            return self._answer(error, any(map(_has_gaps, buffers)))
+        try:
+            self._arrays.wait()
+            for name, *_, image in buffers:
+                self._arrays.download(self._memory[name], image)
+        except RuntimeError as error:
+            return "failed", f"the kernel crashed: {_describe(error)}"
+        return "ok", ""
+
+    def is_healthy(self) -> bool:
+        """After some faults, a GPU refuses all work from the process."""
+        try:
+            self._arrays.wait()
+        except RuntimeError:
+            return False
+        return True
+
+    def _choose_arrays(self) -> Arrays:
+        framework, device, arch = self._setup.framework, self._setup.device, self._setup.arch
+        if not framework:
+            wants_torch = self._adapter or "torch" in sys.modules or device not in ("", "cpu")
+            framework = "torch" if wants_torch else "numpy"
+        if _core.find_name("framework", framework, ["torch", "numpy"]) == "torch":
+            use_gpu = not device and arch != "cpu" and import_torch().cuda.is_available()
+            return Torch(device or ("cuda" if use_gpu else "cpu"))
+        if device not in ("", "cpu"):
+            raise _core.Error(f"numpy arrays cannot live on '{device}': use the framework torch")
+        return Numpy()
+
+    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
+        """Triton and most libraries launch on the current GPU, wherever the tensors are."""
+        if self.place.gpu is None:
+            return contextlib.nullcontext()
+        return import_torch().cuda.device(self.place.device)  # type: ignore[no-any-return]
+
+    def _upload(self, buffers: list[_Buffer]) -> dict[str, Any]:
+        tensors = {}
+        for name, dtype, shape, strides, offset, image in buffers:
+            if len(self._memory.get(name, ())) < len(image):
+                self._memory[name] = self._arrays.allocate(len(image))
+            self._arrays.upload(self._memory[name], image)
+            tensors[name] = self._arrays.view(self._memory[name], dtype, shape, strides, offset)
+        self._arrays.wait()
+        return tensors
+
+    def _arguments(self, keys: dict[str, str], tensors: dict[str, Any]) -> dict[str, Any]:
+        parameters = self._signature.parameters
+        inputs = [name for name in tensors if name in self._inputs]
+        arguments = {name: tensors[name] for name in tensors if name in {*inputs, *parameters}}
+        # A parameter with a default is the function's own, even if a key has the same name.
+        for name, parameter in parameters.items():
+            if name in arguments or parameter.default is not parameter.empty:
+                continue
+            if name in self._inputs:
+                arguments[name] = None
+            elif name in keys:
+                arguments[name] = key_value(name, keys[name], self._arrays)
+        try:
+            self._signature.bind(**arguments)
+        except TypeError as error:
+            raise _core.Error(
+                f"the function must take the keyword arguments {', '.join(inputs)}, but it takes "
+                f"({', '.join(parameters)}): {error}"
+            ) from None
+        return arguments
+
+    def _call(self, arguments: dict[str, Any], tensors: dict[str, Any]) -> None:
+        outputs = [name for name in tensors if name not in self._inputs]
+        returned = [name for name in outputs if name not in arguments]
+        # The memory that the function allocates next is likely to be these copies', and poisoned.
+        for name in returned:
+            self._arrays.copy(tensors[name])
+        result = self._fn(**arguments)
+        if not returned:
+            return
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if len(results) not in (len(outputs), len(returned)):
+            raise _BadResult(f"{len(results)} values, but must return {', '.join(outputs)}")
+        self._arrays.wait()  # for work on any other stream
+        names = outputs if len(results) == len(outputs) else returned
+        for name, value in zip(names, results, strict=True):
+            if name in returned:
+                self._take(name, value, tensors[name])
+
+    def _take(self, name: str, value: Any, target: Any) -> None:
+        arrays = arrays_of(value)
+        if arrays is None:
+            raise _BadResult(
+                f"{type(value).__name__} for '{name}': it must return an array, or take a "
+                f"parameter '{name}' and write into it"
+            )
+        dtype = dtype_name(value.dtype)
+        got, wanted = (f"{dtype_name(x.dtype)} {list(x.shape)}" for x in (value, target))
+        if got != wanted:
+            raise _BadResult(f"{got} for '{name}', but the contract says {wanted}")
+        if arrays.name != self._arrays.name:
+            value = self._arrays.from_bytes(dtype, value.shape, arrays.to_bytes(value))
+        self._arrays.assign(target, value)
+
+    def _answer(self, error: BaseException, with_gaps: bool) -> tuple[str, str]:
+        if isinstance(error, Unsupported):
+            return "unsupported", _one_line(error) or "the function does not support it"
+        if isinstance(error, _BadResult):
+            return "failed", f"the function returned {error}"
+        if isinstance(error, ImportError):
+            return "unavailable", missing_library(error)
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            return "unavailable", _describe(error)
+        if not self.is_healthy():
+            return "failed", f"the kernel crashed: {_describe(error)}"
+        # It has just taken the same tensors without gaps. To refuse loudly harms nobody.
+        if with_gaps and not self._setup.promises_strides:
+            return "unsupported", "it takes only contiguous tensors"
+        given = f"{self.place.framework} inputs on {self.place.device}"
+        return "failed", (
+            f"the function raised {_describe(error)}. It was given {given} (framework=, device=); "
+            "if it does not take this case, state its limits with supports="
+        )
+
+
+def _has_gaps(buffer: _Buffer) -> bool:
+    _, _, shape, strides, _, _ = buffer
+    return len(shape) > 1 and strides[-2] != shape[-1] * strides[-1]
+
+
+def _one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split()).encode(errors="replace").decode()
+    half = _MOST_QUOTED // 2
+    return text if len(text) <= _MOST_QUOTED else f"{text[:half]} ... {text[-half:]}"
+
+
+def _describe(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{type(error).__name__} at {Path(frame.filename).name}:{frame.lineno}"
+    return f"{where}: {_one_line(error) or frame.line}"

@@ -1,0 +1,75 @@
+from __future__ import annotations
+
+import functools
+import shlex
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+from . import _adapters, _core
+from ._loading import Kernel, loadable_name, title_of
+from ._runner import Runner, Setup
+from ._worker import Worker
+
+
+class Subject:
+    """A function or an adapter under test. It is loaded when it is first needed."""
+
+    def __init__(
+        self,
+        impl: Kernel | str,
+        kernel: str,
+        arch: str,
+        framework: str,
+        device: str,
+        supports: Mapping[str, str],
+    ) -> None:
+        if not isinstance(impl, str) and not callable(impl):
+            raise _core.Error(f"expected a function or its name, but got {type(impl).__name__}")
+        _core.inputs(kernel)  # a wrong name is reported before anything is loaded
+        adapter = _adapters.find(impl, kernel)
+        self.name = impl if isinstance(impl, str) else title_of(impl)
+        self.keys = adapter.default_keys() if adapter else {}
+        self.supports = {**(adapter.supports if adapter else {}), **supports}
+        promises_strides = self.supports.get("strided") == "true"
+        self._setup = Setup(
+            impl, kernel, arch and _core.arch(arch), framework, device, promises_strides
+        )
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _runner(self) -> Runner | Worker:
+        return Worker(self._setup) if isinstance(self._setup.impl, str) else Runner(self._setup)
+
+    @functools.cached_property
+    def arch(self) -> str:
+        if self._setup.arch:
+            return self._setup.arch
+        if self._runner.place.gpu is None:
+            raise _core.Error(
+                "the function runs on the host, so no GPU decides the arch: name one, such as cpu"
+            )
+        return self._runner.place.gpu[0]
+
+    @functools.cached_property
+    def function(self) -> _core.Function:
+        arch = self._setup.arch if self._runner.place.gpu else self.arch
+        return _core.Function(self.name, self._runner, arch, self._runner.place.gpu)
+
+    def run(self, case: _core.Case) -> _core.Verdict:
+        with self._lock:
+            return self.function.run(case, self.supports)
+
+    def repeating(self, file: Path) -> str:
+        """The command that runs a saved case again, or judges it if the function has no name."""
+        impl = self._setup.impl
+        name = impl if isinstance(impl, str) else loadable_name(impl)
+        if name is None:
+            return shlex.join(["fp8check", "verify", str(file)])
+        words = ["fp8check", "run", str(file), "--impl", name]
+        if ":" in name or self._setup.device:
+            place = self._runner.place
+            words += ["--framework", place.framework, "--device", place.device]
+        if "strided" in self.supports:
+            words += ["--supports", f"strided={self.supports['strided']}"]
+        return shlex.join(words)

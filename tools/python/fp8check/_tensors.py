@@ -1,0 +1,53 @@
+"""Judging and computing tensors in hand."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from . import _core
+from ._arrays import arrays_of, pack
+from ._keys import key_texts
+from ._report import Report
+
+
+def verify(*, kernel: str, arch: str | None = None, **tensors_and_keys: Any) -> Report:
+    """Judges every element of the outputs (`out=`, ...), given the inputs and contract keys.
+
+    With no `arch`, the GPU that holds the tensors decides.
+    """
+    return Report([_core.verify(case_of("tensors", kernel, arch, tensors_and_keys))])
+
+
+def reference(*, kernel: str, arch: str | None = None, **tensors_and_keys: Any) -> Any:
+    """The output (a tuple for several), bit for bit as the arch's default schedule computes it.
+
+    It has the framework and the device of the first tensor.
+    """
+    filled = _core.reference(case_of("tensors", kernel, arch, tensors_and_keys))
+    arrays = next(filter(None, map(arrays_of, tensors_and_keys.values())))
+    outputs = tuple(arrays.from_bytes(*packed) for packed in filled.outputs().values())
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def case_of(
+    name: str,
+    kernel: str,
+    arch: str | None,
+    values: Mapping[str, Any],
+    notes: Mapping[str, str] | None = None,
+) -> _core.Case:
+    """Arrays among the values are its tensors, and the rest are its keys."""
+    inputs = _core.inputs(kernel)
+    places = {key: arrays for key, value in values.items() if (arrays := arrays_of(value))}
+    gpu = next(filter(None, (arrays.gpu() for arrays in places.values())), None)
+    arch = arch or (gpu and gpu[0])
+    if not arch:
+        raise _core.Error('no tensor is on a GPU to decide the arch: name one, as in arch="sm_90"')
+    # A key may have the name of an optional tensor, and then says whether there is one.
+    tensors = {
+        key: pack(key, value)
+        for key, value in values.items()
+        if key in places or (key in inputs and not isinstance(value, bool | str | None))
+    }
+    keys = key_texts({key: value for key, value in values.items() if key not in tensors})
+    all_notes = {**(notes or {}), **({"device": gpu[1]} if gpu else {})}
+    return _core.make_case(name, kernel, arch, keys, tensors, all_notes)

@@ -1,0 +1,166 @@
+// fp8check._core: the checker, for the package's own use. _core.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <cstring>
+
+#include "commands.h"
+#include "contract.h"
+#include "fast/parallel.h"
+#include "function.h"
+#include "io/text.h"
+#include "supports.h"
+
+namespace fp8check::python {
+namespace {
+
+namespace nb = nanobind;
+
+// A dtype, a shape and contiguous elements.
+using Packed = std::map<std::string, std::tuple<std::string, Shape, nb::bytes>>;
+
+// Releases the GIL, and takes it back now and then to let Ctrl-C through.
+class Unlocked {
+  using Clock = std::chrono::steady_clock;
+
+  void poll() {
+    if (Clock::now() - polled_ < std::chrono::milliseconds(100)) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    polled_ = Clock::now();
+  }
+
+  Clock::time_point polled_ = Clock::now();
+  nb::gil_scoped_release released_;
+  fast::Polling polling_{[this] { poll(); }};
+};
+
+Case make_case(const std::string& name, const std::string& kernel, const std::string& arch,
+               const Keys& keys, const Packed& tensors, const Keys& notes) {
+  Case made{name, kernel, arch, keys, {}, notes};
+  for (const auto& [tensor_name, packed] : tensors) {
+    const auto& [dtype, shape, bytes] = packed;
+    Tensor& tensor = made.tensors[tensor_name] = Tensor(parse_dtype(dtype), shape);
+    if (bytes.size() != static_cast<size_t>(tensor.size() * size_of(tensor.dtype()))) {
+      throw Error("the bytes of tensor '" + tensor_name + "' do not match its shape");
+    }
+    if (tensor.size() > 0) std::memcpy(tensor.data(), bytes.data(), bytes.size());
+  }
+  return made;
+}
+
+Packed outputs_of(const Case& filled) {
+  Packed outputs;
+  for (const auto& [name, tensor] : filled.tensors) {
+    if (!is_output(name)) continue;
+    outputs[name] = {std::string(name_of(tensor.dtype())), tensor.shape(),
+                     nb::bytes(tensor.data(), tensor.size() * size_of(tensor.dtype()))};
+  }
+  return outputs;
+}
+
+std::vector<PlannedCase> plan_cases(const std::string& kernel, const std::string& arch,
+                                    const Names& shapes, const Keys& keys, const std::string& level,
+                                    uint64_t seed, const std::string& checkpoint,
+                                    const Keys& supports) {
+  return plan({kernel, arch, shapes, keys,
+               static_cast<Level>(find_name("level", level, {"quick", "standard", "thorough"})),
+               seed, checkpoint, cli::parse_supports(supports)});
+}
+
+// As bytes, since a message may have been cut inside a character.
+std::pair<nb::bytes, std::string> render(const std::vector<Verdict>& verdicts, Function* function,
+                                         std::optional<uint64_t> seed) {
+  Report report = function != nullptr ? function->subject().new_report() : Report();
+  report.seed = seed;
+  report.cases = verdicts;
+  const std::string text = report.to_text();
+  return {nb::bytes(text.data(), text.size()), report.to_json()};
+}
+
+class Package final : public cli::PythonSide {
+ public:
+  cli::OpenedImpl open(const cli::Options& options, const std::string& kernel,
+                       const std::string& arch) override {
+    try {
+      const nb::object opened = nb::module_::import_("fp8check._subject")
+                                    .attr("Subject")(options.impl, kernel, arch, options.framework,
+                                                     options.device, options.supports);
+      opened_.append(opened);
+      return {nb::cast<Function&>(opened.attr("function")).subject(),
+              nb::cast<Keys>(opened.attr("keys")), nb::cast<Keys>(opened.attr("supports"))};
+    } catch (const nb::python_error& error) {
+      rethrow_native(error);
+    }
+  }
+  std::string adapters() override { return nb::cast<std::string>(adapters_.attr("listing")()); }
+  std::string advice(const std::string& kernel, const std::string& arch) override {
+    return nb::cast<std::string>(adapters_.attr("advice")(kernel, arch));
+  }
+
+ private:
+  nb::module_ adapters_ = nb::module_::import_("fp8check._adapters");
+  nb::list opened_;
+};
+
+void bind(nb::module_& core) {
+  const nb::call_guard<Unlocked> unlocked;
+  // pytest keeps its parameters until the interpreter has gone.
+  nb::set_leak_warnings(false);
+  nb::exception<Error>(core, "Error", PyExc_ValueError).attr("__module__") = "fp8check";
+  nb::exception<Unavailable>(core, "Unavailable", PyExc_RuntimeError).attr("__module__") =
+      "fp8check";
+
+  nb::class_<Case>(core, "Case")
+      .def_ro("arch", &Case::arch)
+      .def_ro("keys", &Case::keys)
+      .def("outputs", outputs_of)
+      .def(
+          "save", [](const Case& saved, const std::string& path) { save_case(saved, path); },
+          unlocked);
+  nb::class_<PlannedCase>(core, "PlannedCase")
+      .def_ro("name", &PlannedCase::name)
+      .def(
+          "make", [](const PlannedCase& planned) { return planned.make(); }, unlocked);
+  nb::class_<Verdict>(core, "Verdict")
+      .def_prop_ro("status", [](const Verdict& of) { return std::string(name_of(of.status)); })
+      .def_rw("repeat", &Verdict::repeat);
+  nb::class_<Function>(core, "Function")
+      .def(nb::init<std::string, nb::callable, const std::string&, Gpu>(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none())
+      .def(
+          "run",
+          [](Function& function, Case& inputs, const Keys& supports) {
+            return function.subject().run(inputs, cli::parse_supports(supports));
+          },
+          unlocked);
+
+  core.def("make_case", make_case);
+  core.def("with_complete_contract", with_complete_contract, unlocked);
+  core.def("with_blank_outputs", with_blank_outputs, unlocked);
+  core.def("verify", verify, unlocked);
+  core.def("reference", reference, unlocked);
+  core.def("plan", plan_cases, unlocked);
+  core.def("render", render, nb::arg(), nb::arg().none(), nb::arg().none());
+  core.def("inputs", [](const std::string& kernel) { return find_operation(kernel).inputs(); });
+  core.def("arch", [](const std::string& name) { return std::string(find_arch(name).name); });
+  core.def("find_name", [](const std::string& what, const std::string& name, const Names& valid) {
+    return valid[find_name(what, name, valid)];
+  });
+  core.def("version", version);
+  core.def("run_command", [](const Names& arguments) {
+    Package package;
+    return cli::run_command(arguments, package);
+  });
+}
+
+}  // namespace
+}  // namespace fp8check::python
+
+NB_MODULE(_core, core) { fp8check::python::bind(core); }
