@@ -15,14 +15,14 @@ bool can_scale_in_unit(const Gemm& gemm) {
   return gemm.a.groups > 1 && fits_e8m0(gemm.a) && fits_e8m0(gemm.b);
 }
 
-// Kernels divide K by their number of splits, and round up to their tile.
+// Kernels divide K by their number of splits, and round up to their tile; cuBLASLt to 512.
 std::vector<int64_t> slice_lengths(int64_t k) {
   std::vector<int64_t> lengths{0};
   const auto add = [&](int64_t length) {
     const bool known = std::find(lengths.begin(), lengths.end(), length) != lengths.end();
     if (length < k && !known) lengths.push_back(length);
   };
-  for (const int64_t tile : {128, 256, 64, 32}) {
+  for (const int64_t tile : {128, 512, 256, 64, 32, 1024}) {
     for (const int64_t splits : {2, 4, 8, 16, 32, 3, 5, 6, 7, 9, 10, 11, 12, 13, 14, 15, 24}) {
       add(round_up(ceil_div(k, splits), tile));
     }
