@@ -57,6 +57,22 @@ FP8CHECK_DEVICE T read(const void* from) {
   return value;
 }
 
+// Replaces *value by change(*value), atomically among all blocks.
+template <class Change>
+FP8CHECK_DEVICE void update(float* value, Change change) {
+  auto* word = reinterpret_cast<uint32_t*>(value);
+  for (uint32_t expected = 0;;) {
+    const float changed = change(read<float>(&expected));
+#if defined(__CUDACC__)
+    const uint32_t found = atomicCAS(word, expected, read<uint32_t>(&changed));
+#else
+    const uint32_t found = __sync_val_compare_and_swap(word, expected, read<uint32_t>(&changed));
+#endif
+    if (found == expected) return;
+    expected = found;
+  }
+}
+
 FP8CHECK_DEVICE int64_t least(int64_t x, int64_t y) { return x < y ? x : y; }
 
 }  // namespace fp8check::device

@@ -5,13 +5,13 @@
 
 namespace fp8check::device {
 
-void run_blockscale(const Call& call);
+void run_gemm(const Call& call);
 void run_mma(const Call& call);
 
 void run_operation(const Call& call) {
   static const std::map<std::string, void (*)(const Call&)> operations{
-      {"blockscale", run_blockscale},
-      {"mma", run_mma},
+      {"blockscale", run_gemm}, {"mxfp8", run_gemm}, {"a8w8", run_gemm},
+      {"a16w16", run_gemm},     {"mma", run_mma},
   };
   const auto found = operations.find(call.kernel());
   if (found == operations.end()) unsupported("there is no built-in kernel for " + call.kernel());

@@ -13,13 +13,19 @@ struct Epilogue {
   bool bias_after_round;
   Format partials;
   int64_t slices, slice_length;
-  float* workspace;  // [slices, M, N], if there are several
+  bool atomic;       // slices are added as they finish, in any order
+  float* workspace;  // if there are several slices: [planes(), M, N]
+
+  [[nodiscard]] FP8CHECK_ANYWHERE int64_t planes() const { return atomic ? 1 : slices; }
 
   // Takes one element's sum over one slice.
   FP8CHECK_DEVICE void deliver(int64_t slice, int64_t row, int64_t column, float sum) const {
     sum = rounded(partials, sum);
     if (slices == 1) {
       finish(row, column, sum);
+    } else if (atomic) {
+      update(&workspace[row * out.columns + column],
+             [&](float before) { return rounded(partials, before + sum); });
     } else {
       workspace[(slice * out.rows + row) * out.columns + column] = sum;
     }
@@ -46,7 +52,7 @@ struct AddSlices {
     const int64_t end = least((block + 1) * kElements, size);
     for (int64_t i = block * kElements + thread; i < end; i += kThreads) {
       float sum = epilogue.workspace[i];
-      for (int64_t slice = 1; slice < epilogue.slices; ++slice) {
+      for (int64_t slice = 1; slice < epilogue.planes(); ++slice) {
         sum = rounded(epilogue.partials, sum + epilogue.workspace[slice * size + i]);
       }
       epilogue.finish(i / columns, i % columns, sum);
@@ -83,7 +89,8 @@ void with_epilogue(const Call& call, const Matrix& out, int64_t k, Launch multip
   if (epilogue.slices == 1) return multiply(epilogue);
 
   const int64_t size = out.rows * out.columns;
-  Scratch workspace(epilogue.slices * size * sizeof(float));
+  epilogue.atomic = call.choice("deterministic", {"true", "false"}) == 1;
+  Scratch workspace(epilogue.planes() * size * sizeof(float), epilogue.atomic ? 0 : 0xFF);
   epilogue.workspace = reinterpret_cast<float*>(workspace.data());
   multiply(epilogue);
   launch(call, pieces(size, AddSlices::kElements), AddSlices{epilogue});

@@ -20,9 +20,9 @@ __global__ void __launch_bounds__(Kernel::kThreads) entry(const Kernel kernel) {
   kernel(shared, blockIdx.x, static_cast<int>(threadIdx.x));
 }
 
-// Runs the kernel, and waits for it.
+// Runs the kernel, and waits for it. `races`: its result depends on the order of its blocks.
 template <class Kernel>
-void launch(const Call& /*call*/, int64_t blocks, const Kernel& kernel) {
+void launch(const Call& /*call*/, int64_t blocks, const Kernel& kernel, bool /*races*/ = false) {
   if (blocks == 0) return;
   if (blocks > INT32_MAX) unsupported("the grid is too large");
   entry<<<static_cast<unsigned>(blocks), Kernel::kThreads>>>(kernel);
@@ -33,19 +33,26 @@ using Scratch = gpu::Buffer;
 
 #else
 
+// Blocks that race run one at a time, last first, so that every emulation gives the same bits.
 template <class Kernel>
-void launch(const Call& call, int64_t blocks, const Kernel& kernel) {
+void launch(const Call& call, int64_t blocks, const Kernel& kernel, bool races = false) {
   using Shared = typename Kernel::Shared;
-  lanes::launch(call.machine(), {blocks, Kernel::kThreads, Kernel::kLanes, sizeof(Shared)},
+  EmulatedMachine machine = call.machine();
+  if (races) {
+    machine.parallel_for = [](int64_t count, const std::function<void(int64_t)>& body) {
+      while (count > 0) body(--count);
+    };
+  }
+  lanes::launch(machine, {blocks, Kernel::kThreads, Kernel::kLanes, sizeof(Shared)},
                 [&](void* shared, int64_t block, int thread) {
                   kernel(*static_cast<Shared*>(shared), block, thread);
                 });
 }
 
-// Memory between two kernels, whose contents start undefined.
+// Memory between two kernels, with `fill` in every byte.
 class Scratch {
  public:
-  explicit Scratch(size_t bytes) : bytes_(bytes, 0xFF) {}
+  explicit Scratch(size_t bytes, uint8_t fill = 0xFF) : bytes_(bytes, fill) {}
   uint8_t* data() { return bytes_.data(); }
 
  private:

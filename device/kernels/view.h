@@ -34,7 +34,7 @@ struct Batch {
   int leading;    // dimensions
   int64_t shape[kMostLeading], strides[kMostLeading];
 
-  FP8CHECK_DEVICE Matrix operator[](int64_t index) const {
+  FP8CHECK_ANYWHERE Matrix operator[](int64_t index) const {
     Matrix matrix = first;
     for (int i = leading - 1; i >= 0; --i) {
       matrix.data += index % shape[i] * strides[i];

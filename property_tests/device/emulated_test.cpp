@@ -18,7 +18,7 @@ TEST(Emulated, SaysWhatItLacks) {
   const Keys lacking{{"a_dtype", "e4m3fn"},
                      {"unit", "wgmma"},
                      {"block", "128x256"},
-                     {"a_scale_layout", "tma-aligned"}};
+                     {"a_scale_layout", "diagonal"}};
   for (const auto& [key, value] : lacking) {
     const Answer answer = run_blockscale(device::emulated_backend(&machine), arch, arch.fp8[0],
                                          {2, 2, 2, {{key, value}}})

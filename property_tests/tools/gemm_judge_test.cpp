@@ -36,7 +36,7 @@ void expect_replayed(const std::filesystem::path& folder, const Names& kernels, 
 }
 
 TEST(Captures, AreReproduced) {
-  expect_replayed(source_dir() / "golden/captures", {"blockscale", "mma"}, 20);
+  expect_replayed(source_dir() / "golden/captures", {"blockscale", "a8w8", "a16w16", "mma"}, 27);
 }
 
 TEST(Captures, PublicVectorsAreReproduced) {
@@ -113,7 +113,8 @@ struct FreeKernel {
 
   [[nodiscard]] Case run(Case made) const {
     made = with_blank_outputs(made);
-    const Gemm gemm = dynamic_cast<const GemmOperation&>(find_operation("blockscale")).load(made);
+    const Gemm gemm =
+        dynamic_cast<const GemmOperation&>(find_operation("blockscale")).load(made)[0];
     Random random(gemm.k());
     std::vector<std::pair<int64_t, int64_t>> runs;
     for (int64_t k = 0; k < gemm.k(); k = runs.back().second) {
@@ -262,7 +263,8 @@ TEST(GemmJudge, NamesAnIllegalScheduleOnRealisticData) {
   truncating.rounding = Rounding::toward_zero;
   EXPECT_THAT(verify(truncating.run(realistic_case("sm_90"))).diagnosis, ElementsAre("ties-away"));
 
-  Case narrow = realistic_case("sm_90", {{"partials", "bf16"}, {"splits", "4"}});
+  Case narrow =
+      realistic_case("sm_90", {{"partials", "bf16"}, {"splits", "4"}, {"deterministic", "true"}});
   EXPECT_EQ(Subject::backend("emulated", "sm_90").run(narrow).status, Status::pass);
   narrow.keys["partials"] = "f32";
   EXPECT_THAT(verify(narrow).diagnosis, ElementsAre("splitk-narrow-partials"));

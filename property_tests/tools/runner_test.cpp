@@ -18,7 +18,7 @@ constexpr int kCases = 200;
 
 // The longest that a dimension is drawn, by its name.
 int64_t longest(const std::string& dimension) {
-  static const std::map<std::string, int64_t> lengths{{"M", 70}, {"N", 150}, {"K", 420}};
+  static const std::map<std::string, int64_t> lengths{{"B", 2}, {"M", 70}, {"N", 150}, {"K", 420}};
   return lengths.at(dimension);
 }
 

@@ -110,6 +110,7 @@ bool Exactness::Terms::fit(int bits) const {
 
 void Exactness::add(const Gemm& gemm, const Block& block) {
   const double scale = block.a_scale * block.b_scale;
+  nan_scale_ = nan_scale_ || std::isnan(block.a_scale) || std::isnan(block.b_scale);
   finite_scales_ = finite_scales_ && std::isfinite(scale);
   exact_ = exact_ && (scale == 0 || is_normal_f32(scale));
   if (!finite_scales_) return;
@@ -145,7 +146,7 @@ void Exactness::add(const Gemm& gemm, const Block& block) {
 }
 
 bool Exactness::holds(const Gemm& gemm, int64_t column) const {
-  if (!finite_scales_) return false;
+  if (!finite_scales_) return nan_scale_;
   const double bias = bias_in_sum(gemm, column);
   if (std::isnan(all_.sum + bias)) return true;
   Terms all = all_;

@@ -103,6 +103,7 @@ class Exactness {
   bool all_in_unit_ = false;  // whether a narrow unit may hold the whole sum, bias included
   bool exact_ = true;
   bool finite_scales_ = true;
+  bool nan_scale_ = false;  // which makes the sum NaN, in any order
 };
 
 bool is_exact(const Gemm& gemm, int64_t row, int64_t column);

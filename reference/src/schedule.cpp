@@ -16,12 +16,13 @@ bool is_unscaled(const Gemm& gemm) {
   return ones(gemm.a.scales) && ones(gemm.b.scales);
 }
 
-std::string describe_scaling(const Schedule& schedule) {
+std::string describe_scaling(const Gemm& gemm, const Schedule& schedule) {
   constexpr std::array<std::array<const char*, 3>, 2> kForms{
       {{"P*(sa*sb)", "(P*sa)*sb", "(P*sb)*sa"}, {"P, sa*sb", "P*sa, sb", "P*sb, sa"}}};
   const auto order = static_cast<size_t>(schedule.order);
   const std::string every = schedule.run > 0 ? fmt::format("every {}", schedule.run) : "once";
   const std::string sum = schedule.run > 0 ? "acc += P " + every : "one chain";
+  if (is_unscaled(gemm)) return sum;
   switch (schedule.scaling) {
     case Schedule::Scaling::each_run:
       return schedule.fused ? fmt::format("acc = fma({}, acc) {}", kForms[1][order], every)
@@ -111,7 +112,7 @@ std::string fault_of(const Gemm& gemm, const Schedule& schedule) {
 
 std::string describe(const Gemm& gemm, const Schedule& schedule) {
   constexpr std::array<const char*, 3> kReductions{"in order", "by neighbours", "by halves"};
-  std::string text = schedule.unit.name + ": " + describe_scaling(schedule);
+  std::string text = schedule.unit.name + ": " + describe_scaling(gemm, schedule);
   if (schedule.slice > 0) {
     text += fmt::format(", {} {} slices of {} added {}", ceil_div(gemm.k(), schedule.slice),
                         name_of(schedule.partials), schedule.slice,

@@ -53,6 +53,8 @@ class Operation {
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual std::string summary() const = 0;
   [[nodiscard]] virtual Names dimensions() const = 0;
+  // A shape may lack this many of the first dimensions, such as a batch.
+  [[nodiscard]] virtual size_t optional_dimensions() const { return 0; }
   [[nodiscard]] virtual Names inputs() const = 0;  // optional ones too
   [[nodiscard]] virtual std::vector<Key> keys(const Arch& arch) const = 0;
 

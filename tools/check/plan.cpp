@@ -17,15 +17,19 @@ namespace fp8check {
 namespace {
 
 // "6x576x7168" or "M=6,N=576,K=7168".
-Shape parse_shape(const std::string& text, const Names& dimensions) {
+Shape parse_shape(const std::string& text, Names dimensions, size_t optional) {
   const auto refuse = [&] {
     return Error(fmt::format("shape '{}' must be {}, each a whole number from 1 to 2^31-1", text,
                              fmt::join(dimensions, "x")));
   };
   const bool named = text.find('=') != std::string::npos;
   const char separator = named ? ',' : 'x';
+  const std::string all = (named ? text : lower_case(text)) + separator;
+  if (std::count(all.begin(), all.end(), separator) + optional == dimensions.size()) {
+    dimensions.erase(dimensions.begin(), dimensions.begin() + static_cast<ptrdiff_t>(optional));
+  }
   Shape shape(dimensions.size());
-  std::istringstream fields((named ? text : lower_case(text)) + separator);
+  std::istringstream fields(all);
   size_t count = 0;
   for (std::string field; std::getline(fields, field, separator); ++count) {
     std::erase(field, ' ');
@@ -56,7 +60,7 @@ Plan validate(const Request& request, const Operation& operation) {
     range = narrowed(range, 1);
   }
   for (const std::string& text : request.shapes) {
-    valid.shapes.push_back(parse_shape(text, dimensions));
+    valid.shapes.push_back(parse_shape(text, dimensions, operation.optional_dimensions()));
     const Shape nearest = fit_shape(valid.shapes.back(), dimensions, valid.supports);
     if (nearest != valid.shapes.back()) {
       throw Error(fmt::format("the kernel does not support shape {}; the nearest it takes is {}",
@@ -85,8 +89,9 @@ int64_t fit_length(int64_t length, const Range& range) {
 }
 
 Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports) {
+  const size_t omitted = dimensions.size() - shape.size();
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const auto range = supports.dimensions.find(dimensions[axis]);
+    const auto range = supports.dimensions.find(dimensions[omitted + axis]);
     if (range != supports.dimensions.end()) shape[axis] = fit_length(shape[axis], range->second);
   }
   return shape;

@@ -11,7 +11,7 @@ int64_t fit_length(int64_t length, const Range& range);
 // The range's lengths that are also multiples of `multiple`. Throws Error if there are none.
 Range narrowed(Range range, int64_t multiple);
 
-// The shape with each length fitted to its dimension's range.
+// The shape with each length fitted to its dimension's range. It may lack the first dimensions.
 Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports);
 
 }  // namespace fp8check

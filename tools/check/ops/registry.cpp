@@ -2,13 +2,16 @@
 
 namespace fp8check {
 
+const Operation& a16w16_operation();
+const Operation& a8w8_operation();
 const Operation& blockscale_operation();
+const Operation& mxfp8_operation();
 const Operation& mma_operation();
 
 const std::vector<const Operation*>& all_operations() {
   static const std::vector<const Operation*> operations{
-      &blockscale_operation(),
-      &mma_operation(),
+      &blockscale_operation(), &mxfp8_operation(), &a8w8_operation(),
+      &a16w16_operation(),     &mma_operation(),
   };
   return operations;
 }

@@ -7,6 +7,7 @@
 
 #include "contract.h"
 #include "fast/gemm.h"
+#include "judge/tally.h"
 #include "ops/gemm/family.h"
 #include "ops/gemm/gemm_operation.h"
 #include "ops/gemm/judge.h"
@@ -30,11 +31,20 @@ std::vector<double> decisive_sums(const Gemm& gemm, const fast::Tile& tile) {
   return sums;
 }
 
+// The part of `out` that belongs to one of a case's Gemms.
+Tensor output_of(const Case& filled, int64_t index) {
+  const Tensor& out = filled.tensors.at("out");
+  return out.size() == 0 ? Tensor(out.dtype(), {0, 0}) : matrix_in(out, index);
+}
+
 }  // namespace
 
-std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out) {
+std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out, bool unit_scales) {
   const bool assumed = unit.evidence == Evidence::assumed;
-  const Schedule schedule = default_schedule(gemm, unit);
+  Schedule schedule = default_schedule(gemm, unit);
+  if (schedule.scaling == Schedule::Scaling::in_unit && !unit_scales) {
+    schedule = {unit, gemm.block()};
+  }
   fast::for_each_tile(gemm.m(), gemm.n(), [&](const fast::Tile& tile) {
     const auto store = [&](const auto& sums) {
       for (int64_t i = 0; i < tile.size(); ++i) {
@@ -65,18 +75,44 @@ bool gemm_agrees_with_oracle(const Gemm& gemm, const Unit& unit, const Tensor& o
 }
 
 std::string GemmOperation::reference(Case& filled) const {
-  return compute_gemm(load(filled), default_unit(filled), filled.tensors.at("out"));
+  const std::vector<Gemm> gemms = load(filled);
+  const Unit unit = default_unit(filled);
+  const Arch& arch = find_arch(filled.arch);
+  std::string how;
+  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
+    Tensor out = output_of(filled, i);
+    how = compute_gemm(gemms[i], unit, out, arch.scales_in_unit && unit == arch.fp8.front());
+  }
+  return how;
 }
 
 Verdict GemmOperation::judge(const Case& judged) const {
   std::vector<Unit> units = units_of(judged);
   if (units.empty()) units.push_back(default_unit(judged));
-  return judge_gemm({load(judged), judged.tensors.at("out"), units, demanded_unit(judged)});
+  const std::vector<Gemm> gemms = load(judged);
+  const Shape& shape = judged.tensors.at("out").shape();
+  std::vector<Verdict> parts;
+  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
+    const Gemm& gemm = gemms[i];
+    Verdict& part =
+        parts.emplace_back(judge_gemm({gemm, output_of(judged, i), units, demanded_unit(judged)}));
+    for (WrongElement& wrong : part.worst) {
+      wrong.index = index_in(shape, (i * gemm.m() + wrong.index[0]) * gemm.n() + wrong.index[1]);
+    }
+    if (gemms.size() == 1 || part.status == Status::skipped) continue;
+    for (std::string& note : part.notes) note = fmt::format("in matrix {}, {}", i, note);
+  }
+  return combine(parts);
 }
 
 bool GemmOperation::agrees_with_oracle(const Case& computed) const {
-  return gemm_agrees_with_oracle(load(computed), default_unit(computed),
-                                 computed.tensors.at("out"));
+  const std::vector<Gemm> gemms = load(computed);
+  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
+    if (!gemm_agrees_with_oracle(gemms[i], default_unit(computed), output_of(computed, i))) {
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace fp8check

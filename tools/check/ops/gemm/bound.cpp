@@ -89,7 +89,7 @@ bool can_overflow(const Element& element) {
 }
 
 // Where the exact sum is NaN or Inf, or an intermediate can overflow.
-Allowed allowed_beyond_range(const Element& element, bool finite_scales) {
+Allowed allowed_beyond_range(const Element& element, bool infinite_scale) {
   const Dtype out = element.gemm.contract.out;
   Allowed allowed = element.allowed({-INFINITY, INFINITY});
   allowed.any_nan = true;
@@ -97,7 +97,7 @@ Allowed allowed_beyond_range(const Element& element, bool finite_scales) {
   // An infinite scale gives Inf or NaN, as the rounded run sums happen to fall.
   const double got = decode(out, element.got);
   const bool either = element.got != allowed.expected && !std::isfinite(got) &&
-                      (!finite_scales || (std::isnan(got) && can_overflow(element)));
+                      (infinite_scale || (std::isnan(got) && can_overflow(element)));
   return {either ? static_cast<uint32_t>(element.got) : allowed.expected};
 }
 
@@ -154,8 +154,8 @@ void reject_outlier(const GemmOutput& output, const Aggregate& aggregate, Tally&
   tally.reject(outlier->index, element.allowed(around(exact.sum, limit)));
 }
 
-bool all_finite(const std::vector<float>& values) {
-  return std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); });
+bool has_infinity(const std::vector<float>& values) {
+  return std::any_of(values.begin(), values.end(), [](float x) { return std::isinf(x); });
 }
 
 }  // namespace
@@ -192,7 +192,7 @@ bool is_tight(const Gemm& gemm, Likeness likeness) {
 Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow, Likeness likeness) {
   const Gemm& gemm = output.gemm;
   const bool tight = is_tight(gemm, likeness);
-  const bool finite_scales = all_finite(gemm.a.scales) && all_finite(gemm.b.scales);
+  const bool infinite_scale = has_infinity(gemm.a.scales) || has_infinity(gemm.b.scales);
   Schedule schedule = tight ? narrow : default_schedule(gemm, narrow.unit);  // the noisiest
   schedule.bias = narrow.bias;
   Tally tally("out", output.out);
@@ -205,7 +205,7 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow, Likenes
       const Estimate& exact = element.exact;
       if (!std::isfinite(exact.sum + exact.narrow)) {
         unlimited += std::isfinite(exact.sum) ? 1 : 0;
-        return part.add(index, allowed_beyond_range(element, finite_scales));
+        return part.add(index, allowed_beyond_range(element, infinite_scale));
       }
       if (tight) {
         const bool failed_enough = part.wrong() >= kEnoughFailures;

@@ -31,9 +31,10 @@ std::vector<Shape> edge_shapes() {
 }
 
 // Linear layers of DeepSeek and Qwen3 models, from decode to prefill.
-std::vector<Shape> model_shapes(Level level) {
+std::vector<Shape> model_shapes(Level level, const std::vector<Shape>& more) {
   std::vector<Shape> shapes{
       {1, 576, 7168}, {6, 512, 5120}, {48, 1856, 1280}, {192, 2048, 768}, {512, 1024, 1024}};
+  shapes.insert(shapes.end(), more.begin(), more.end());
   if (level == Level::thorough) {
     shapes.insert(shapes.end(), {{1, 7168, 2048},
                                  {12, 2112, 7168},
@@ -52,9 +53,11 @@ class Planner {
  public:
   Planner(const GemmOperation& operation, const Plan& plan)
       : operation_(operation), plan_(plan), supports_(plan.supports) {
-    const Layout weights = parse_layout(plan.blank.keys.at("b_layout"));
-    for (const Shape& shape : plan.shapes) stored_shape(weights, shape[1], shape[2]);
-    if (weights == Layout::preshuffle_16x16) {
+    for (const Shape& shape : plan.shapes) {
+      operation.check_weights(plan.blank, shape.end()[-2], shape.back());
+    }
+    supports_.dimensions["K"] = narrowed(supports_.dimensions["K"], operation.traits().k_multiple);
+    if (parse_layout(plan.blank.keys.at("b_layout")) == Layout::preshuffle_16x16) {
       supports_.dimensions["N"] = narrowed(supports_.dimensions["N"], 16);
       supports_.dimensions["K"] = narrowed(supports_.dimensions["K"], 32);
     }
@@ -67,8 +70,11 @@ class Planner {
     const ProbeSetting setting{gemm_contract(plan_.blank),
                                dtype_key(plan_.blank, "a_dtype"),
                                blocks.kind,
-                               shape[2] > blocks.k,
-                               ceil_div(shape[2], std::min(blocks.k, kPromotion)),
+                               blocks.a_rows == kWhole,
+                               blocks.b_rows == kWhole,
+                               shape.back() > blocks.k,
+                               shape.back(),
+                               ceil_div(shape.back(), std::min(blocks.k, kPromotion)),
                                supports_.nan};
     for (const ExactProbe& probe : exact_probes(setting)) {
       if (!kinds.empty() && !kinds.contains(probe.kind)) continue;
@@ -79,8 +85,9 @@ class Planner {
   }
 
   void add_realistic(const Shape& wanted) {
-    add("realistic", fitted(wanted),
-        [](Gemm& gemm, Case&, Random random) { fill_realistically(gemm, nullptr, random); });
+    add("realistic", fitted(wanted), [kind = scale_kind()](Gemm& gemm, Case&, Random random) {
+      fill_realistically(gemm, kind, nullptr, random);
+    });
   }
 
   // Large weights are cropped, as they are where the kernel takes only some lengths.
@@ -90,18 +97,20 @@ class Planner {
     constexpr std::array<int64_t, 3> kTokens{48, 1, 130};
     const auto level = static_cast<size_t>(plan_.level);
     const size_t before = probes_.size();
+    const int64_t batch = is_batched() ? fitted({1, 1, 1}, 2)[0] : 1;  // shares the weight's rows
     for (const Weight& weight : plan_.checkpoint->varied(kWeights[level])) {
       const size_t turn = probes_.size() - before;
       const int64_t m = plan_.shapes.empty() ? kTokens[turn % kTokens.size()]
-                                             : plan_.shapes[turn % plan_.shapes.size()][0];
+                                             : plan_.shapes[turn % plan_.shapes.size()].end()[-3];
       const int64_t n = std::min(weight.values.shape()[0], kMostRows[level]);
       const int64_t k = weight.values.shape()[1];
-      const Shape shape = fitted({m, cropped(n, "N"), cropped(k, "K")});
-      if (shape[1] > n || shape[2] > k) continue;
-      add("checkpoint", shape, [weight](Gemm& gemm, Case& made, Random random) {
-        fill_realistically(gemm, &weight, random);
-        made.notes["source"] = "weights: " + weight.name;
-      });
+      const Shape shape = fitted({m, cropped(n / batch, "N"), cropped(k, "K")}, batch);
+      if (shape.end()[-2] < 1 || batch * shape.end()[-2] > n || shape.back() > k) continue;
+      add("checkpoint", shape,
+          [weight, kind = scale_kind()](Gemm& gemm, Case& made, Random random) {
+            fill_realistically(gemm, kind, &weight, random);
+            made.notes["source"] = "weights: " + weight.name;
+          });
     }
     if (probes_.size() == before)
       throw Error("the checkpoint's weights are too small for this kernel");
@@ -110,7 +119,13 @@ class Planner {
   std::vector<Probe> finish() { return std::move(probes_); }
 
  private:
-  [[nodiscard]] Shape fitted(const Shape& shape) const {
+  [[nodiscard]] ScaleKind scale_kind() const { return operation_.scale_blocks(plan_.blank).kind; }
+  [[nodiscard]] bool is_batched() const {
+    return operation_.traits().batches && plan_.blank.keys.at("batched") == "true";
+  }
+  // A batched contract gives a batch to a shape that has none.
+  [[nodiscard]] Shape fitted(Shape shape, int64_t batch = 3) const {
+    if (is_batched() && shape.size() == 3) shape.insert(shape.begin(), batch);
     return fit_shape(shape, operation_.dimensions(), supports_);
   }
   int64_t cropped(int64_t length, const std::string& dimension) {
@@ -122,7 +137,7 @@ class Planner {
         {kind, shape, [op = &operation_, shape, fill = std::move(fill)](Case& made, Random random) {
            Gemm gemm = op->blank(made, shape);
            fill(gemm, made, random);
-           GemmOperation::store(gemm, made);
+           op->store(gemm, shape, made);
          }});
   }
 
@@ -149,8 +164,12 @@ std::vector<Probe> GemmOperation::probes(const Plan& plan) const {
       planner.add_exact(shape, {"positions"});
       if (shape[2] > 4096) planner.add_exact(shape, {"integers", "sum-precision"});
     }
+    // 16-bit codes need more outputs than the shapes above have.
+    if (size_of(dtype_key(plan.blank, "a_dtype")) == 2) {
+      planner.add_exact({257, 257, 257}, {"codes-a", "codes-b"});
+    }
     if (plan.level == Level::quick) continue;
-    for (const Shape& shape : model_shapes(shapes)) {
+    for (const Shape& shape : model_shapes(shapes, traits_.model_shapes)) {
       planner.add_exact(shape, {"positions"});
       planner.add_realistic(shape);
     }

@@ -54,8 +54,12 @@ void vary(std::vector<Schedule>& schedules, Field Schedule::*field,
 
 Schedule default_schedule(const Gemm& gemm, const Unit& unit) {
   Schedule schedule{unit, gemm.block()};
-  if (!gemm.contract.promoted && (gemm.a.groups == 1 || can_scale_in_unit(gemm))) {
+  // Nobody promotes from a unit for 16-bit or integer operands.
+  const bool one_chain =
+      !gemm.contract.promoted || (!is_fp8(gemm.a.codes.dtype()) && !is_narrow(unit));
+  if (one_chain && (gemm.a.groups == 1 || can_scale_in_unit(gemm))) {
     schedule.run = 0;
+    schedule.fused = false;
     schedule.scaling = gemm.a.groups == 1 ? Schedule::Scaling::once : Schedule::Scaling::in_unit;
   }
   return schedule;

@@ -1,10 +1,12 @@
 #include "ops/gemm/probes.h"
 
 #include <array>
+#include <cfloat>
 #include <cmath>
 
 #include "fast/parallel.h"
 #include "format_traits.h"
+#include "gemm_bound.h"
 
 namespace fp8check {
 namespace {
@@ -84,6 +86,9 @@ void positions(Gemm& gemm, ScaleKind scales, Random random) {
     const int room = level ? 0 : exponent_room(gemm.contract);
     std::vector<int> row_exponents(operand->scales.size() / operand->groups);
     for (int& exponent : row_exponents) exponent = random.between(-room, room);
+    for (size_t i = gemm.bias.size(); i < row_exponents.size() && !gemm.bias.empty(); ++i) {
+      row_exponents[i] = row_exponents[i - gemm.bias.size()];
+    }
     // The codes' exponents step through their range, so that neighbours on both axes differ.
     const int least = is_integer(operand->codes.dtype()) ? 0 : -6;
     const int64_t start = random.below(7 - least);
@@ -102,7 +107,7 @@ void positions(Gemm& gemm, ScaleKind scales, Random random) {
         const double magnitude = term_of(line.row) / operand->scale(line.row, gemm.group_at(k));
         line.fill_with_signs(k, std::min(k + gemm.block(), gemm.k()), magnitude, own);
       }
-      if (operand == &gemm.a || gemm.bias.empty()) return;
+      if (operand == &gemm.a || line.row >= std::ssize(gemm.bias)) return;
       const double bias = own.sign() * static_cast<double>(1 + own.below(most_bias));
       gemm.bias[line.row] = static_cast<float>(bias * term_of(line.row));
     });
@@ -116,7 +121,7 @@ void integers(Gemm& gemm, ScaleKind scales, Random random) {
   const int bits = sum_bits(gemm.contract);
   const bool roomy = bits == 24;
   const int most = roomy ? 7 : 3;
-  const double unit = gemm.contract.out == Dtype::f16 && scales != ScaleKind::none ? 0x1p-4 : 1;
+  const double unit = gemm.contract.out == Dtype::f16 ? 0x1p-4 : 1;
   for (Operand* operand : {&gemm.a, &gemm.b}) {
     for (float& scale : operand->scales) {
       const int factor =
@@ -125,7 +130,8 @@ void integers(Gemm& gemm, ScaleKind scales, Random random) {
     }
     std::vector<uint32_t> codes;  // 1, -1, 2, -2, ...
     for (int i = 0; i < 2 * most; ++i) {
-      const int magnitude = 1 + i / 2;
+      const int integer = 1 + i / 2;
+      const double magnitude = integer * (scales == ScaleKind::none ? unit : 1);
       codes.push_back(code_of(operand->codes.dtype(), i % 2 == 0 ? magnitude : -magnitude));
     }
     for_each_line(*operand, random, [&](const Line& line, Random& own) {
@@ -143,14 +149,41 @@ void integers(Gemm& gemm, ScaleKind scales, Random random) {
   thin(gemm, ((int64_t{1} << bits) - most_bias - 1) / (roomy ? 1024 : 36), random);
 }
 
-std::vector<uint32_t> finite_codes(Dtype dtype) {
+// The finite codes that a sum can hold under the contract. Neighbours are close in magnitude, and
+// so are the two ends. bf16's subnormals are left out: they are f32's, which a kernel may flush.
+std::vector<uint32_t> exact_codes(Dtype dtype, const GemmContract& contract) {
+  const uint32_t half = uint32_t{1} << (8 * size_of(dtype) - 1);
+  const int bits = std::min(sum_bits(contract), kUnitBits);
+  const bool short_range = contract.partials == Dtype::f16 && size_of(dtype) == 1;
   std::vector<uint32_t> codes;
-  for (uint32_t code = 0; code < uint32_t{1} << (8 * size_of(dtype)); ++code) {
-    const double magnitude = std::abs(decode(dtype, code));
-    // bf16's whole range would take products out of f32's.
-    if (magnitude == 0 || (magnitude >= 0x1p-50 && magnitude <= 0x1p50)) codes.push_back(code);
+  for (uint32_t i = 0; i < 2 * half; ++i) {
+    const uint32_t code = i < half ? i : 3 * half - 1 - i;
+    const double x = std::abs(decode(dtype, code));
+    if (x == 0 || (std::isfinite(x) && x >= FLT_MIN &&
+                   weight_of(dtype, x) + x < pow2(lowest_bit_of(x) + bits + 1) &&
+                   (!short_range || lowest_bit_of(x) >= -10))) {
+      codes.push_back(code);
+    }
   }
   return codes;
+}
+
+// What to multiply one column of an operand's codes by.
+double picking_factor(const Gemm& gemm, const Tensor& codes, int64_t k, Random& random) {
+  const GemmContract& contract = gemm.contract;
+  // A product of two 8-bit codes has few enough bits to be exact, and to show in the output.
+  if (size_of(codes.dtype()) == 1) {
+    return is_fp8(codes.dtype()) && exponent_room(contract) > 2 ? random.between(1, 15) : 1;
+  }
+  // 16-bit codes are brought near one. An odd factor carries bits that the output lacks into it.
+  double top = 0;
+  for (int64_t i = k; i < codes.size(); i += gemm.k())
+    top = std::max(top, std::abs(codes.value(i)));
+  const Format& format = format_of(codes.dtype());
+  const bool hidden = format.fraction_bits > format_of(contract.out).fraction_bits &&
+                      contract.partials == Dtype::f32;
+  return (hidden ? 1 + 2 * random.between(0, 3) : 1) *
+         pow2(std::clamp(-exponent_of(top), format.min_exponent(), format.bias - 3));
 }
 
 // One operand holds every finite code. Each row of the other picks one of them out.
@@ -163,20 +196,22 @@ void codes(Gemm& gemm, ScaleKind scales, Random random) {
       if (scales != ScaleKind::none) scale = static_cast<float>(pow2(exponent));
     }
   }
-  const std::vector<uint32_t> all = finite_codes((gemm.*kDense).codes.dtype());
-  const int64_t rows = (gemm.*kDense).codes.shape()[0];
+  const Tensor& dense = (gemm.*kDense).codes;
+  const std::vector<uint32_t> all = exact_codes(dense.dtype(), gemm.contract);
+  const int64_t rows = dense.shape()[0];
   const int64_t start = random.below(std::ssize(all));
   for_each_line(gemm.*kDense, random, [&](const Line& line, Random& /*own*/) {
     for (int64_t k = 0; k < gemm.k(); ++k) {
       line.set_code(k, all[(start + line.row + k * (rows | 1)) % std::ssize(all)]);
     }
   });
+  const bool picks_all = (gemm.*kPicker).codes.shape()[0] >= gemm.k();
   for_each_line(gemm.*kPicker, random, [&](const Line& line, Random& own) {
-    // A product of two 8-bit codes has few enough bits to be exact, and to show in the output.
-    const bool any_mantissa = is_fp8(line.dtype()) && exponent_room(gemm.contract) > 2;
-    const double value = own.sign() * (any_mantissa ? own.between(1, 15) : 1);
     const int64_t last = count_blocks(gemm) - 1;
-    line.set(somewhere_in(gemm, last - line.row % (last + 1), own), value);
+    const int64_t k =
+        picks_all ? line.row % gemm.k() : somewhere_in(gemm, last - line.row % (last + 1), own);
+    const double sign = own.sign();
+    line.set(k, sign * picking_factor(gemm, dense, k, own));
   });
 }
 
@@ -215,26 +250,95 @@ void scale_bits(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   });
 }
 
-// Each output is one scale, which lies on a tie of the output's format or one bit to either side.
-// That shows the rounding mode, and any second rounding.
+// With one scale along K, no two can cancel. So each output is a scale of 14 bits times a small
+// integer, which carries the scale's low bits into it.
 template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
+void scale_multiples(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  for (float& scale : (gemm.*kScaled).scales)
+    scale = scale_with(random.below(1 << 13) << 10 | 1 << 10);
+  for (float& scale : (gemm.*kPicker).scales) scale = random.below(2) == 0 ? 0.75F : 3;
+  for_each_line(gemm.*kScaled, random, [&](const Line& line, Random& own) {
+    for (int64_t k = 0; k < gemm.k(); ++k) line.set(k, own.between(1, 15));
+  });
+  for_each_line(gemm.*kPicker, random, [&](const Line& line, Random& own) {
+    const int64_t k = own.below(gemm.k());
+    const double sign = own.sign();
+    line.set(k, sign * own.between(1, 15));
+  });
+}
+
+// A fraction of `bits` bits that lies on a tie of the output's format or, in two turns of three,
+// one bit to the side that the tie would not round to.
+int64_t near_tie(const Gemm& gemm, int bits, int64_t turn, Random& random) {
+  const int dropped = bits - format_of(gemm.contract.out).fraction_bits;
+  const int64_t fraction = random.below(int64_t{1} << bits);
+  if (dropped <= 0) return fraction;
+  const int64_t odd = turn % 3 == 0 ? turn / 3 % 2 : turn % 3 - 1;
+  const int64_t tie = ((fraction >> dropped & ~1) * 2 + odd * 2 + 1) << (dropped - 1);
+  const int64_t nudge = turn % 3 == 0 ? 0 : int64_t{1} << (turn / 3 % (dropped - 1));
+  return odd == 0 ? tie + nudge : tie - nudge;
+}
+
+// Each output is one scale, on or beside a tie. That shows the rounding mode, and any second
+// rounding.
+template <Operand Gemm::*kScaled, Operand Gemm::*kPicker, int kFirstTurn = 0>
 void ties(Gemm& gemm, ScaleKind /*scales*/, Random random) {
-  const int dropped = 23 - format_of(gemm.contract.out).fraction_bits;
-  int64_t turn = 0;
-  for (float& scale : (gemm.*kScaled).scales) {
-    int64_t fraction = random.below(1 << 23);
-    if (dropped > 0) {
-      const int64_t nudge = (turn % 3 == 0 ? 0 : int64_t{1} << (turn / 3 % (dropped - 1)));
-      const int64_t tie = (fraction >> dropped << dropped) + (int64_t{1} << (dropped - 1));
-      fraction = turn % 3 == 1 ? tie + nudge : tie - nudge;
-    }
-    scale = scale_with(fraction);
-    ++turn;
-  }
+  int64_t turn = kFirstTurn;
+  for (float& scale : (gemm.*kScaled).scales)
+    scale = scale_with(near_tie(gemm, 23, turn++, random));
   fill_with_one_sign(gemm, gemm.*kScaled, random);
   for_each_line(gemm.*kPicker, random, [&](const Line& line, Random& own) {
-    line.set(somewhere_in(gemm, line.row % count_blocks(gemm), own), own.sign());
+    const int64_t k = somewhere_in(gemm, line.row % count_blocks(gemm), own);
+    line.set(k, own.sign());
   });
+}
+
+// The same with no help from scales. Each row of `b` holds 14-bit numbers as octal digits, far
+// apart in K, and each row of `a` holds the place values for one of them.
+constexpr int kDigits = 5;
+void sum_ties(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  const int64_t numbers = gemm.k() / kDigits;
+  for_each_line(gemm.b, random, [&](const Line& line, Random& own) {
+    for (int64_t i = 0; i < numbers; ++i) {
+      const int64_t number = 1 << 13 | near_tie(gemm, 13, line.row + i, own);
+      for (int place = 0; place < kDigits; ++place) {
+        line.set(place * numbers + i, static_cast<double>(number >> 3 * place & 7));
+      }
+    }
+  });
+  for_each_line(gemm.a, random, [&](const Line& line, Random& own) {
+    const int64_t i = own.below(numbers);
+    const double sign = own.sign();
+    for (int place = 0; place < kDigits; ++place) {
+      line.set(place * numbers + i, sign * pow2(3 * place - 6));
+    }
+  });
+}
+
+// The e8m0 codes 0 and 254, and others towards the middle. In each block one operand has such a
+// scale, and the other's brings the products back. No intermediate leaves f32's normal range.
+void scale_range(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  // A row of the longer operand has codes under just one of the four sorts of block.
+  const Operand* const sparse = gemm.m() > gemm.n() ? &gemm.a : &gemm.b;
+  const int64_t sorts = std::min<int64_t>(gemm.a.groups, 4);
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    for (int64_t i = 0; i < std::ssize(operand->scales); ++i) {
+      const int64_t group = i % operand->groups;
+      const bool at_end = (group % 2 == 0) == (operand == &gemm.a);
+      const auto inward = static_cast<int>(group / 4 * 13 % 110);
+      const int low = at_end ? inward - 127 : 111 - inward;
+      const int high = at_end ? 127 - inward : inward - 117;
+      operand->scales[i] = static_cast<float>(pow2(group % 4 < 2 ? low : high));
+    }
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
+        const int64_t sort = gemm.group_at(k) % 4;
+        if (operand == sparse && sort != line.row % sorts) continue;
+        line.fill_with_signs(k, std::min(k + gemm.block(), gemm.k()), sort < 2 ? 4 : 0x1p-4, own);
+      }
+    });
+  }
+  thin(gemm, (int64_t{1} << sum_bits(gemm.contract)) - 1, random);
 }
 
 // Products of +-2^-9 in [begin, end), and zeros elsewhere.
@@ -283,8 +387,23 @@ void sum_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   add_cancelling_pair(gemm, first, somewhere_in(gemm, blocks - 1, random), bits, random);
 }
 
-// `positions`, with zeros of both signs, a zero scale, and if kNan with NaN and Inf. Each must stay
-// in its own row or column.
+// The same for int8, whose unit must keep every bit: the large products come by the hundred.
+void integer_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  const int64_t ends = std::min<int64_t>(gemm.k() / 3, 900);
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      line.fill_with_signs(ends, gemm.k() - ends, 1, own);
+      for (int64_t k = 0; k < ends; ++k) {
+        const double large = operand == &gemm.a ? own.between(120, 127) : own.between(-128, -121);
+        line.set(k, large);
+        line.set(gemm.k() - 1 - k, operand == &gemm.a ? -large : large);
+      }
+    });
+  }
+}
+
+// `positions`, with zeros of both signs, a zero or NaN scale, and if kNan with NaN and Inf. Each
+// must stay in its own row or column.
 template <bool kNan>
 void specials(Gemm& gemm, ScaleKind scales, Random random) {
   positions(gemm, scales, random);
@@ -301,6 +420,9 @@ void specials(Gemm& gemm, ScaleKind scales, Random random) {
       if (sort == 6 && has_nan) line.set_code(k, format.nan_code | format.sign_bit());
       if (sort == 8 && has_nan) line.set(k, own.sign() * INFINITY);
     });
+    if (kNan && scales == ScaleKind::e8m0 && std::ssize(operand->scales) > operand->groups) {
+      operand->scales[random.below(operand->groups)] = NAN;
+    }
   }
   if (scales == ScaleKind::any && gemm.a.scales.size() > 1) gemm.a.scales.back() = 0;
 }
@@ -324,10 +446,21 @@ std::vector<ExactProbe> exact_probes(const ProbeSetting& setting) {
   add(true, "codes-b", codes<kB, kA>);
   add(whole_scales && setting.scales_along_k, "scale-bits-a", scale_bits<kA, kB>);
   add(whole_scales && setting.scales_along_k, "scale-bits-b", scale_bits<kB, kA>);
+  add(whole_scales && !setting.scales_along_k, "scale-bits-a", scale_multiples<kA, kB>);
+  add(whole_scales && !setting.scales_along_k, "scale-bits-b", scale_multiples<kB, kA>);
+  add(setting.scales == ScaleKind::e8m0, "scale-range", scale_range);
+  // A single scale takes its three turns in three cases.
   add(whole_scales, "ties-a", ties<kA, kB>);
+  add(whole_scales && setting.single_a_scale, "ties-a", ties<kA, kB, 1>);
+  add(whole_scales && setting.single_a_scale, "ties-a", ties<kA, kB, 2>);
   add(whole_scales, "ties-b", ties<kB, kA>);
+  add(whole_scales && setting.single_b_scale, "ties-b", ties<kB, kA, 1>);
+  add(whole_scales && setting.single_b_scale, "ties-b", ties<kB, kA, 2>);
+  add(floats && !whole_scales && contract.partials == Dtype::f32 && setting.k >= kDigits,
+      "ties-sum", sum_ties);
   add(floats && sum_bits(contract) >= kUnitBits, "run-precision", run_precision);
   add(floats && setting.blocks >= (setting.scales_along_k ? 3 : 5), "sum-precision", sum_precision);
+  add(!floats && sum_bits(contract) == 24, "sum-precision", integer_precision);
   add(true, "specials", setting.nan ? specials<true> : specials<false>);
   return probes;
 }

@@ -11,11 +11,12 @@
 namespace fp8check {
 
 // The values that an operation's scales can take.
-enum class ScaleKind : uint8_t { none, power_of_two, any };
+enum class ScaleKind : uint8_t { none, e8m0, any };
 
 struct ExactProbe {
   std::string kind;
-  // Fills a Gemm whose codes and bias are zero and whose scales are one.
+  // Fills a Gemm whose codes and bias are zero and whose scales are one. Each row of one operand is
+  // exact with each of the other, and a bias shorter than N repeats, so a batch can be stacked.
   void (*fill)(Gemm& gemm, ScaleKind scales, Random random);
 };
 
@@ -24,9 +25,11 @@ struct ProbeSetting {
   GemmContract contract;
   Dtype operands;
   ScaleKind scales;
+  bool single_a_scale, single_b_scale;
   bool scales_along_k;  // whether K has several
-  int64_t blocks;       // of K
-  bool nan;             // whether the kernel takes NaN and Inf
+  int64_t k;
+  int64_t blocks;  // of K
+  bool nan;        // whether the kernel takes NaN and Inf
 };
 
 // The first is "positions", which alone finds faults of indexing.

@@ -3,12 +3,13 @@
 
 #include "gemm.h"
 #include "io/checkpoint.h"
+#include "ops/gemm/probes.h"
 #include "random.h"
 
 namespace fp8check {
 
 // Fills a blank Gemm with quantized activations that have outlier channels. The weights are the
 // first rows and columns of `weight`, or are random if it is null.
-void fill_realistically(Gemm& gemm, const Weight* weight, Random random);
+void fill_realistically(Gemm& gemm, ScaleKind scales, const Weight* weight, Random random);
 
 }  // namespace fp8check

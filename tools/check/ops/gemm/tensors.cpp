@@ -1,4 +1,4 @@
-// A GEMM's keys and tensors.
+// Between a GEMM's tensors, as they are stored, and a Gemm.
 #include <fmt/format.h>
 
 #include "contract.h"
@@ -12,20 +12,74 @@ Layout layout_of(const Case& contract, const std::string& tensor) {
   return parse_layout(contract.keys.at(tensor + "_layout"));
 }
 
-// M, N and K.
-Shape shape_of(const Case& inputs) {
-  const Shape& a = tensor_of(inputs, "a").shape();
-  const Shape& b = tensor_of(inputs, "b").shape();
-  if (a.size() != 2 || b.size() != 2 || a[1] != b[1]) {
-    throw Error(fmt::format("tensors 'a' and 'b' must be [M,K] and [N,K], but are {} and {}",
-                            to_string(a), to_string(b)));
+struct Dimensions {
+  Shape batch;
+  int64_t m, n, k;
+
+  // From [..., M, N, K].
+  explicit Dimensions(const Shape& shape)
+      : batch(shape.begin(), shape.end() - 3),
+        m(shape.end()[-3]),
+        n(shape.end()[-2]),
+        k(shape.back()) {}
+
+  [[nodiscard]] Shape of_each(const Shape& matrix) const {
+    Shape shape = batch;
+    shape.insert(shape.end(), matrix.begin(), matrix.end());
+    return shape;
   }
-  return {a[0], b[0], a[1]};
+  [[nodiscard]] int64_t count() const {
+    int64_t matrices = 1;
+    for (const int64_t length : batch) matrices *= length;
+    return matrices;
+  }
+};
+
+Dimensions dimensions_of(const Case& inputs) {
+  Shape a = tensor_of(inputs, "a").shape();
+  const Shape& b = tensor_of(inputs, "b").shape();
+  const auto key = inputs.keys.find("batched");
+  const bool batched = key != inputs.keys.end() && key->second == "true";
+  if (a.size() < 2 || (a.size() > 2 && !batched) || a.size() != b.size() || a.back() != b.back() ||
+      !std::equal(a.begin(), a.end() - 2, b.begin())) {
+    throw Error(
+        fmt::format("tensors 'a' and 'b' must be [{0}M,K] and [{0}N,K], but are {1} and {2}",
+                    batched ? "...," : "", to_string(a), to_string(b)));
+  }
+  a.insert(a.end() - 1, b.end()[-2]);
+  return Dimensions(a);
+}
+
+// One operand's scales, in each matrix of a batch.
+struct ScaleTensor {
+  std::string name;
+  Operand Gemm::*operand;
+  int64_t rows_per_scale, rows, groups;
+
+  [[nodiscard]] bool is_single() const { return rows_per_scale == kWhole; }
+};
+
+std::vector<ScaleTensor> scale_tensors(const ScaleBlocks& blocks, const Dimensions& size) {
+  if (blocks.kind == ScaleKind::none) return {};
+  const int64_t groups = blocks.k == kWhole ? 1 : ceil_div(size.k, blocks.k);
+  return {{"a_scale", &Gemm::a, blocks.a_rows, ceil_div(size.m, blocks.a_rows), groups},
+          {"b_scale", &Gemm::b, blocks.b_rows, ceil_div(size.n, blocks.b_rows), groups}};
+}
+
+// The types that a file may hold. Powers of two are often kept in floats, unless they are packed.
+std::vector<Dtype> scale_dtypes(ScaleKind kind, Layout layout) {
+  if (layout == Layout::packed_ue8m0) return {Dtype::int32};
+  if (needs_e8m0(layout)) return {Dtype::e8m0, Dtype::uint8};
+  if (kind == ScaleKind::any) return {Dtype::f32, Dtype::bf16, Dtype::f16};
+  return {Dtype::e8m0, Dtype::uint8, Dtype::f32};
 }
 
 std::vector<float> floats_of(const Tensor& tensor) {
+  const Dtype dtype = tensor.dtype() == Dtype::uint8 ? Dtype::e8m0 : tensor.dtype();
   std::vector<float> values(tensor.size());
-  for (int64_t i = 0; i < tensor.size(); ++i) values[i] = static_cast<float>(tensor.value(i));
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    values[i] = static_cast<float>(decode(dtype, tensor.code(i)));
+  }
   return values;
 }
 
@@ -35,61 +89,49 @@ Tensor tensor_from(Dtype dtype, const Shape& shape, const std::vector<float>& va
   return tensor;
 }
 
+// With scales of one.
+Gemm gemm_of(const Case& contract, const ScaleBlocks& blocks, const Tensor& a, const Tensor& b) {
+  const int64_t groups = std::max<int64_t>(ceil_div(a.shape()[1], blocks.k), 1);
+  const auto operand = [&](const Tensor& codes, int64_t rows_per_scale) {
+    return Operand{codes,
+                   std::vector<float>(ceil_div(codes.shape()[0], rows_per_scale) * groups, 1),
+                   rows_per_scale, groups};
+  };
+  return {
+      operand(a, blocks.a_rows), operand(b, blocks.b_rows), blocks.k, {}, gemm_contract(contract)};
+}
+
 }  // namespace
 
-GemmContract gemm_contract(const Case& contract) {
-  return {dtype_key(contract, "out_dtype"), contract.keys.at("accumulate") == "promoted",
-          dtype_key(contract, "partials"), integer_key(contract, "splits").value_or(0),
-          contract.keys.at("bias_add") == "after-round"};
+Names GemmOperation::dimensions() const {
+  return traits_.batches ? Names{"B", "M", "N", "K"} : Names{"M", "N", "K"};
 }
 
-std::vector<Key> GemmOperation::keys(const Arch& arch) const {
-  return {{"a_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "a"},
-          {"b_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "b"},
-          {"out_dtype", {"bf16", "f16", "f32"}, "out"},
-          {"b_layout", {"row-major", "preshuffle-16x16"}},
-          {"a_scale_layout", {"row-major", "transposed"}},
-          {"b_scale_layout", {"row-major", "transposed"}},
-          {"accumulate", {"promoted", "fast"}},
-          {"partials", {"f32", "bf16", "f16"}},
-          {"splits", {"any"}, "", true},
-          {"deterministic", {"true", "false"}},
-          {"bias", {"false", "true"}},
-          {"bias_add", {"f32", "after-round"}},
-          unit_key()};
-}
-
-void GemmOperation::infer_keys(Case& partial) const {
-  if (partial.tensors.contains("bias")) partial.keys.try_emplace("bias", "true");
-  const auto partials = partial.keys.find("partials");
-  if (partials != partial.keys.end() && partials->second != "f32") {
-    partial.keys.try_emplace("deterministic", "false");
-  }
-}
-
-void GemmOperation::check_keys(const Case& contract) const {
-  gemm_contract(contract);
-  demanded_unit(contract);
-  if (contract.tensors.contains("bias") && contract.keys.at("bias") == "false") {
-    throw Error("there is a tensor 'bias', but bias=false");
-  }
+Names GemmOperation::inputs() const {
+  return traits_.scaled ? Names{"a", "b", "a_scale", "b_scale", "bias"} : Names{"a", "b", "bias"};
 }
 
 std::map<std::string, TensorSpec> GemmOperation::outputs(const Case& inputs) const {
-  const Shape shape = shape_of(inputs);
+  const Dimensions size = dimensions_of(inputs);
+  check_weights(inputs, size.n, size.k);
   const ScaleBlocks blocks = scale_blocks(inputs);
-  const std::vector<Dtype> floats{Dtype::f32, Dtype::bf16, Dtype::f16};
-  stored_shape(layout_of(inputs, "b"), shape[1], shape[2]);
-  for (const auto& [name, rows] : {std::pair("a_scale", ceil_div(shape[0], blocks.a_rows)),
-                                   std::pair("b_scale", ceil_div(shape[1], blocks.b_rows))}) {
-    const std::string key = std::string(name) + "_layout";
-    expect_tensor(inputs, name, floats,
-                  stored_shape(layout_of(inputs, name), rows, ceil_div(shape[2], blocks.k)),
-                  fmt::format("for M, N, K = {} and {}={}", fmt::join(shape, ", "), key,
-                              inputs.keys.at(key)));
+  for (const ScaleTensor& scales : scale_tensors(blocks, size)) {
+    const Layout layout = layout_of(inputs, scales.name);
+    const Tensor& given = tensor_of(inputs, scales.name);
+    const Shape single = given.size() == 1 && given.shape().size() <= 2 ? given.shape() : Shape{1};
+    const std::string key = scales.name + "_layout";
+    expect_tensor(inputs, scales.name, scale_dtypes(blocks.kind, layout),
+                  scales.is_single()
+                      ? single
+                      : size.of_each(stored_shape(layout, scales.rows, scales.groups)),
+                  scales.is_single() ? "for one scale over the whole tensor"
+                                     : fmt::format("for M, N, K = {}, {}, {} and {}={}", size.m,
+                                                   size.n, size.k, key, inputs.keys.at(key)));
   }
-  if (inputs.keys.at("bias") == "true") expect_tensor(inputs, "bias", floats, {shape[1]}, "for N");
-  return {{"out", {dtype_key(inputs, "out_dtype"), {shape[0], shape[1]}}}};
+  if (inputs.keys.at("bias") == "true") {
+    expect_tensor(inputs, "bias", {Dtype::f32, Dtype::bf16, Dtype::f16}, {size.n}, "for N");
+  }
+  return {{"out", {dtype_key(inputs, "out_dtype"), size.of_each({size.m, size.n})}}};
 }
 
 Names GemmOperation::stridable(const Case& inputs) const {
@@ -98,49 +140,62 @@ Names GemmOperation::stridable(const Case& inputs) const {
 }
 
 int64_t GemmOperation::multiply_adds(const Case& inputs) const {
-  const Shape shape = shape_of(inputs);
-  return shape[0] * shape[1] * shape[2];
+  return inputs.tensors.at("a").size() * dimensions_of(inputs).n;
 }
 
 Gemm GemmOperation::blank(const Case& contract, const Shape& shape) const {
-  const ScaleBlocks blocks = scale_blocks(contract);
-  const int64_t groups = ceil_div(shape[2], blocks.k);
-  const auto operand = [&](const char* key, int64_t rows, int64_t rows_per_scale) {
-    return Operand{Tensor(dtype_key(contract, key), {rows, shape[2]}),
-                   std::vector<float>(ceil_div(rows, rows_per_scale) * groups, 1), rows_per_scale,
-                   groups};
-  };
-  return {operand("a_dtype", shape[0], blocks.a_rows), operand("b_dtype", shape[1], blocks.b_rows),
-          blocks.k, std::vector<float>(contract.keys.at("bias") == "true" ? shape[1] : 0),
-          gemm_contract(contract)};
-}
-
-Gemm GemmOperation::load(const Case& inputs) const {
-  Gemm gemm = blank(inputs, shape_of(inputs));
-  gemm.a.codes = inputs.tensors.at("a");
-  gemm.b.codes = unpack(layout_of(inputs, "b"), inputs.tensors.at("b"), gemm.n(), gemm.k());
-  for (const auto& [name, operand] : {std::pair("a_scale", &gemm.a), {"b_scale", &gemm.b}}) {
-    const int64_t rows = ceil_div(operand->codes.shape()[0], operand->rows_per_scale);
-    operand->scales =
-        floats_of(unpack(layout_of(inputs, name), inputs.tensors.at(name), rows, operand->groups));
-    if (gemm.k() == 0)
-      *operand = {operand->codes, std::vector<float>(rows, 1), operand->rows_per_scale};
-  }
-  if (!gemm.bias.empty()) gemm.bias = floats_of(inputs.tensors.at("bias"));
+  const Dimensions size(shape);
+  Gemm gemm = gemm_of(contract, scale_blocks(contract),
+                      Tensor(dtype_key(contract, "a_dtype"), {size.count() * size.m, size.k}),
+                      Tensor(dtype_key(contract, "b_dtype"), {size.count() * size.n, size.k}));
+  if (contract.keys.at("bias") == "true") gemm.bias.resize(size.n);
   return gemm;
 }
 
-void GemmOperation::store(const Gemm& gemm, Case& inputs) {
-  inputs.tensors["a"] = gemm.a.codes;
-  inputs.tensors["b"] = pack(layout_of(inputs, "b"), gemm.b.codes);
-  for (const auto& [name, operand] : {std::pair("a_scale", &gemm.a), {"b_scale", &gemm.b}}) {
-    const Shape shape{std::ssize(operand->scales) / operand->groups, operand->groups};
-    inputs.tensors[name] =
-        pack(layout_of(inputs, name), tensor_from(Dtype::f32, shape, operand->scales));
+void GemmOperation::store(const Gemm& stacked, const Shape& shape, Case& inputs) const {
+  const Dimensions size(shape);
+  const auto unstacked = [&](const Tensor& codes, int64_t rows) {
+    return codes.view(codes.dtype(), size.of_each({rows, size.k}));
+  };
+  if (!size.batch.empty()) inputs.keys["batched"] = "true";
+  inputs.tensors["a"] = unstacked(stacked.a.codes, size.m);
+  inputs.tensors["b"] = pack(layout_of(inputs, "b"), unstacked(stacked.b.codes, size.n));
+  const ScaleBlocks blocks = scale_blocks(inputs);
+  for (const ScaleTensor& scales : scale_tensors(blocks, size)) {
+    inputs.tensors[scales.name] =
+        pack(layout_of(inputs, scales.name),
+             tensor_from(blocks.kind == ScaleKind::e8m0 ? Dtype::e8m0 : Dtype::f32,
+                         scales.is_single() ? Shape{1} : size.of_each({scales.rows, scales.groups}),
+                         (stacked.*scales.operand).scales));
   }
-  if (!gemm.bias.empty()) {
-    inputs.tensors["bias"] = tensor_from(gemm.contract.out, {gemm.n()}, gemm.bias);
+  if (!stacked.bias.empty()) {
+    inputs.tensors["bias"] = tensor_from(stacked.contract.out, {size.n}, stacked.bias);
   }
+}
+
+std::vector<Gemm> GemmOperation::load(const Case& inputs) const {
+  const Dimensions size = dimensions_of(inputs);
+  if (size.m == 0 || size.n == 0 || size.count() == 0) return {blank(inputs, {0, 0, 0})};
+  const ScaleBlocks blocks = scale_blocks(inputs);
+  const Tensor b = unpack(layout_of(inputs, "b"), inputs.tensors.at("b"), size.n, size.k);
+  std::vector<Gemm> gemms;
+  for (int64_t i = 0; i < size.count(); ++i) {
+    gemms.push_back(gemm_of(inputs, blocks, matrix_in(inputs.tensors.at("a"), i), matrix_in(b, i)));
+    if (inputs.keys.at("bias") == "true") gemms.back().bias = floats_of(inputs.tensors.at("bias"));
+  }
+  for (const ScaleTensor& scales : scale_tensors(blocks, size)) {
+    const Tensor all = unpack(layout_of(inputs, scales.name), inputs.tensors.at(scales.name),
+                              scales.rows, scales.groups);
+    for (int64_t i = 0; i < size.count() && size.k > 0; ++i) {
+      (gemms[i].*scales.operand).scales = floats_of(scales.is_single() ? all : matrix_in(all, i));
+    }
+  }
+  return gemms;
+}
+
+Tensor matrix_in(const Tensor& batch, int64_t index) {
+  const Shape matrix(batch.shape().end() - 2, batch.shape().end());
+  return batch.view(batch.dtype(), matrix, index * matrix[0] * matrix[1] * size_of(batch.dtype()));
 }
 
 }  // namespace fp8check
