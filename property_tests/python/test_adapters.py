@@ -1,0 +1,119 @@
+"""The registry, and what adapters hand to stand-ins that read memory as their libraries do."""
+
+import sys
+import types
+from pathlib import Path
+
+import fp8check
+import pytest
+from fp8check import _adapters
+
+SHAPE = (4, 144, 384)
+
+
+def install(name, source=""):
+    file = Path("libraries", *name.split("."), "__init__.py")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(source)
+
+
+@pytest.fixture
+def with_libraries(shell, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "libraries", prepend=":")
+    return shell
+
+
+@pytest.mark.parametrize("adapter", _adapters._all().values(), ids=lambda a: f"{a.name}-{a.kernel}")
+def test_every_adapter_plans_its_cases_or_says_what_to_install(adapter, shell):
+    arch = next(arch for arch in ("sm_90", "gfx950", "sm_100", "cpu") if adapter.runs_on(arch))
+    assert fp8check.cases(adapter.name, kernel=adapter.kernel, arch=arch)
+    if not adapter.library.is_installed():
+        result = shell(f"fp8check --kernel {adapter.kernel} --impl {adapter.name}")
+        assert result.returncode == 3 and adapter.library.install in result.stderr
+
+
+def test_an_installed_library_is_listed_and_pointed_to(with_libraries):
+    built_in = "fp8check --kernel blockscale --shape 1x1x1 --backend emulated --arch"
+    install("aiter")  # PyPI has an unrelated package of this name
+    assert "aiter" not in with_libraries(f"{built_in} gfx950").stderr
+    install("aiter.ops", "raise SystemExit('a listing imports nothing')")
+    assert "aiter-bpreshuffle" in with_libraries(f"{built_in} gfx950").stderr
+    assert "aiter" not in with_libraries(f"{built_in} sm_90").stderr
+    rows = [line.split() for line in with_libraries("fp8check list").stdout.splitlines()]
+    assert ["blockscale", "aiter-triton", "installed"] in [row[:3] for row in rows]
+
+
+def test_an_adapter_without_its_gpu_is_not_run(with_libraries):
+    pytest.importorskip("torch")
+    install("deep_gemm")
+    result = with_libraries(
+        "env CUDA_VISIBLE_DEVICES= fp8check --kernel blockscale --impl deepgemm"
+    )
+    assert result.returncode == 3 and "needs a GPU" in result.stderr
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    torch = pytest.importorskip("torch")
+    kernels = pytest.importorskip("torch_kernels")
+
+    def as_column_major(scale):
+        return scale.as_strided(scale.shape, (1, len(scale)))
+
+    def shuffle_weight(weight, layout):
+        assert layout == (16, 16)
+        return weight.flip(0)
+
+    def bpreshuffle(a, b, a_scale, b_scale, dtype):
+        return kernels.gemm(a, b.flip(0), as_column_major(a_scale), b_scale, dtype)
+
+    def cutlass(a, b, a_scale, b_scale, dtype):
+        return kernels.gemm(a, b.T, as_column_major(a_scale), b_scale.T, dtype)
+
+    def scaled_mm(a, b, a_scale, b_scale, out_dtype, out):
+        out.copy_(cutlass(a, b, a_scale, b_scale, out_dtype))
+
+    def triton(a, b, a_scale, b_scale, block, dtype):
+        assert block == [128, 128]
+        return kernels.gemm(a, b, a_scale, b_scale, dtype)
+
+    def aiter_triton(a, b, a_scale, b_scale, dtype, y):
+        y.copy_(kernels.gemm(a, b, a_scale, b_scale, dtype))
+
+    entry_points = {
+        "aiter:gemm_a8w8_blockscale": kernels.gemm,
+        "aiter:gemm_a8w8_blockscale_bpreshuffle": bpreshuffle,
+        "aiter.ops.shuffle:shuffle_weight": shuffle_weight,
+        "aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale:gemm_a8w8_blockscale": aiter_triton,
+        "vllm._custom_ops:cutlass_scaled_mm": cutlass,
+        "vllm.model_executor.layers.quantization.utils.fp8_utils:w8a8_triton_block_scaled_mm": triton,
+        "sglang.kernels.ops.gemm.fp8_kernel:w8a8_block_fp8_matmul_triton": triton,
+        "deep_gemm:fp8_gemm_nt": lambda a, b, out: kernels.gemm_into(a[0], b[0], a[1], b[1], out),
+    }
+    modules = {}
+    for entry, fn in entry_points.items():
+        module, _, name = entry.partition(":")
+        setattr(modules.setdefault(module, types.ModuleType(module)), name, fn)
+        monkeypatch.setitem(sys.modules, module, modules[module])
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+
+
+@pytest.mark.parametrize("name", [name for name, of in _adapters._all() if of == "blockscale"])
+def test_blockscale_adapters_prepare_their_tensors(name, stand_ins):
+    fn = _adapters.find(name, "blockscale").fn
+    fp8check.assert_conforms(
+        fn, kernel="blockscale", arch="cpu", shapes=[SHAPE], supports={"strided": False}
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "refusal"),
+    [
+        ({"out_dtype": "f16", "accumulate": "fast"}, ""),
+        ({"out_dtype": "f32"}, "aiter takes out_dtype=bf16|f16, and not f32"),
+        ({"b_layout": "preshuffle-16x16"}, "takes b_layout=row-major, and not preshuffle-16x16"),
+    ],
+)
+def test_an_adapter_skips_a_contract_that_its_library_does_not_keep(keys, refusal):
+    found = _adapters.find("aiter", "blockscale").refusal("gfx950", keys)
+    assert found.endswith(refusal) and bool(found) == bool(refusal)
