@@ -162,6 +162,32 @@ TEST_F(Command, RunsTheExamplePlugin) {
   expect_status(3, plugin + " --set out_dtype=f32");
 }
 
+TEST_F(Command, ReportsAKernelThatCrashesOrExits) {
+  for (const char* kernel : {"blockscale", "mma"}) {
+    std::ofstream(path("r.json")) << R"({"verdict": "pass"})";
+    const std::string command = fmt::format("--kernel {} --arch cpu --plugin {} --json ", kernel,
+                                            (build_dir() / "libcrashing.so").string());
+    EXPECT_THAT(expect_status(1, command + path("r.json")), HasSubstr("crashed"));
+    EXPECT_EQ(nlohmann::json::parse(read_text(path("r.json")))["verdict"], "fail");
+    EXPECT_EQ(nlohmann::json::parse(run_fp8check(command + "-").out)["verdict"], "fail");
+  }
+}
+
+TEST_F(Command, TakesFilesAsPeopleSaveThem) {
+  Case made = right_case();
+  made.arch = "NVIDIA H100 80GB HBM3";
+  made.tensors["a"] = made.tensors["a"].view(Dtype::uint8, {3, 400});
+  expect_status(0, "verify " + saved(made));
+  expect_status(0, "verify --set arch=gfx950:sramecc+:xnack- " + saved(made));
+  expect_refusal("verify --kernel mma " + saved(made), "--set kernel=");
+
+  Tensor widened(Dtype::f32, {3, 130});
+  for (int64_t i = 0; i < widened.size(); ++i) widened.set_value(i, made.tensors["out"].value(i));
+  made.tensors["out"] = widened;
+  made.keys.erase("out_dtype");
+  EXPECT_THAT(expect_status(1, "verify " + saved(made)), HasSubstr("every value is a bf16"));
+}
+
 TEST_F(Command, TakesWeightsFromACheckpoint) {
   const Case source = case_of_kind(request_for("blockscale", "sm_90", {"1x200x300"}), "realistic");
   Safetensors model;

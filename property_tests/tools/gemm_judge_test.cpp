@@ -81,6 +81,21 @@ void expect_two_ulps_to_fail(int elements) {
 TEST(Captures, FailWithOneElementTwoUlpsOff) { expect_two_ulps_to_fail(1); }
 TEST(SlowCaptures, FailWithOneElementTwoUlpsOff) { expect_two_ulps_to_fail(100); }
 
+// The limit for a wide unit grows with K, and must not excuse a narrow one.
+void expect_two_ulps_to_fail_at(const std::string& shape, int elements) {
+  Case made = reference(case_of_kind(request_for("blockscale", "sm_90", {shape}), "realistic"));
+  Tensor& out = made.tensors.at("out");
+  for (const int64_t index : large_elements(out, elements)) {
+    const uint64_t code = out.code(index);
+    out.set_code(index, index % 2 == 0 ? code + 2 : code - 2);
+    EXPECT_EQ(verify(made).wrong, 1) << shape << " at " << index;
+    out.set_code(index, code);
+  }
+}
+
+TEST(GemmJudge, FailsTwoUlpsAtLongK) { expect_two_ulps_to_fail_at("4x128x7168", 2); }
+TEST(SlowGemmJudge, FailsTwoUlpsAtLongK) { expect_two_ulps_to_fail_at("8x128x7168", 60); }
+
 TEST(Captures, MmaFailsWithOneBitChanged) {
   Case changed = capture("mma-wgmma-e4m3-e4m3-s0");
   Tensor& out = changed.tensors.at("out");
@@ -246,6 +261,8 @@ TEST(GemmProbes, CatchLostPrecision) {
   };
   FreeKernel kernel{{"12-bit", OneWindow{32, 12, 12, -133}, Evidence::assumed}};
   EXPECT_THAT(failure_of(kernel).name, HasSubstr("run-precision"));
+  kernel = {{"short result", OneWindow{128, 23, 12, -133}, Evidence::assumed}};
+  EXPECT_THAT(failure_of(kernel).name, HasSubstr("result-precision"));
   kernel = {exact_stand_in(), true};
   kernel.partials = Dtype::f16;
   EXPECT_EQ(failure_of(kernel).method, Method::exact);
@@ -281,6 +298,22 @@ TEST(GemmJudge, FindsASmallGainInAggregate) {
   const Verdict verdict = verify(made);
   EXPECT_EQ(verdict.status, Status::fail);
   EXPECT_THAT(verdict.notes, Contains(HasSubstr("row 1:")));
+}
+
+TEST(GemmJudge, PassesAKernelWhoseLastRowsUseAnotherUnit) {
+  const Case inputs = case_of_kind(
+      request_for("blockscale", "sm_90", {"289x128x1024"}, {{"out_dtype", "f32"}}), "realistic");
+  const Case narrow = FreeKernel{wgmma()}.run(inputs);
+  const Case wide = FreeKernel{find_arch("sm_90").fp8.back()}.run(inputs);
+  for (const auto& [most, rest] : {std::pair(&narrow, &wide), {&wide, &narrow}}) {
+    Case mixed = *most;
+    Tensor& out = mixed.tensors["out"] = clone(most->tensors.at("out"));
+    for (int64_t i = out.size() - 128; i < out.size(); ++i)
+      out.set_code(i, rest->tensors.at("out").code(i));
+    const Verdict verdict = verify(mixed);
+    EXPECT_EQ(verdict.status, Status::pass) << text_of(verdict);
+    EXPECT_NE(verdict.unit, "undetermined");
+  }
 }
 
 TEST(GemmJudge, CountsNothingForACaseThatZerosWouldPass) {
@@ -343,7 +376,7 @@ TEST(GemmPlan, KeepsWithinWhatAKernelSupports) {
         << planned.name;
     EXPECT_EQ(bytes_of(a).find('\x7F'), std::string_view::npos) << planned.name;
   }
-  EXPECT_EQ(kinds.size(), 12);
+  EXPECT_EQ(kinds.size(), 15);
 }
 
 TEST(GemmPlan, LevelsHaveTheirStatedSizes) {

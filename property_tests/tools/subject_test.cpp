@@ -92,6 +92,16 @@ TEST(Subject, SeesAnIgnoredStrideUnlessTheKernelDeclaresIt) {
   EXPECT_EQ(run_tampered(contiguous_a, {}, {{}, false}).status, Status::pass);
 }
 
+TEST(Subject, KeepsAFailureWhenTheSecondRunIsRefused) {
+  for (const fp8check_status refusal : {FP8CHECK_UNSUPPORTED, FP8CHECK_UNAVAILABLE}) {
+    int calls = 0;
+    const auto idle = [&](const auto&, const auto&) {
+      return ++calls == 1 ? FP8CHECK_OK : refusal;
+    };
+    EXPECT_EQ(run_tampered(idle).status, Status::fail);
+  }
+}
+
 TEST(Subject, NeverPassesAKernelThatDidNotRun) {
   const auto answering = [](fp8check_status status) {
     return run_tampered([=](const auto&, const auto&) { return status; }).status;

@@ -1,6 +1,8 @@
 // docs/matrix-units.md gives the source of each row.
 #include "arch.h"
 
+#include <sstream>
+
 #include "format_traits.h"
 #include "names.h"
 
@@ -104,7 +106,13 @@ const Arch& find_arch(std::string_view name) {
     }
     return all;
   }();
-  return all_archs()[find_name("arch", lower_case(name), names_in(all_archs()), aliases)];
+  // torch reports "gfx950:sramecc+:xnack-" and "NVIDIA H100 80GB HBM3".
+  std::string typed = lower_case(name.substr(0, name.find(':')));
+  std::istringstream words(typed);
+  for (std::string word; words >> word;) {
+    if (aliases.contains(word)) typed = word;
+  }
+  return all_archs()[find_name("arch", typed, names_in(all_archs()), aliases)];
 }
 
 std::vector<Unit> units_for(const Arch& arch, Dtype a, Dtype b) {

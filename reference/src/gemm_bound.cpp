@@ -133,15 +133,16 @@ void Exactness::add(const Gemm& gemm, const Block& block) {
   }
   if (is_integer(gemm.a.codes.dtype())) return;
 
-  // A unit can hold scaled terms, and so the bias, only where scaling is exact.
+  // A unit that is never emptied holds scaled terms and the bias, unless one scale can come last
+  // and would not be exact inside it.
   const bool power_of_two = scale != 0 && lowest_bit_of(scale) == exponent_of(scale);
-  all_in_unit_ = !gemm.contract.promoted && power_of_two;
+  all_in_unit_ = !gemm.contract.promoted && (power_of_two || gemm.a.groups > 1);
   if (gemm.a.groups == 1) {
     run_.add(products);
     exact_ = exact_ && run_.fit(kUnitBits);
     if (gemm.contract.promoted) run_ = products;
   } else {
-    exact_ = exact_ && products.fit(kUnitBits) && (gemm.contract.promoted || power_of_two);
+    exact_ = exact_ && products.fit(kUnitBits);
   }
 }
 

@@ -6,6 +6,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "format_traits.h"
+
 namespace fp8check {
 namespace {
 
@@ -29,6 +31,12 @@ std::string canonical_value(const Key& key, const std::string& typed) {
 void take_dtype_from_tensor(const Key& key, Case& partial) {
   const auto tensor = partial.tensors.find(key.tensor);
   if (tensor == partial.tensors.end()) return;
+  // Older tools have no FP8 types, and save the codes as bytes.
+  const auto given = partial.keys.find(key.name);
+  if (tensor->second.dtype() == Dtype::uint8 && given != partial.keys.end() &&
+      is_fp8(parse_dtype(given->second))) {
+    tensor->second = tensor->second.view(parse_dtype(given->second), tensor->second.shape());
+  }
   const std::string stored(name_of(tensor->second.dtype()));
   if (std::find(key.choices.begin(), key.choices.end(), stored) == key.choices.end()) {
     throw Error(fmt::format("tensor '{}' is {}, but {} takes {}", key.tensor, stored,

@@ -1,7 +1,6 @@
 #include "commands.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -53,6 +52,23 @@ void add_verdict(Report& report, Verdict verdict, const std::string& repeat) {
   report.cases.push_back(std::move(verdict));
 }
 
+// A report of the one case, so that no older report stands in for this run's.
+LastWords if_it_crashes(const Subject& subject, const Case& running, const std::string& repeat,
+                        const Options& options) {
+  Verdict verdict;
+  verdict.name = running.name;
+  verdict.kernel = running.kernel;
+  verdict.arch = subject.arch();
+  verdict.status = Status::fail;
+  verdict.notes = {"the kernel crashed, or ended the process"};
+  Report report = subject.new_report();
+  verdict.ran_on = !report.device.empty()         ? RanOn::device
+                   : report.subject == "built-in" ? RanOn::emulated
+                                                  : RanOn::external;
+  add_verdict(report, verdict, repeat);
+  return {'\n' + report.to_text(), report.to_json(), options.json};
+}
+
 Report check_planned(Options options, PythonSide& python) {
   find_operation(options.request.kernel);
   // Bad usage is reported before a missing GPU is.
@@ -63,8 +79,9 @@ Report check_planned(Options options, PythonSide& python) {
   report.seed = options.request.seed;
   for (const PlannedCase& planned : cases) {
     const std::string repeat = options.repeating(planned.name);
-    const Progress progress(report.cases.size(), cases.size(), planned.name, repeat);
     Case made = planned.make();
+    const Progress progress(report.cases.size(), cases.size(), planned.name,
+                            if_it_crashes(subject, made, repeat, options));
     add_verdict(report, subject.run(made, options.request.supports), repeat);
   }
   return report;
@@ -93,9 +110,11 @@ Report check_files(const Options& options, PythonSide& python) {
   std::map<Names, std::pair<Subject, Supports>> subjects;  // by kernel and arch
   for (const fs::path& file : files) {
     const std::string repeat = options.repeating(file);
-    const Progress progress(report.cases.size(), files.size(), file.stem(), runs ? repeat : "");
     const Verdict verdict = with_file(file, options, [&](Case& loaded) {
-      if (!runs) return verify(loaded);
+      if (!runs) {
+        const Progress progress(report.cases.size(), files.size(), loaded.name);
+        return verify(loaded);
+      }
       const Names key{options.impl.empty() ? "" : loaded.kernel, loaded.arch};
       if (!subjects.contains(key)) {
         Request request = options.request;
@@ -108,6 +127,8 @@ Report check_files(const Options& options, PythonSide& python) {
       const Report own = subject.new_report();
       report.subject = own.subject;
       if (!own.device.empty()) report.device = own.device;
+      const Progress progress(report.cases.size(), files.size(), loaded.name,
+                              if_it_crashes(subject, loaded, repeat, options));
       return subject.run(loaded, supports);
     });
     add_verdict(report, verdict, repeat);
@@ -134,22 +155,6 @@ void fill_in(const Options& options) {
   save_case(filled, options.out);
   fmt::print("wrote {} ({})\n", options.out, filled.notes.at("source"));
 }
-
-// Whatever a kernel prints meanwhile goes to standard error, and so stays out of a JSON report.
-class QuietOutput {
- public:
-  QuietOutput() { dup2(STDERR_FILENO, STDOUT_FILENO); }
-  ~QuietOutput() {
-    std::fflush(stdout);
-    dup2(saved_, STDOUT_FILENO);
-    close(saved_);
-  }
-  QuietOutput(const QuietOutput&) = delete;
-  QuietOutput& operator=(const QuietOutput&) = delete;
-
- private:
-  int saved_ = dup(STDOUT_FILENO);
-};
 
 Report judge(const Options& options, PythonSide& python) {
   const fs::path folder = fs::path(options.json).parent_path();

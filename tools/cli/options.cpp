@@ -172,6 +172,11 @@ class Parser {
     if (stray.empty()) return;
     const CLI::App* app = &app_;
     while (!app->get_subcommands().empty()) app = app->get_subcommands().front();
+    if ((stray[0] == "--kernel" || stray[0] == "--arch") &&
+        app->get_option_no_throw("--set") != nullptr) {
+      throw Error("a file names its own kernel and arch; override one with --set " +
+                  stray[0].substr(2) + "=NAME");
+    }
     const bool option = stray[0].starts_with("--");
     Names valid;
     if (option) {

@@ -1,11 +1,13 @@
 #include "progress.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <cstdlib>
+#include <utility>
 
 #include "io/text.h"
 
@@ -16,7 +18,8 @@ constexpr std::array kCrashes{SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT};
 
 // A signal handler can reach nothing else.
 struct CrashState {
-  std::string last_words;  // empty while no kernel runs
+  LastWords words;
+  int standard_output = STDOUT_FILENO;
   std::array<struct sigaction, kCrashes.size()> replaced;
   std::array<char, 1 << 16> stack;
 };
@@ -26,10 +29,19 @@ CrashState& crash_state() {
   return state;
 }
 
+void write_to(int file, const std::string& text) {
+  [[maybe_unused]] const ssize_t written = write(file, text.data(), text.size());
+}
+
 void report_crash(int /*signal*/) {
-  const std::string& words = crash_state().last_words;
-  if (words.empty()) return;
-  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, words.data(), words.size());
+  const LastWords& words = crash_state().words;
+  if (words.text.empty()) return;
+  write_to(STDERR_FILENO, words.text);
+  if (words.json_path == "-") {
+    write_to(crash_state().standard_output, words.json);
+  } else if (!words.json_path.empty()) {
+    write_to(creat(words.json_path.c_str(), 0666), words.json);
+  }
   _exit(1);
 }
 
@@ -39,13 +51,11 @@ void show(const std::string& line) {
 
 }  // namespace
 
-Progress::Progress(size_t done, size_t total, const std::string& name, const std::string& repeat) {
+Progress::Progress(size_t done, size_t total, const std::string& name, LastWords words) {
   show(fmt::format("[{}/{}] {}", done + 1, total, name));
-  if (repeat.empty()) return;
+  if (words.text.empty()) return;
   CrashState& state = crash_state();
-  state.last_words =
-      fmt::format("\nFAIL {}: the kernel crashed, or ended the process\n  repeat: {}\n",
-                  printable(name), printable(repeat));
+  state.words = std::move(words);
   // A kernel that calls exit(0) has not passed.
   [[maybe_unused]] static const int registered = std::atexit([] { report_crash(0); });
   const stack_t stack{state.stack.data(), 0, state.stack.size()};
@@ -59,10 +69,22 @@ Progress::Progress(size_t done, size_t total, const std::string& name, const std
 Progress::~Progress() {
   show("");
   CrashState& state = crash_state();
-  for (size_t i = 0; i < kCrashes.size() && !state.last_words.empty(); ++i) {
+  for (size_t i = 0; i < kCrashes.size() && !state.words.text.empty(); ++i) {
     sigaction(kCrashes[i], &state.replaced[i], nullptr);
   }
-  state.last_words.clear();
+  state.words = {};
+}
+
+QuietOutput::QuietOutput() {
+  crash_state().standard_output = dup(STDOUT_FILENO);
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+}
+
+QuietOutput::~QuietOutput() {
+  std::fflush(stdout);
+  const int saved = std::exchange(crash_state().standard_output, STDOUT_FILENO);
+  dup2(saved, STDOUT_FILENO);
+  close(saved);
 }
 
 }  // namespace fp8check::cli

@@ -207,7 +207,10 @@ std::string Report::to_text() const {
             with_status(*this, Status::skipped).size(), elements, work,
             seed ? fmt::format("; seed {}", *seed) : "");
   constexpr std::array<const char*, 3> kWords{"PASS", "FAIL", "NOT RUN"};
-  lines.add("{}: {}.", kWords[static_cast<size_t>(status())], subject_of(*this));
+  const size_t skipped = with_status(*this, Status::skipped).size();
+  lines.add("{}: {}.{}", kWords[static_cast<size_t>(status())], subject_of(*this),
+            skipped > 0 ? fmt::format(" Skipped: {} of {}.", skipped, counted(cases.size(), "case"))
+                        : "");
   return lines.text();
 }
 

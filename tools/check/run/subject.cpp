@@ -60,7 +60,14 @@ class Trial {
   // With other poison in the outputs.
   void repeat() {
     Case again = judged_;
-    const Names damage = buffers_.run(again, {{}, true});
+    Names damage;
+    try {
+      damage = buffers_.run(again, {{}, true});
+    } catch (const PluginError& error) {
+      // Nothing excuses a failure that was already seen, or refusing a case that was just taken.
+      if (verdict_.status != Status::fail && error.status != FP8CHECK_UNSUPPORTED) throw;
+      return add_fault(verdict_, "", fmt::format("the second run ended with: {}", error.what()));
+    }
     const Differences found(judged_, again);
     const auto promise = judged_.keys.find("deterministic");
     if (found.unwritten > 0) {

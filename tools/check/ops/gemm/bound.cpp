@@ -22,18 +22,15 @@ constexpr int64_t kEnoughFailures = 16;
 
 Interval around(double sum, double limit) { return {sum - limit, sum + limit}; }
 
-Interval hull(const Interval& x, const Interval& y) {
-  return {std::min(x.low, y.low), std::max(x.high, y.high)};
-}
-
 // One element, with the two sums that it is compared with.
 struct Element {
   const Gemm& gemm;
   int64_t row, column;
   uint64_t got;
-  const Estimate& exact;
+  Estimate exact;
   double narrow_sum;
 
+  [[nodiscard]] int64_t index() const { return row * gemm.n() + column; }
   [[nodiscard]] Allowed allowed(const Interval& sums) const {
     return {output_code(gemm, column, exact.sum), output_code(gemm, column, sums.low),
             output_code(gemm, column, sums.high)};
@@ -41,23 +38,36 @@ struct Element {
   [[nodiscard]] bool is_in(const Allowed& codes) const {
     return codes.contains(gemm.contract.out, got);
   }
-  // The outputs that f32 rounding can make of `sum`, as values.
-  [[nodiscard]] Interval outputs_near(double sum) const {
-    const Allowed codes = allowed(around(sum, exact.slack));
-    return {decode(gemm.contract.out, codes.low), decode(gemm.contract.out, codes.high)};
+
+  // Empty unless the two sums give different outputs, whatever f32 rounding does to them.
+  [[nodiscard]] std::optional<Likeness> likeness() const {
+    if (!std::isfinite(exact.sum + exact.narrow)) return std::nullopt;
+    const auto outputs_near = [&](double sum) {
+      const auto output = [&](double x) {
+        return decode(gemm.contract.out, output_code(gemm, column, x));
+      };
+      return Interval{output(sum - exact.slack), output(sum + exact.slack)};
+    };
+    const Interval narrow = outputs_near(narrow_sum);
+    const Interval wide = outputs_near(exact.sum);
+    if (narrow.low <= wide.high && wide.low <= narrow.high) return std::nullopt;
+    const double value = decode(gemm.contract.out, got);
+    if (narrow.low <= value && value <= narrow.high) return Likeness::narrow;
+    return wide.low <= value && value <= wide.high ? Likeness::wide : Likeness::unknown;
   }
 };
 
-template <class Visit>
-void for_each_element(const GemmOutput& output, const Schedule& narrow, const fast::Tile& tile,
-                      const Visit& visit) {
+std::vector<Element> elements_of(const GemmOutput& output, const Schedule& narrow,
+                                 const fast::Tile& tile) {
   const std::vector<Estimate> exact = fast::estimate(output.gemm, tile);
   const std::vector<float> sums = fast::replay(output.gemm, narrow, tile);
+  std::vector<Element> elements;
+  elements.reserve(tile.size());
   for (int64_t i = 0; i < tile.size(); ++i) {
-    const int64_t index = output.index(tile, i);
-    visit(index, Element{output.gemm, GemmOutput::row(tile, i), GemmOutput::column(tile, i),
-                         output.out.code(index), exact[i], sums[i]});
+    elements.push_back({output.gemm, GemmOutput::row(tile, i), GemmOutput::column(tile, i),
+                        output.out.code(output.index(tile, i)), exact[i], sums[i]});
   }
+  return elements;
 }
 
 // Whether no legal unit loses a bit of this element's runs, so that its width does not matter.
@@ -74,6 +84,19 @@ bool has_exact_runs(const Element& element) {
     if (gemm.a.groups == 1) before = block;  // a run can then straddle two blocks
   }
   return true;
+}
+
+// With no unit identified. The tighter limits cost more, so they are found only if the element is
+// in doubt, or no other has yet ruled out all-zero output.
+Allowed allowed_loosely(const Element& element, bool informative) {
+  const Gemm& gemm = element.gemm;
+  const Estimate& exact = element.exact;
+  const Allowed loose = element.allowed(around(exact.sum, exact.narrow));
+  const bool in_doubt =
+      element.got != loose.expected || (!informative && loose.contains(gemm.contract.out, 0));
+  if (!in_doubt || !has_exact_runs(element)) return loose;
+  if (is_exact(gemm, element.row, element.column)) return {loose.expected};
+  return element.allowed(around(exact.sum, exact.wide));
 }
 
 // Whether the finite products alone can reach an infinity, which may cancel another into NaN.
@@ -101,19 +124,59 @@ Allowed allowed_beyond_range(const Element& element, bool infinite_scale) {
   return {either ? static_cast<uint32_t>(element.got) : allowed.expected};
 }
 
-// With the unit identified. A kernel may use a wide unit for some tiles and the narrow one for
-// others, so both are allowed.
-Allowed allowed_tightly(const Element& element, const Unit& unit, bool failed_enough) {
-  const Estimate& exact = element.exact;
-  const Interval sums =
-      hull(around(exact.sum, exact.wide), around(element.narrow_sum, exact.slack));
-  const Allowed usual = element.allowed(sums);
-  if (element.is_in(usual) || !element.gemm.contract.promoted) return usual;
-  if (failed_enough) return element.allowed(around(exact.sum, exact.narrow));
-  return element.allowed(hull(sums, every_cut(element.gemm, unit, element.row, element.column)));
+// Whether another element of the same row or column, within the tile, shows this kind of unit.
+bool neighbour_shows(const std::vector<Element>& elements, const fast::Tile& tile,
+                     const Element& element, Likeness kind) {
+  const int64_t i = element.row - tile.row;
+  const int64_t j = element.column - tile.column;
+  const auto shows = [&](const Element& other) {
+    return &other != &element && other.likeness() == kind;
+  };
+  bool shown = false;
+  for (int64_t x = 0; x < tile.columns && !shown; ++x)
+    shown = shows(elements[i * tile.columns + x]);
+  for (int64_t y = 0; y < tile.rows && !shown; ++y) shown = shows(elements[y * tile.columns + j]);
+  return shown;
 }
 
-ErrorSample error_of(const Element& element, int64_t index) {
+// With the unit identified. A kernel may use the other kind for part of its output, such as its
+// last rows. So an element may always hold that kind's own sum, and gets that kind's whole limit
+// if a neighbour shows it too.
+Allowed allowed_tightly(const Element& element, const Unit& unit, Likeness likeness,
+                        const std::function<bool(Likeness)>& neighbour_shows) {
+  const Estimate& exact = element.exact;
+  const auto whole_limit = [&](Likeness kind) {
+    if (kind == Likeness::wide) return element.allowed(around(exact.sum, exact.wide));
+    const Gemm& gemm = element.gemm;
+    return element.allowed(gemm.contract.promoted
+                               ? every_cut(gemm, unit, element.row, element.column)
+                               : around(exact.sum, exact.narrow));
+  };
+  const Allowed own = whole_limit(likeness);
+  if (element.is_in(own)) return own;
+  const Likeness other = likeness == Likeness::wide ? Likeness::narrow : Likeness::wide;
+  if (!neighbour_shows(other)) return own;
+  const Allowed others = whole_limit(other);
+  return element.is_in(others) ? others : own;
+}
+
+// The cheap part of that: the outputs near either sum. Empty if the element holds neither.
+std::optional<Allowed> allowed_near_a_sum(const Element& element) {
+  for (const double sum : {element.narrow_sum, element.exact.sum}) {
+    const Allowed near = element.allowed(around(sum, element.exact.slack));
+    if (element.is_in(near)) return near;
+  }
+  return std::nullopt;
+}
+
+// A unit that floors its terms loses as much on each as one that cuts them toward zero, but always
+// downward. So its error grows as K, where the other's grows as the root of K.
+double flooring_allowance(const GemmOutput& output) {
+  const bool may_floor = output.units.front().evidence == Evidence::assumed;
+  return may_floor ? std::max(1.0, std::sqrt(static_cast<double>(output.gemm.k())) / 2) : 1;
+}
+
+ErrorSample error_of(const Element& element, double downward_allowance) {
   const Gemm& gemm = element.gemm;
   const Dtype out = gemm.contract.out;
   const Estimate& exact = element.exact;
@@ -123,9 +186,11 @@ ErrorSample error_of(const Element& element, int64_t index) {
     sum -= gemm.bias[element.column];
     explained += ulp_at(out, sum);
   }
-  const double error = std::max(std::abs(sum - exact.sum) - explained, 0.0);
+  const double error = std::max(std::abs(sum - exact.sum) - explained, 0.0) /
+                       (sum < exact.sum ? downward_allowance : 1);
   const double noise = element.narrow_sum - exact.sum;
-  return {index, exact.sum / exact.narrow, std::copysign(error, sum - exact.sum) / exact.narrow,
+  return {element.index(), exact.sum / exact.narrow,
+          std::copysign(error, sum - exact.sum) / exact.narrow,
           std::abs(noise) > exact.slack ? noise / exact.narrow : 0};
 }
 
@@ -149,7 +214,8 @@ void reject_outlier(const GemmOutput& output, const Aggregate& aggregate, Tally&
   const int64_t row = outlier->index / output.gemm.n();
   const int64_t column = outlier->index % output.gemm.n();
   const Estimate exact = estimate(output.gemm, row, column);
-  const double limit = exact.wide + aggregate.peak_limit() * exact.narrow;
+  const double allowance = outlier->error < 0 ? flooring_allowance(output) : 1;
+  const double limit = exact.wide + aggregate.peak_limit() * allowance * exact.narrow;
   const Element element{output.gemm, row, column, 0, exact, 0};
   tally.reject(outlier->index, element.allowed(around(exact.sum, limit)));
 }
@@ -167,16 +233,12 @@ Likeness identify(const GemmOutput& output, const Schedule& narrow) {
   std::atomic<int64_t> like_wide = 0;
   const std::vector<fast::Tile> tiles = output.spread_tiles();
   fast::parallel_for(std::ssize(tiles), [&](int64_t t) {
-    for_each_element(output, narrow, tiles[t], [&](int64_t index, const Element& element) {
-      if (!std::isfinite(element.exact.sum + element.exact.narrow)) return;
-      const Interval if_narrow = element.outputs_near(element.narrow_sum);
-      const Interval if_wide = element.outputs_near(element.exact.sum);
-      if (if_narrow.low <= if_wide.high && if_wide.low <= if_narrow.high) return;
-      const double got = output.out.value(index);
-      ++telling;
-      if (if_narrow.low <= got && got <= if_narrow.high) ++like_narrow;
-      if (if_wide.low <= got && got <= if_wide.high) ++like_wide;
-    });
+    for (const Element& element : elements_of(output, narrow, tiles[t])) {
+      const std::optional<Likeness> shown = element.likeness();
+      telling += shown ? 1 : 0;
+      like_narrow += shown == Likeness::narrow ? 1 : 0;
+      like_wide += shown == Likeness::wide ? 1 : 0;
+    }
   });
   if (telling < kLeastTelling) return Likeness::unknown;
   const auto dissent = static_cast<int64_t>(kMostDissent * static_cast<double>(telling));
@@ -201,30 +263,28 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow, Likenes
   fast::for_each_tile(gemm.m(), gemm.n(), [&](const fast::Tile& tile) {
     Tally part = tally.part();
     std::vector<ErrorSample> errors;
-    for_each_element(output, schedule, tile, [&](int64_t index, const Element& element) {
+    const std::vector<Element> elements = elements_of(output, schedule, tile);
+    const auto allowed_for = [&](const Element& element) {
       const Estimate& exact = element.exact;
       if (!std::isfinite(exact.sum + exact.narrow)) {
         unlimited += std::isfinite(exact.sum) ? 1 : 0;
-        return part.add(index, allowed_beyond_range(element, infinite_scale));
+        return allowed_beyond_range(element, infinite_scale);
       }
-      if (tight) {
-        const bool failed_enough = part.wrong() >= kEnoughFailures;
-        return part.add(index, allowed_tightly(element, schedule.unit, failed_enough));
+      if (!tight) {
+        const Allowed allowed = allowed_loosely(element, part.informative());
+        if (element.is_in(allowed) && exact.narrow > 0 &&
+            std::isfinite(output.out.value(element.index()))) {
+          errors.push_back(error_of(element, flooring_allowance(output)));
+        }
+        return allowed;
       }
-      Allowed allowed = element.allowed(around(exact.sum, exact.narrow));
-      // The tighter limits cost more, and matter only if the output or zero is in doubt.
-      const bool in_doubt = element.got != allowed.expected ||
-                            (!part.informative() && allowed.contains(gemm.contract.out, 0));
-      if (in_doubt && has_exact_runs(element)) {
-        allowed = is_exact(gemm, element.row, element.column)
-                      ? Allowed{allowed.expected}
-                      : element.allowed(around(exact.sum, exact.wide));
-      }
-      part.add(index, allowed);
-      if (element.is_in(allowed) && exact.narrow > 0 && std::isfinite(output.out.value(index))) {
-        errors.push_back(error_of(element, index));
-      }
-    });
+      if (const auto near = allowed_near_a_sum(element)) return *near;
+      if (part.wrong() >= kEnoughFailures) return element.allowed(around(exact.sum, exact.narrow));
+      return allowed_tightly(element, schedule.unit, likeness, [&](Likeness kind) {
+        return neighbour_shows(elements, tile, element, kind);
+      });
+    };
+    for (const Element& element : elements) part.add(element.index(), allowed_for(element));
     tally.merge(part);
     aggregate.add(errors);
   });

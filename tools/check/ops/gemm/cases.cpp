@@ -10,9 +10,12 @@
 namespace fp8check {
 namespace {
 
-// Every kind of probe runs at these.
+// Every kind of probe runs at these, since kernels choose their code by alignment and by M.
 std::vector<Shape> complete_shapes(Level level) {
-  std::vector<Shape> shapes{{35, 392, 1120}, {130, 136, 672}};
+  std::vector<Shape> shapes{{35, 392, 672},  {130, 136, 416},   // ragged
+                            {256, 128, 384}, {64, 256, 256},    // aligned
+                            {1, 256, 1024},  {16, 128, 4096}};  // decode
+  if (level != Level::quick) shapes.insert(shapes.end(), {{1040, 128, 384}, {4, 144, 7168}});
   if (level == Level::thorough) shapes.insert(shapes.end(), {{3, 1030, 4129}, {260, 520, 2048}});
   return shapes;
 }
@@ -67,14 +70,18 @@ class Planner {
   void add_exact(const Shape& wanted, const std::set<std::string>& kinds = {}) {
     const Shape shape = fitted(wanted);
     const ScaleBlocks blocks = operation_.scale_blocks(plan_.blank);
+    const int64_t pairs = ceil_div(shape.back(), blocks.k) / 2;
     const ProbeSetting setting{gemm_contract(plan_.blank),
                                dtype_key(plan_.blank, "a_dtype"),
                                blocks.kind,
                                blocks.a_rows == kWhole,
                                blocks.b_rows == kWhole,
                                shape.back() > blocks.k,
+                               shape.end()[-3],
                                shape.back(),
                                ceil_div(shape.back(), std::min(blocks.k, kPromotion)),
+                               ceil_div(shape.end()[-3], blocks.a_rows) * pairs,
+                               ceil_div(shape.end()[-2], blocks.b_rows) * pairs,
                                supports_.nan};
     for (const ExactProbe& probe : exact_probes(setting)) {
       if (!kinds.empty() && !kinds.contains(probe.kind)) continue;

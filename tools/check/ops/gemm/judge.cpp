@@ -92,7 +92,8 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
     if (verdict.status != Status::fail && !search.rules_out(search.nearest(unit))) return;
     verdict.schedule = describe(gemm, *fit);
     return add_fault(verdict, fault_of(gemm, *fit),
-                     "a schedule that the contract forbids reproduces every element");
+                     "a schedule that the contract forbids reproduces every element, though "
+                     "another fault may give the same bits");
   }
 }
 
@@ -108,6 +109,15 @@ std::optional<Schedule> legal_fit(const GemmOutput& output, ScheduleSearch& sear
     }
   }
   return std::nullopt;
+}
+
+// As when a bf16 result was widened before it was saved.
+bool holds_only_bf16(const Tensor& out) {
+  if (out.dtype() != Dtype::f32) return false;
+  for (int64_t i = 0; i < out.size(); ++i) {
+    if ((out.code(i) & 0xFFFF) != 0) return false;
+  }
+  return true;
 }
 
 Verdict judge_values(const GemmOutput& output) {
@@ -154,6 +164,11 @@ std::optional<Verdict> judge_if_exact(const GemmOutput& output) {
 Verdict judge_gemm(const GemmOutput& output) {
   Verdict verdict = judge_values(output);
   if (verdict.evidence.empty()) verdict.evidence = name_of(candidates(output).front().evidence);
+  if (verdict.status == Status::fail && verdict.method == Method::bound &&
+      holds_only_bf16(output.out)) {
+    verdict.notes.emplace_back(
+        "'out' is f32, but every value is a bf16: save it in the kernel's own type");
+  }
   const std::string origin = origin_of_non_finite(output);
   if (!origin.empty()) verdict.notes.push_back(origin);
   return verdict;

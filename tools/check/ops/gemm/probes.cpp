@@ -230,14 +230,15 @@ void fill_with_one_sign(const Gemm& gemm, Operand& operand, Random& random) {
 
 // The scales of two neighbouring blocks differ in each bit of one byte of their mantissa, and the
 // output is their difference. So each bit of a scale decides a bit of even a bf16 output.
-template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
+template <Operand Gemm::*kScaled, Operand Gemm::*kPicker, int kFirstByte = 0>
 void scale_bits(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   Operand& scaled = gemm.*kScaled;
   const int64_t pairs = scaled.groups / 2;
   for (int64_t row = 0; row < std::ssize(scaled.scales) / scaled.groups; ++row) {
     for (int64_t pair = 0; pair < pairs; ++pair) {
       const int64_t first = random.below(1 << 23);
-      const int64_t flipped = 0xFF << std::min<int64_t>((row + pair) % 3 * 8, 15);
+      const int64_t flipped = 0xFF
+                              << std::min<int64_t>((kFirstByte + row * pairs + pair) % 3 * 8, 15);
       scaled.scales[row * scaled.groups + 2 * pair] = scale_with(first);
       scaled.scales[row * scaled.groups + 2 * pair + 1] = scale_with(first ^ flipped);
     }
@@ -265,6 +266,52 @@ void scale_multiples(Gemm& gemm, ScaleKind /*scales*/, Random random) {
     const double sign = own.sign();
     line.set(k, sign * own.between(1, 15));
   });
+}
+
+// Where sums keep few bits, each output is one scale with as many as they keep.
+template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
+void short_scales(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  const int bits = std::min(sum_bits(gemm.contract), kUnitBits - 3);
+  const int most = sum_bits(gemm.contract) >= kUnitBits ? 7 : 1;
+  for (float& scale : (gemm.*kScaled).scales) {
+    scale = scale_with((random.below(1 << (bits - 1)) | 1) << (24 - bits));
+  }
+  fill_with_one_sign(gemm, gemm.*kScaled, random);
+  for_each_line(gemm.*kPicker, random, [&](const Line& line, Random& own) {
+    const int64_t k = somewhere_in(gemm, line.row % count_blocks(gemm), own);
+    line.set(k, own.between(1, most));
+  });
+}
+
+// `positions`, with one operand's scales far above one and the other's as far below. An f16 output
+// also overflows in some rows, and is subnormal in others.
+void far_scales(Gemm& gemm, ScaleKind scales, Random random) {
+  positions(gemm, scales, random);
+  std::fill(gemm.bias.begin(), gemm.bias.end(), 0);
+  const bool short_output = gemm.contract.out == Dtype::f16 && gemm.contract.partials == Dtype::f32;
+  constexpr std::array kOutputShifts{14, -25, 0, -20, 10};
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    const bool is_a = operand == &gemm.a;
+    for (int64_t i = 0; i < std::ssize(operand->scales); ++i) {
+      const int far = (i % operand->groups % 2 == 0) == is_a ? -64 : 64;
+      const int shift = is_a && short_output ? kOutputShifts[i / operand->groups % 5] : 0;
+      operand->scales[i] *= static_cast<float>(pow2(far + shift));
+    }
+  }
+}
+
+// Every code is near the format's largest, and half of the rows have one sign throughout.
+void largest_sums(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    const int top = exponent_of(largest(operand->codes.dtype()));
+    std::fill(operand->scales.begin(), operand->scales.end(), static_cast<float>(pow2(-top - 1)));
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      line.fill_with_signs(0, gemm.k(), 1.75 * pow2(top), own);
+      const uint32_t positive = code_of(line.dtype(), 1.75 * pow2(top));
+      for (int64_t k = 0; k < gemm.k() && line.row % 2 == 0; ++k) line.set_code(k, positive);
+    });
+  }
+  thin(gemm, ((int64_t{1} << sum_bits(gemm.contract)) - 1) / 49, random);
 }
 
 // A fraction of `bits` bits that lies on a tie of the output's format or, in two turns of three,
@@ -376,6 +423,14 @@ void run_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   }
 }
 
+// The same, but the large ones cancel between blocks: the unit's result must keep 14 bits too.
+void result_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  add_faint_terms(gemm, 0, gemm.k(), (int64_t{1} << (sum_bits(gemm.contract) - 1)) - 1, random);
+  const int64_t first = somewhere_in(gemm, 0, random);
+  const int64_t second = somewhere_in(gemm, count_blocks(gemm) - 1, random);
+  add_cancelling_pair(gemm, first, second, kUnitBits - 1, random);
+}
+
 // Faint terms between large ones at the two ends of K: every later sum must keep its bits.
 void sum_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   const int bits = sum_bits(gemm.contract) - 1;
@@ -404,14 +459,14 @@ void integer_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
 
 // `positions`, with zeros of both signs, a zero or NaN scale, and if kNan with NaN and Inf. Each
 // must stay in its own row or column.
-template <bool kNan>
+template <bool kNan, int kFirstSort = 0>
 void specials(Gemm& gemm, ScaleKind scales, Random random) {
   positions(gemm, scales, random);
   random = random.fork(0);
   for (Operand* operand : {&gemm.a, &gemm.b}) {
     const Format& format = format_of(operand->codes.dtype());
     const bool has_nan = kNan && format.specials != Specials::integer;
-    const int64_t turn = operand == &gemm.a ? 0 : 5;
+    const int64_t turn = operand == &gemm.a ? kFirstSort : 5;
     for_each_line(*operand, random, [&](const Line& line, Random& own) {
       const int64_t k = line.row % 2 == 0 ? gemm.k() - 1 : own.below(gemm.k());
       const int64_t sort = (line.row + turn) % 11;
@@ -444,11 +499,21 @@ std::vector<ExactProbe> exact_probes(const ProbeSetting& setting) {
   add(true, "integers", integers);
   add(true, "codes-a", codes<kA, kB>);
   add(true, "codes-b", codes<kB, kA>);
-  add(whole_scales && setting.scales_along_k, "scale-bits-a", scale_bits<kA, kB>);
-  add(whole_scales && setting.scales_along_k, "scale-bits-b", scale_bits<kB, kA>);
+  // Too few scales to show all three bytes of a mantissa take more cases.
+  const bool paired = whole_scales && setting.scales_along_k;
+  add(paired, "scale-bits-a", scale_bits<kA, kB>);
+  add(paired && setting.a_scale_pairs < 2, "scale-bits-a", scale_bits<kA, kB, 1>);
+  add(paired && setting.a_scale_pairs < 3, "scale-bits-a", scale_bits<kA, kB, 2>);
+  add(paired, "scale-bits-b", scale_bits<kB, kA>);
+  add(paired && setting.b_scale_pairs < 2, "scale-bits-b", scale_bits<kB, kA, 1>);
+  add(paired && setting.b_scale_pairs < 3, "scale-bits-b", scale_bits<kB, kA, 2>);
+  add(setting.scales == ScaleKind::any && !whole_scales, "scale-bits-a", short_scales<kA, kB>);
+  add(setting.scales == ScaleKind::any && !whole_scales, "scale-bits-b", short_scales<kB, kA>);
   add(whole_scales && !setting.scales_along_k, "scale-bits-a", scale_multiples<kA, kB>);
   add(whole_scales && !setting.scales_along_k, "scale-bits-b", scale_multiples<kB, kA>);
   add(setting.scales == ScaleKind::e8m0, "scale-range", scale_range);
+  add(setting.scales == ScaleKind::any, "scale-range", far_scales);
+  add(is_fp8(setting.operands) && contract.partials != Dtype::f16, "largest", largest_sums);
   // A single scale takes its three turns in three cases.
   add(whole_scales, "ties-a", ties<kA, kB>);
   add(whole_scales && setting.single_a_scale, "ties-a", ties<kA, kB, 1>);
@@ -459,9 +524,12 @@ std::vector<ExactProbe> exact_probes(const ProbeSetting& setting) {
   add(floats && !whole_scales && contract.partials == Dtype::f32 && setting.k >= kDigits,
       "ties-sum", sum_ties);
   add(floats && sum_bits(contract) >= kUnitBits, "run-precision", run_precision);
+  add(floats && sum_bits(contract) >= kUnitBits && setting.blocks > 1, "result-precision",
+      result_precision);
   add(floats && setting.blocks >= (setting.scales_along_k ? 3 : 5), "sum-precision", sum_precision);
   add(!floats && sum_bits(contract) == 24, "sum-precision", integer_precision);
   add(true, "specials", setting.nan ? specials<true> : specials<false>);
+  add(floats && setting.nan && setting.m < 4, "specials", specials<true, 3>);
   return probes;
 }
 

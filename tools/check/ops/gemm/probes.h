@@ -27,9 +27,10 @@ struct ProbeSetting {
   ScaleKind scales;
   bool single_a_scale, single_b_scale;
   bool scales_along_k;  // whether K has several
-  int64_t k;
-  int64_t blocks;  // of K
-  bool nan;        // whether the kernel takes NaN and Inf
+  int64_t m, k;
+  int64_t blocks;                        // of K
+  int64_t a_scale_pairs, b_scale_pairs;  // of neighbours along K
+  bool nan;                              // whether the kernel takes NaN and Inf
 };
 
 // The first is "positions", which alone finds faults of indexing.

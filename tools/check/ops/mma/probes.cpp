@@ -13,9 +13,9 @@ namespace {
 // One value for an operand, or for c.
 using Draw = double (*)(Dtype dtype, bool is_c, Random& random);
 
-// Exact on any legal unit, up to K = 1024.
+// Exact on any legal unit up to K = 1024, though c and the sum need all of its 14 bits.
 double small_integer(Dtype /*dtype*/, bool is_c, Random& random) {
-  return random.sign() * random.between(1, is_c ? 1000 : 3);
+  return random.sign() * random.between(1, is_c ? 12000 : 3);
 }
 
 double bell_shaped(Dtype dtype, bool is_c, Random& random) {
