@@ -113,3 +113,21 @@ def deepgemm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor
     from deep_gemm import fp8_gemm_nt
 
     fp8_gemm_nt((a, a_scale), (b, b_scale), out)
+
+
+@adapter(
+    "deepgemm-ue8m0",
+    "blockscale",
+    DEEPGEMM,
+    archs=["sm_100"],
+    keys={
+        "block": ["1x128"],
+        "a_scale_layout": ["packed-ue8m0"],
+        "b_scale_layout": ["packed-ue8m0"],
+    },
+    supports={"N": 8, "K": 16},
+)
+def deepgemm_packed(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+    from deep_gemm import fp8_gemm_nt
+
+    fp8_gemm_nt((a, a_scale.T[: len(a)]), (b, b_scale.T[: len(b)]), out)

@@ -1,0 +1,51 @@
+"""Libraries give their output the operands' type, so set both: a_dtype=f16 with out_dtype=f16."""
+
+from typing import Any
+
+from .._runner import Unsupported
+from ._adapter import AITER, TORCH, adapter
+
+Tensor = Any
+
+_HALF = ("bf16", "f16")
+
+
+# torch lets cuBLAS add split-K slices in the output's type, unless that is turned off.
+@adapter(
+    "torch",
+    "a16w16",
+    TORCH,
+    archs=["sm_", "gfx", "cpu"],
+    keys={"a_dtype": _HALF, "out_dtype": _HALF, "batched": ("false", "true")},
+)
+def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> Tensor:
+    import torch
+
+    if out_dtype != a.dtype:
+        raise Unsupported("its output has the operands' type")
+    if a.dim() == 2:
+        return torch.nn.functional.linear(a, b, bias)
+    return a @ b.mT if bias is None else torch.baddbmm(bias, a, b.mT)
+
+
+@adapter(
+    "aiter-triton", "a16w16", AITER, archs=["gfx"], keys={"a_dtype": _HALF, "out_dtype": _HALF}
+)
+def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    from aiter.ops.triton.gemm.basic.gemm_a16w16 import gemm_a16w16
+
+    gemm_a16w16(a, b, bias, out.dtype, y=out)
+
+
+# It adds its slices in the output's type. With a 16-bit output, set `partials` to that type too.
+@adapter(
+    "aiter-triton-atomic",
+    "a16w16",
+    AITER,
+    archs=["gfx"],
+    keys={"a_dtype": _HALF, "out_dtype": ("f32", *_HALF), "deterministic": ("false", "true")},
+)
+def aiter_atomic(a: Tensor, b: Tensor, out: Tensor) -> None:
+    from aiter.ops.triton.gemm.basic.gemm_a16w16_atomic import gemm_a16w16_atomic
+
+    gemm_a16w16_atomic(a, b, out.dtype, y=out.zero_())

@@ -1,0 +1,165 @@
+"""Each takes row-major tensors, and prepares them as the library's own callers do."""
+
+from typing import Any
+
+from .._runner import Unsupported
+from ._adapter import AITER, TORCH, adapter
+
+Tensor = Any
+
+_HALF = ("bf16", "f16")
+_ONE_OR_ROWS = {"a_scale_per": ("token", "tensor"), "b_scale_per": ("channel", "tensor")}
+_CONTIGUOUS = {"N": 16, "K": 128, "strided": False}
+
+
+def _need_e4m3_or_int8(a_dtype: Any, b_dtype: Any) -> None:
+    if a_dtype != b_dtype or "e5m2" in str(a_dtype):
+        raise Unsupported("it takes two e4m3 operands or two of int8")
+
+
+def _batched(bias: Tensor | None, b: Tensor) -> Tensor | None:
+    """aiter has a bias [B,1,N]."""
+    return None if bias is None else bias.repeat(len(b), 1, 1)
+
+
+@adapter(
+    "torch",
+    "a8w8",
+    TORCH,
+    archs=["sm_", "gfx942", "gfx950", "gfx1201"],
+    keys={"out_dtype": (*_HALF, "f32"), **_ONE_OR_ROWS},
+    supports={"N": 16, "K": 16},
+)
+def torch_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    a_dtype: Any,
+    b_dtype: Any,
+    accumulate: str,
+) -> None:
+    import torch
+
+    if a_dtype == torch.int8 or a_dtype == b_dtype == torch.float8_e5m2:
+        raise Unsupported("_scaled_mm takes neither int8 nor two e5m2 operands")
+    if bias is not None and out.dtype == torch.float32:
+        raise Unsupported("_scaled_mm adds no bias to an f32 output")
+    if a_scale.dim() == 2 or b_scale.dim() == 2:  # both must then be by row
+        a_scale = a_scale.expand(len(a), 1).contiguous()
+        b_scale = b_scale.expand(len(b), 1).contiguous().view(1, -1)
+    fast = accumulate == "fast"
+    torch._scaled_mm(
+        a, b.T, a_scale, b_scale, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out
+    )
+
+
+# On gfx1201 it calls the Triton kernel, which needs bias_add=after-round.
+@adapter(
+    "aiter",
+    "a8w8",
+    AITER,
+    archs=["gfx"],
+    keys={"out_dtype": _HALF, "bias_add": ("f32", "after-round")},
+    supports=_CONTIGUOUS,
+)
+def aiter_plain(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    a_dtype: Any,
+    b_dtype: Any,
+    out_dtype: Any,
+) -> Tensor:
+    from aiter import gemm_a8w8
+
+    _need_e4m3_or_int8(a_dtype, b_dtype)
+    return gemm_a8w8(a, b, a_scale, b_scale, bias, out_dtype)
+
+
+@adapter(
+    "aiter-bpreshuffle",
+    "a8w8",
+    AITER,
+    archs=["gfx942", "gfx950"],
+    keys={"out_dtype": _HALF},
+    supports=_CONTIGUOUS,
+)
+def aiter_bpreshuffle(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any
+) -> Tensor:
+    from aiter import gemm_a8w8_bpreshuffle
+    from aiter.ops.shuffle import shuffle_weight
+
+    shuffled = shuffle_weight(b, layout=(16, 16))
+    return gemm_a8w8_bpreshuffle(a, shuffled, a_scale, b_scale, None, out_dtype)
+
+
+@adapter(
+    "aiter-batched",
+    "a8w8",
+    AITER,
+    archs=["gfx942", "gfx950"],
+    keys={"a_dtype": ["int8"], "out_dtype": _HALF, "batched": ["true"]},
+    supports=_CONTIGUOUS,
+)
+def aiter_batched(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, out_dtype: Any
+) -> Tensor:
+    from aiter import batched_gemm_a8w8_CK
+
+    return batched_gemm_a8w8_CK(a, b, a_scale, b_scale.mT, _batched(bias, b), out_dtype)
+
+
+# With split-K, which some of its tables ask for, it needs bias_add=f32.
+@adapter(
+    "aiter-triton",
+    "a8w8",
+    AITER,
+    archs=["gfx"],
+    keys={"out_dtype": _HALF, "bias_add": ("after-round", "f32")},
+)
+def aiter_triton(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    a_dtype: Any,
+    b_dtype: Any,
+) -> None:
+    from aiter.ops.triton.gemm.basic.gemm_a8w8 import gemm_a8w8
+
+    gemm_a8w8(a, b, a_scale, b_scale, bias, out.dtype, y=out)
+
+
+@adapter("aiter-triton-per-token", "a8w8", AITER, archs=["gfx"], keys={"out_dtype": _HALF})
+def aiter_per_token(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+    from aiter.ops.triton.gemm.basic.gemm_a8w8_per_token_scale import gemm_a8w8_per_token_scale
+
+    gemm_a8w8_per_token_scale(a, b, a_scale, b_scale, out.dtype, y=out)
+
+
+@adapter(
+    "aiter-triton-batched",
+    "a8w8",
+    AITER,
+    archs=["gfx"],
+    keys={
+        "a_dtype": ["int8"],
+        "out_dtype": _HALF,
+        "batched": ["true"],
+        "bias_add": ["after-round"],
+    },
+)
+def aiter_triton_batched(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
+    from aiter.ops.triton.gemm.batched.batched_gemm_a8w8 import batched_gemm_a8w8
+
+    batched_gemm_a8w8(a, b, a_scale, b_scale.mT, _batched(bias, b), out.dtype, YQ=out)
