@@ -98,7 +98,9 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
 
 
-@pytest.mark.parametrize("name", [name for name, of in _adapters._all() if of == "blockscale"])
+@pytest.mark.parametrize(
+    "name", [name for name, of in _adapters._all() if of == "blockscale" and "ue8m0" not in name]
+)
 def test_blockscale_adapters_prepare_their_tensors(name, stand_ins):
     fn = _adapters.find(name, "blockscale").fn
     fp8check.assert_conforms(

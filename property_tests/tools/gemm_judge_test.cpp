@@ -6,11 +6,10 @@
 #include <set>
 
 #include "contract.h"
-#include "fast/multiply.h"
 #include "format_traits.h"
 #include "io/file.h"
-#include "ops/gemm/gemm_operation.h"
 #include "support/paths.h"
+#include "tools/free_kernel.h"
 #include "tools/subjects.h"
 
 namespace fp8check::testing {
@@ -63,7 +62,8 @@ void expect_two_ulps_to_fail(int elements) {
   for (const auto& file : safetensors_in(source_dir() / "golden/captures")) {
     Case changed = capture(file.stem());
     Tensor& out = changed.tensors.at("out");
-    if (changed.kernel != "blockscale" || out.dtype() != Dtype::bf16) continue;
+    const bool fast = file.stem().string().find("-fast-") != std::string::npos;
+    if (changed.kernel == "mma" || fast || out.dtype() != Dtype::bf16) continue;
     ++files;
     for (const int64_t index : large_elements(out, elements)) {
       const uint64_t code = out.code(index);
@@ -117,55 +117,6 @@ TEST(Captures, ShowASilentFallback) {
               Contains("silent-fallback"));
 }
 
-// A blockscale kernel with more freedoms than a Schedule has.
-struct FreeKernel {
-  Unit unit;
-  bool uneven = false;  // runs and slices
-  enum class Order : uint8_t { ascending, reversed, shuffled } order = Order::ascending;
-  Dtype partials = Dtype::f32;
-  bool f64 = false;
-  Rounding rounding = Rounding::nearest_even;
-
-  [[nodiscard]] Case run(Case made) const {
-    made = with_blank_outputs(made);
-    const Gemm gemm =
-        dynamic_cast<const GemmOperation&>(find_operation("blockscale")).load(made)[0];
-    Random random(gemm.k());
-    std::vector<std::pair<int64_t, int64_t>> runs;
-    for (int64_t k = 0; k < gemm.k(); k = runs.back().second) {
-      const int64_t length = uneven && random.below(4) == 0 ? 32 * (1 + random.below(3)) : 128;
-      runs.emplace_back(k, std::min({k + length, round_up(k + 1, 128), gemm.k()}));
-    }
-    if (order == Order::reversed) std::reverse(runs.begin(), runs.end());
-    for (size_t i = runs.size(); order == Order::shuffled && i > 1; --i) {
-      std::swap(runs[i - 1], runs[random.below(static_cast<int64_t>(i))]);
-    }
-    const auto rounded = [&](double x) { return f64 ? x : static_cast<float>(x); };
-    std::vector<double> total(gemm.m() * gemm.n());
-    std::vector<double> slice(total.size());
-    for (const auto& run : runs) {
-      std::vector<float> sums(total.size());
-      fast::multiply(unit, {gemm.a.row(0, run.first), gemm.m(), gemm.k()},
-                     {gemm.b.row(0, run.first), gemm.n(), gemm.k()}, run.second - run.first,
-                     sums.data());
-      const bool ends_slice = &run == &runs.back() || (uneven && random.below(3) == 0);
-      for (int64_t i = 0; i < std::ssize(sums); ++i) {
-        const double scale = static_cast<double>(gemm.a.scale(i / gemm.n(), run.first / 128)) *
-                             gemm.b.scale(i % gemm.n(), run.first / 128);
-        slice[i] = rounded(slice[i] + sums[i] * rounded(scale));
-        if (!ends_slice) continue;
-        total[i] = rounded(total[i] + (f64 ? slice[i] : round_to(partials, slice[i])));
-        slice[i] = 0;
-      }
-    }
-    Tensor& out = made.tensors.at("out");
-    for (int64_t i = 0; i < out.size(); ++i) {
-      out.set_code(i, encode(out.dtype(), total[i], rounding, Overflow::ieee));
-    }
-    return made;
-  }
-};
-
 const Unit& wgmma() { return find_arch("sm_90").fp8.front(); }
 
 void expect_legal_kernels_to_pass(const Names& shapes, const Names& out_dtypes) {
@@ -206,31 +157,12 @@ TEST(SlowGemmJudge, PassesLegalKernelsOutsideTheFamily) {
                                {"bf16", "f16", "f32"});
 }
 
-// The verdict on the first case that a kernel fails.
-Verdict first_failure(const std::function<Case(const Case&)>& kernel, const char* arch = "gfx950") {
-  for (const auto& planned : plan(request_for("blockscale", arch, {"9x264x800"}))) {
-    Case made = planned.make();
-    made.tensors["out"] = kernel(made).tensors.at("out");
-    if (Verdict verdict = verify(made); verdict.status == Status::fail) return verdict;
-  }
-  return {};
-}
-
-// A kernel that is right, but for how it reads each element of one input.
-Verdict misreading(const std::string& name,
-                   const std::function<double(const Tensor&, int64_t)>& read) {
-  return first_failure([&](Case made) {
-    const Tensor stored = made.tensors.at(name);
-    Tensor& seen = made.tensors[name] = clone(stored);
-    for (int64_t i = 0; i < seen.size(); ++i) seen.set_value(i, read(stored, i));
-    return FreeKernel{exact_stand_in()}.run(made);
-  });
-}
+Request probed() { return request_for("blockscale", "gfx950", {"9x264x800"}); }
 
 TEST(GemmProbes, CatchEachBitOfAScale) {
   for (const char* name : {"a_scale", "b_scale"}) {
     for (int bit = 0; bit < 23; ++bit) {
-      const Verdict verdict = misreading(name, [&](const Tensor& scales, int64_t i) {
+      const Verdict verdict = misreading(probed(), name, [&](const Tensor& scales, int64_t i) {
         return decode(Dtype::f32, scales.code(i) & ~(1U << bit));
       });
       EXPECT_EQ(verdict.method, Method::exact) << name << " bit " << bit;
@@ -244,20 +176,20 @@ TEST(GemmProbes, CatchOneMisreadElementOrCode) {
       const auto dropped = [&](const Tensor& codes, int64_t i) {
         return i == lost ? 0 : codes.value(i);
       };
-      EXPECT_EQ(misreading(name, dropped).method, Method::exact) << name << lost;
+      EXPECT_EQ(misreading(probed(), name, dropped).method, Method::exact) << name << lost;
     }
     for (const uint64_t code : {0x01, 0x87, 0x7E, 0x7F, 0x3D}) {
       const auto wrong = [&](const Tensor& codes, int64_t i) {
         return decode(codes.dtype(), codes.code(i) - (codes.code(i) == code ? 1 : 0));
       };
-      EXPECT_EQ(misreading(name, wrong).method, Method::exact) << name << code;
+      EXPECT_EQ(misreading(probed(), name, wrong).method, Method::exact) << name << code;
     }
   }
 }
 
 TEST(GemmProbes, CatchLostPrecision) {
   const auto failure_of = [](const FreeKernel& kernel) {
-    return first_failure([&](const Case& made) { return kernel.run(made); });
+    return first_failure(probed(), [&](const Case& made) { return kernel.run(made); });
   };
   FreeKernel kernel{{"12-bit", OneWindow{32, 12, 12, -133}, Evidence::assumed}};
   EXPECT_THAT(failure_of(kernel).name, HasSubstr("run-precision"));

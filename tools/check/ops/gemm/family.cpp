@@ -27,6 +27,10 @@ std::vector<int64_t> slice_lengths(int64_t k) {
       add(round_up(ceil_div(k, splits), tile));
     }
   }
+  // cuBLASLt takes any number of long slices.
+  for (int64_t splits = 17; splits <= std::min<int64_t>(k / 1024, 64); ++splits) {
+    for (const int64_t tile : {128, 64}) add(round_up(ceil_div(k, splits), tile));
+  }
   add(kPromotion);
   return lengths;
 }

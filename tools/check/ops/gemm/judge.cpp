@@ -77,6 +77,15 @@ Verdict bounded(const GemmOutput& output, const Schedule& narrow, Likeness liken
   return verdict;
 }
 
+// Whether the unit of an illegal schedule that fits could have come as close legally. Where no sum
+// lies on a tie, for one, two roundings fit alike.
+bool could_be_legal(const Gemm& gemm, ScheduleSearch& search, Schedule fit) {
+  fit.rounding = Rounding::nearest_even;
+  return (fault_of(gemm, fit).empty() && !search.rules_out(fit)) ||
+         !search.rules_out(search.nearest(fit.unit)) ||
+         search.find(family(gemm, fit.unit), ScheduleSearch::Kind::legal);
+}
+
 // An illegal schedule that reproduces the output explains a failure. It is a failure by itself if
 // the same unit could not have come as close legally.
 void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search, Verdict& verdict) {
@@ -89,7 +98,7 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
   for (const Unit& unit : units) {
     const auto fit = search.find(family(gemm, unit), ScheduleSearch::Kind::illegal);
     if (!fit) continue;
-    if (verdict.status != Status::fail && !search.rules_out(search.nearest(unit))) return;
+    if (verdict.status != Status::fail && could_be_legal(gemm, search, *fit)) return;
     verdict.schedule = describe(gemm, *fit);
     return add_fault(verdict, fault_of(gemm, *fit),
                      "a schedule that the contract forbids reproduces every element, though "

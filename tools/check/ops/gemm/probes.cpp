@@ -340,14 +340,15 @@ void ties(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   });
 }
 
-// The same with no help from scales. Each row of `b` holds 14-bit numbers as octal digits, far
-// apart in K, and each row of `a` holds the place values for one of them.
+// The same with no help from scales. Each row of `b` holds numbers of up to 14 bits as octal
+// digits, far apart in K, and each row of `a` holds the place values for one of them.
 constexpr int kDigits = 5;
 void sum_ties(Gemm& gemm, ScaleKind /*scales*/, Random random) {
   const int64_t numbers = gemm.k() / kDigits;
+  const int bits = std::min(sum_bits(gemm.contract), kUnitBits) - 1;
   for_each_line(gemm.b, random, [&](const Line& line, Random& own) {
     for (int64_t i = 0; i < numbers; ++i) {
-      const int64_t number = 1 << 13 | near_tie(gemm, 13, line.row + i, own);
+      const int64_t number = 1 << bits | near_tie(gemm, bits, line.row + i, own);
       for (int place = 0; place < kDigits; ++place) {
         line.set(place * numbers + i, static_cast<double>(number >> 3 * place & 7));
       }
@@ -521,8 +522,7 @@ std::vector<ExactProbe> exact_probes(const ProbeSetting& setting) {
   add(whole_scales, "ties-b", ties<kB, kA>);
   add(whole_scales && setting.single_b_scale, "ties-b", ties<kB, kA, 1>);
   add(whole_scales && setting.single_b_scale, "ties-b", ties<kB, kA, 2>);
-  add(floats && !whole_scales && contract.partials == Dtype::f32 && setting.k >= kDigits,
-      "ties-sum", sum_ties);
+  add(floats && !whole_scales && setting.k >= kDigits, "ties-sum", sum_ties);
   add(floats && sum_bits(contract) >= kUnitBits, "run-precision", run_precision);
   add(floats && sum_bits(contract) >= kUnitBits && setting.blocks > 1, "result-precision",
       result_precision);

@@ -8,15 +8,16 @@ from ._adapter import AITER, TORCH, adapter
 Tensor = Any
 
 _HALF = ("bf16", "f16")
+_ON_NVIDIA = "H200, with a table of our own"
 
 
-# torch lets cuBLAS add split-K slices in the output's type, unless that is turned off.
 @adapter(
     "torch",
     "a16w16",
     TORCH,
     archs=["sm_", "gfx", "cpu"],
     keys={"a_dtype": _HALF, "out_dtype": _HALF, "batched": ("false", "true")},
+    run_on="H200",
 )
 def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> Tensor:
     import torch
@@ -29,7 +30,12 @@ def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> T
 
 
 @adapter(
-    "aiter-triton", "a16w16", AITER, archs=["gfx"], keys={"a_dtype": _HALF, "out_dtype": _HALF}
+    "aiter-triton",
+    "a16w16",
+    AITER,
+    archs=["gfx"],
+    keys={"a_dtype": _HALF, "out_dtype": _HALF},
+    run_on=_ON_NVIDIA,
 )
 def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a16w16 import gemm_a16w16
@@ -44,6 +50,7 @@ def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None
     AITER,
     archs=["gfx"],
     keys={"a_dtype": _HALF, "out_dtype": ("f32", *_HALF), "deterministic": ("false", "true")},
+    run_on=_ON_NVIDIA,
 )
 def aiter_atomic(a: Tensor, b: Tensor, out: Tensor) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a16w16_atomic import gemm_a16w16_atomic

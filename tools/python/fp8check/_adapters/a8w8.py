@@ -10,6 +10,9 @@ Tensor = Any
 _HALF = ("bf16", "f16")
 _ONE_OR_ROWS = {"a_scale_per": ("token", "tensor"), "b_scale_per": ("channel", "tensor")}
 _CONTIGUOUS = {"N": 16, "K": 128, "strided": False}
+# Their launchers shrink the tile to a shorter K, and an 8-bit tl.dot may then not compile.
+_WHOLE_STEP = {"K": range(32, 2**31)}
+_ON_NVIDIA = "H200, with a table of our own"
 
 
 def _need_e4m3_or_int8(a_dtype: Any, b_dtype: Any) -> None:
@@ -29,6 +32,7 @@ def _batched(bias: Tensor | None, b: Tensor) -> Tensor | None:
     archs=["sm_", "gfx942", "gfx950", "gfx1201"],
     keys={"out_dtype": (*_HALF, "f32"), **_ONE_OR_ROWS},
     supports={"N": 16, "K": 16},
+    run_on="H200",
 )
 def torch_scaled_mm(
     a: Tensor,
@@ -51,9 +55,15 @@ def torch_scaled_mm(
         a_scale = a_scale.expand(len(a), 1).contiguous()
         b_scale = b_scale.expand(len(b), 1).contiguous().view(1, -1)
     fast = accumulate == "fast"
-    torch._scaled_mm(
-        a, b.T, a_scale, b_scale, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out
-    )
+    try:
+        torch._scaled_mm(
+            a, b.T, a_scale, b_scale, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out
+        )
+    except RuntimeError as error:
+        # As with row scales, fast accumulation and a bias, at a long K and a small M.
+        if "CUBLAS_STATUS_NOT_SUPPORTED" not in str(error):
+            raise
+        raise Unsupported("cuBLASLt has no kernel for it") from error
 
 
 # On gfx1201 it calls the Triton kernel, which needs bias_add=after-round.
@@ -122,6 +132,8 @@ def aiter_batched(
     AITER,
     archs=["gfx"],
     keys={"out_dtype": _HALF, "bias_add": ("after-round", "f32")},
+    supports=_WHOLE_STEP,
+    run_on=_ON_NVIDIA,
 )
 def aiter_triton(
     a: Tensor,
@@ -138,7 +150,15 @@ def aiter_triton(
     gemm_a8w8(a, b, a_scale, b_scale, bias, out.dtype, y=out)
 
 
-@adapter("aiter-triton-per-token", "a8w8", AITER, archs=["gfx"], keys={"out_dtype": _HALF})
+@adapter(
+    "aiter-triton-per-token",
+    "a8w8",
+    AITER,
+    archs=["gfx"],
+    keys={"out_dtype": _HALF},
+    supports=_WHOLE_STEP,
+    run_on=_ON_NVIDIA,
+)
 def aiter_per_token(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a8w8_per_token_scale import gemm_a8w8_per_token_scale
 
@@ -156,6 +176,7 @@ def aiter_per_token(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out:
         "batched": ["true"],
         "bias_add": ["after-round"],
     },
+    run_on=_ON_NVIDIA,
 )
 def aiter_triton_batched(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, out: Tensor
