@@ -3,6 +3,7 @@
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/fp8check
 venv=$cache/lint-venv
+torch_python=$cache/torch/bin/python
 ci_options=(FP8CHECK_WERROR=ON FP8CHECK_BENCHMARKS=ON)
 
 # Formatters and linters change their minds between versions, so each is pinned.
@@ -15,14 +16,33 @@ need_ci_packages() {
     "libopenblas-dev:$(uname -m)-linux-gnu/openblas_config.h"
 }
 
-need_python_tools() {
-  local packages=(ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 nanobind==3.1.0)
-  [[ $(cat "$venv/packages" 2>/dev/null) != "${packages[*]}" ]] || return 0
+need_python() {
   python3 -c 'import ensurepip' 2>/dev/null || apt_install python3-venv
   python3 -c 'import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' \
     2>/dev/null || apt_install python3-dev
+}
+
+need_python_tools() {
+  local packages=(ruff==0.17.8 mypy==2.5.0 numpy==2.4.6 nanobind==3.1.0)
+  [[ $(cat "$venv/packages" 2>/dev/null) != "${packages[*]}" ]] || return 0
+  need_python
   say "installing with pip into $venv: ${packages[*]}"
   python3 -m venv "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check "${packages[@]}"
   echo "${packages[*]}" >"$venv/packages"
+}
+
+# PyPI's torch brings gigabytes of CUDA with it, and conda-forge's CPU build does not.
+need_torch() {
+  local folder=$cache/torch packages=(ml_dtypes pytest pytest-xdist)
+  [[ ! -e $folder/complete ]] || return 0
+  say "installing torch into $folder"
+  rm -rf "$folder"
+  if ! command -v micromamba >/dev/null || ! micromamba create --yes --quiet --prefix "$folder" \
+    --channel conda-forge python=3.12 pip 'pytorch=2.13=cpu_generic*' >&2; then
+    python3 -m venv "$folder"
+    packages+=(torch)
+  fi
+  "$torch_python" -m pip install --quiet --disable-pip-version-check "${packages[@]}"
+  touch "$folder/complete"
 }

@@ -73,6 +73,11 @@ def stand_ins(monkeypatch):
     def scaled_mm(a, b, a_scale, b_scale, out_dtype, out):
         out.copy_(cutlass(a, b, a_scale, b_scale, out_dtype))
 
+    def functional(a, b, a_scale, a_recipe, b_scale, b_recipe, output_dtype):
+        assert (a_recipe.name, b_recipe.name) == ("BlockWise1x128", "BlockWise128x128")
+        assert b_scale.stride() == (1, 4)
+        return cutlass(a, b, a_scale, b_scale, output_dtype)
+
     def triton(a, b, a_scale, b_scale, block, dtype):
         assert block == [128, 128]
         return kernels.gemm(a, b, a_scale, b_scale, dtype)
@@ -96,6 +101,7 @@ def stand_ins(monkeypatch):
         setattr(modules.setdefault(module, types.ModuleType(module)), name, fn)
         monkeypatch.setitem(sys.modules, module, modules[module])
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", functional)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kComputed = "computed";
 constexpr const char* kCaptures = "captures";
+constexpr const char* kFindings = "findings";
 
 std::string checksum_of(const fs::path& path) {
   const Tensor file = map_file(path);
@@ -33,9 +34,22 @@ Names files_in(const fs::path& directory, const char* folder) {
   return files;
 }
 
+// A finding holds while its wrong outputs fail.
+Verdict still_caught(const Verdict& found) {
+  Verdict verdict;
+  verdict.name = found.name;
+  verdict.kernel = found.kernel;
+  verdict.arch = found.arch;
+  verdict.method = found.method;
+  verdict.status = Status::pass;
+  if (found.status != Status::fail) add_fault(verdict, "", "its wrong outputs no longer fail");
+  return verdict;
+}
+
 Verdict judge_file(const fs::path& directory, const std::string& file) {
   const Case stored = load_case(directory / file);
   Verdict verdict = verify(stored);
+  if (file.starts_with(kFindings)) return still_caught(verdict);
   if (verdict.status == Status::skipped) add_fault(verdict, "", "all-zero output would pass");
   if (!file.starts_with(kComputed) || verdict.status != Status::pass) return verdict;
   const Case computed = reference(stored);
@@ -87,7 +101,7 @@ Case computed_case(const Operation& operation, const Arch& arch) {
 Report check_golden(const fs::path& directory) {
   const Manifest manifest = read_manifest(directory);
   Manifest all = manifest;
-  for (const char* folder : {kComputed, kCaptures}) {
+  for (const char* folder : {kComputed, kCaptures, kFindings}) {
     for (const std::string& file : files_in(directory, folder)) all.try_emplace(file);
   }
   Report report;
@@ -101,12 +115,15 @@ std::string regenerate_golden(const fs::path& directory) {
   const Manifest before = has_manifest(directory) ? read_manifest(directory) : Manifest{};
   // A capture cannot be made again, so its old checksum stays and goes on guarding it.
   Manifest after = before;
-  for (const std::string& file : files_in(directory, kCaptures)) {
-    if (before.contains(file)) continue;
-    if (judge_file(directory, file).status != Status::pass) {
-      throw Error(fmt::format("{} does not pass `fp8check verify`", (directory / file).string()));
+  for (const auto& [folder, outcome] : {std::pair(kCaptures, "pass"), {kFindings, "fail"}}) {
+    for (const std::string& file : files_in(directory, folder)) {
+      if (before.contains(file)) continue;
+      if (judge_file(directory, file).status != Status::pass) {
+        throw Error(
+            fmt::format("{} does not {} `fp8check verify`", (directory / file).string(), outcome));
+      }
+      after[file] = checksum_of(directory / file);
     }
-    after[file] = checksum_of(directory / file);
   }
   std::map<std::string, Case> computed;
   for (const Operation* operation : all_operations()) {

@@ -1,7 +1,10 @@
 """Each takes row-major tensors, and prepares them as the library's own callers do."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+from .._runner import Unsupported
 from ._adapter import AITER, DEEPGEMM, SGLANG, TORCH, VLLM, adapter
 
 Tensor = Any
@@ -16,18 +19,52 @@ def _column_major(scale: Tensor) -> Tensor:
     return scale.new_empty(scale.shape[::-1]).T.copy_(scale)
 
 
+@contextlib.contextmanager
+def _where_torch_has_blocks() -> Iterator[None]:
+    """Which GPUs have block scales depends on torch's build, and it says so in these words."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "only supported" in str(error) or isinstance(error, NotImplementedError):
+            raise Unsupported(str(error)) from None
+        raise
+
+
+_CUBLASLT = {"M": 4, "N": 16, "K": 16}
+
+
 @adapter(
     "torch",
     "blockscale",
     TORCH,
-    archs=["sm_90", "gfx950"],
     keys={"out_dtype": _ANY_FLOAT},
-    supports={"M": 4, "N": 16, "K": 16},
+    supports=_CUBLASLT,
+    run_on="H200, torch 2.11: FAILS (see docs/adapters.md)",
 )
 def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
     import torch
 
-    torch._scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype=out.dtype, out=out)
+    with _where_torch_has_blocks():
+        torch._scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype=out.dtype, out=out)
+
+
+@adapter(
+    "torch-functional",
+    "blockscale",
+    TORCH,
+    keys={"out_dtype": _ANY_FLOAT},
+    supports=_CUBLASLT,
+    run_on="H200, torch 2.11: passes",
+)
+def torch_functional(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any
+) -> Tensor:
+    from torch.nn.functional import ScalingType, pad, scaled_mm
+
+    of_a = _column_major(a_scale), ScalingType.BlockWise1x128
+    of_b = pad(b_scale, (0, -b_scale.shape[1] % 4)).T, ScalingType.BlockWise128x128
+    with _where_torch_has_blocks():
+        return scaled_mm(a, b.T, *of_a, *of_b, output_dtype=out_dtype)
 
 
 @adapter(
@@ -51,6 +88,7 @@ def aiter_plain(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtyp
     archs=["gfx"],
     keys={"out_dtype": _HALF},
     supports={"N": 16, "K": 128, "strided": False},
+    run_on="H200, its Triton fallback alone: passes; never on AMD",
 )
 def aiter_bpreshuffle(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any
@@ -64,7 +102,15 @@ def aiter_bpreshuffle(
     return gemm_a8w8_blockscale_bpreshuffle(a, shuffled, relabelled, b_scale, out_dtype)
 
 
-@adapter("aiter-triton", "blockscale", AITER, archs=["gfx"], keys={"out_dtype": _HALF})
+@adapter(
+    "aiter-triton",
+    "blockscale",
+    AITER,
+    archs=["gfx"],
+    keys={"out_dtype": _HALF},
+    supports={"K": range(128, 2**31)},
+    run_on="H200, its Triton files alone: passes; never on AMD",
+)
 def aiter_triton(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale import gemm_a8w8_blockscale
 
@@ -72,7 +118,12 @@ def aiter_triton(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Te
 
 
 @adapter(
-    "vllm-triton", "blockscale", VLLM, keys={"out_dtype": _ANY_FLOAT}, supports={"strided": False}
+    "vllm-triton",
+    "blockscale",
+    VLLM,
+    keys={"out_dtype": _ANY_FLOAT},
+    supports={"strided": False},
+    run_on="H200, the kernel's file from 0.35.0 alone: passes",
 )
 def vllm_triton(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
     from vllm.model_executor.layers.quantization.utils.fp8_utils import w8a8_triton_block_scaled_mm
@@ -100,6 +151,7 @@ def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dty
     SGLANG,
     keys={"out_dtype": _ANY_FLOAT},
     supports={"strided": False},
+    run_on="H200, the kernel's file from 1.0.1 alone: passes",
 )
 def sglang_triton(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
     from sglang.kernels.ops.gemm.fp8_kernel import w8a8_block_fp8_matmul_triton
