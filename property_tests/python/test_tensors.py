@@ -1,9 +1,9 @@
 """verify, reference and watch, on numpy arrays."""
 
+import collections
 import os
 import signal
 import threading
-import time
 from pathlib import Path
 
 import fp8check
@@ -59,28 +59,31 @@ def test_bad_tensors_are_an_error(change, message):
 
 
 def test_long_work_releases_the_gil_and_stops_on_ctrl_c():
-    # Uninterrupted, this replays 2.7e11 multiply-adds, which takes minutes.
-    inputs = random_inputs(1, 1, 4096)
-    inputs = {
-        name: np.repeat(x, 64 if name == "b_scale" else 8192, 0) for name, x in inputs.items()
-    }
-    sent = []
+    inputs = random_inputs(8192, 8192, 4096)
+    over = threading.Event()
+    places = collections.Counter()
 
-    def interrupt():
-        sent.append(time.monotonic())
-        os.kill(os.getpid(), signal.SIGINT)
+    def press_again_and_again():
+        while not over.wait(0.01):
+            os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    started = time.monotonic()
-    timer = threading.Timer(1, interrupt)
-    timer.start()
+    # Signals that arrive during one call count as one, unless that call lets them through.
+    def on_signal(number, frame):
+        places[frame.f_code, frame.f_lasti] += frame.f_code is fp8check.reference.__code__
+        if places[frame.f_code, frame.f_lasti] == 3 and not over.is_set():
+            over.set()
+            raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGINT, on_signal)
+    thread = threading.Thread(target=press_again_and_again)
+    thread.start()
     try:
         with pytest.raises(KeyboardInterrupt):
             fp8check.reference(**H100, **inputs)
     finally:
-        timer.cancel()
+        over.set()
+        thread.join()
         signal.signal(signal.SIGINT, previous)
-    assert sent[0] - started < 10 and time.monotonic() - sent[0] < 10
 
 
 def test_watch_saves_the_first_nan_from_finite_inputs(shell):
