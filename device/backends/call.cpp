@@ -90,6 +90,11 @@ Matrix Call::floats(std::string_view tensor) const {
   return found;
 }
 
+bool Call::has_key(std::string_view name) const {
+  return std::any_of(call_.keys, call_.keys + call_.key_count,
+                     [&](const fp8check_setting& setting) { return setting.key == name; });
+}
+
 std::string Call::key(std::string_view name) const {
   for (size_t i = 0; i < call_.key_count; ++i) {
     if (call_.keys[i].key == name) return call_.keys[i].value;

@@ -5,13 +5,17 @@
 
 namespace fp8check::device {
 
+void run_convert(const Call& call);
 void run_gemm(const Call& call);
 void run_mma(const Call& call);
+void run_quant(const Call& call);
 
 void run_operation(const Call& call) {
   static const std::map<std::string, void (*)(const Call&)> operations{
-      {"blockscale", run_gemm}, {"mxfp8", run_gemm}, {"a8w8", run_gemm},
-      {"a16w16", run_gemm},     {"mma", run_mma},
+      {"blockscale", run_gemm},    {"mxfp8", run_gemm},        {"a8w8", run_gemm},
+      {"a16w16", run_gemm},        {"mma", run_mma},           {"convert", run_convert},
+      {"quant-tensor", run_quant}, {"quant-token", run_quant}, {"quant-group", run_quant},
+      {"quant-block", run_quant},  {"quant-mx", run_quant},
   };
   const auto found = operations.find(call.kernel());
   if (found == operations.end()) unsupported("there is no built-in kernel for " + call.kernel());

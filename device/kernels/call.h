@@ -59,6 +59,7 @@ class Call {
   // A matrix that is unsupported unless it is f32, bf16 or f16.
   [[nodiscard]] Matrix floats(std::string_view tensor) const;
 
+  [[nodiscard]] bool has_key(std::string_view name) const;
   [[nodiscard]] std::string key(std::string_view name) const;
   // The position of the key's value among those supported.
   [[nodiscard]] int choice(std::string_view name,

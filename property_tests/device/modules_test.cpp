@@ -2,9 +2,13 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <atomic>
 #include <filesystem>
+#include <numeric>
 
+#include "convert.h"
 #include "device/expectations.h"
+#include "fast/parallel.h"
 #include "support/paths.h"
 
 namespace fp8check::testing {
@@ -77,6 +81,49 @@ TEST_F(Module, CublasLtMatchesTheScalarModel) {
     }
   }
 }
+
+class SlowModule : public Module {
+ protected:
+  // The built-in kernel is the bare instruction when `saturate` is the arch's default.
+  void expect_converts_every_f32(const std::string& name) {
+    open(name);
+    if (plugin_ == nullptr) return;
+    const Arch& arch = find_arch(device_.arch);
+    for (const Dtype to : {arch.e4m3, arch.e5m2}) {
+      const Converter converter = converter_of(arch, to);
+      EXPECT_EQ(wrong_codes(arch, {converter, Dtype::f32, to, converter.saturates}), 0)
+          << name_of(to);
+    }
+  }
+
+ private:
+  int64_t wrong_codes(const Arch& arch, const Conversion& conversion) {
+    constexpr int64_t kPart = 1 << 26;
+    constexpr int64_t kRow = 1 << 16;
+    Request request{"convert",
+                    arch.name,
+                    {{"x", Tensor(Dtype::f32, {kPart})}, {"out", Tensor(conversion.to, {kPart})}},
+                    {{"saturate", conversion.saturate ? "true" : "false"}}};
+    std::atomic<int64_t> wrong = 0;
+    for (int64_t first = 0; first < int64_t{1} << 32; first += kPart) {
+      auto* x = reinterpret_cast<uint32_t*>(request.tensors.at("x").data());
+      std::iota(x, x + kPart, first);
+      const Answer answer = call(*plugin_, request);
+      EXPECT_EQ(answer.status, FP8CHECK_OK) << answer.message;
+      const Tensor& out = request.tensors.at("out");
+      fast::parallel_for(kPart / kRow, [&](int64_t row) {
+        for (int64_t i = row * kRow; i < (row + 1) * kRow; ++i) {
+          if (out.code(i) != conversion.code(first + i)) ++wrong;
+        }
+      });
+    }
+    return wrong;
+  }
+};
+
+TEST_F(SlowModule, CudaConvertsEveryF32) { expect_converts_every_f32("cuda"); }
+
+TEST_F(SlowModule, HipConvertsEveryF32) { expect_converts_every_f32("hip"); }
 
 TEST_F(Module, ExampleIsAnIeeeSum) {
   open("example");

@@ -87,9 +87,11 @@ std::vector<Recipe> make_recipes() {
        .finite_power = true, .cast = Cast::reciprocal, .clamps = false, .nan_code = NanCode::nan},
       {.name = "deepseek-v3", .evidence = kMeasured, .form = Form::multiply, .either_form = true,
        .approximate = 1, .clamps = false, .nan_code = NanCode::nan, .groups = Groups::whole},
-      {.name = "deepseek-v3.1", .amax_floor = 1e-4F, .form = Form::multiply, .either_form = true,
+      {.name = "deepseek-v3.1", .evidence = Evidence::assumed,
+       .amax_floor = 1e-4F, .form = Form::multiply, .either_form = true,
        .approximate = 1, .clamps = false, .nan_code = NanCode::nan, .groups = Groups::whole},
-      {.name = "deepseek-v3.1-ue8m0", .amax_floor = 1e-4F, .form = Form::multiply,
+      {.name = "deepseek-v3.1-ue8m0", .evidence = Evidence::assumed,
+       .amax_floor = 1e-4F, .form = Form::multiply,
        .either_form = true, .power = Power::up_by_log, .clamps = false, .nan_code = NanCode::nan,
        .groups = Groups::whole},
 

@@ -67,7 +67,9 @@ Case with_complete_contract(Case partial) {
   }
   for (const Key& key : keys) take_dtype_from_tensor(key, partial);
   operation.infer_keys(partial);
-  for (const Key& key : keys) partial.keys.try_emplace(key.name, key.choices.front());
+  for (const Key& key : keys) {
+    if (!key.optional) partial.keys.try_emplace(key.name, key.choices.front());
+  }
   operation.check_keys(partial);
   return partial;
 }

@@ -22,6 +22,7 @@ struct Key {
   Names choices;           // the default first
   std::string tensor{};    // for a dtype key: the tensor whose stored type overrides the default
   bool or_number = false;  // a positive number is valid too
+  bool optional = false;   // unless it is set, contracts leave it out
 };
 
 struct TensorSpec {
@@ -66,6 +67,9 @@ class Operation {
 
   // The outputs that go with these inputs. Throws Error if the inputs do not fit together.
   [[nodiscard]] virtual std::map<std::string, TensorSpec> outputs(const Case& inputs) const = 0;
+
+  // Gives the padding in outputs, which a kernel need not write, the same bytes in every run.
+  virtual void reset_padding(Case& /*judged*/) const {}
 
   // The tensors whose rows may have gaps between them.
   [[nodiscard]] virtual Names stridable(const Case& inputs) const = 0;

@@ -38,6 +38,7 @@ Json case_json(const Verdict& verdict) {
           {"max_ulp", ulps(verdict.max_ulp)},
           {"ran_on", name_of(verdict.ran_on)},
           {"schedule", text_or_null(verdict.schedule)},
+          {"recipes", verdict.recipes},
           {"unit", text_or_null(verdict.unit)},
           {"evidence", text_or_null(verdict.evidence)},
           {"diagnosis", verdict.diagnosis},

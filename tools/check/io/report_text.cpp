@@ -117,7 +117,7 @@ void add_passes(Lines& lines, const Cases& passed) {
     auto& [count, worst] = by_method[verdict->method];
     ++count;
     worst = std::max(worst, verdict->max_ulp);
-    if (!verdict->schedule.empty()) ++schedules[verdict->schedule];
+    if (!verdict->schedule.empty() && verdict->recipes.empty()) ++schedules[verdict->schedule];
   }
   for (const auto& [method, total] : by_method) {
     lines.add("pass {:>9} by {:<7} {}", counted(total.first, "case"),
@@ -126,6 +126,29 @@ void add_passes(Lines& lines, const Cases& passed) {
   size_t shown = 0;
   for (const auto& [schedule, count] : schedules) {
     if (shown++ < kMostListed / 2) lines.add("  {} reproduced by {}", count, schedule);
+  }
+}
+
+// Each case rules out some recipes, and only all of them together say which the kernel follows.
+void add_recipes(Lines& lines, const Cases& passed) {
+  std::map<std::string, size_t> fits;
+  size_t cases = 0;
+  for (const Verdict* verdict : passed) {
+    cases += verdict->recipes.empty() ? 0 : 1;
+    for (const std::string& recipe : verdict->recipes) ++fits[recipe];
+  }
+  if (cases == 0) return;
+  size_t most = 0;
+  for (const auto& entry : fits) most = std::max(most, entry.second);
+  std::vector<std::string> best;
+  for (const auto& [recipe, count] : fits) {
+    if (count == most) best.push_back(recipe);
+  }
+  if (most == cases) {
+    lines.add("recipes that fit every passing case: {}", fmt::join(best, ", "));
+  } else {
+    lines.add("no one recipe fits all {} passing cases; the nearest, with {}: {}", cases, most,
+              fmt::join(best, ", "));
   }
 }
 
@@ -187,6 +210,7 @@ std::string Report::to_text() const {
   add_unjudged(lines, with_status(*this, Status::not_run));
   add_unjudged(lines, with_status(*this, Status::skipped));
   add_passes(lines, with_status(*this, Status::pass));
+  add_recipes(lines, with_status(*this, Status::pass));
 
   std::set<std::string> units;
   int64_t elements = 0;

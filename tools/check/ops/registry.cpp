@@ -7,11 +7,22 @@ const Operation& a8w8_operation();
 const Operation& blockscale_operation();
 const Operation& mxfp8_operation();
 const Operation& mma_operation();
+const Operation& convert_operation();
+const Operation& quant_operation(std::string_view name);
 
 const std::vector<const Operation*>& all_operations() {
   static const std::vector<const Operation*> operations{
-      &blockscale_operation(), &mxfp8_operation(), &a8w8_operation(),
-      &a16w16_operation(),     &mma_operation(),
+      &blockscale_operation(),
+      &mxfp8_operation(),
+      &a8w8_operation(),
+      &a16w16_operation(),
+      &mma_operation(),
+      &convert_operation(),
+      &quant_operation("quant-tensor"),
+      &quant_operation("quant-token"),
+      &quant_operation("quant-group"),
+      &quant_operation("quant-block"),
+      &quant_operation("quant-mx"),
   };
   return operations;
 }

@@ -22,6 +22,11 @@ bool same_outputs(const Case& first, const Case& second) {
   });
 }
 
+Case without_padding(Case judged) {
+  find_operation(judged.kernel).reset_padding(judged);
+  return judged;
+}
+
 // Why two runs differ, given that their outputs started with different poisons.
 struct Differences {
   int64_t unwritten = 0;
@@ -68,7 +73,7 @@ class Trial {
       if (verdict_.status != Status::fail && error.status != FP8CHECK_UNSUPPORTED) throw;
       return add_fault(verdict_, "", fmt::format("the second run ended with: {}", error.what()));
     }
-    const Differences found(judged_, again);
+    const Differences found(without_padding(judged_), without_padding(again));
     const auto promise = judged_.keys.find("deterministic");
     if (found.unwritten > 0) {
       add_fault(verdict_, "output-unwritten",

@@ -43,7 +43,8 @@ struct Verdict {
   int64_t elements = 0;
   int64_t wrong = 0;
   int64_t multiply_adds = 0;
-  std::string repeat;  ///< A command that repeats the case.
+  std::string repeat;                ///< A command that repeats the case.
+  std::vector<std::string> recipes;  ///< The quantizer recipes that fit, if none was declared.
 };
 
 struct Report {

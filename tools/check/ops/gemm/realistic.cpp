@@ -7,23 +7,6 @@
 namespace fp8check {
 namespace {
 
-// Bell-shaped f32 values. Rows differ in size, and one channel in 64 is up to `outlier` times
-// larger than the rest.
-Tensor random_matrix(int64_t rows, int64_t k, double size, double outlier, Random random) {
-  std::vector<double> gains(k);
-  for (double& gain : gains) gain = random.below(64) == 0 ? 1 + outlier * random.uniform() : 1;
-  Tensor matrix(Dtype::f32, {rows, k});
-  fast::parallel_for(rows, [&](int64_t row) {
-    Random own = random.fork(row);
-    const double row_size = size * (0.5 + own.uniform());
-    for (int64_t j = 0; j < k; ++j) {
-      const auto value = static_cast<float>(own.normal() * gains[j] * row_size);
-      matrix.set_code(row * k + j, std::bit_cast<uint32_t>(value));
-    }
-  });
-  return matrix;
-}
-
 void quantize_into(const Gemm& gemm, ScaleKind scales, Operand& operand, const Tensor& real) {
   if (scales == ScaleKind::none) {
     for (int64_t i = 0; i < real.size(); ++i) operand.codes.set_value(i, real.value(i));
@@ -55,6 +38,21 @@ bool adopt(Gemm& gemm, ScaleKind scales, const Weight& weight) {
 }
 
 }  // namespace
+
+Tensor random_matrix(int64_t rows, int64_t k, double size, double outlier, Random random) {
+  std::vector<double> gains(k);
+  for (double& gain : gains) gain = random.below(64) == 0 ? 1 + outlier * random.uniform() : 1;
+  Tensor matrix(Dtype::f32, {rows, k});
+  fast::parallel_for(rows, [&](int64_t row) {
+    Random own = random.fork(row);
+    const double row_size = size * (0.5 + own.uniform());
+    for (int64_t j = 0; j < k; ++j) {
+      const auto value = static_cast<float>(own.normal() * gains[j] * row_size);
+      matrix.set_code(row * k + j, std::bit_cast<uint32_t>(value));
+    }
+  });
+  return matrix;
+}
 
 void fill_realistically(Gemm& gemm, ScaleKind scales, const Weight* weight, Random random) {
   quantize_into(gemm, scales, gemm.a, random_matrix(gemm.m(), gemm.k(), 1, 20, random.fork(0)));

@@ -8,6 +8,10 @@
 
 namespace fp8check {
 
+// Bell-shaped f32 values. Rows differ in size, and one channel in 64 is up to `outlier` times
+// larger than the rest.
+Tensor random_matrix(int64_t rows, int64_t k, double size, double outlier, Random random);
+
 // Fills a blank Gemm with quantized activations that have outlier channels. The weights are the
 // first rows and columns of `weight`, or are random if it is null.
 void fill_realistically(Gemm& gemm, ScaleKind scales, const Weight* weight, Random random);

@@ -1,0 +1,136 @@
+#include "ops/convert/probes.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "contract.h"
+#include "format_traits.h"
+#include "ops/quant/motifs.h"
+#include "ops/quant/probes.h"
+#include "plan.h"
+
+namespace fp8check {
+namespace {
+
+using Codes = std::vector<uint32_t>;
+
+// Of f32: in both signs, each code of `to`, each tie and its neighbours, and the ends of f32.
+Codes around_ties(Dtype to) {
+  Codes magnitudes{1,          0x7FFFFF,   0x800000,   0x7F7FFFFF,
+                   0x7F800000, 0x7F800001, 0x7FC00000, 0x7FFFFFFF};
+  for (uint32_t field = 1; field < 255; ++field) magnitudes.push_back(field << 23);
+  uint32_t code = 0;
+  for (const double tie : to == Dtype::f32 ? std::vector<double>{} : midpoints(to)) {
+    const uint32_t bits = nearest_code(Dtype::f32, tie);
+    magnitudes.insert(magnitudes.end(),
+                      {nearest_code(Dtype::f32, decode(to, code++)), bits - 1, bits, bits + 1});
+  }
+  Codes codes;
+  for (const uint32_t magnitude : magnitudes)
+    codes.insert(codes.end(), {magnitude, magnitude | 1U << 31});
+  return codes;
+}
+
+// Every code of an 8- or 16-bit format.
+Codes all_codes(Dtype from) {
+  Codes codes(size_t{1} << format_of(from).bits);
+  std::iota(codes.begin(), codes.end(), 0);
+  return codes;
+}
+
+class Planner {
+ public:
+  Planner(const Plan& plan, bool with_scale)
+      : supports_(plan.supports),
+        from_(dtype_key(plan.blank, "x_dtype")),
+        to_(dtype_key(plan.blank, "out_dtype")),
+        with_scale_(with_scale) {
+    Codes codes = from_ == Dtype::f32 ? around_ties(to_) : all_codes(from_);
+    if (!supports_.nan) {
+      std::erase_if(codes, [&](uint32_t code) { return !std::isfinite(decode(from_, code)); });
+    }
+    // Shuffled, so that each lane and each part of the list sees all sorts.
+    Random random(0);
+    for (int64_t i = std::ssize(codes); i > 1; --i) std::swap(codes[i - 1], codes[random.below(i)]);
+    codes_ = std::make_shared<const Codes>(std::move(codes));
+  }
+
+  // As many cases as hold the whole list, up to `most`.
+  void add_codes(const Shape& wanted, int64_t most) {
+    const Shape shape = fit_shape(wanted, {"M", "K"}, supports_);
+    const int64_t size = shape[0] * shape[1];
+    for (int64_t i = 0; i < std::min(ceil_div(std::ssize(*codes_), size), most); ++i) {
+      add(from_ == Dtype::f32 ? "ties" : "codes", shape,
+          [codes = codes_, first = i * size](Tensor& x, Random) {
+            for (int64_t j = 0; j < x.size(); ++j)
+              x.set_code(j, (*codes)[(first + j) % codes->size()]);
+          });
+    }
+  }
+
+  // Enough rows for the list, and for each code to meet several lanes.
+  void add_all_codes() {
+    add_codes({std::max<int64_t>(ceil_div(std::ssize(*codes_), 257), 33), 257}, INT32_MAX);
+  }
+
+  void add_random(const Shape& wanted) {
+    const Shape shape = fit_shape(wanted, {"M", "K"}, supports_);
+    add("bits", shape, [finite = !supports_.nan](Tensor& x, Random random) {
+      for (int64_t i = 0; i < x.size(); ++i) {
+        x.set_code(i, random.bits());
+        if (finite && !std::isfinite(x.value(i))) x.set_value(i, 1);
+      }
+    });
+    add("realistic", shape, [](Tensor& x, Random random) {
+      const Tensor values = realistic_input(Dtype::f32, x.shape(), random);
+      for (int64_t i = 0; i < x.size(); ++i) {
+        const double value = x.dtype() == Dtype::e8m0 ? std::abs(values.value(i)) : values.value(i);
+        x.set_code(i, encode(x.dtype(), value, Rounding::nearest_even, Overflow::saturate));
+      }
+    });
+  }
+
+  std::vector<Probe> finish() { return std::move(probes_); }
+
+ private:
+  void add(const char* kind, const Shape& shape, std::function<void(Tensor&, Random)> fill) {
+    probes_.push_back({kind, shape,
+                       [from = from_, with_scale = with_scale_, shape, fill = std::move(fill)](
+                           Case& made, Random random) {
+                         fill(made.tensors["x"] = Tensor(from, shape), random.fork(0));
+                         if (!with_scale) return;
+                         Tensor& scale = made.tensors["scale"] =
+                             Tensor(Dtype::f32, {ceil_div(shape[0], 128), ceil_div(shape[1], 128)});
+                         for (int64_t i = 0; i < scale.size(); ++i) {
+                           scale.set_value(i,
+                                           (1 + random.uniform()) * pow2(random.between(-14, 0)));
+                         }
+                       }});
+  }
+
+  Supports supports_;
+  Dtype from_, to_;
+  bool with_scale_;
+  std::shared_ptr<const Codes> codes_;
+  std::vector<Probe> probes_;
+};
+
+}  // namespace
+
+std::vector<Probe> convert_probes(const Plan& plan, bool with_scale) {
+  if (plan.checkpoint) throw Error("convert takes no checkpoint");
+  Planner planner(plan, with_scale);
+  for (const Shape& shape : plan.shapes) planner.add_codes(shape, 512);
+  if (plan.shapes.empty()) {
+    planner.add_all_codes();
+    for (const Shape& shape : {Shape{1, 1}, {3, 13}, {128, 128}, {2, 18433}})
+      planner.add_codes(shape, 1);
+  }
+  const std::vector<Shape> own{plan.level == Level::quick ? Shape{33, 200} : Shape{130, 7168}};
+  for (int round = 0; round < (plan.level == Level::thorough ? 12 : 1); ++round) {
+    for (const Shape& shape : plan.shapes.empty() ? own : plan.shapes) planner.add_random(shape);
+  }
+  return planner.finish();
+}
+
+}  // namespace fp8check

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "operation.h"
+
+namespace fp8check {
+
+std::vector<Probe> convert_probes(const Plan& plan, bool with_scale);
+
+}  // namespace fp8check

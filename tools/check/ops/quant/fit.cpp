@@ -1,0 +1,96 @@
+#include "ops/quant/fit.h"
+
+#include <atomic>
+#include <cmath>
+
+#include "fast/parallel.h"
+#include "fast/quantizer.h"
+#include "format_traits.h"
+
+namespace fp8check {
+
+QuantOutputs::QuantOutputs(const QuantSetting& setting, const Case& judged)
+    : x(judged.tensors.at("x")),
+      codes(judged.tensors.at("out")),
+      blocks(setting.blocks(x.shape()[0], x.shape()[1])),
+      amaxes(fast::block_amaxes(x, blocks)) {
+  if (setting.is_static) given = static_cast<float>(judged.tensors.at("scale").value(0));
+  if (!judged.tensors.contains("out_scale")) return;
+  stored = judged.tensors.at("out_scale");
+  scales = unpack(setting.layout, *stored, blocks.down, blocks.across);
+  if (scales.dtype() == Dtype::uint8) scales = scales.view(Dtype::e8m0, scales.shape());
+}
+
+bool QuantOutputs::has_scale(int64_t block, float scale) const {
+  if (!stored) return true;
+  const uint32_t code = scale_code(scales.dtype(), scale);
+  return LegalCodes{code, code, code, false}.contains(scales.dtype(), scales.code(block));
+}
+
+bool QuantOutputs::all_in(int64_t block, const std::function<bool(int64_t)>& visit) const {
+  const int64_t top = block / blocks.across * blocks.height;
+  const int64_t left = block % blocks.across * blocks.width;
+  for (int64_t i = top; i < std::min(top + blocks.height, blocks.rows); ++i) {
+    for (int64_t j = left; j < std::min(left + blocks.width, blocks.columns); ++j) {
+      if (!visit(i * blocks.columns + j)) return false;
+    }
+  }
+  return true;
+}
+
+uint32_t scale_code(Dtype dtype, float scale) {
+  return dtype == Dtype::f32 ? std::bit_cast<uint32_t>(scale) : nearest_code(Dtype::e8m0, scale);
+}
+
+Fit::Fit(const QuantOutputs& outputs, const Quantizer& tried, bool to_the_end) : quantizer(tried) {
+  scalings.reserve(outputs.amaxes.size());
+  for (int64_t block = 0; block < outputs.blocks.count() && (to_the_end || fits()); ++block) {
+    const std::vector<Scaling> legal = outputs.given
+                                           ? std::vector{quantizer.given(*outputs.given)}
+                                           : quantizer.legal_scalings(outputs.amaxes[block]);
+    // Of two with the same scale, the later asks less of the codes.
+    const auto shown = std::find_if(legal.rbegin(), legal.rend(), [&](const Scaling& scaling) {
+      return outputs.has_scale(block, scaling.scale);
+    });
+    if (shown == legal.rend()) wrong_scales.push_back(block);
+    scalings.push_back(shown == legal.rend() ? legal.front() : *shown);
+  }
+}
+
+void Fit::compare_codes(const QuantOutputs& outputs, bool to_the_end) {
+  const Blocks& blocks = outputs.blocks;
+  std::vector<std::vector<int64_t>> wrong(outputs.x.size() == 0 ? 0 : blocks.rows);
+  std::atomic<int64_t> others = 0;
+  std::atomic<bool> stop = false;
+  fast::parallel_for(std::ssize(wrong), [&](int64_t row) {
+    if (stop) return;
+    std::vector<uint8_t> expected(blocks.columns);
+    fast::cast_row(outputs.x, quantizer, blocks, scalings, row, expected.data());
+    const auto* got = reinterpret_cast<const uint8_t*>(outputs.codes.data()) + row * blocks.columns;
+    if (std::equal(expected.begin(), expected.end(), got)) return;
+    for (int64_t j = 0; j < blocks.columns && !stop; ++j) {
+      if (got[j] == expected[j]) continue;
+      const int64_t index = row * blocks.columns + j;
+      const LegalCodes legal =
+          quantizer.legal_codes(outputs.input(index), scalings[blocks.block_of(index)]);
+      if (!legal.contains(quantizer.out(), got[j])) {
+        wrong[row].push_back(index);
+        if (!to_the_end) stop = true;
+      } else if (ulp_distance(quantizer.out(), got[j], legal.expected) > 0) {
+        ++others;
+      }
+    }
+  });
+  free_codes = others;
+  wrong_codes.clear();
+  for (const auto& row : wrong) wrong_codes.insert(wrong_codes.end(), row.begin(), row.end());
+}
+
+void tally_code(Tally& tally, int64_t index, Dtype dtype, uint64_t got, const LegalCodes& legal) {
+  if (legal.contains(dtype, got)) return tally.add(index, {static_cast<uint32_t>(got)});
+  const Allowed allowed{legal.expected, legal.low, legal.high, legal.nan};
+  tally.add(index, allowed);
+  if (allowed.contains(dtype, got)) tally.reject(index, allowed);  // a zero of the wrong sign
+}
+
+}  // namespace fp8check

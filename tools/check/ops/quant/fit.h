@@ -1,0 +1,48 @@
+// How well a quantizer's outputs follow one recipe.
+#pragma once
+
+#include <optional>
+
+#include "judge/tally.h"
+#include "ops/quant/setting.h"
+
+namespace fp8check {
+
+// The tensors of a case.
+struct QuantOutputs {
+  QuantOutputs(const QuantSetting& setting, const Case& judged);
+
+  const Tensor &x, &codes;
+  Blocks blocks;
+  std::vector<Amax> amaxes;
+  std::optional<float> given;    // the static scale
+  std::optional<Tensor> stored;  // `out_scale`, which a static quantizer need not have
+  Tensor scales;                 // unpacked, as f32 or e8m0
+
+  [[nodiscard]] float input(int64_t index) const { return static_cast<float>(x.value(index)); }
+  [[nodiscard]] bool has_scale(int64_t block, float scale) const;
+  // Calls visit(index) for each element of a block, until it returns false.
+  bool all_in(int64_t block, const std::function<bool(int64_t)>& visit) const;
+};
+
+// The code of a scale in `out_scale`.
+uint32_t scale_code(Dtype dtype, float scale);
+
+struct Fit {
+  // The first compares the scales, and the second the codes under them. With `to_the_end` false,
+  // they may stop at the first that is wrong.
+  Fit(const QuantOutputs& outputs, const Quantizer& tried, bool to_the_end);
+  void compare_codes(const QuantOutputs& outputs, bool to_the_end);
+
+  [[nodiscard]] bool fits() const { return wrong_scales.empty() && wrong_codes.empty(); }
+
+  Quantizer quantizer;
+  std::vector<Scaling> scalings;  // the legal one that each block shows, or else the expected one
+  std::vector<int64_t> wrong_scales, wrong_codes;  // ascending
+  int64_t free_codes = 0;                          // legal, but not the expected ones
+};
+
+// Any legal code counts as 0 ULP from the recipe.
+void tally_code(Tally& tally, int64_t index, Dtype dtype, uint64_t got, const LegalCodes& legal);
+
+}  // namespace fp8check

@@ -1,0 +1,117 @@
+#include "ops/quant/judge.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "fast/parallel.h"
+#include "ops/quant/faults.h"
+
+namespace fp8check {
+namespace {
+
+// The first variant of each recipe that fits.
+std::vector<Fit> fitting(const QuantOutputs& outputs, const std::vector<Quantizer>& quantizers) {
+  std::vector<Fit> fits;
+  for (const Quantizer& quantizer : quantizers) {
+    if (!fits.empty() && fits.back().quantizer.recipe().name == quantizer.recipe().name) continue;
+    Fit fit(outputs, quantizer, false);
+    if (fit.fits()) fit.compare_codes(outputs, false);
+    if (fit.fits()) fits.push_back(std::move(fit));
+  }
+  return fits;
+}
+
+// The fewest wrong scales, and then the fewest wrong codes.
+Fit nearest(const QuantOutputs& outputs, const std::vector<Quantizer>& quantizers) {
+  std::optional<Fit> best;
+  const auto misses = [](const Fit& fit) {
+    return std::pair(fit.wrong_scales.size(), fit.wrong_codes.size());
+  };
+  for (const Quantizer& quantizer : quantizers) {
+    Fit fit(outputs, quantizer, true);
+    if (best && fit.wrong_scales.size() > best->wrong_scales.size()) continue;
+    fit.compare_codes(outputs, true);
+    if (!best || misses(fit) < misses(*best)) best = std::move(fit);
+  }
+  return std::move(best).value();
+}
+
+Names names_of(const std::vector<Fit>& fits) {
+  Names names;
+  for (const Fit& fit : fits) names.emplace_back(fit.quantizer.recipe().name);
+  return names;
+}
+
+Verdict tallied(const QuantOutputs& outputs, const Fit& fit) {
+  const Blocks& blocks = outputs.blocks;
+  const Dtype out = fit.quantizer.out();
+  Tally codes("out", outputs.codes);
+  fast::parallel_for(outputs.x.size() == 0 ? 0 : blocks.rows, [&](int64_t row) {
+    Tally part = codes.part();
+    auto wrong = std::ranges::lower_bound(fit.wrong_codes, row * blocks.columns);
+    for (int64_t i = row * blocks.columns; i < (row + 1) * blocks.columns; ++i) {
+      const auto got = static_cast<uint32_t>(outputs.codes.code(i));
+      if (wrong == fit.wrong_codes.end() || *wrong != i) {
+        part.add(i, {got});
+        continue;
+      }
+      ++wrong;
+      tally_code(part, i, out, got,
+                 fit.quantizer.legal_codes(outputs.input(i), fit.scalings[blocks.block_of(i)]));
+    }
+    codes.merge(part);
+  });
+  Tally scales("out_scale", outputs.scales);
+  for (int64_t i = 0; i < outputs.scales.size(); ++i) {
+    const Dtype dtype = outputs.scales.dtype();
+    const uint32_t code = scale_code(dtype, fit.scalings[i].scale);
+    tally_code(scales, i, dtype, outputs.scales.code(i), {code, code, code, false});
+  }
+  const Verdict of_scales = scales.verdict(Method::exact);
+  Verdict verdict = combine({of_scales, codes.verdict(Method::exact)});
+  // Codes that follow a wrong scale would crowd it out.
+  if (of_scales.wrong > 0) verdict.worst = of_scales.worst;
+  verdict.evidence = name_of(fit.quantizer.recipe().evidence);
+  return verdict;
+}
+
+}  // namespace
+
+Verdict judge_quantizer(const Case& judged) {
+  const QuantSetting setting(judged);
+  const QuantOutputs outputs(setting, judged);
+  const std::vector<Fit> fits = fitting(outputs, setting.allowed());
+  if (!fits.empty()) {
+    const Fit& closest = *std::ranges::min_element(fits, {}, &Fit::free_codes);
+    Verdict verdict = tallied(outputs, closest);
+    verdict.schedule =
+        fmt::format("recipe{} {}", fits.size() == 1 ? "" : "s", fmt::join(names_of(fits), ", "));
+    if (!setting.declared) verdict.recipes = names_of(fits);
+    if (closest.free_codes > 0) {
+      verdict.notes.push_back(
+          fmt::format("{} codes are not the reference's, where the recipe allows more than one",
+                      closest.free_codes));
+    }
+    return verdict;
+  }
+
+  const Fit fit = nearest(outputs, setting.allowed());
+  Verdict verdict = tallied(outputs, fit);
+  const std::string counts = fmt::format("{} wrong scales and {} wrong codes",
+                                         fit.wrong_scales.size(), fit.wrong_codes.size());
+  if (!setting.declared) {
+    verdict.notes = {fmt::format("no recipe fits; the nearest, {}, finds {}",
+                                 fit.quantizer.recipe().name, counts)};
+  } else if (const std::vector<Fit> others = fitting(outputs, setting.all()); others.empty()) {
+    verdict.notes = {
+        fmt::format("recipe {} finds {}, and no other fits", *setting.declared, counts)};
+  } else {
+    verdict.notes = {fmt::format("it matches recipe {}, not the declared {}, which finds {}",
+                                 fmt::join(names_of(others), " or "), *setting.declared, counts)};
+  }
+  verdict.diagnosis = diagnose(setting, outputs, fit);
+  return verdict;
+}
+
+}  // namespace fp8check

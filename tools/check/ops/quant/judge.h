@@ -1,0 +1,11 @@
+#pragma once
+
+#include "fp8check/case.h"
+#include "fp8check/report.h"
+
+namespace fp8check {
+
+// Against the declared recipe, or else against each recipe.
+Verdict judge_quantizer(const Case& judged);
+
+}  // namespace fp8check

@@ -1,0 +1,49 @@
+// A quantizer's contract, read from its keys.
+#pragma once
+
+#include <optional>
+
+#include "layout.h"
+#include "operation.h"
+#include "quantize.h"
+
+namespace fp8check {
+
+// Optional; "any" is as good as leaving it out.
+Key recipe_key();
+std::optional<std::string> declared_recipe(const Case& contract);
+
+struct QuantSetting {
+  // Throws Error for a contract that makes no sense.
+  explicit QuantSetting(const Case& contract);
+
+  Dtype in, out;
+  Scope scope;
+  int64_t height, width;  // of a block; 0 for the whole dimension
+  bool is_static;
+  bool powers_only;   // every scale is a power of two
+  Dtype scale_dtype;  // as stored
+  Layout layout = Layout::row_major;
+  float amax_limit = std::numeric_limits<float>::infinity();
+  std::optional<std::string> declared;
+  std::string usual;  // the declared recipe, or else the reference's
+
+  [[nodiscard]] std::vector<Quantizer> variants_of(const std::string& recipe) const;
+  // The variants of each recipe that could be declared.
+  [[nodiscard]] std::vector<Quantizer> all() const;
+  [[nodiscard]] std::vector<Quantizer> allowed() const {
+    return declared ? variants_of(*declared) : all();
+  }
+
+  // Whether K must be a multiple of the group. With no recipe that is not known, and not checked.
+  [[nodiscard]] bool needs_whole_groups() const;
+
+  // Throws Error if the recipe forbids this shape.
+  [[nodiscard]] Blocks blocks(int64_t rows, int64_t columns) const;
+
+ private:
+  // Why the recipe cannot be declared; empty if it can.
+  [[nodiscard]] std::string objection(const Recipe& recipe) const;
+};
+
+}  // namespace fp8check
