@@ -34,7 +34,7 @@ need_python_tools() {
 
 # PyPI's torch brings gigabytes of CUDA with it, and conda-forge's CPU build does not.
 need_torch() {
-  local folder=$cache/torch packages=(ml_dtypes pytest pytest-xdist)
+  local folder=$cache/torch packages=(ml_dtypes pytest pytest-xdist torchao==0.18.0)
   [[ ! -e $folder/complete ]] || return 0
   say "installing torch into $folder"
   rm -rf "$folder"

@@ -13,7 +13,7 @@ Converter converter_of(const Arch& arch, Dtype to) {
   static const std::map<std::string, Converter> converters{
       // saturates, keeps Inf, Inf in doubt, edge in doubt, NaN as e4m3, NaN as e5m2
       {"sm_89", {true, false, false, false, 0x7F, 0x7F, published}},
-      {"sm_90", {true, false, false, false, 0x7F, 0x7F, published}},
+      {"sm_90", {true, false, false, false, 0x7F, 0x7F, measured}},
       {"sm_100", {true, false, false, false, 0x7F, 0x7F, published}},
       {"sm_120", {true, false, false, false, 0x7F, 0x7F, published}},
       {"gfx942", {false, false, true, true, 0x80, 0x80, published}},

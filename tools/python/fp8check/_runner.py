@@ -158,6 +158,8 @@ class Runner:
         if not returned:
             return
         results = list(result) if isinstance(result, tuple | list) else [result]
+        if len(results) > len(outputs):  # a static quantizer hands its scale back
+            results = [x for x in results if x is not arguments.get("scale")]
         if len(results) not in (len(outputs), len(returned)):
             raise _BadResult(f"{len(results)} values, but must return {', '.join(outputs)}")
         self._arrays.wait()  # for work on any other stream

@@ -37,6 +37,7 @@ class Library:
 
 
 TORCH = Library("torch", "pip install torch")
+TORCHAO = Library("torchao", "pip install torchao")
 VLLM = Library("vllm", "pip install vllm")
 SGLANG = Library("sglang", "pip install sglang")
 AITER = Library("aiter.ops", "install it from https://github.com/ROCm/aiter")
