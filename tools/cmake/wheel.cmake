@@ -3,6 +3,9 @@ add_custom_target(fp8check_wheel)
 add_dependencies(fp8check_wheel fp8check_python ${back_ends})
 
 set_target_properties(fp8check_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+# A RUNPATH would hide the interpreter's RPATH. Under conda, the system's older libstdc++ would then
+# be loaded, and torch could not be imported afterwards.
+target_link_options(fp8check_python PRIVATE LINKER:--disable-new-dtags)
 install(TARGETS fp8check_python ${back_ends} LIBRARY DESTINATION fp8check COMPONENT wheel)
 
 # The C and C++ run-time libraries are the machine's own, and so are the GPUs'. A wheel has no

@@ -65,6 +65,11 @@ Packed outputs_of(const Case& filled) {
   return outputs;
 }
 
+void save(Case saved, const std::string& path, Keys notes) {
+  saved.notes.merge(notes);
+  save_case(saved, path);
+}
+
 std::vector<PlannedCase> plan_cases(const std::string& kernel, const std::string& arch,
                                     const Names& shapes, const Keys& keys, const std::string& level,
                                     uint64_t seed, const std::string& checkpoint,
@@ -121,9 +126,7 @@ void bind(nb::module_& core) {
       .def_ro("arch", &Case::arch)
       .def_ro("keys", &Case::keys)
       .def("outputs", outputs_of)
-      .def(
-          "save", [](const Case& saved, const std::string& path) { save_case(saved, path); },
-          unlocked);
+      .def("save", save, unlocked);
   nb::class_<PlannedCase>(core, "PlannedCase")
       .def_ro("name", &PlannedCase::name)
       .def(

@@ -107,7 +107,10 @@ class Trial {
 
  private:
   void report(const Names& damage) {
-    for (const std::string& sentence : damage) add_fault(verdict_, "out-of-bounds", sentence);
+    for (const std::string& sentence : damage) {
+      if (std::count(verdict_.notes.begin(), verdict_.notes.end(), sentence) > 0) continue;
+      add_fault(verdict_, "out-of-bounds", sentence);
+    }
   }
 
   void judge_too(const Case& again, const std::string& fault, const std::string& how) {

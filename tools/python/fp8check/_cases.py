@@ -55,7 +55,7 @@ class Case:
             file = _FAILURES / f"{self.name}-{digest}.safetensors"
             try:
                 _FAILURES.mkdir(exist_ok=True)
-                made.save(str(file))
+                made.save(str(file), self._subject.notes())
                 verdict.repeat = self._subject.repeating(file)
             except (OSError, _core.Error) as error:
                 verdict.repeat = f"not possible, as the case could not be saved: {error}"

@@ -60,6 +60,11 @@ class Subject:
         with self._lock:
             return self.function.run(case, self.supports)
 
+    def notes(self) -> dict[str, str]:
+        """For a case file that holds its outputs."""
+        gpu = self._runner.place.gpu
+        return {"source": self.name, **({"device": gpu[1]} if gpu else {})}
+
     def repeating(self, file: Path) -> str:
         """The command that runs a saved case again, or judges it if the function has no name."""
         impl = self._setup.impl

@@ -28,13 +28,7 @@ def reference(*, kernel: str, arch: str | None = None, **tensors_and_keys: Any) 
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def case_of(
-    name: str,
-    kernel: str,
-    arch: str | None,
-    values: Mapping[str, Any],
-    notes: Mapping[str, str] | None = None,
-) -> _core.Case:
+def case_of(name: str, kernel: str, arch: str | None, values: Mapping[str, Any]) -> _core.Case:
     """Arrays among the values are its tensors, and the rest are its keys."""
     inputs = _core.inputs(kernel)
     places = {key: arrays for key, value in values.items() if (arrays := arrays_of(value))}
@@ -49,5 +43,4 @@ def case_of(
         if key in places or (key in inputs and not isinstance(value, bool | str | None))
     }
     keys = key_texts({key: value for key, value in values.items() if key not in tensors})
-    all_notes = {**(notes or {}), **({"device": gpu[1]} if gpu else {})}
-    return _core.make_case(name, kernel, arch, keys, tensors, all_notes)
+    return _core.make_case(name, kernel, arch, keys, tensors, {"device": gpu[1]} if gpu else {})

@@ -88,7 +88,8 @@ class _Watcher:
         self.is_done = True
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._case(values, results).save(str(self._path))
+            source = f"fp8check.watch: call {self._calls} of {self._title}"
+            self._case(values, results).save(str(self._path), {"source": source})
             outcome = f"To see where it arose: fp8check verify {self._path}"
         except (OSError, _core.Error) as error:  # the model goes on
             outcome = f"It could not be saved: {error}"
@@ -115,8 +116,7 @@ class _Watcher:
                 name: _reshaped(name, result, shapes[name])
                 for name, result in zip(names, results, strict=False)
             }
-            notes = {"source": f"fp8check.watch: call {self._calls} of {self._title}"}
-            filled = case_of("", self._kernel, self._arch, {**values, **outputs}, notes)
+            filled = case_of("", self._kernel, self._arch, {**values, **outputs})
             return _core.with_complete_contract(filled)
         except _core.Error as error:
             raise _core.Error(f"cannot watch {self._title}: {error} (see inputs=)") from None
