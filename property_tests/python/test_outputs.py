@@ -64,4 +64,4 @@ def test_watch_keeps_a_nan_that_the_recipe_allows(shell):
         fp8check.watch(quantize, **unguarded)(x, floor=0)
     result = shell("fp8check verify fp8check-failures")
     assert result.returncode == 0
-    assert "NaN" in result.stdout and "[3,0]" in result.stdout
+    assert "out[3,0], arose because its block's scale is 0" in result.stdout

@@ -3,8 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "fast/parallel.h"
+#include "format_traits.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -76,11 +79,31 @@ Verdict tallied(const QuantOutputs& outputs, const Fit& fit) {
   return verdict;
 }
 
-}  // namespace
+// Where the first NaN or Inf among the codes comes from; empty if there is none.
+std::string origin_of_non_finite(const QuantOutputs& outputs) {
+  const Format& format = format_of(outputs.codes.dtype());
+  std::array<bool, 256> is_finite{};
+  for (size_t code = 0; code < is_finite.size(); ++code) {
+    is_finite[code] = std::isfinite(decode(outputs.codes.dtype(), code));
+  }
+  int64_t first = 0;
+  while (first < outputs.codes.size() && is_finite[outputs.codes.code(first)]) ++first;
+  if (first == outputs.codes.size()) return "";
+  const double x = outputs.input(first);
+  const double scale =
+      outputs.given ? *outputs.given : outputs.scales.value(outputs.blocks.block_of(first));
+  const std::string cause =
+      !std::isfinite(x) ? fmt::format("because x is {} there", x)
+      : !std::isfinite(1.0F / static_cast<float>(scale)) || !std::isfinite(scale)
+          ? fmt::format("because its block's scale is {:g}", scale)
+      : std::abs(x / scale) > decode(outputs.codes.dtype(), format.largest_code)
+          ? fmt::format("because x/scale, {:g}, overflows {}", x / scale, format.name)
+          : fmt::format("inside the kernel: x is {:g}, and its scale {:g}", x, scale);
+  return fmt::format("the first NaN or Inf, out[{},{}], arose {}", first / outputs.blocks.columns,
+                     first % outputs.blocks.columns, cause);
+}
 
-Verdict judge_quantizer(const Case& judged) {
-  const QuantSetting setting(judged);
-  const QuantOutputs outputs(setting, judged);
+Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs) {
   const std::vector<Fit> fits = fitting(outputs, setting.allowed());
   if (!fits.empty()) {
     const Fit& closest = *std::ranges::min_element(fits, {}, &Fit::free_codes);
@@ -111,6 +134,17 @@ Verdict judge_quantizer(const Case& judged) {
                                  fmt::join(names_of(others), " or "), *setting.declared, counts)};
   }
   verdict.diagnosis = diagnose(setting, outputs, fit);
+  return verdict;
+}
+
+}  // namespace
+
+Verdict judge_quantizer(const Case& judged) {
+  const QuantSetting setting(judged);
+  const QuantOutputs outputs(setting, judged);
+  Verdict verdict = judge_codes(setting, outputs);
+  const std::string origin = origin_of_non_finite(outputs);
+  if (!origin.empty()) verdict.notes.push_back(origin);
   return verdict;
 }
 
