@@ -52,6 +52,9 @@ class Call {
   [[nodiscard]] std::string kernel() const { return call_.kernel; }
   [[nodiscard]] std::string arch() const { return call_.arch; }
   [[nodiscard]] const EmulatedMachine& machine() const { return *machine_; }
+  [[nodiscard]] const fp8check_call& raw() const { return call_; }
+  // Another call on the same machine.
+  [[nodiscard]] Call with(const fp8check_call& other) const { return Call(other, machine_); }
 
   [[nodiscard]] bool has(std::string_view tensor) const { return find(tensor) != nullptr; }
   [[nodiscard]] Batch batch(std::string_view tensor) const;

@@ -52,6 +52,7 @@ std::map<std::string, Quantizer> make_recipes() {
       {"transformer-engine-mxfp8", {times_inverse | kFinite | by_reciprocal | byte_0_keeps_x}},
       {"fms-key", {narrow_scale | nan_spreads, 0, 1e-5F, 0, 200}},
       {"fms-value", {narrow_scale | nan_spreads, 0, 1e-5F, 0, 100}},
+      {"fms-linear", {narrow_scale | nan_spreads, 0, 0x1p-23F}},
       {"torchao-floor", {kTorchao}},
       {"torchao-ceil", {kTorchao, 0, 0, kAnyFraction}},
       {"torchao-even", {kTorchao, 0, 0, Quantizer::kHalfCode}},

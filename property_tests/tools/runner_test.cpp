@@ -18,7 +18,8 @@ constexpr int kCases = 200;
 
 // The longest that a dimension is drawn, by its name.
 int64_t longest(const std::string& dimension) {
-  static const std::map<std::string, int64_t> lengths{{"B", 2}, {"M", 70}, {"N", 150}, {"K", 420}};
+  static const std::map<std::string, int64_t> lengths{
+      {"B", 2}, {"M", 70}, {"N", 150}, {"K", 420}, {"H", 384}, {"I", 256}, {"E", 5}, {"topk", 3}};
   return lengths.at(dimension);
 }
 
@@ -33,7 +34,9 @@ Request draw_request(const Operation& operation, const std::string& arch) {
   Shape shape;
   const int64_t multiple = draw_from<int64_t>({1, 32});
   for (const std::string& dimension : operation.dimensions()) {
-    const int64_t step = longest(dimension) >= 2 * multiple ? multiple : 1;
+    // A mixture of experts takes only whole blocks.
+    const bool blocks = dimension == "H" || dimension == "I";
+    const int64_t step = blocks ? 128 : longest(dimension) >= 2 * multiple ? multiple : 1;
     shape.push_back(step * draw(1, longest(dimension) / step));
   }
   request.shapes = {fmt::to_string(fmt::join(shape, "x"))};

@@ -112,6 +112,8 @@ std::vector<Recipe> make_recipes() {
       {.name = "fms-value", .scope = token, .range = 100, .either_form = true, .scale_floor = 1e-5F,
        .scale_in_x_dtype = true, .clamps = false, .nan_amax = NanAmax::spreads,
        .nan_code = NanCode::nan},
+      {.name = "fms-linear", .scope = token, .either_form = true, .scale_floor = 0x1p-23F,
+       .scale_in_x_dtype = true, .nan_amax = NanAmax::spreads, .nan_code = NanCode::nan},
 
       {.name = "torchao-floor", .evidence = kMeasured, .power = Power::floor,
        .least = Least::divisor_is_normal, .nan_amax = NanAmax::spreads, .nan_code = NanCode::nan,

@@ -9,6 +9,11 @@ const Operation& mxfp8_operation();
 const Operation& mma_operation();
 const Operation& convert_operation();
 const Operation& quant_operation(std::string_view name);
+const Operation& rmsnorm_operation();
+const Operation& silu_mul_operation();
+const Operation& bmm_operation();
+const Operation& linear_operation();
+const Operation& moe_operation();
 
 const std::vector<const Operation*>& all_operations() {
   static const std::vector<const Operation*> operations{
@@ -23,6 +28,11 @@ const std::vector<const Operation*>& all_operations() {
       &quant_operation("quant-group"),
       &quant_operation("quant-block"),
       &quant_operation("quant-mx"),
+      &rmsnorm_operation(),
+      &silu_mul_operation(),
+      &bmm_operation(),
+      &linear_operation(),
+      &moe_operation(),
   };
   return operations;
 }

@@ -42,6 +42,7 @@ VLLM = Library("vllm", "pip install vllm")
 SGLANG = Library("sglang", "pip install sglang")
 AITER = Library("aiter.ops", "install it from https://github.com/ROCm/aiter")
 DEEPGEMM = Library("deep_gemm", "install it from https://github.com/deepseek-ai/DeepGEMM")
+FMS = Library("fms_mo", "pip install fms-model-optimizer ibm-fms")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,182 @@
+// The mixture of experts. Each pair of a token and an expert gets a row, sorted by expert, and each
+// block of the two products takes up to 64 rows of one expert.
+#include "kernels/activation.h"
+#include "kernels/for_each.h"
+#include "kernels/gemm.h"
+#include "kernels/quantizer.h"
+#include "kernels/subcall.h"
+
+namespace fp8check::device {
+
+struct Routes {
+  struct Band {
+    int64_t expert, first, rows;
+  };
+
+  Matrix ids, weights;
+  int64_t experts, bands;
+  int64_t *pair_at, *row_of;
+  Band* band;  // those at the end have no rows
+
+  [[nodiscard]] FP8CHECK_ANYWHERE int64_t pairs() const { return ids.rows * ids.columns; }
+  [[nodiscard]] FP8CHECK_DEVICE int64_t expert_of(int64_t pair) const {
+    const uint8_t* id = ids.at(pair / ids.columns, pair % ids.columns);
+    return ids.format == Format::int32 ? read<int32_t>(id) : read<int64_t>(id);
+  }
+  [[nodiscard]] FP8CHECK_DEVICE float weight_at(int64_t row) const {
+    return weights.load(pair_at[row] / ids.columns, pair_at[row] % ids.columns);
+  }
+
+  // One thread sorts them all.
+  FP8CHECK_DEVICE void operator()(int64_t /*index*/) const {
+    int64_t row = 0;
+    int64_t used = 0;
+    for (int64_t pair = 0; pair < pairs(); ++pair) pair_at[pair] = row_of[pair] = 0;
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      const int64_t first = row;
+      for (int64_t pair = 0; pair < pairs(); ++pair) {
+        if (expert_of(pair) != expert) continue;
+        pair_at[row] = pair;
+        row_of[pair] = row++;
+      }
+      for (int64_t top = first; top < row; top += kTileRows) {
+        band[used++] = {expert, top, least(row - top, kTileRows)};
+      }
+    }
+    while (used < bands) band[used++] = {0, 0, 0};
+  }
+};
+
+struct GatherTokens {
+  Routes routes;
+  Matrix x, out;
+
+  FP8CHECK_DEVICE void operator()(int64_t index) const {
+    const int64_t row = index / x.columns;
+    const int64_t k = index % x.columns;
+    out.store(row, k, x.load(routes.pair_at[row] / routes.ids.columns, k));
+  }
+};
+
+template <class Instruction>
+struct ExpertGemm {
+  static constexpr int kThreads = Sums<Instruction>::kThreads, kLanes = Instruction::kLanes;
+  using Shared = GemmTiles;
+
+  Routes routes;
+  Matrix a, a_scales, out;
+  Batch weights, scales;
+  bool weighted;
+
+  FP8CHECK_DEVICE void operator()(Shared& tiles, int64_t block, int thread) const {
+    GemmThread<Instruction> me(block, thread, kTileRows, out.columns);
+    const Routes::Band band = routes.band[me.layer];
+    if (band.rows == 0) return;
+    me.extent.rows = static_cast<int>(band.rows);
+    Operand rows{a};
+    rows.codes.data = a.at(band.first, 0);
+    rows.codes.rows = band.rows;
+    const Operand expert{weights[band.expert]};
+    const Matrix b_scales = scales[band.expert];
+    Sums<Instruction> total;
+    for (int64_t group = 0; group < a_scales.columns; ++group) {
+      Sums<Instruction> products;
+      me.chain(products, tiles, rows, expert, group * 128, group * 128 + 128, [](int64_t) {});
+      const float b_scale = b_scales.load(me.column / 128, group);
+      me.for_each([&](int i, int row, int /*column*/) {
+        total[i] = fmaf(products[i], a_scales.load(band.first + row, group) * b_scale, total[i]);
+      });
+    }
+    me.for_each([&](int i, int row, int column) {
+      const float weight = weighted ? routes.weight_at(band.first + row) : 1;
+      out.store(band.first + row, me.column + column, total[i] * weight);
+    });
+  }
+};
+
+struct Activate {
+  Matrix halves, out;
+
+  FP8CHECK_DEVICE void operator()(int64_t index) const {
+    const int64_t row = index / out.columns;
+    const int64_t j = index % out.columns;
+    out.store(row, j,
+              rounded(out.format, silu(halves.load(row, j))) * halves.load(row, out.columns + j));
+  }
+};
+
+struct AddExperts {
+  Routes routes;
+  Matrix results, out;
+
+  FP8CHECK_DEVICE void operator()(int64_t index) const {
+    const int64_t token = index / out.columns;
+    const int64_t k = index % out.columns;
+    float sum = 0;
+    for (int64_t slot = 0; slot < routes.ids.columns; ++slot) {
+      sum += results.load(routes.row_of[token * routes.ids.columns + slot], k);
+    }
+    out.store(token, k, sum);
+  }
+};
+
+namespace {
+
+// out = quantize(rows) * the expert's weights `name`.
+void project(const Call& call, const Routes& routes, const Matrix& rows, const std::string& name,
+             const Matrix& out, bool weighted) {
+  const Batch weights = call.batch(name);
+  const Batch scales = call.batch(name + "_scale");
+  const int64_t groups = rows.columns / 128;
+  require(rows.columns % 128 == 0 && out.columns % 128 == 0 && weights.count == routes.experts &&
+              weights.first.rows == out.columns && weights.first.columns == rows.columns &&
+              scales.count == routes.experts && scales.first.rows == out.columns / 128 &&
+              scales.first.columns == groups,
+          "whole blocks of " + name + " for each expert, and their scales");
+  const Format format = weights.first.format;
+  const ScratchTensor codes(format, 1, rows.rows, rows.columns);
+  const ScratchTensor a_scales(Format::f32, 1, rows.rows, groups);
+  quantize_blocks(call, find_quantizer(call.key("recipe"), "group", rows.format, format), rows,
+                  codes.matrix(), Scales(a_scales.matrix(), 0, rows.rows, groups), 1, 128);
+  with_instruction(call, {format, format}, [&](auto instruction) {
+    launch(call, gemm_blocks(routes.bands, kTileRows, out.columns),
+           ExpertGemm<decltype(instruction)>{routes, codes.matrix(), a_scales.matrix(), out,
+                                             weights, scales, weighted});
+  });
+}
+
+}  // namespace
+
+void run_moe(const Call& call) {
+  const Matrix x = call.floats("x");
+  const Matrix out = call.floats("out");
+  Routes routes{};
+  routes.ids = call.matrix("topk_ids");
+  routes.weights = call.floats("topk_weights");
+  require(routes.ids.format >= Format::int32 && routes.ids.rows == x.rows &&
+              routes.weights.rows == x.rows && routes.weights.columns == routes.ids.columns &&
+              out.rows == x.rows && out.columns == x.columns,
+          "x and out of [M,H], and integer ids and their weights of [M,topk]");
+  const int64_t pairs = routes.pairs();
+  const int64_t inner = call.batch("w2").first.columns;
+  routes.experts = call.batch("w2").count;
+  routes.bands = pairs / kTileRows + std::min(routes.experts, pairs);
+  Scratch order(2 * pairs * sizeof(int64_t));
+  Scratch bands(routes.bands * sizeof(Routes::Band));
+  routes.pair_at = reinterpret_cast<int64_t*>(order.data());
+  routes.row_of = routes.pair_at + pairs;
+  routes.band = reinterpret_cast<Routes::Band*>(bands.data());
+  for_each(call, 1, routes);
+
+  const bool first = call.choice("weight_at", {"output", "input"}) == 1;
+  const ScratchTensor wide(x.format, 1, pairs, x.columns);
+  const ScratchTensor halves(x.format, 1, pairs, 2 * inner);
+  const ScratchTensor activations(x.format, 1, pairs, inner);
+  for_each(call, pairs * x.columns, GatherTokens{routes, x, wide.matrix()});
+  project(call, routes, wide.matrix(), "w1", halves.matrix(), first);
+  for_each(call, pairs * inner, Activate{halves.matrix(), activations.matrix()});
+  project(call, routes, activations.matrix(), "w2", wide.matrix(), !first);
+  for_each(call, out.rows * out.columns, AddExperts{routes, wide.matrix(), out});
+}
+
+}  // namespace fp8check::device

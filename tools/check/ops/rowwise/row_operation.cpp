@@ -1,0 +1,264 @@
+#include "ops/rowwise/row_operation.h"
+
+#include <fmt/format.h>
+
+#include "contract.h"
+#include "fast/parallel.h"
+#include "format_traits.h"
+#include "ops/gemm/realistic.h"
+#include "oracle/oracle.h"
+#include "plan.h"
+
+namespace fp8check {
+namespace {
+
+// In the order of Rounds.
+const Names& rounds_names() {
+  static const Names names{"last", "each", "none"};
+  return names;
+}
+
+// How a case that has no key `quant` is quantized.
+std::string implied_quant(const Case& partial) {
+  const auto stored = [&](const char* name) { return partial.tensors.contains(name); };
+  const auto given = [&](const char* key) { return partial.keys.contains(key); };
+  const auto recipe = declared_recipe(partial);
+  if (stored("scale")) return "static";
+  if (given("out_dtype") ? !is_fp8(dtype_key(partial, "out_dtype")) : !recipe) return "none";
+  if (given("group") || given("out_scale_layout")) return "group";
+  if (stored("out_scale") && stored("x") && !partial.tensors.at("x").shape().empty()) {
+    const int64_t rows = partial.tensors.at("x").shape()[0];
+    if (partial.tensors.at("out_scale").size() != rows) return "group";
+    if (stored("out") && partial.tensors.at("out").size() > 128 * rows) return "token";
+  }
+  return recipe == "vllm-cuda" ? "token" : "group";
+}
+
+// Kernels choose their code by alignment and by the number of rows.
+std::vector<Shape> shapes_for(Level level) {
+  std::vector<Shape> shapes{{35, 1003}, {130, 72}, {64, 1024}, {1, 4096}, {1, 7}, {12, 7168}};
+  if (level != Level::quick) {
+    shapes.insert(shapes.end(), {{1, 7168}, {1040, 128}, {48, 5120}, {6, 18433}, {192, 768}});
+  }
+  if (level == Level::thorough) shapes.insert(shapes.end(), {{512, 2048}, {3, 65536}, {4099, 33}});
+  return shapes;
+}
+
+}  // namespace
+
+std::vector<RowForm> forms_of(const Case& contract, bool every) {
+  const auto allows = [&](const char* key, const std::string& value) {
+    return every || contract.keys.at(key) == "any" || contract.keys.at(key) == value;
+  };
+  const auto is = [&](const char* key, const char* value) {
+    return contract.keys.contains(key) && contract.keys.at(key) == value;
+  };
+  std::vector<RowForm> forms;
+  for (size_t i = 0; i < (is_quantized(contract) ? 3 : 2); ++i) {
+    for (const bool rounded : {false, true}) {
+      const bool sum_fits =
+          is("residual", "true") ? allows("residual_sum", rounded ? "rounded" : "f32") : !rounded;
+      if (!sum_fits || !allows("rounds", rounds_names()[i])) continue;
+      forms.push_back(
+          {dtype_key(contract, "x_dtype"), static_cast<Rounds>(i), rounded, is("sigmoid", "tanh")});
+    }
+  }
+  return forms;
+}
+
+std::string describe(const Case& contract, const RowForm& form) {
+  const std::string rounds = "rounds=" + rounds_names()[static_cast<size_t>(form.rounds)];
+  if (!contract.tensors.contains("residual")) return rounds;
+  return rounds + (form.rounds_residual ? ", residual_sum=rounded" : ", residual_sum=f32");
+}
+
+std::vector<double> values_in(const Tensor& matrix, int64_t row) {
+  const int64_t length = matrix.shape().back();
+  std::vector<double> values(length);
+  for (int64_t k = 0; k < length; ++k) values[k] = matrix.value(row * length + k);
+  return values;
+}
+
+Allowed codes_of(Dtype dtype, const Span& span) {
+  return {nearest_code(dtype, span.value), nearest_code(dtype, span.low),
+          nearest_code(dtype, span.high), span.is_open()};
+}
+
+Tensor random_activations(Dtype dtype, int64_t rows, int64_t columns, Random random) {
+  const Tensor wide = random_matrix(rows, columns, 1, 20, random);
+  Tensor x(dtype, wide.shape());
+  for (int64_t i = 0; i < x.size(); ++i) x.set_value(i, wide.value(i));
+  return x;
+}
+
+Tensor random_factors(Dtype dtype, const Shape& shape, Random& random) {
+  Tensor factors(dtype, shape);
+  for (int64_t i = 0; i < factors.size(); ++i) {
+    const double sign = random.sign();
+    factors.set_value(i, sign * (0.5 + 1.5 * random.uniform()));
+  }
+  return factors;
+}
+
+std::vector<Key> RowOperation::keys(const Arch& arch) const {
+  std::vector<Dtype> outs = fp8_dtypes();
+  outs.insert(outs.begin(), {Dtype::f16, Dtype::f32});
+  std::vector<Key> all{{"x_dtype", {"bf16", "f16", "f32"}, "x"},
+                       {"out_dtype", dtype_choices(Dtype::bf16, outs), "out"},
+                       {"rounds", {"any", "last", "each", "none"}},
+                       {"quant", {"none", "static", "token", "group"}}};
+  for (const char* quantizer : {"quant-group", "quant-token"}) {
+    for (Key key : find_operation(quantizer).keys(arch)) {
+      key.optional = true;
+      if (std::ranges::count(all, key.name, &Key::name) == 0) all.push_back(key);
+    }
+  }
+  return all;
+}
+
+void RowOperation::infer_keys(Case& partial) const {
+  Keys& keys = partial.keys;
+  keys.try_emplace("x_dtype", "bf16");
+  keys.try_emplace("quant", implied_quant(partial));
+  keys.try_emplace("out_dtype", is_quantized(partial) ? name_of(find_arch(partial.arch).e4m3)
+                                                      : keys.at("x_dtype"));
+  // A library's fused kernel has its own roundings.
+  const std::string recipe = declared_recipe(partial).value_or("");
+  if (recipe.starts_with("vllm-cuda") || recipe.starts_with("sglang-cuda")) {
+    keys.try_emplace("rounds", "each");
+  }
+  if (recipe == "aiter-triton-fused") keys.try_emplace("rounds", "none");
+  if (!is_quantized(partial)) {
+    if (keys.contains("rounds") && keys.at("rounds") == "none") keys["rounds"] = "last";
+    return;
+  }
+  for (const auto& [key, value] : quantizer_case(partial).keys) {
+    if (key != "static") keys.try_emplace(key, value);
+  }
+}
+
+void RowOperation::check_keys(const Case& contract) const {
+  const Keys& keys = contract.keys;
+  if (contract.tensors.contains("scale") && keys.at("quant") != "static") {
+    throw Error(fmt::format("there is a tensor 'scale', but quant={}", keys.at("quant")));
+  }
+  if (is_quantized(contract)) return;
+  if (keys.at("out_dtype") != keys.at("x_dtype")) {
+    throw Error(fmt::format("with quant=none, 'out' must be {} as 'x' is, and not {}",
+                            keys.at("x_dtype"), keys.at("out_dtype")));
+  }
+  for (const char* key : {"group", "out_scale_layout", "out_scale_dtype", "scale_ub"}) {
+    if (keys.contains(key)) throw Error(fmt::format("the key {} needs quant=token or group", key));
+  }
+}
+
+Case RowOperation::quantizer_case(const Case& whole) const {
+  const std::string& quant = whole.keys.at("quant");
+  Case part{"", quant == "static" ? "quant-tensor" : "quant-" + quant, whole.arch, {}, {}, {}};
+  for (const char* key :
+       {"recipe", "out_dtype", "group", "out_scale_layout", "out_scale_dtype", "scale_ub"}) {
+    if (whole.keys.contains(key)) part.keys[key] = whole.keys.at(key);
+  }
+  if (quant == "static") part.keys["static"] = "true";
+  part.keys["x_dtype"] = "f32";
+  part = with_complete_contract(std::move(part));
+  for (const auto& [name, tensor] : whole.tensors) {
+    if (name == "scale" || name == "out" || name == "out_scale") part.tensors[name] = tensor;
+    if (name == "x") part.tensors[name] = tensor.view(tensor.dtype(), shape_of(tensor.shape()));
+  }
+  return part;
+}
+
+std::map<std::string, TensorSpec> RowOperation::outputs(const Case& inputs) const {
+  const Tensor& x = tensor_of(inputs, "x");
+  if (!is_quantized(inputs)) return {{"out", {x.dtype(), shape_of(x.shape())}}};
+  const Case part = quantizer_case(inputs);
+  return find_operation(part.kernel).outputs(part);
+}
+
+void RowOperation::reset_padding(Case& judged) const {
+  if (judged.keys.at("quant") != "group") return;
+  Case part = quantizer_case(judged);
+  find_operation(part.kernel).reset_padding(part);
+  judged.tensors.at("out_scale") = part.tensors.at("out_scale");
+}
+
+std::vector<Probe> RowOperation::probes(const Plan& plan) const {
+  if (plan.checkpoint) throw Error(name() + " takes no weights from a checkpoint");
+  Supports supports = plan.supports;
+  if (is_quantized(plan.blank)) {
+    const QuantSetting setting(quantizer_case(plan.blank));
+    Range& length = supports.dimensions[dimensions().back()];
+    length = narrowed(length, setting.needs_whole_groups() ? setting.width : 1);
+    for (const Shape& shape : plan.shapes) std::ignore = setting.blocks(shape[0], shape[1]);
+  }
+  std::vector<Probe> all;
+  for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
+    const Level level = round == 0 ? plan.level : Level::standard;
+    for (const Shape& wanted : plan.shapes.empty() ? shapes_for(level) : plan.shapes) {
+      const Shape shape = fit_shape(wanted, dimensions(), supports);
+      for (const Kind& kind : kinds()) {
+        if (kind.has_nan && !supports.nan) continue;
+        all.push_back({kind.name, shape, [shape, fill = kind.fill](Case& made, Random random) {
+                         fill(made, shape, random);
+                         if (made.keys.at("quant") != "static") return;
+                         // Values over 3 or so saturate.
+                         const double range = largest(dtype_key(made, "out_dtype"));
+                         made.tensors["scale"] = Tensor(Dtype::f32, {1});
+                         made.tensors["scale"].set_value(0, (2.5 + random.uniform()) / range);
+                       }});
+      }
+    }
+  }
+  return all;
+}
+
+std::string RowOperation::reference(Case& filled) const {
+  const RowForm form = forms_of(filled).front();
+  const Shape shape = filled.tensors.at("out").shape();
+  Tensor values = is_quantized(filled) ? Tensor(Dtype::f32, shape) : filled.tensors.at("out");
+  fast::parallel_for(shape[0], [&](int64_t index) {
+    int64_t i = index * shape[1];
+    for (const Span& y : row(filled, form, index)) {
+      values.set_value(i++, std::isnan(y.value) ? NAN : y.value);  // one NaN, on every CPU
+    }
+  });
+  const std::string how = "exact but for its roundings, with " + describe(filled, form);
+  if (!is_quantized(filled)) return how;
+  Case part = quantizer_case(filled);
+  part.tensors["x"] = values;
+  const std::string recipe = find_operation(part.kernel).reference(part);
+  for (const auto& [name, tensor] : part.tensors) {
+    if (is_output(name)) filled.tensors[name] = tensor;
+  }
+  return how + " and " + recipe;
+}
+
+// The quantizer has its own golden files, so it is trusted with the oracle's values.
+bool RowOperation::agrees_with_oracle(const Case& computed) const {
+  const RowForm form = forms_of(computed).front();
+  const Tensor& out = computed.tensors.at("out");
+  const auto nearest = [](Dtype dtype, double x) {
+    return oracle::decode(dtype, oracle::encode(dtype, x, Rounding::nearest_even, Overflow::ieee));
+  };
+  Tensor values(Dtype::f32, out.shape());
+  for (int64_t index = 0, i = 0; index < out.shape()[0]; ++index) {
+    for (const auto& [f, w] : exact_factors(computed, form, index)) {
+      const double y = (form.rounds == Rounds::each ? nearest(form.dtype, f) : f) * w;
+      values.set_value(i++, nearest(form.rounds == Rounds::none ? Dtype::f32 : form.dtype, y));
+    }
+  }
+  if (is_quantized(computed)) {
+    Case part = quantizer_case(computed);
+    part.tensors["x"] = values;
+    part = with_blank_outputs(std::move(part));
+    find_operation(part.kernel).reference(part);
+    values = part.tensors.at("out");
+  }
+  for (int64_t i = 0; i < out.size(); ++i) {
+    if (out.value(i) != values.value(i)) return false;
+  }
+  return true;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,193 @@
+"""The norm, the activation, the mixture of experts, and FMS's two products."""
+
+from typing import Any
+
+from .._runner import Unsupported
+from ._adapter import AITER, FMS, TORCH, VLLM, adapter
+
+Tensor = Any
+
+_HALF = ("bf16", "f16")
+_FLOATS = (*_HALF, "f32")
+_ANYWHERE = ("cpu", "sm_", "gfx")
+_AITER_KEYS = {"recipe": ["aiter-triton-fused"], "quant": ["group"], "x_dtype": _HALF}
+_FMS_KEYS = {"dequantize": (*_HALF, "none")}
+
+
+@adapter("torch", "rmsnorm", TORCH, archs=_ANYWHERE, keys={"x_dtype": _FLOATS}, run_on="CPU")
+def torch_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    import torch
+
+    return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+@adapter(
+    "torch",
+    "silu-mul",
+    TORCH,
+    archs=_ANYWHERE,
+    keys={"x_dtype": _FLOATS, "rounds": ["each"]},
+    run_on="CPU",
+)
+def torch_silu(x: Tensor) -> Tensor:
+    import torch
+
+    gate, up = x.chunk(2, dim=1)
+    return torch.nn.functional.silu(gate) * up
+
+
+@adapter(
+    "vllm",
+    "rmsnorm",
+    VLLM,
+    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static", "token"), "x_dtype": _HALF},
+    supports={"K": 8, "strided": False},
+)
+def vllm_norm(
+    x: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    scale: Tensor | None,
+    out: Tensor,
+    eps: float,
+    quant: str,
+) -> list[Tensor]:
+    import torch
+    from vllm import _custom_ops as ops
+
+    # Its kernels add to the residual in place.
+    sums = [] if residual is None else [residual.clone()]
+    if quant == "token":
+        codes, scales = ops.rms_norm_dynamic_per_token_quant(x, weight, eps, out.dtype, None, *sums)
+        out.copy_(codes)
+        return [*sums, scales]
+    if quant == "static" and sums:
+        torch.ops._C.fused_add_rms_norm_static_fp8_quant(out, x.clone(), *sums, weight, scale, eps)
+    elif quant == "static":
+        torch.ops._C.rms_norm_static_fp8_quant(out, x, weight, scale, eps)
+    elif sums:
+        ops.fused_add_rms_norm(out.copy_(x), *sums, weight, eps)
+    else:
+        ops.rms_norm(out, x, weight, eps)
+    return sums
+
+
+@adapter(
+    "vllm",
+    "silu-mul",
+    VLLM,
+    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static"), "x_dtype": _HALF},
+    supports={"N": 8, "strided": False},
+)
+def vllm_silu(x: Tensor, scale: Tensor | None, out: Tensor) -> None:
+    import torch
+    import vllm._custom_ops  # noqa: F401 - it registers the operators
+
+    if scale is None:
+        torch.ops._C.silu_and_mul(out, x)
+    else:
+        torch.ops._C.silu_and_mul_quant(out, x, scale)
+
+
+@adapter("aiter-triton", "rmsnorm", AITER, archs=["gfx"], keys=_AITER_KEYS)
+def aiter_norm(
+    x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, out_dtype: Any
+) -> list[Tensor]:
+    from aiter.ops.triton.quant.fused_fp8_quant import fused_rms_fp8_group_quant
+
+    (codes, scales), _, _, sums = fused_rms_fp8_group_quant(
+        x, weight, eps, dtype_quant=out_dtype, res1=residual
+    )
+    return [codes, scales] if residual is None else [codes, sums, scales]
+
+
+@adapter("aiter-triton", "silu-mul", AITER, archs=["gfx"], keys=_AITER_KEYS)
+def aiter_silu(x: Tensor, out_dtype: Any) -> Tensor:
+    from aiter.ops.triton.activation import act_mul_and_fp8_group_quant
+
+    return act_mul_and_fp8_group_quant(x, "silu", 128, out_dtype)
+
+
+@adapter("vllm", "moe", VLLM, keys={"x_dtype": _HALF}, supports={"strided": False})
+def vllm_moe(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    w1_scale: Tensor,
+    w2_scale: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    weight_at: str,
+) -> Tensor:
+    from vllm.model_executor.layers.fused_moe import fused_experts
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+
+    return fused_experts(
+        x,
+        w1,
+        w2,
+        topk_weights,
+        topk_ids,
+        apply_router_weight_on_input=weight_at == "input",
+        quant_config=fp8_w8a8_moe_quant_config(w1_scale, w2_scale, block_shape=[128, 128]),
+    )
+
+
+def _need_dequantizing_to(out_dtype: Any, dequantize: str) -> None:
+    wanted = {"torch.bfloat16": "bf16", "torch.float16": "f16"}.get(str(out_dtype), "none")
+    if dequantize != wanted:
+        raise Unsupported(f"for this output, FMS on the CPU has dequantize={wanted}")
+
+
+@adapter(
+    "fms", "bmm", FMS, archs=["cpu"], keys=_FMS_KEYS, supports={"strided": False}, run_on="CPU"
+)
+def fms_bmm(
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    out_dtype: Any,
+    dequantize: str,
+    batched: bool,  # noqa: ARG001 - it takes either
+) -> Tensor:
+    from fms_mo.aiu_addons.fp8.fp8_spyre_op import spyre_scaled_bmm
+
+    _need_dequantizing_to(out_dtype, dequantize)
+    flat = spyre_scaled_bmm(a, b.mT, a_scale, b_scale, out_dtype)
+    return flat.view(*a.shape[:-1], b.shape[-2])
+
+
+@adapter("fms", "linear", FMS, archs=["cpu"], keys=_FMS_KEYS, run_on="CPU")
+def fms_linear(
+    x: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    x_dtype: Any,
+    quant: str,
+    b_scale_per: str,
+    dequantize: str,
+) -> Tensor:
+    import torch
+    from fms_mo.aiu_addons.fp8.fp8_linear import FP8Linear
+
+    _need_dequantizing_to(x_dtype, dequantize)
+    if quant != "none" and (quant == "token") != (b_scale_per == "channel"):
+        raise Unsupported("it takes scales by token and channel, or else one for each tensor")
+    if quant == "none" and not torch.equal(b_scale.to(x_dtype).float(), b_scale.float()):
+        raise Unsupported("it dequantizes weights to the type of their scales")
+    inputs = {"dynamic": quant != "static", "strategy": "token" if quant == "token" else "tensor"}
+    config = {
+        "weights": {"symmetric": True, "dynamic": False, "strategy": b_scale_per},
+        "input_activations": None if quant == "none" else inputs,
+    }
+    layer = FP8Linear(b.shape[1], len(b), bias is not None, config)
+    scales = b_scale.to(x_dtype) if quant == "none" else b_scale
+    given = {"weight": b, "weight_scale": scales, "input_scale": scale, "bias": bias}
+    for name, tensor in given.items():
+        if tensor is not None:
+            setattr(layer, name, torch.nn.Parameter(tensor, requires_grad=False))
+    with torch.no_grad():
+        return layer(x)
