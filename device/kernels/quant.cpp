@@ -173,7 +173,8 @@ void run_quant(const Call& call) {
     quantizer.most_amax = static_cast<float>(std::strtod(call.key("scale_ub").c_str(), nullptr));
   }
 
-  const int64_t width = call.has_key("group") ? std::atoll(call.key("group").c_str()) : 0;
+  const int64_t width =
+      call.has_key("group") ? std::strtoll(call.key("group").c_str(), nullptr, 10) : 0;
   const int64_t height = kind == "tensor" ? 0 : kind == "block" ? width : 1;
   const int64_t down = height == 0 ? 1 : pieces(x.rows, height);
   const Scales scales(call.matrix("out_scale"),

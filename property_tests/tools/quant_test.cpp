@@ -382,6 +382,12 @@ TEST(Convert, OverflowAndNanAreEachArchsOwn) {
             (Codes{0xFB, 0x7C, 0xFE, 0x80}));
 }
 
+TEST(Convert, AnEmptyTensorCountsForNothing) {
+  Case empty{"", "convert", "cpu", {}, {{"x", Tensor(Dtype::f32, {0, 5})}}, {}};
+  EXPECT_EQ(Subject::backend("emulated", "cpu").run(empty).status, Status::skipped);
+  EXPECT_EQ(empty.tensors.at("out").shape(), (Shape{0, 5}));
+}
+
 TEST(Convert, FnuzWeightsKeepTheirValuesUnderTheDoubledScale) {
   Tensor x(Dtype::e4m3fn, {256});
   for (int code = 0; code < 256; ++code) x.set_code(code, code);

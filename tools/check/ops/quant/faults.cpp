@@ -157,8 +157,8 @@ class Diagnosis {
   // Whether the stored tensor holds all the right scales, somewhere.
   [[nodiscard]] bool only_misplaced() const {
     const Dtype dtype = outputs_.scales.dtype();
-    const Tensor all = outputs_.stored->view(
-        dtype, {outputs_.stored->size() * size_of(setting_.scale_dtype) / size_of(dtype)});
+    const Tensor all = outputs_.stored.view(
+        dtype, {outputs_.stored.size() * size_of(setting_.scale_dtype) / size_of(dtype)});
     std::vector<uint64_t> held(all.size());
     for (int64_t i = 0; i < all.size(); ++i) held[i] = all.code(i);
     std::vector<uint64_t> right;
@@ -173,13 +173,13 @@ class Diagnosis {
   [[nodiscard]] bool from_another(int64_t block) const {
     if (outputs_.amaxes[block].nan && std::isnan(got(block))) return true;
     const int64_t width = outputs_.blocks.width;
+    const auto gives_it = [&](int64_t index) {
+      if (index < 0 || index >= outputs_.x.size()) return false;
+      const float size = std::abs(outputs_.input(index));
+      return size >= 0 && outputs_.has_scale(block, quantizer_.scaling({size}).scale);
+    };
     return !outputs_.all_in(block, [&](int64_t index) {
-      for (const int64_t other : {index, index - width, index + width}) {
-        if (other < 0 || other >= outputs_.x.size()) continue;
-        const float size = std::abs(outputs_.input(other));
-        if (size >= 0 && outputs_.has_scale(block, quantizer_.scaling({size}).scale)) return false;
-      }
-      return true;
+      return !gives_it(index) && !gives_it(index - width) && !gives_it(index + width);
     });
   }
 

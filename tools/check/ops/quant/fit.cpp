@@ -17,12 +17,12 @@ QuantOutputs::QuantOutputs(const QuantSetting& setting, const Case& judged)
   if (setting.is_static) given = static_cast<float>(judged.tensors.at("scale").value(0));
   if (!judged.tensors.contains("out_scale")) return;
   stored = judged.tensors.at("out_scale");
-  scales = unpack(setting.layout, *stored, blocks.down, blocks.across);
+  scales = unpack(setting.layout, stored, blocks.down, blocks.across);
   if (scales.dtype() == Dtype::uint8) scales = scales.view(Dtype::e8m0, scales.shape());
 }
 
 bool QuantOutputs::has_scale(int64_t block, float scale) const {
-  if (!stored) return true;
+  if (stored.size() == 0) return true;
   const uint32_t code = scale_code(scales.dtype(), scale);
   return LegalCodes{code, code, code, false}.contains(scales.dtype(), scales.code(block));
 }

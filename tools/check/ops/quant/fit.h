@@ -15,9 +15,9 @@ struct QuantOutputs {
   const Tensor &x, &codes;
   Blocks blocks;
   std::vector<Amax> amaxes;
-  std::optional<float> given;    // the static scale
-  std::optional<Tensor> stored;  // `out_scale`, which a static quantizer need not have
-  Tensor scales;                 // unpacked, as f32 or e8m0
+  std::optional<float> given;  // the static scale
+  Tensor stored;               // `out_scale`; empty if a static quantizer has none
+  Tensor scales;               // unpacked, as f32 or e8m0
 
   [[nodiscard]] float input(int64_t index) const { return static_cast<float>(x.value(index)); }
   [[nodiscard]] bool has_scale(int64_t block, float scale) const;

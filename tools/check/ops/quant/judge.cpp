@@ -27,17 +27,18 @@ std::vector<Fit> fitting(const QuantOutputs& outputs, const std::vector<Quantize
 
 // The fewest wrong scales, and then the fewest wrong codes.
 Fit nearest(const QuantOutputs& outputs, const std::vector<Quantizer>& quantizers) {
-  std::optional<Fit> best;
   const auto misses = [](const Fit& fit) {
     return std::pair(fit.wrong_scales.size(), fit.wrong_codes.size());
   };
-  for (const Quantizer& quantizer : quantizers) {
-    Fit fit(outputs, quantizer, true);
-    if (best && fit.wrong_scales.size() > best->wrong_scales.size()) continue;
+  Fit best(outputs, quantizers.front(), true);
+  best.compare_codes(outputs, true);
+  for (size_t i = 1; i < quantizers.size(); ++i) {
+    Fit fit(outputs, quantizers[i], true);
+    if (fit.wrong_scales.size() > best.wrong_scales.size()) continue;
     fit.compare_codes(outputs, true);
-    if (!best || misses(fit) < misses(*best)) best = std::move(fit);
+    if (misses(fit) < misses(best)) best = std::move(fit);
   }
-  return std::move(best).value();
+  return best;
 }
 
 Names names_of(const std::vector<Fit>& fits) {

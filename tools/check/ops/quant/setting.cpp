@@ -98,7 +98,7 @@ bool QuantSetting::needs_whole_groups() const {
 Blocks QuantSetting::blocks(int64_t rows, int64_t columns) const {
   if (needs_whole_groups() && columns % width != 0) {
     throw Error(fmt::format("recipe={} needs K to be a multiple of the group, {}, but K = {}",
-                            *declared, width, columns));
+                            usual, width, columns));
   }
   Blocks found{rows, columns, height > 0 ? height : std::max<int64_t>(rows, 1),
                width > 0 ? width : std::max<int64_t>(columns, 1)};
