@@ -134,6 +134,7 @@ void add_recipes(Lines& lines, const Cases& passed) {
   std::map<std::string, size_t> fits;
   size_t cases = 0;
   for (const Verdict* verdict : passed) {
+    if (verdict->kernel != passed.front()->kernel) return;
     cases += verdict->recipes.empty() ? 0 : 1;
     for (const std::string& recipe : verdict->recipes) ++fits[recipe];
   }
