@@ -35,7 +35,7 @@ void expect_replayed(const std::filesystem::path& folder, const Names& kernels, 
 }
 
 TEST(Captures, AreReproduced) {
-  expect_replayed(source_dir() / "golden/captures", {"blockscale", "a8w8", "a16w16", "mma"}, 27);
+  expect_replayed(source_dir() / "golden/captures", {"blockscale", "a8w8", "a16w16", "mma"}, 29);
 }
 
 TEST(Captures, PublicVectorsAreReproduced) {

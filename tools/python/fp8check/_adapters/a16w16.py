@@ -8,7 +8,7 @@ from ._adapter import AITER, TORCH, adapter
 Tensor = Any
 
 _HALF = ("bf16", "f16")
-_ON_NVIDIA = "H200, with a table of our own"
+_ON_NVIDIA = "H200, with tables of our own"
 
 
 @adapter(
@@ -16,7 +16,12 @@ _ON_NVIDIA = "H200, with a table of our own"
     "a16w16",
     TORCH,
     archs=["sm_", "gfx", "cpu"],
-    keys={"a_dtype": _HALF, "out_dtype": _HALF, "batched": ("false", "true")},
+    keys={
+        "a_dtype": _HALF,
+        "out_dtype": _HALF,
+        "batched": ("false", "true"),
+        "bias_add": ("f32", "after-round"),
+    },
     run_on="H200",
 )
 def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> Tensor:

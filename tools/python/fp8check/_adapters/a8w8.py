@@ -12,7 +12,7 @@ _ONE_OR_ROWS = {"a_scale_per": ("token", "tensor"), "b_scale_per": ("channel", "
 _CONTIGUOUS = {"N": 16, "K": 128, "strided": False}
 # Their launchers shrink the tile to a shorter K, and an 8-bit tl.dot may then not compile.
 _WHOLE_STEP = {"K": range(32, 2**31)}
-_ON_NVIDIA = "H200, with a table of our own"
+_ON_NVIDIA = "H200, with tables of our own"
 
 
 def _need_e4m3_or_int8(a_dtype: Any, b_dtype: Any) -> None:
