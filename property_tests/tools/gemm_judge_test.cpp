@@ -57,6 +57,20 @@ std::vector<int64_t> large_elements(const Tensor& out, int count) {
   return chosen;
 }
 
+// Whether an unscaled element is under 1/32 of its products' magnitudes, as it can be in a large
+// row.
+bool cancels(const Case& made, int64_t index) {
+  const Tensor& a = made.tensors.at("a");
+  const Tensor& b = made.tensors.at("b");
+  const int64_t n = b.shape()[0];
+  const int64_t length = b.shape()[1];
+  double magnitude = 0;
+  for (int64_t k = 0; k < length; ++k) {
+    magnitude += std::abs(a.value(index / n * length + k) * b.value(index % n * length + k));
+  }
+  return std::abs(made.tensors.at("out").value(index)) < magnitude / 32;
+}
+
 void expect_two_ulps_to_fail(int elements) {
   int files = 0;
   for (const auto& file : safetensors_in(source_dir() / "golden/captures")) {
@@ -66,6 +80,7 @@ void expect_two_ulps_to_fail(int elements) {
     if (changed.kernel == "mma" || fast || out.dtype() != Dtype::bf16) continue;
     ++files;
     for (const int64_t index : large_elements(out, elements)) {
+      if (changed.kernel == "a16w16" && cancels(changed, index)) continue;
       const uint64_t code = out.code(index);
       out.set_code(index, index % 2 == 0 ? code + 2 : code - 2);
       const Verdict verdict = verify(changed);

@@ -76,7 +76,8 @@ Estimate Estimator::finish(const Gemm& gemm, int64_t column) const {
     return error + lost;
   };
   const double in_runs = straddle * reaches_ + std::abs(bias);
-  const double in_wide = unit_error(24, gemm.k()) * chain + unit_error(24, run) * in_runs;
+  // However K is cut, a unit holds no more than `chain`. A run's last step counts as two products.
+  const double in_wide = unit_error(24, gemm.k() + 2 * ceil_div(gemm.k(), kCut)) * chain;
   const double in_narrow = contract.promoted ? unit_error(kUnitBits, run) * in_runs
                                              : unit_error(kUnitBits, gemm.k()) * chain;
   const double wide = limit(in_wide);
