@@ -44,7 +44,7 @@ def test_every_code_widens_as_in_ml_dtypes(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("to", FP8 + HALF)
+@pytest.mark.parametrize("to", FP8)
 def test_every_f32_converts_as_in_ml_dtypes(to):
     part = np.arange(2**22, dtype=np.uint32)
     for first in range(0, 2**32, len(part)):

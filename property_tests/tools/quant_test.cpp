@@ -382,6 +382,17 @@ TEST(Convert, OverflowAndNanAreEachArchsOwn) {
             (Codes{0xFB, 0x7C, 0xFE, 0x80}));
 }
 
+// The reference takes f32 through a table, and the judge takes it through the scalar model.
+TEST(Convert, TheReferencePassesItsOwnProbes) {
+  for (const Arch& arch : all_archs()) {
+    for (const Dtype out : fp8_dtypes()) {
+      const Keys keys{{"out_dtype", std::string(name_of(out))}};
+      const Case ties = case_of_kind(request_for("convert", arch.name, {}, keys), "ties");
+      EXPECT_EQ(verify(reference(ties)).status, Status::pass) << arch.name << ' ' << name_of(out);
+    }
+  }
+}
+
 TEST(Convert, AnEmptyTensorCountsForNothing) {
   Case empty{"", "convert", "cpu", {}, {{"x", Tensor(Dtype::f32, {0, 5})}}, {}};
   EXPECT_EQ(Subject::backend("emulated", "cpu").run(empty).status, Status::skipped);
