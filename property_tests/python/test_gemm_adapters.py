@@ -8,6 +8,7 @@ import pytest
 from fp8check import _adapters
 
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # its threads spin while they wait, and these tensors are small
 
 
 def product(a, b, a_scale=1, b_scale=1, bias=None):
