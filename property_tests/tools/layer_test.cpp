@@ -97,6 +97,7 @@ void norm(Case& made, const Twist& twist) {
         sum_of_squares(z, twist) / static_cast<float>(length - (twist == "unbiased" ? 1 : 0));
     float r = twist == "eps-outside" ? 1 / (std::sqrt(mean) + 1e-6F)
                                      : 1 / std::sqrt(mean + (twist == "eps" ? 1.01e-6F : 1e-6F));
+    if (twist == "lanes" && std::isinf(mean)) r = NAN;
     if (twist == "lanes") r *= 1 + 0x1p-22F;
     for (int64_t k = 0; k < length; ++k) z[k] = product(made, z[k] * r, weight[k], twist);
     store_row(made, row, z, twist);

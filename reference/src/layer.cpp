@@ -67,6 +67,10 @@ std::vector<Span> rmsnorm(const RowForm& form, std::span<const double> z,
       Span{inverse_root(squares.value), inverse_root(squares.high), inverse_root(squares.low)}
           .widened(kNormError);
   for (size_t k = 0; k < z.size(); ++k) row[k] = form.product(Span{z[k]}.held() * r, {weight[k]});
+  // Beside an Inf, a plain sum gives zeros, and a running mean gives NaN.
+  if (std::isinf(squares.value)) {
+    for (Span& y : row) y = Span::open(y.value);
+  }
   return row;
 }
 
