@@ -45,7 +45,8 @@ class Subcall {
             .emplace_back(std::vector<int64_t>{all.count, first.rows, first.columns, all.strides[0],
                                                first.row_stride, first.column_stride})
             .data();
-    tensors_[name] = {name, name_of(first.format).data(), 3, numbers, numbers + 3, first.data};
+    const char* dtype = dtypes_.emplace_back(name_of(first.format)).c_str();
+    tensors_[name] = {name, dtype, 3, numbers, numbers + 3, first.data};
   }
 
   void run() const {
@@ -70,6 +71,7 @@ class Subcall {
   const Call& outer_;
   std::string kernel_;
   std::map<std::string, fp8check_tensor> tensors_;
+  std::list<std::string> dtypes_;
   std::list<std::vector<int64_t>> numbers_;  // shapes and strides
 };
 

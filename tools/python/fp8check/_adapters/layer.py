@@ -149,7 +149,7 @@ def fms_bmm(
     b_scale: Tensor,
     out_dtype: Any,
     dequantize: str,
-    batched: bool,  # noqa: ARG001 - it takes either
+    batched: bool,  # it takes either
 ) -> Tensor:
     from fms_mo.aiu_addons.fp8.fp8_spyre_op import spyre_scaled_bmm
 
