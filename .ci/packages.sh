@@ -4,6 +4,7 @@
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/fp8check
 venv=$cache/lint-venv
 torch_python=$cache/torch/bin/python
+fms_path=$cache/torch/fms
 ci_options=(FP8CHECK_WERROR=ON FP8CHECK_BENCHMARKS=ON)
 
 # Formatters and linters change their minds between versions, so each is pinned.
@@ -45,4 +46,17 @@ need_torch() {
   fi
   "$torch_python" -m pip install --quiet --disable-pip-version-check "${packages[@]}"
   touch "$folder/complete"
+}
+
+# FMS needs an older torchao than the other tests do, so it has a folder for PYTHONPATH. It imports
+# transformers and pandas at once, and nothing else that it depends on is needed.
+need_fms() {
+  [[ ! -e $fms_path/complete ]] || return 0
+  say "installing FMS into $fms_path"
+  rm -rf "$fms_path"
+  local install=("$torch_python" -m pip install --quiet --disable-pip-version-check --no-compile)
+  "${install[@]}" transformers==5.12.1 pandas pkginfo
+  "${install[@]}" --no-deps --target "$fms_path" \
+    fms-model-optimizer==0.8.7 ibm-fms==1.13.1 torchao==0.11.0
+  touch "$fms_path/complete"
 }

@@ -2,6 +2,7 @@
 
 import fp8check
 import pytest
+from fp8check import _adapters
 
 torch = pytest.importorskip("torch")
 
@@ -15,7 +16,10 @@ def fms():
 
 
 def check(impl, kernel, shapes, **keys):
-    return fp8check.check(impl, kernel=kernel, arch="cpu", shapes=shapes, level="quick", **keys)
+    """In this process, since a worker would take seconds to import the library again."""
+    adapter = _adapters.find(impl, kernel)
+    options = {"arch": "cpu", "shapes": shapes, "level": "quick", **adapter.default_keys(), **keys}
+    return fp8check.check(adapter.fn, kernel=kernel, supports={"strided": False}, **options)
 
 
 def codes(values):
