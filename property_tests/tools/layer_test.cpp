@@ -136,6 +136,9 @@ Floats expert_product(const Case& made, const std::string& name, int64_t id, Flo
     return values;
   }();
   const auto* bytes = reinterpret_cast<const uint8_t*>(codes.data()) + id * n * k;
+  const Tensor& scales = made.tensors.at(name + "_scale");
+  const int64_t owner = twist == "scales-of-expert-0" ? 0 : id;
+  const bool narrow = twist == "bf16-sum";
   Floats sums(n);
   for (int64_t step = 0; step < k / 128; ++step) {
     const int64_t group = twist == "descending" ? k / 128 - 1 - step : step;
@@ -146,11 +149,9 @@ Floats expert_product(const Case& made, const std::string& name, int64_t id, Flo
     for (int64_t j = 0; j < n; ++j) {
       float sum = 0;
       for (int64_t i = 0; i < 128; ++i) sum += values[i] * table[bytes[j * k + group * 128 + i]];
-      const int64_t block = ((twist == "scales-of-expert-0" ? 0 : id) * n + j) / 128;
-      sums[j] +=
-          sum * scale *
-          static_cast<float>(made.tensors.at(name + "_scale").value(block * k / 128 + group));
-      if (twist == "bf16-sum") sums[j] = bf16(sums[j]);
+      const int64_t block = (owner * n + j) / 128;
+      sums[j] += sum * scale * static_cast<float>(scales.value(block * k / 128 + group));
+      if (narrow) sums[j] = bf16(sums[j]);
     }
   }
   return sums;
@@ -281,7 +282,8 @@ std::vector<Contract> contracts() {
       {"Moe", "moe", mixture, {}, {"descending"},
        {"halves", "rounds=last", "rounds=none", "unrounded-halves", "unquantized", "bf16-sum",
         "w1-tail", "w2-tail", "scales-of-expert-0", "wrong-expert", "capacity", "weights-reversed",
-        "weight-misplaced", "weight-late", "bf16-combine"}},
+        "weight-misplaced", "weight-late", "bf16-combine"},
+       {"35x384x256x5x3", "133x128x128x7x2"}},
       {"MoeWeightingItsInput", "moe", mixture, {{"weight_at", "input"}}, {"", "exp2"},
        {"weight-misplaced", "weights-reversed"}, {"9x256x128x3x2"}},
   };

@@ -87,7 +87,7 @@ class RowJudge {
   std::vector<Scaling> add_scale(const Quantizer& quantizer, const RowForm& form, int64_t block,
                                  std::span<const Span> group, Tally& scales) const {
     const Dtype dtype = scales_.dtype();
-    if (setting_->is_static) {
+    if (judged_.tensors.contains("scale")) {
       const auto given = static_cast<float>(judged_.tensors.at("scale").value(0));
       if (block == 0 && scales_.size() > 0) scales.add(0, {scale_code(dtype, given)});
       return {quantizer.given(given)};

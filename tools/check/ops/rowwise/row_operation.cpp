@@ -67,7 +67,7 @@ std::vector<RowForm> forms_of(const Case& contract, bool every) {
 }
 
 std::string describe(const Case& contract, const RowForm& form) {
-  const std::string rounds = "rounds=" + rounds_names()[static_cast<size_t>(form.rounds)];
+  std::string rounds = "rounds=" + rounds_names()[static_cast<size_t>(form.rounds)];
   if (!contract.tensors.contains("residual")) return rounds;
   return rounds + (form.rounds_residual ? ", residual_sum=rounded" : ", residual_sum=f32");
 }
@@ -223,7 +223,7 @@ std::string RowOperation::reference(Case& filled) const {
       values.set_value(i++, std::isnan(y.value) ? NAN : y.value);  // one NaN, on every CPU
     }
   });
-  const std::string how = "exact but for its roundings, with " + describe(filled, form);
+  std::string how = "exact but for its roundings, with " + describe(filled, form);
   if (!is_quantized(filled)) return how;
   Case part = quantizer_case(filled);
   part.tensors["x"] = values;
