@@ -1,0 +1,96 @@
+// What the exact probes are built from.
+#pragma once
+
+#include <array>
+#include <cmath>
+
+#include "fast/parallel.h"
+#include "format_traits.h"
+#include "ops/gemm/probes.h"
+
+namespace fp8check::gemm_probes {
+
+constexpr auto kA = &Gemm::a;
+constexpr auto kB = &Gemm::b;
+
+struct ProbeList {
+  std::vector<ExactProbe> probes;
+
+  void add(bool applies, const char* kind, decltype(ExactProbe::fill) fill) {
+    if (applies) probes.push_back({kind, fill});
+  }
+};
+
+void add_operand_probes(const ProbeSetting& setting, ProbeList& list);
+void add_scale_probes(const ProbeSetting& setting, ProbeList& list);
+void add_precision_probes(const ProbeSetting& setting, ProbeList& list);
+
+// The first of the operand probes, which others start from.
+void positions(Gemm& gemm, ScaleKind scales, Random random);
+
+// Significant bits that every legal schedule keeps in a whole sum.
+inline int sum_bits(const GemmContract& contract) {
+  const int bits = format_of(contract.partials).fraction_bits + 1;
+  return contract.promoted ? bits : std::min(bits, kUnitBits);
+}
+
+// How far each operand's scales may move the output, in powers of two.
+inline int exponent_room(const GemmContract& contract) {
+  return contract.out == Dtype::f16 || contract.partials == Dtype::f16 ? 2 : 20;
+}
+
+inline uint32_t code_of(Dtype dtype, double value) {
+  return is_integer(dtype) ? static_cast<uint8_t>(static_cast<int>(value))
+                           : nearest_code(dtype, value);
+}
+
+// One row of an operand.
+struct Line {
+  Operand& operand;
+  int64_t row;
+
+  [[nodiscard]] Dtype dtype() const { return operand.codes.dtype(); }
+  void set_code(int64_t k, uint32_t code) const {
+    operand.codes.set_code(row * operand.codes.shape()[1] + k, code);
+  }
+  void set(int64_t k, double value) const { set_code(k, code_of(dtype(), value)); }
+  void fill_with_signs(int64_t begin, int64_t end, double magnitude, Random& random) const {
+    const std::array codes{code_of(dtype(), magnitude), code_of(dtype(), -magnitude)};
+    for (int64_t k = begin; k < end; ++k) set_code(k, codes[random.bits() % 2]);
+  }
+};
+
+// The next two functions advance `random`, so that no two calls draw the same numbers.
+template <class Fill>
+void for_each_line(Operand& operand, Random& random, const Fill& fill) {
+  const Random base(random.bits());
+  fast::parallel_for(operand.codes.shape()[0], [&](int64_t row) {
+    Random own = base.fork(row);
+    fill(Line{operand, row}, own);
+  });
+}
+
+// Zeroes codes of A until a row has at most `terms`, spread evenly over K.
+inline void thin(Gemm& gemm, int64_t terms, Random& random) {
+  const int64_t window = ceil_div(gemm.k(), std::max<int64_t>(terms, 1));
+  if (window == 1) return;
+  for_each_line(gemm.a, random, [&](const Line& line, Random& own) {
+    for (int64_t begin = 0; begin < gemm.k(); begin += window) {
+      const int64_t end = std::min(begin + window, gemm.k());
+      const int64_t kept = begin + own.below(end - begin);
+      for (int64_t k = begin; k < end; ++k) {
+        if (k != kept) line.set_code(k, 0);
+      }
+    }
+  });
+}
+
+inline int64_t count_blocks(const Gemm& gemm) { return ceil_div(gemm.k(), gemm.block()); }
+
+// A position in one of K's blocks.
+inline int64_t somewhere_in(const Gemm& gemm, int64_t block, Random& random) {
+  const int64_t begin = block * gemm.block();
+  return begin + random.below(std::min(gemm.block(), gemm.k() - begin));
+}
+
+}  // namespace fp8check::gemm_probes

@@ -1,0 +1,89 @@
+// Probes of how many bits each intermediate sum keeps.
+#include "ops/gemm/probes/parts.h"
+
+namespace fp8check::gemm_probes {
+namespace {
+
+// Products of +-2^-9 in [begin, end), and zeros elsewhere.
+void add_faint_terms(Gemm& gemm, int64_t begin, int64_t end, int64_t terms, Random& random) {
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      line.fill_with_signs(begin, end, operand == &gemm.a ? 0x1p-5 : 0x1p-4, own);
+    });
+  }
+  thin(gemm, terms, random);
+}
+
+// Products at two positions that cancel, each 2^bits times a faint one.
+void add_cancelling_pair(Gemm& gemm, int64_t first, int64_t second, int bits, Random& random) {
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    const bool is_a = operand == &gemm.a;
+    const double magnitude = pow2(is_a ? (bits + 1) / 2 - 5 : bits / 2 - 4);
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      const double value = own.sign() * magnitude;
+      line.set(first, value);
+      line.set(second, is_a ? -value : value);
+    });
+  }
+}
+
+// Faint terms beside large ones that cancel within a block: the unit must keep 14 bits.
+void run_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  const int64_t half = int64_t{1} << (sum_bits(gemm.contract) - 1);
+  add_faint_terms(gemm, 0, gemm.k(), half - 1, random);
+  const int64_t pairs = std::min(ceil_div(count_blocks(gemm), 2), half >> (kUnitBits - 1));
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const int64_t first = somewhere_in(gemm, 2 * pair, random);
+    const int64_t second = somewhere_in(gemm, 2 * pair, random);
+    if (first != second) add_cancelling_pair(gemm, first, second, kUnitBits - 1, random);
+  }
+}
+
+// The same, but the large ones cancel between blocks: the unit's result must keep 14 bits too.
+void result_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  add_faint_terms(gemm, 0, gemm.k(), (int64_t{1} << (sum_bits(gemm.contract) - 1)) - 1, random);
+  const int64_t first = somewhere_in(gemm, 0, random);
+  const int64_t second = somewhere_in(gemm, count_blocks(gemm) - 1, random);
+  add_cancelling_pair(gemm, first, second, kUnitBits - 1, random);
+}
+
+// Faint terms between large ones at the two ends of K: every later sum must keep its bits.
+void sum_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  const int bits = sum_bits(gemm.contract) - 1;
+  const int64_t apart = gemm.a.groups > 1 ? 1 : 2;  // blocks, so that no run holds both sorts
+  const int64_t blocks = count_blocks(gemm);
+  add_faint_terms(gemm, apart * gemm.block(), (blocks - apart) * gemm.block(), (1 << bits) - 1,
+                  random);
+  const int64_t first = somewhere_in(gemm, 0, random);
+  add_cancelling_pair(gemm, first, somewhere_in(gemm, blocks - 1, random), bits, random);
+}
+
+// The same for int8, whose unit must keep every bit: the large products come by the hundred.
+void integer_precision(Gemm& gemm, ScaleKind /*scales*/, Random random) {
+  const int64_t ends = std::min<int64_t>(gemm.k() / 3, 900);
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      line.fill_with_signs(ends, gemm.k() - ends, 1, own);
+      for (int64_t k = 0; k < ends; ++k) {
+        const double large = operand == &gemm.a ? own.between(120, 127) : own.between(-128, -121);
+        line.set(k, large);
+        line.set(gemm.k() - 1 - k, operand == &gemm.a ? -large : large);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+void add_precision_probes(const ProbeSetting& setting, ProbeList& list) {
+  const GemmContract& contract = setting.contract;
+  const bool floats = !is_integer(setting.operands);
+  list.add(floats && sum_bits(contract) >= kUnitBits, "run-precision", run_precision);
+  list.add(floats && sum_bits(contract) >= kUnitBits && setting.blocks > 1, "result-precision",
+           result_precision);
+  list.add(floats && setting.blocks >= (setting.scales_along_k ? 3 : 5), "sum-precision",
+           sum_precision);
+  list.add(!floats && sum_bits(contract) == 24, "sum-precision", integer_precision);
+}
+
+}  // namespace fp8check::gemm_probes
