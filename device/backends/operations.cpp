@@ -5,9 +5,11 @@
 
 namespace fp8check::device {
 
+void run_attention(const Call& call);
 void run_convert(const Call& call);
 void run_gemm(const Call& call);
 void run_mma(const Call& call);
+void run_paged_store(const Call& call);
 void run_quant(const Call& call);
 void run_rmsnorm(const Call& call);
 void run_silu_mul(const Call& call);
@@ -33,6 +35,9 @@ void run_operation(const Call& call) {
       {"bmm", run_bmm},
       {"linear", run_linear},
       {"moe", run_moe},
+      {"attention", run_attention},
+      {"paged-attention", run_attention},
+      {"paged-store", run_paged_store},
   };
   const auto found = operations.find(call.kernel());
   if (found == operations.end()) unsupported("there is no built-in kernel for " + call.kernel());

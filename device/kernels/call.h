@@ -57,6 +57,7 @@ class Call {
   [[nodiscard]] Call with(const fp8check_call& other) const { return Call(other, machine_); }
 
   [[nodiscard]] bool has(std::string_view tensor) const { return find(tensor) != nullptr; }
+  [[nodiscard]] size_t rank(std::string_view tensor) const { return find(tensor)->rank; }
   [[nodiscard]] Batch batch(std::string_view tensor) const;
   [[nodiscard]] Matrix matrix(std::string_view tensor) const;
   // A matrix that is unsupported unless it is f32, bf16 or f16.

@@ -19,7 +19,9 @@ constexpr int kCases = 200;
 // The longest that a dimension is drawn, by its name.
 int64_t longest(const std::string& dimension) {
   static const std::map<std::string, int64_t> lengths{
-      {"B", 2}, {"M", 70}, {"N", 150}, {"K", 420}, {"H", 256}, {"I", 256}, {"E", 3}, {"topk", 2}};
+      {"B", 2},    {"M", 70}, {"N", 150},  {"K", 420}, {"H", 256},
+      {"I", 256},  {"E", 3},  {"topk", 2}, {"S", 40},  {"Sq", 40},
+      {"Sk", 200}, {"Hq", 4}, {"Hkv", 2},  {"D", 160}, {"Page", 70}};
   return lengths.at(dimension);
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "attention.h"
 #include "gemm.h"
 
 namespace fp8check::oracle {
@@ -25,5 +26,12 @@ uint32_t gemm_output(const Gemm& gemm, int64_t row, int64_t column);
 // Whether `value` is at most `limit` from the element's exact sum before output rounding. A sum
 // that is Inf or NaN matches only itself.
 bool within(const Gemm& gemm, int64_t row, int64_t column, double value, double limit);
+
+// The code of x / scale in `out`, saturated, after roundings to f32 and then to `through`.
+uint32_t quotient(double x, double scale, Dtype through, Dtype out);
+
+// Row `row` of [B, Sq, Hq], from 160-bit arithmetic. With `cast_weights`, each weight is rounded as
+// the contract says, against the row's maximum. The inputs are finite.
+std::vector<double> attention_row(const Attention& attention, int64_t row, bool cast_weights);
 
 }  // namespace fp8check::oracle

@@ -19,7 +19,8 @@ std::optional<double> as_number(const std::string& text) {
 }
 
 std::string canonical_value(const Key& key, const std::string& typed) {
-  if (const auto number = as_number(typed); number && key.or_number) {
+  const bool listed = std::find(key.choices.begin(), key.choices.end(), typed) != key.choices.end();
+  if (const auto number = as_number(typed); number && key.or_number && !listed) {
     if (*number > 0 && std::isfinite(*number)) return typed;
     throw Error(fmt::format("{}={} is out of range: it must be positive", key.name, typed));
   }
@@ -113,6 +114,10 @@ const Tensor& expect_tensor(const Case& from, const std::string& name,
 }
 
 Dtype dtype_key(const Case& from, const std::string& key) { return parse_dtype(from.keys.at(key)); }
+
+std::optional<double> number_key(const Case& from, const std::string& key) {
+  return as_number(from.keys.at(key));
+}
 
 std::optional<int64_t> integer_key(const Case& from, const std::string& key) {
   const auto number = as_number(from.keys.at(key));

@@ -24,7 +24,8 @@ const Tensor& expect_tensor(const Case& from, const std::string& name,
 
 Dtype dtype_key(const Case& from, const std::string& key);
 
-// Empty if the key holds a name, such as "any". Throws Error if it holds a fraction.
+// Empty if the key holds a name, such as "any". The second throws Error for a fraction.
+std::optional<double> number_key(const Case& from, const std::string& key);
 std::optional<int64_t> integer_key(const Case& from, const std::string& key);
 
 // Choices for a dtype key: `first`, then the rest.

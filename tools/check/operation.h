@@ -59,6 +59,9 @@ class Operation {
   [[nodiscard]] virtual Names inputs() const = 0;  // optional ones too
   [[nodiscard]] virtual std::vector<Key> keys(const Arch& arch) const = 0;
 
+  // Sets the lengths that a shape given by name left at zero. Any that stays so is an error.
+  virtual void default_lengths(Shape& /*partial*/) const {}
+
   // Sets the defaults that depend on other keys or on tensors, before the plain ones are set.
   virtual void infer_keys(Case& /*partial*/) const {}
 
@@ -75,6 +78,9 @@ class Operation {
   [[nodiscard]] virtual Names stridable(const Case& inputs) const = 0;
 
   [[nodiscard]] virtual int64_t multiply_adds(const Case& inputs) const = 0;
+
+  // Whether its bound takes every unit for 16-bit operands to keep 24 bits, as all known ones do.
+  [[nodiscard]] virtual bool needs_wide_halves() const { return false; }
 
   // At any one shape, one of them is of the kind "realistic".
   [[nodiscard]] virtual std::vector<Probe> probes(const Plan& plan) const = 0;

@@ -17,7 +17,9 @@ namespace fp8check {
 namespace {
 
 // "6x576x7168" or "M=6,N=576,K=7168".
-Shape parse_shape(const std::string& text, Names dimensions, size_t optional) {
+Shape parse_shape(const std::string& text, const Operation& operation) {
+  Names dimensions = operation.dimensions();
+  const size_t optional = operation.optional_dimensions();
   const auto refuse = [&] {
     return Error(fmt::format("shape '{}' must be {}, each a whole number from 1 to 2^31-1", text,
                              fmt::join(dimensions, "x")));
@@ -38,8 +40,9 @@ Shape parse_shape(const std::string& text, Names dimensions, size_t optional) {
     const size_t axis = named ? find_name("dimension", field.substr(0, equals), dimensions) : count;
     const char* end = field.data() + field.size();
     const auto parsed = std::from_chars(field.data() + (equals + 1), end, shape[axis]);
-    if (parsed.ptr != end) throw refuse();
+    if (parsed.ptr != end || shape[axis] < 1 || shape[axis] > INT32_MAX) throw refuse();
   }
+  if (named) operation.default_lengths(shape);
   for (const int64_t length : shape) {
     if (length < 1 || length > INT32_MAX) throw refuse();
   }
@@ -60,7 +63,7 @@ Plan validate(const Request& request, const Operation& operation) {
     range = narrowed(range, 1);
   }
   for (const std::string& text : request.shapes) {
-    valid.shapes.push_back(parse_shape(text, dimensions, operation.optional_dimensions()));
+    valid.shapes.push_back(parse_shape(text, operation));
     const Shape nearest = fit_shape(valid.shapes.back(), dimensions, valid.supports);
     if (nearest != valid.shapes.back()) {
       throw Error(fmt::format("the kernel does not support shape {}; the nearest it takes is {}",

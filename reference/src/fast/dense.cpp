@@ -26,7 +26,7 @@ void compute_f32(const Product<float>& product) { isa::eigen_product(product); }
 void compute_f64(const Product<double>& product) { isa::eigen_product(product); }
 
 void least_sums_of(const Product<int16_t>& operands, int16_t most) {
-  const auto [a, b, c, m, n, k] = operands;
+  const auto [a, b, c, m, n, k, unused] = operands;
   constexpr hn::CappedTag<int16_t, kLeastSumColumns> kI16;
   constexpr int64_t kLanes = hn::MaxLanes(kI16);
   constexpr int64_t kVectors = kLeastSumColumns / kLanes;

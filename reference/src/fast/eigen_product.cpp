@@ -14,8 +14,12 @@ template <class T>
 void eigen_product(const Product<T>& product) {
   using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
   const Eigen::Map<const Matrix> a(product.a, product.m, product.k);
-  const Eigen::Map<const Matrix> b(product.b, product.n, product.k);
-  Eigen::Map<Matrix>(product.c, product.m, product.n).noalias() = a * b.transpose();
+  Eigen::Map<Matrix> c(product.c, product.m, product.n);
+  if (product.b_along_k) {
+    c.noalias() = a * Eigen::Map<const Matrix>(product.b, product.n, product.k).transpose();
+  } else {
+    c.noalias() = a * Eigen::Map<const Matrix>(product.b, product.k, product.n);
+  }
 }
 
 template void eigen_product(const Product<float>&);

@@ -13,6 +13,7 @@ struct Product {
   const T* b;
   T* c;
   int64_t m, n, k;
+  bool b_along_k = true;  // false: b[l * n + j]
 };
 
 namespace baseline {

@@ -40,6 +40,7 @@ Json case_json(const Verdict& verdict) {
           {"schedule", text_or_null(verdict.schedule)},
           {"recipes", verdict.recipes},
           {"unit", text_or_null(verdict.unit)},
+          {"weights", text_or_null(verdict.weights)},
           {"evidence", text_or_null(verdict.evidence)},
           {"diagnosis", verdict.diagnosis},
           {"notes", verdict.notes},

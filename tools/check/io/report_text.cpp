@@ -214,10 +214,12 @@ std::string Report::to_text() const {
   add_recipes(lines, with_status(*this, Status::pass));
 
   std::set<std::string> units;
+  std::set<std::string> weights;
   int64_t elements = 0;
   double work = 0;
   for (const Verdict& verdict : cases) {
     if (!verdict.unit.empty()) units.insert(verdict.unit);
+    if (!verdict.weights.empty()) weights.insert(verdict.weights);
     elements += verdict.elements;
     work += static_cast<double>(verdict.multiply_adds);
   }
@@ -226,6 +228,8 @@ std::string Report::to_text() const {
     lines.add("matrix unit: {}; evidence for its model: {}", fmt::join(units, ", "),
               values_of(*this, &Verdict::evidence));
   }
+  if (weights.size() > 1) weights.erase("undetermined");
+  if (!weights.empty()) lines.add("softmax weights: {}", fmt::join(weights, ", "));
   lines.add("{}: {} passed, {} failed, {} not run, {} skipped; {} elements, {:.3g} multiply-adds{}",
             counted(cases.size(), "case"), with_status(*this, Status::pass).size(),
             with_status(*this, Status::fail).size(), with_status(*this, Status::not_run).size(),

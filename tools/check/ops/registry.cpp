@@ -4,10 +4,13 @@ namespace fp8check {
 
 const Operation& a16w16_operation();
 const Operation& a8w8_operation();
+const Operation& attention_operation();
 const Operation& blockscale_operation();
 const Operation& mxfp8_operation();
 const Operation& mma_operation();
 const Operation& convert_operation();
+const Operation& paged_attention_operation();
+const Operation& paged_store_operation();
 const Operation& quant_operation(std::string_view name);
 const Operation& rmsnorm_operation();
 const Operation& silu_mul_operation();
@@ -33,6 +36,9 @@ const std::vector<const Operation*>& all_operations() {
       &bmm_operation(),
       &linear_operation(),
       &moe_operation(),
+      &attention_operation(),
+      &paged_store_operation(),
+      &paged_attention_operation(),
   };
   return operations;
 }

@@ -39,8 +39,9 @@ void Emulation::multiply(const device::MatrixInstruction& issued) const {
     for (const Unit& unit : known.units) {
       const bool assumed = unit.evidence == Evidence::assumed;
       if (!assumed && unit.name != issued.unit) continue;
+      const Unit& stand_in = size_of(known.a) == 1 ? *stand_in_ : *half_stand_in_;
       return fast::multiply(
-          assumed ? *stand_in_ : unit, panel(known.a, issued.a, issued.a_scales, issued.m),
+          assumed ? stand_in : unit, panel(known.a, issued.a, issued.a_scales, issued.m),
           panel(known.b, issued.b, issued.b_scales, issued.n), issued.k, issued.c);
     }
   }

@@ -18,7 +18,10 @@ class Emulation {
 
   // Whether the arch has a unit whose arithmetic is unknown, and what takes its place.
   [[nodiscard]] bool needs_stand_in() const;
-  void stand_in(const Unit& unit) { stand_in_ = &unit; }
+  void stand_in(const Unit& unit, bool wide_halves = false) {
+    stand_in_ = &unit;
+    half_stand_in_ = wide_halves ? &exact_stand_in() : &unit;
+  }
 
  private:
   struct Instruction {
@@ -29,6 +32,7 @@ class Emulation {
 
   std::vector<Instruction> instructions_;
   const Unit* stand_in_ = &narrow_stand_in();
+  const Unit* half_stand_in_ = stand_in_;  // for 16-bit operands
   device::EmulatedMachine machine_;
 };
 

@@ -134,7 +134,7 @@ class Trial {
 
 Verdict run_trial(Buffers& buffers, Emulation* emulation, Case& judged, const Supports& supports) {
   const Operation& operation = find_operation(judged.kernel);
-  if (emulation != nullptr) emulation->stand_in(narrow_stand_in());
+  if (emulation != nullptr) emulation->stand_in(narrow_stand_in(), operation.needs_wide_halves());
   Trial trial(buffers, judged);
   if (emulation == nullptr || operation.multiply_adds(judged) <= kMostRepeatedInEmulation) {
     trial.repeat();

@@ -45,6 +45,7 @@ struct Verdict {
   int64_t multiply_adds = 0;
   std::string repeat;                ///< A command that repeats the case.
   std::vector<std::string> recipes;  ///< The quantizer recipes that fit, if none was declared.
+  std::string weights;  ///< The precision that attention's weights show, or "undetermined".
 };
 
 struct Report {

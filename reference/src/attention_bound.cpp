@@ -1,0 +1,384 @@
+#include "attention_bound.h"
+
+#include <cfloat>
+#include <numbers>
+#include <numeric>
+#include <utility>
+
+#include "exp2.h"
+#include "gemm_bound.h"
+
+namespace fp8check {
+namespace {
+
+constexpr double kF32Roundoff = 0x1p-24;
+constexpr double kExpError = 0x1p-13;      // of a weight: a cubic polynomial is within it
+constexpr double kRescaleError = 0x1p-21;  // an exp instruction, and two multiplications
+constexpr int64_t kLeastTile = 16;
+
+// In powers of two below the maximum. A key this far down is faint. One that is kStale further down
+// cannot be the reference for a key that is not faint, since the weight would overflow.
+constexpr double kFaint = 30, kStale = 18;
+
+// Logits less certain than this get no limit.
+constexpr double kMostLogitError = 8;
+
+double roundoff(Dtype dtype) { return ulp_at(dtype, 1) / 2; }
+
+// The times that a unit can cut a chain of `length` products, of which `terms` are not zero: each
+// product, and the c and the result of each step.
+double cuts(int64_t length, int64_t terms) {
+  return std::min(1.25 * static_cast<double>(length) + 2, 3 * static_cast<double>(terms));
+}
+
+// What these cuts lose in a unit that keeps `bits`, relative to the largest partial sum.
+double unit_loss(int bits, double count) { return std::expm1(count * pow2(1 - bits)); }
+
+// How wrong the weights of one kind of key can be, relative to themselves.
+struct Errors {
+  double drift;  // before the cast
+  double cast;   // if the weight is within the format's range
+  double sum;    // from the product with v to the output
+};
+
+// For `count` keys of a row of `keys`, whose logits may each move by `logit_error`.
+Errors errors_of(const Head& head, const HeadFacts& facts, int64_t keys, int64_t count,
+                 double logit_error) {
+  const AttentionContract& contract = head.contract();
+  const auto rescales = static_cast<double>(std::min(keys / kLeastTile + 2, count) + 2);
+  const double drift = two_to(logit_error) * std::exp(kExpError + rescales * kRescaleError) - 1;
+
+  // A faint FP8 weight is zero beside one that is not, and so is no term.
+  const bool fp8 = is_fp8(contract.weights);
+  const int64_t terms = std::min(facts.most_in_a_column, fp8 ? count : keys);
+  double sum = unit_loss(24, cuts(keys, terms) + 4);
+  if (fp8 && contract.promoted) {
+    const double in_a_run = cuts(kPromotion, std::min(facts.most_in_a_run, count));
+    sum += unit_loss(kUnitBits, in_a_run + std::min<double>(rescales, kPromotion / kLeastTile));
+  } else if (fp8) {
+    sum += unit_loss(kUnitBits, cuts(keys, terms) + rescales);
+  }
+  if (contract.partials != Dtype::f32) sum += roundoff(contract.partials) * (1 + sum);
+  return {drift, roundoff(contract.weights), sum};
+}
+
+// The keys below the maximum, if each has the maximum on both sides; otherwise none.
+std::vector<int64_t> keys_between_maxima(const Logits& logits) {
+  const std::vector<double>& x = logits.values;
+  if (std::ssize(x) < kLeastTile || x.front() != 0 || x.back() != 0) return {};
+  std::vector<int64_t> keys;
+  for (int64_t j = 1; j < std::ssize(x); ++j) {
+    if (x[j] != 0 && x[j - 1] != 0) return {};
+    if (x[j] != 0) keys.push_back(j);
+  }
+  return keys;
+}
+
+// Whether the weights are spread over the steps of a cast, so that their errors are independent.
+bool is_varied(const Logits& logits, const Weights& weights) {
+  constexpr int kBins = 64;  // in a power of two
+  std::array<double, kBins> bins{};
+  double squares = 0;
+  for (size_t j = 0; j < logits.values.size(); ++j) {
+    const double weight = weights.exact[j];
+    bins[static_cast<int>(std::min(-logits.values[j], kFaint) * kBins) % kBins] += weight;
+    squares += weight * weight;
+  }
+  const double expected = squares + weights.total * weights.total / kBins;
+  return std::inner_product(bins.begin(), bins.end(), bins.begin(), 0.0) <= 2 * expected;
+}
+
+}  // namespace
+
+HeadFacts::HeadFacts(const Head& head)
+    : column_peaks(head.attention().d()),
+      column_lowest_bits(column_peaks.size(), kNoBit),
+      non_finite(column_peaks.size()) {
+  const auto size = std::ssize(column_peaks);
+  const Aligned weight(head, head.attention().k.dtype());
+  std::vector<double> values(size);
+  std::vector<int64_t> in_column(size);
+  std::vector<int64_t> in_run(size);
+  std::vector<uint8_t> last_run(kPromotion * size);  // whether each element was non-zero
+  for (int64_t j = 0; j < head.keys(); ++j) {
+    head.key(j, values.data());
+    double squares = 0;
+    int64_t count = 0;
+    for (int64_t d = 0; d < size; ++d) {
+      const double magnitude = weight(values[d]);
+      if (magnitude == 0) continue;
+      column_peaks[d] = std::max(column_peaks[d], magnitude);
+      column_lowest_bits[d] = std::min(column_lowest_bits[d], lowest_bit_of(values[d]));
+      squares += magnitude * magnitude;
+      ++count;
+    }
+    longest_key = std::max(longest_key, std::sqrt(squares));
+    most_in_a_key = std::max(most_in_a_key, count);
+
+    head.value(j, values.data());
+    for (int64_t d = 0; d < size; ++d) {
+      if (std::isfinite(values[d])) {
+        largest_value = std::max(largest_value, std::abs(values[d]));
+      } else {
+        non_finite[d].push_back(j);
+      }
+      const uint8_t term = values[d] != 0 ? 1 : 0;
+      in_run[d] += term - std::exchange(last_run[j % kPromotion * size + d], term);
+      most_in_a_run = std::max(most_in_a_run, in_run[d]);
+      most_in_a_column = std::max(most_in_a_column, in_column[d] += term);
+    }
+  }
+}
+
+Logits::Logits(const Head& head, const HeadFacts& facts, const Query& query,
+               std::span<const double> dots, bool any_unit)
+    : values(dots.size()) {
+  const bool rounded = head.contract().scores != Dtype::f32;
+  const double factor = query.scale * std::numbers::log2e;
+  double top = -INFINITY;
+  double bottom = INFINITY;
+  double largest_dot = 0;
+  for (size_t j = 0; j < dots.size(); ++j) {
+    values[j] = rounded ? head.logit(query, dots[j]) : dots[j] * factor;
+    top = std::max(top, values[j]);
+    bottom = std::min(bottom, values[j]);
+    largest_dot = std::max(largest_dot, std::abs(dots[j]));
+  }
+  nan = std::ranges::any_of(values, [](double x) { return std::isnan(x); });
+  finite = !nan && (dots.empty() || std::isfinite(top - bottom));
+  if (!finite || dots.empty()) return;
+  for (double& x : values) x -= top;
+  scale_error = 24 * kF32Roundoff * (std::max(top, -bottom) + 32);
+
+  // Three limits on the sum of |q|*|k|, for any key.
+  const Attention& attention = head.attention();
+  const Aligned weight(head, attention.q.dtype());
+  double by_columns = 0;
+  double largest_product = 0;
+  double squares = 0;
+  int64_t terms = 0;
+  int lowest_bit = kNoBit;
+  for (int64_t d = 0; d < attention.d(); ++d) {
+    const double q = weight(query.values[d]);
+    if (q * facts.column_peaks[d] == 0) continue;
+    by_columns += q * facts.column_peaks[d];
+    largest_product = std::max(largest_product, q * facts.column_peaks[d]);
+    squares += q * q;
+    ++terms;
+    lowest_bit = std::min(lowest_bit, lowest_bit_of(query.values[d]) + facts.column_lowest_bits[d]);
+  }
+  terms = std::min(terms, facts.most_in_a_key);
+  const double magnitude = std::min({by_columns, static_cast<double>(terms) * largest_product,
+                                     std::sqrt(squares) * facts.longest_key});
+  const double reach = (magnitude + largest_dot) / 2;
+
+  inexact_if_narrow =
+      any_unit && attention.has_fp8_logits() && terms > 1 && reach >= pow2(lowest_bit + kUnitBits);
+  const double count = cuts(attention.d(), terms);
+  const double lost =
+      reach * (unit_loss(24, count + 4) + (inexact_if_narrow ? unit_loss(kUnitBits, count) : 0));
+  dot_error = rounded ? 0 : lost * std::abs(factor);
+  for (size_t j = 0; j < dots.size() && rounded; ++j) {
+    dot_error = std::max(
+        dot_error, std::abs(head.logit(query, dots[j] + lost) - head.logit(query, dots[j] - lost)));
+  }
+}
+
+double Logits::spread() const {
+  double low = 0;
+  double high = 0;
+  for (size_t j = 0; j < values.size() && high - low < 0.5; ++j) {
+    if (values[j] < -(kFaint + kStale) - 2 * error()) continue;
+    const double residue = values[j] - nearest_integer(values[j]);
+    low = std::min(low, residue);
+    high = std::max(high, residue);
+  }
+  return finite ? std::min(high - low + 2 * error(), 0.5) : 0.5;
+}
+
+Weights::Weights(const Head& head, const HeadFacts& facts, const Logits& logits, double tile_spread)
+    : exact(logits.values.size()), radii(exact.size()) {
+  if (!logits.finite) {
+    total = logits.nan ? NAN : 1;
+    bounded = false;
+    return;
+  }
+  if (exact.empty()) return;
+  const AttentionContract& contract = head.contract();
+  const std::vector<double>& x = logits.values;
+  const int64_t keys = std::ssize(x);
+  const double faint_level = -kFaint - 2 * logits.error();
+  for (int64_t j = 0; j < keys; ++j) exact[j] = two_to(x[j]);
+  int64_t strong = 0;
+  for (int64_t j = 0; j < keys; ++j) {
+    total += exact[j];
+    strong += x[j] >= faint_level ? 1 : 0;
+  }
+  bounded = logits.error() < kMostLogitError;
+  if (!bounded) return;
+
+  // An error in a lone strong key's q.k is shared by the denominator, and so moves the others.
+  const bool one_hot = strong == 1;
+  const bool fp8 = is_fp8(contract.weights);
+  Errors usual =
+      errors_of(head, facts, keys, strong, one_hot ? logits.scale_error : logits.error());
+  Errors faint = errors_of(head, facts, keys, keys, 2 * logits.error());
+  if (fp8) faint.sum += 1;
+
+  // Where logits differ by integers, a weight is near lift * 2^n whichever is the reference.
+  const double lift = contract.lift;
+  const double cast_lift = round_to(contract.weights, lift);
+  const auto cast_error = [&](double spread) {
+    const double off = (1 + std::abs(cast_lift / lift - 1)) * two_to(spread) * (1 + kExpError);
+    return std::min(off - 1, faint.cast);
+  };
+  usual.cast = cast_error(one_hot ? 2 * logits.scale_error : logits.spread() + tile_spread);
+  const double least_step = ulp_at(contract.weights, 0);
+  const double lowest_level = exponent_of(least_step) - lowest_bit_of(cast_lift) - 0.5;
+  const double underflow = std::max(least_step / 2 / lift, 2.0 * FLT_MIN);
+  const double least_normal = pow2(format_of(contract.weights).min_exponent()) / lift;
+
+  const std::vector<int64_t> between = keys_between_maxima(logits);
+  if (!between.empty()) usual.cast = cast_error(2 * logits.error());
+  // 16-bit weights may be divided by their sum before the cast.
+  const bool normalized = !fp8 && !one_hot;
+  const double underflow_in_product = fp8 ? underflow : underflow * std::max(lift, 1.0) * total;
+  const double most_drift = 1 + faint.drift;
+  double faint_total = 0;
+  for (int64_t j = 0; j < keys; ++j) {
+    const Errors& errors = x[j] >= faint_level ? usual : faint;
+    const double most = exact[j] * (1 + errors.drift);
+    const bool in_range =
+        x[j] >= lowest_level && errors.cast < faint.cast && (between.empty() || x[j] == 0);
+    const double tiny = std::min(most, underflow * most_drift);
+    const double cast = in_range ? errors.cast * most : std::max(faint.cast * most, tiny);
+    least_total += std::max(exact[j] / (1 + errors.drift) - cast, 0.0);
+    most_total += most + cast;
+    faint_total += x[j] >= faint_level ? 0 : most;
+
+    const double in_product =
+        normalized || !in_range
+            ? std::max(faint.cast * most, std::min(most, underflow_in_product * most_drift))
+            : cast;
+    // A unit aligns a subnormal weight as if it were the least normal.
+    const double aligned =
+        std::max(most + in_product, fp8 ? std::min(16 * most, least_normal * most_drift) : 0);
+    radii[j] = exact[j] * errors.drift + in_product + errors.sum * aligned;
+  }
+  // An addition loses at most one rounding, and at most its smaller term.
+  const double in_total = unit_loss(25, static_cast<double>(strong) + 4) + 2 * faint_total / total;
+  least_total *= std::max(1 - in_total, 0.0);
+  most_total *= 1 + in_total;
+
+  // A pinned key alone in a ragged tile is its own reference, so its exact weight stays legal.
+  const double leeway = two_to(2 * logits.error()) * (1 + kExpError);
+  const Dtype narrow = fp8 ? contract.weights : Dtype::e4m3fn;
+  for (const int64_t j : between) {
+    const auto cast = [&](double factor) {
+      const double lifted = exact[j] * factor * lift;
+      return decode(narrow, encode(narrow, lifted, Rounding::nearest_even, Overflow::saturate)) /
+             lift;
+    };
+    const double low = std::min(cast(1 / leeway), exact[j] * (1 - usual.cast));
+    const double high = std::max(cast(leeway), exact[j] * (1 + usual.cast));
+    const double most = high * (1 + usual.drift);
+    const double radius = (high - low) / 2 + high * usual.drift +
+                          usual.sum * std::max(most, least_normal * most_drift);
+    const bool tighter = fp8 && x[j] >= faint_level && radius < radii[j];
+    if (tighter) radii[j] = radius;
+    pinned.push_back({j, tighter ? (low + high) / 2 - exact[j] : 0, cast(1) - exact[j]});
+  }
+
+  if (usual.cast < faint.cast || contract.scores != Dtype::f32 || !is_varied(logits, *this)) return;
+  // Weights that underflow all err one way. The strongest keys may have small values, so the share
+  // that is lost is taken of the others.
+  const double logit_noise = usual.drift / 8;
+  double lost = 0;
+  double lesser = 0;
+  variances.resize(keys);
+  for (int64_t j = 0; j < keys; ++j) {
+    const double cast = std::max(faint.cast * exact[j], std::min(exact[j], underflow_in_product));
+    variances[j] = cast * cast / 3 + logit_noise * logit_noise * exact[j] * exact[j];
+    lost += exact[j] < underflow_in_product ? exact[j] : 0;
+    lesser += exact[j] < 0.5 ? exact[j] : 0;
+  }
+  if (lost > lesser / 20) {
+    variances.clear();
+    return;
+  }
+  gain = faint.cast / 4 + usual.sum / 2 + logit_noise + in_total + (lost > 0 ? lost / lesser : 0);
+  if (contract.partials != Dtype::f32) gain += roundoff(contract.partials) / 2;
+}
+
+RowEstimate finish_row(const Head& head, const HeadFacts& facts, const Query& query,
+                       const Weights& weights, std::span<const WeightedSums> sums) {
+  RowEstimate row{std::vector<AttentionEstimate>(sums.size()), weights.gain};
+  struct Moves {
+    double shift = 0, width = 0, cast = 0;
+  };
+  std::vector<Moves> pinned(sums.size());
+  std::vector<double> v(sums.size());
+  for (const Weights::Pinned& key : weights.pinned) {
+    head.value(query.keys.begin + key.key, v.data());
+    for (size_t d = 0; d < v.size(); ++d) {
+      if (v[d] == 0 || !std::isfinite(v[d])) continue;
+      pinned[d] = {pinned[d].shift + key.shift * v[d], pinned[d].width + std::abs(key.shift * v[d]),
+                   pinned[d].cast + key.cast * v[d]};
+    }
+  }
+
+  const AttentionContract& contract = head.contract();
+  const double scale = head.v_scale();
+  // Any f32 operation may flush a subnormal, before v_scale is applied or after.
+  double underflow = static_cast<double>(std::min(facts.most_in_a_column, query.keys.size()) + 2) *
+                     FLT_MIN * (1 + std::abs(scale)) * std::max(1.0, 1 / contract.lift);
+  if (contract.partials != Dtype::f32) underflow += ulp_at(contract.partials, 0);
+  for (size_t d = 0; d < sums.size(); ++d) {
+    AttentionEstimate& element = row.elements[d];
+    const std::vector<int64_t>& hazards = facts.non_finite[d];
+    element.may_be_nan = !hazards.empty();
+    if (query.keys.size() == 0) continue;
+    const auto next = std::lower_bound(hazards.begin(), hazards.end(), query.keys.begin);
+    const bool sees_hazard = next != hazards.end() && *next < query.keys.end;
+    element.exact = sees_hazard ? NAN : sums[d].exact * scale / weights.total;
+
+    const double middle = (sums[d].exact + pinned[d].shift) * scale;
+    const double radius = sums[d].radius * std::abs(scale);
+    // The radius is at least 2^-13 of the sum of magnitudes, and a stale maximum adds 2^kStale.
+    const bool overflows = radius * std::max(contract.lift, pow2(kStale)) > FLT_MAX * kExpError;
+    element.low = -INFINITY;
+    element.high = INFINITY;
+    if (!weights.bounded || !(weights.least_total > 0) || overflows) continue;
+    const double low = middle - radius;
+    const double high = middle + radius;
+    element.low = low / (low < 0 ? weights.least_total : weights.most_total) - underflow;
+    element.high = high / (high > 0 ? weights.least_total : weights.most_total) + underflow;
+    element.cast = pinned[d].cast * scale / weights.total;
+    element.slack =
+        (element.high - element.low) / 2 - pinned[d].width * std::abs(scale) / weights.total;
+    if (weights.gain > 0) {
+      element.noise = std::sqrt(sums[d].variance) * std::abs(scale) / weights.total;
+    }
+  }
+  return row;
+}
+
+RowEstimate estimate(const Head& head, const HeadFacts& facts, const Query& query,
+                     const Logits& logits, double tile_spread) {
+  const Weights weights(head, facts, logits, tile_spread);
+  const Aligned weight(head, head.attention().v.dtype());
+  std::vector<WeightedSums> sums(query.values.size());
+  std::vector<double> v(sums.size());
+  for (int64_t j = 0; j < query.keys.size(); ++j) {
+    head.value(query.keys.begin + j, v.data());
+    for (size_t d = 0; d < v.size(); ++d) {
+      if (!std::isfinite(v[d])) continue;
+      sums[d].exact += weights.exact[j] * v[d];
+      sums[d].radius += weights.radii[j] * weight(v[d]);
+      if (!weights.variances.empty()) sums[d].variance += weights.variances[j] * v[d] * v[d];
+    }
+  }
+  return finish_row(head, facts, query, weights, sums);
+}
+
+}  // namespace fp8check

@@ -1,0 +1,204 @@
+#include "ops/attention/judge.h"
+
+#include <fmt/format.h>
+
+#include <atomic>
+#include <cmath>
+
+#include "fast/attention.h"
+#include "judge/aggregate.h"
+#include "ops/attention/explain.h"
+
+namespace fp8check {
+namespace {
+
+// A head's gain may be this many standard deviations from one, beyond what its rows may share.
+constexpr double kGainDeviations = 6;
+
+// The precision of the weights is told by at least this many elements.
+constexpr int64_t kLeastTelling = 4;
+
+// What one row, or all the rows of a query head, show beyond their own limits.
+struct Signs {
+  int64_t cast = 0, not_cast = 0, neither = 0;  // elements that tell how weights were rounded
+  // Sums over rows, each weighted by 1 / the variance of its gain.
+  double precision = 0, gain = 0, shared_gain = 0;
+
+  void add(const Signs& other) {
+    *this = {cast + other.cast,       not_cast + other.not_cast,
+             neither + other.neither, precision + other.precision,
+             gain + other.gain,       shared_gain + other.shared_gain};
+  }
+  [[nodiscard]] bool mostly(int64_t count) const {
+    return count >= kLeastTelling && 2 * count > cast + not_cast + neither;
+  }
+  [[nodiscard]] double gain_limit() const {
+    return shared_gain / precision + kGainDeviations / std::sqrt(precision);
+  }
+};
+
+std::vector<Grouping> groupings_of(const Shape& shape) {
+  const int64_t size = shape[3];
+  const int64_t heads = shape[2];
+  const int64_t rows = shape[1] * heads;  // of a sequence
+  return {{shape[0] * heads, [=](int64_t i) { return i / size / rows * heads + i / size % heads; },
+           [=](int64_t g) { return fmt::format("sequence {}, head {}", g / heads, g % heads); }},
+          {shape[0] * rows, [=](int64_t i) { return i / size; },
+           [=](int64_t g) {
+             return fmt::format("out[{},{},{}]", g / rows, g % rows / heads, g % heads);
+           }},
+          {size, [=](int64_t i) { return i % size; },
+           [](int64_t g) { return fmt::format("column {}", g); }}};
+}
+
+class Judge {
+ public:
+  Judge(const Attention& attention, const Tensor& out)
+      : attention_(attention),
+        out_(out),
+        tally_("out", out),
+        aggregate_(groupings_of(out.shape())),
+        signs_(out.size() / attention.d()) {}
+
+  void add(std::span<const fast::EstimatedRow> rows) {
+    Tally part = tally_.part();
+    std::vector<ErrorSample> samples;
+    for (const fast::EstimatedRow& row : rows) {
+      int64_t index = row.row * attention_.d();
+      for (const AttentionEstimate& element : row.estimate.elements) {
+        part.add(index, allowed_codes(element, out_.dtype(), out_.code(index)));
+        if (std::isinf(element.high) && std::isfinite(element.exact)) ++unlimited_;
+        if (element.cast != 0) note_cast(element, out_.value(index), signs_[row.row]);
+        ++index;
+      }
+      if (row.estimate.gain > 0) note_errors(row, samples);
+    }
+    tally_.merge(part);
+    aggregate_.add(samples);
+  }
+
+  Verdict finish() {
+    std::vector<Signs> heads(attention_.q_scales.size());
+    Signs all;
+    for (int64_t row = 0; row < std::ssize(signs_); ++row) {
+      const int64_t batch = row / attention_.heads() / attention_.queries();
+      heads[batch * attention_.heads() + row % attention_.heads()].add(signs_[row]);
+      all.add(signs_[row]);
+    }
+    const bool sees_zeros = all.precision > 0 && all.gain_limit() < 0.5;
+    if (sees_zeros || aggregate_.sees_zeros()) tally_.mark_informative();
+    Verdict verdict = tally_.verdict(Method::bound);
+    report_weights(heads, all, verdict);
+    if (verdict.wrong == 0) report_statistics(heads, verdict);
+    if (unlimited_ > 0) {
+      verdict.notes.push_back(fmt::format(
+          "{} elements have no limit, because legal logits can be far apart or can overflow",
+          unlimited_.load()));
+    }
+    return verdict;
+  }
+
+ private:
+  [[nodiscard]] std::string label(size_t head) const {
+    return fmt::format("sequence {}, head {}", head / attention_.heads(),
+                       head % attention_.heads());
+  }
+
+  void note_cast(const AttentionEstimate& element, double got, Signs& signs) const {
+    const double near = std::abs(element.cast) / 2;
+    if (near <= element.slack + ulp_at(out_.dtype(), element.exact) / 2) return;
+    const double error = got - element.exact;
+    ++(std::abs(error) < near                  ? signs.not_cast
+       : std::abs(error - element.cast) < near ? signs.cast
+                                               : signs.neither);
+  }
+
+  void note_errors(const fast::EstimatedRow& row, std::vector<ErrorSample>& samples) {
+    double error_by_value = 0;
+    double values = 0;
+    double noises = 0;
+    int64_t index = row.row * attention_.d() - 1;
+    for (const AttentionEstimate& element : row.estimate.elements) {
+      const double error = out_.value(++index) - element.exact;
+      const double limit = element.high - element.low;
+      if (!std::isfinite(error + limit) || element.noise == 0) continue;
+      const double rounding = ulp_at(out_.dtype(), element.exact) / 2;
+      error_by_value += error * element.exact;
+      values += element.exact * element.exact;
+      noises += element.noise * element.noise + rounding * rounding;
+      const double explained = 2 * rounding + row.estimate.gain * std::abs(element.exact);
+      const double rest = std::copysign(std::max(std::abs(error) - explained, 0.0), error);
+      samples.push_back({index, element.exact / limit, rest / limit, element.noise / limit});
+    }
+    if (values == 0) return;
+    // A row's errors all come from the same weights, so they do not average out.
+    Signs& signs = signs_[row.row];
+    signs.precision = values / noises;
+    signs.gain = error_by_value / noises;
+    signs.shared_gain = (row.estimate.gain + ulp_at(out_.dtype(), 1) / 4) * signs.precision;
+  }
+
+  void report_weights(const std::vector<Signs>& heads, const Signs& all, Verdict& verdict) const {
+    constexpr const char* kWider = "wider than e4m3";
+    verdict.weights = all.mostly(all.cast)       ? "e4m3"
+                      : all.mostly(all.not_cast) ? kWider
+                                                 : "undetermined";
+    if (!is_fp8(attention_.contract.weights)) return;
+    for (size_t head = 0; head < heads.size(); ++head) {
+      if (!heads[head].mostly(heads[head].not_cast)) continue;
+      verdict.weights = kWider;
+      return add_fault(verdict, "silent-fallback",
+                       label(head) +
+                           ": the contract says p_dtype=e4m3, but the weights were not "
+                           "cast to it; if that is meant, set p_dtype=bf16");
+    }
+  }
+
+  void report_statistics(const std::vector<Signs>& heads, Verdict& verdict) const {
+    for (size_t head = 0; head < heads.size(); ++head) {
+      const Signs& signs = heads[head];
+      if (signs.precision == 0 || std::abs(signs.gain / signs.precision) <= signs.gain_limit())
+        continue;
+      add_fault(verdict, "",
+                fmt::format("{}: the output has a gain of {:+.2g}% (limit {:.2g}%)", label(head),
+                            100 * signs.gain / signs.precision, 100 * signs.gain_limit()));
+      break;
+    }
+    for (const std::string& finding : aggregate_.noisy_groups()) add_fault(verdict, "", finding);
+    if (const auto outlier = aggregate_.outlier()) {
+      add_fault(verdict, "",
+                fmt::format("out[{}] is within its worst-case limit, but far beyond legal noise",
+                            fmt::join(index_in(out_.shape(), outlier->index), ",")));
+    }
+  }
+
+  const Attention& attention_;
+  const Tensor& out_;
+  Tally tally_;
+  Aggregate aggregate_;
+  std::vector<Signs> signs_;  // of each row
+  std::atomic<int64_t> unlimited_ = 0;
+};
+
+}  // namespace
+
+Allowed allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got) {
+  if (std::isnan(element.exact)) {
+    return {std::isinf(decode(dtype, got)) ? static_cast<uint32_t>(got)
+                                           : format_of(dtype).nan_code};
+  }
+  return {nearest_code(dtype, element.exact), nearest_code(dtype, element.low),
+          nearest_code(dtype, element.high), element.may_be_nan || std::isinf(element.high)};
+}
+
+Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units) {
+  if (out.size() == 0) return Tally("out", out).verdict(Method::bound);
+  Judge judge(attention, out);
+  fast::estimate(attention, [&](std::span<const fast::EstimatedRow> rows) { judge.add(rows); });
+  Verdict verdict = judge.finish();
+  diagnose(attention, out, verdict);
+  identify_unit(attention, out, units, verdict);
+  return verdict;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "attention_bound.h"
+#include "fp8check/report.h"
+#include "judge/tally.h"
+#include "ops/attention/keys.h"
+
+namespace fp8check {
+
+// `out` is [B, Sq, Hq, D].
+Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units);
+
+// The codes that an element may have. `got` matters only where the exact value is not finite.
+Allowed allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got);
+
+}  // namespace fp8check

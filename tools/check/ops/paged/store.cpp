@@ -1,0 +1,175 @@
+// Quantizing new keys and values into their slots of a cache.
+#include <fmt/format.h>
+
+#include <unordered_map>
+
+#include "contract.h"
+#include "judge/tally.h"
+#include "ops/attention/tensors.h"
+#include "ops/paged/layout.h"
+#include "ops/paged/store_probes.h"
+#include "oracle/oracle.h"
+#include "paged_store.h"
+
+namespace fp8check {
+namespace {
+
+// Throws Error unless each is within the cache, and no two are the same.
+std::vector<int64_t> read_slots(const Case& from, const Shape& shape, const Cache::Size& size) {
+  std::vector<int64_t> slots = read_integers(from, "slots", shape, "for this 'k'");
+  const StoreRecipe& recipe = find_store_recipe(from.keys.at("recipe"));
+  const auto entry = [&](int64_t i) { return "slots" + to_string(index_in(shape, i)); };
+  std::unordered_map<int64_t, int64_t> taken;
+  for (int64_t i = 0; i < std::ssize(slots); ++i) {
+    if (slots[i] < 0 && recipe.skips_negative_slots) continue;
+    if (slots[i] < 0) {
+      throw Error(fmt::format("{} is {}, and recipe={} has no slot that means 'skip'", entry(i),
+                              slots[i], recipe.name));
+    }
+    if (slots[i] >= size.blocks * size.page) {
+      throw Error(fmt::format("{} is {}, but the cache has {} slots", entry(i), slots[i],
+                              size.blocks * size.page));
+    }
+    if (const auto [other, is_new] = taken.try_emplace(slots[i], i); !is_new) {
+      throw Error(fmt::format("{} is {}, and so is {}", entry(i), slots[i], entry(other->second)));
+    }
+  }
+  return slots;
+}
+
+// The store of the keys, then that of the values. Throws Error.
+std::map<std::string, Store> read_stores(const Case& from) {
+  const Caches caches = read_caches(from);
+  const Cache::Size& size = caches.k.size();
+  Shape tokens = tensor_of(from, "k").shape();
+  if (tokens.size() != 3) tokens = tensor_of_rank(from, "k", 4, "[B,S,Hkv,D] or [T,Hkv,D]").shape();
+  tokens.resize(tokens.size() - 2);
+  Shape shape = tokens;
+  shape.insert(shape.end(), {size.heads, size.d});
+  const int64_t batch = tokens.size() == 2 ? tokens[0] : 1;
+  const std::vector<int64_t> slots = read_slots(from, tokens, size);
+  std::map<std::string, Store> stores;
+  for (const std::string name : {"k", "v"}) {
+    const Cache& cache = name == "k" ? caches.k : caches.v;
+    expect_tensor(from, name + "_cache", {caches.k.dtype()},
+                  tensor_of(from, name + "_cache").shape(), "");
+    stores.emplace(name, Store{expect_tensor(from, name, {dtype_key(from, "x_dtype")}, shape,
+                                             "for this cache"),
+                               cache, slots, tokens.back(),
+                               read_scales(from, name + "_scale", batch, size.heads, size.heads),
+                               find_store_recipe(from.keys.at("recipe"))});
+  }
+  return stores;
+}
+
+Verdict judge_store(const Store& store, const std::string& name, const Tensor& out) {
+  Tally tally(name, out);
+  std::vector<bool> written(out.size());
+  const auto add = [&](int64_t index, uint32_t expected, bool legal) {
+    const auto got = static_cast<uint32_t>(out.code(index));
+    tally.add(index, {legal ? got : expected});
+    // The other zero, or another NaN, counts as wrong too.
+    if (!legal && Allowed{expected}.contains(out.dtype(), got)) tally.reject(index, {expected});
+  };
+  store.for_each([&](const StoredElement& element) {
+    written[element.index] = true;
+    add(element.index, element.codes.expected,
+        element.codes.contains(out.dtype(), out.code(element.index)));
+  });
+  const int64_t wrong_codes = tally.wrong();
+  for (int64_t i = 0; i < out.size(); ++i) {
+    if (!written[i]) add(i, store.cache.code(i), store.cache.code(i) == out.code(i));
+  }
+  Verdict verdict = tally.verdict(Method::exact);
+  if (tally.wrong() > wrong_codes) {
+    add_fault(verdict, "",
+              fmt::format("{} bytes of '{}' changed outside the given slots",
+                          tally.wrong() - wrong_codes, name));
+  }
+  return verdict;
+}
+
+class PagedStore final : public Operation {
+ public:
+  [[nodiscard]] std::string name() const override { return "paged-store"; }
+  [[nodiscard]] std::string summary() const override {
+    return "quantizing keys and values into a paged FP8 cache";
+  }
+  [[nodiscard]] Names dimensions() const override { return {"B", "S", "Hkv", "D", "Page"}; }
+  void default_lengths(Shape& partial) const override {
+    const Shape defaults{2, 37, 2, 128, 16};
+    for (size_t axis = 0; axis < partial.size(); ++axis) {
+      if (partial[axis] == 0) partial[axis] = defaults[axis];
+    }
+  }
+  [[nodiscard]] Names inputs() const override {
+    return {"k", "v", "k_cache", "v_cache", "k_scale", "v_scale", "slots"};
+  }
+  [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
+    return {{"x_dtype", {"bf16", "f16", "f32"}, "k"},
+            {"cache_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "k_cache"},
+            {"recipe", store_recipe_names()},
+            cache_layout_key(),
+            scales_key()};
+  }
+
+  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
+    std::map<std::string, TensorSpec> specs;
+    for (const auto& [name, store] : read_stores(inputs)) {
+      specs[output_of(name)] = {store.cache.dtype(), inputs.tensors.at(name + "_cache").shape()};
+    }
+    return specs;
+  }
+  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override { return {"k", "v"}; }
+  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override {
+    return 2 * inputs.tensors.at("k").size();
+  }
+  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
+    return store_probes(plan, dimensions());
+  }
+
+  std::string reference(Case& filled) const override {
+    for (const auto& [name, store] : read_stores(filled)) {
+      const Tensor& old = filled.tensors.at(name + "_cache");
+      Tensor& out = filled.tensors.at(output_of(name)) =
+          Tensor::copy_of(old.dtype(), old.shape(), old.data());
+      store.for_each([&](const StoredElement& x) { out.set_code(x.index, x.codes.expected); });
+    }
+    return "the recipe " + filled.keys.at("recipe");
+  }
+
+  [[nodiscard]] Verdict judge(const Case& judged) const override {
+    std::vector<Verdict> parts;
+    for (const auto& [name, store] : read_stores(judged)) {
+      parts.push_back(judge_store(store, output_of(name), judged.tensors.at(output_of(name))));
+    }
+    return combine(parts);
+  }
+
+  [[nodiscard]] Shape golden_shape() const override { return {2, 5, 2, 32, 4}; }
+  [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
+    bool agrees = true;
+    for (const auto& entry : read_stores(computed)) {
+      const Store& store = entry.second;
+      const Tensor& out = computed.tensors.at(output_of(entry.first));
+      store.for_each([&](const StoredElement& element) {
+        const Dtype through = store.recipe.rounds_twice ? store.x.dtype() : Dtype::f32;
+        const uint32_t code = oracle::quotient(element.x, element.scale, through, out.dtype());
+        agrees = agrees && ulp_distance(out.dtype(), code, out.code(element.index)) == 0;
+      });
+    }
+    return agrees;
+  }
+
+ private:
+  static std::string output_of(const std::string& name) { return "out_" + name + "_cache"; }
+};
+
+}  // namespace
+
+const Operation& paged_store_operation() {
+  static const PagedStore operation;
+  return operation;
+}
+
+}  // namespace fp8check
