@@ -36,7 +36,8 @@ need_python_tools() {
 # PyPI's torch brings gigabytes of CUDA with it, and conda-forge's CPU build does not.
 need_torch() {
   local folder=$cache/torch packages=(ml_dtypes pytest pytest-xdist torchao==0.18.0)
-  [[ ! -e $folder/complete ]] || return 0
+  local wanted=${packages[*]}
+  [[ $(cat "$folder/packages" 2>/dev/null) != "$wanted" ]] || return 0
   say "installing torch into $folder"
   rm -rf "$folder"
   if ! command -v micromamba >/dev/null || ! micromamba create --yes --quiet --prefix "$folder" \
@@ -45,7 +46,7 @@ need_torch() {
     packages+=(torch)
   fi
   "$torch_python" -m pip install --quiet --disable-pip-version-check "${packages[@]}"
-  touch "$folder/complete"
+  echo "$wanted" >"$folder/packages"
 }
 
 # FMS needs an older torchao than the other tests do, so it has a folder for PYTHONPATH. It imports
