@@ -1,10 +1,9 @@
 """An operation with several outputs: quant-token, by the recipe vllm-cuda."""
 
+import fp8check
 import ml_dtypes
 import numpy as np
 import pytest
-
-import fp8check
 
 CONTRACT = {"kernel": "quant-token", "arch": "sm_90", "recipe": "vllm-cuda"}
 SMALL = {**CONTRACT, "shapes": [(5, 40)], "framework": "numpy", "supports": {"nan": False}}
