@@ -188,6 +188,27 @@ TEST_F(Command, TakesFilesAsPeopleSaveThem) {
   EXPECT_THAT(expect_status(1, "verify " + saved(made)), HasSubstr("every value is a bf16"));
 }
 
+TEST_F(Command, HoldsAQuantizerToOneRecipe) {
+  const auto write = [&](const std::string& shape, const std::string& recipe, bool generated) {
+    Case made = reference(
+        case_of_kind(request_for("quant-mx", "sm_90", {shape}, {{"recipe", recipe}}), "realistic"));
+    made.keys.erase("recipe");
+    if (!generated) made.notes.clear();
+    Tensor& scales = made.tensors.at("out_scale");
+    scales = scales.view(Dtype::uint8, scales.shape());
+    save_case(made, path(shape + ".safetensors"));
+  };
+  write("8x256", "mx-floor", true);
+  write("9x256", "mx-floor", true);
+  expect_status(0, "verify " + path(""));
+  write("7x256", "mx-ceil", true);
+  const std::string said = expect_status(1, "verify " + path(""));
+  EXPECT_THAT(said, HasSubstr("FAIL 7x256"));
+  EXPECT_THAT(said, HasSubstr("--set recipe=mx-floor"));
+  write("7x256", "mx-ceil", false);
+  expect_status(0, "verify " + path(""));
+}
+
 TEST_F(Command, TakesWeightsFromACheckpoint) {
   const Case source = case_of_kind(request_for("blockscale", "sm_90", {"1x200x300"}), "realistic");
   Safetensors model;

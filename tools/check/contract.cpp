@@ -32,10 +32,10 @@ std::string canonical_value(const Key& key, const std::string& typed) {
 void take_dtype_from_tensor(const Key& key, Case& partial) {
   const auto tensor = partial.tensors.find(key.tensor);
   if (tensor == partial.tensors.end()) return;
-  // Older tools have no FP8 types, and save the codes as bytes.
+  // Older tools have no FP8 or e8m0 types, and save the codes as bytes.
   const auto given = partial.keys.find(key.name);
   if (tensor->second.dtype() == Dtype::uint8 && given != partial.keys.end() &&
-      is_fp8(parse_dtype(given->second))) {
+      parse_dtype(given->second) <= Dtype::e8m0) {
     tensor->second = tensor->second.view(parse_dtype(given->second), tensor->second.shape());
   }
   const std::string stored(name_of(tensor->second.dtype()));

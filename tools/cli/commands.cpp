@@ -1,14 +1,17 @@
 #include "commands.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "contract.h"
 #include "fp8check/check.h"
 #include "io/file.h"
 #include "io/text.h"
+#include "judge/one_recipe.h"
 #include "options.h"
 #include "progress.h"
 #include "supports.h"
@@ -48,8 +51,17 @@ std::vector<PlannedCase> chosen_cases(const Options& options) {
 }
 
 void add_verdict(Report& report, Verdict verdict, const std::string& repeat) {
-  if (verdict.status == Status::fail) verdict.repeat = repeat;
+  verdict.repeat = repeat;
   report.cases.push_back(std::move(verdict));
+}
+
+// Ends the cases from `first` on, which all come from one kernel under one contract.
+void end_suite(Report& report, size_t first) {
+  const std::span suite = std::span(report.cases).subspan(first);
+  hold_to_one_recipe(suite);
+  for (Verdict& verdict : suite) {
+    if (verdict.status != Status::fail) verdict.repeat.clear();
+  }
 }
 
 // A report of the one case, so that no older report stands in for this run's.
@@ -84,6 +96,7 @@ Report check_planned(Options options, PythonSide& python) {
                             if_it_crashes(subject, made, repeat, options));
     add_verdict(report, subject.run(made, options.request.supports), repeat);
   }
+  end_suite(report, 0);
   return report;
 }
 
@@ -108,9 +121,18 @@ Report check_files(const Options& options, PythonSide& python) {
   const bool runs = options.command == Command::run;
   Report report;
   std::map<Names, std::pair<Subject, Supports>> subjects;  // by kernel and arch
+  std::string suite;
+  size_t suite_start = 0;
   for (const fs::path& file : files) {
     const std::string repeat = options.repeating(file);
     const Verdict verdict = with_file(file, options, [&](Case& loaded) {
+      // Files that `gen` wrote together are one suite. Any other may be from any kernel.
+      const fs::path origin = loaded.notes.contains("seed") ? file.parent_path() : file;
+      const std::string own_suite =
+          fmt::format("{} {} {} {}", origin.string(), loaded.kernel, loaded.arch, loaded.keys);
+      if (std::exchange(suite, own_suite) != own_suite) {
+        end_suite(report, std::exchange(suite_start, report.cases.size()));
+      }
       if (!runs) {
         const Progress progress(report.cases.size(), files.size(), loaded.name);
         return verify(loaded);
@@ -133,6 +155,7 @@ Report check_files(const Options& options, PythonSide& python) {
     });
     add_verdict(report, verdict, repeat);
   }
+  end_suite(report, suite_start);
   return report;
 }
 

@@ -145,12 +145,7 @@ void add_recipes(Lines& lines, const Cases& passed) {
   for (const auto& [recipe, count] : fits) {
     if (count == most) best.push_back(recipe);
   }
-  if (most == cases) {
-    lines.add("recipes that fit every passing case: {}", fmt::join(best, ", "));
-  } else {
-    lines.add("no one recipe fits all {} passing cases; the nearest, with {}: {}", cases, most,
-              fmt::join(best, ", "));
-  }
+  if (most == cases) lines.add("recipes that fit every passing case: {}", fmt::join(best, ", "));
 }
 
 // What was tested, and where.

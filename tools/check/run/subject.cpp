@@ -6,6 +6,7 @@
 #include "contract.h"
 #include "fast/parallel.h"
 #include "io/file.h"
+#include "judge/one_recipe.h"
 #include "judge/tally.h"
 #include "run/state.h"
 
@@ -197,6 +198,7 @@ Report check(const Request& request, Subject& subject) {
     Case made = planned.make();
     report.cases.push_back(subject.run(made, request.supports));
   }
+  hold_to_one_recipe(report.cases);
   return report;
 }
 

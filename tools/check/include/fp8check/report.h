@@ -43,8 +43,9 @@ struct Verdict {
   int64_t elements = 0;
   int64_t wrong = 0;
   int64_t multiply_adds = 0;
-  std::string repeat;                ///< A command that repeats the case.
-  std::vector<std::string> recipes;  ///< The quantizer recipes that fit, if none was declared.
+  std::string repeat;  ///< A command that repeats the case.
+  std::vector<std::string>
+      recipes;          ///< The quantizer recipes that fit finite inputs, if none was declared.
   std::string weights;  ///< The precision that attention's weights show, or "undetermined".
 };
 

@@ -104,6 +104,14 @@ std::string origin_of_non_finite(const QuantOutputs& outputs) {
                      first % outputs.blocks.columns, cause);
 }
 
+bool has_finite_input(const QuantOutputs& outputs) {
+  const Format& format = format_of(outputs.x.dtype());
+  for (int64_t i = 0; i < outputs.x.size(); ++i) {
+    if ((outputs.x.code(i) & (format.sign_bit() - 1)) > format.largest_code) return false;
+  }
+  return true;
+}
+
 Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs) {
   const std::vector<Fit> fits = fitting(outputs, setting.allowed());
   if (!fits.empty()) {
@@ -111,7 +119,8 @@ Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs) {
     Verdict verdict = tallied(outputs, closest);
     verdict.schedule =
         fmt::format("recipe{} {}", fits.size() == 1 ? "" : "s", fmt::join(names_of(fits), ", "));
-    if (!setting.declared) verdict.recipes = names_of(fits);
+    // NaN and Inf are held to a recipe only if it is declared.
+    if (!setting.declared && has_finite_input(outputs)) verdict.recipes = names_of(fits);
     if (closest.free_codes > 0) {
       verdict.notes.push_back(
           fmt::format("{} codes are not the reference's, where the recipe allows more than one",

@@ -138,9 +138,7 @@ class Planner {
     add("quotients", shape, quotients(setting_), sweep);
     add("exponents", shape, exponents(setting_), sweep);
     add("positions", shape, positions(whole.height, whole.width, lanes, {}), kAll);
-    const bool defined = !setting_.declared || setting_.allowed().front().recipe().nan_amax !=
-                                                   Recipe::NanAmax::unspecified;
-    if (supports_.nan && defined) {
+    if (supports_.nan) {
       const int64_t nan_lanes = whole.height == 1 ? lanes : sweep / 2;
       add("nan", shape, spaced(positions(whole.height, whole.width, nan_lanes, NAN)), kAll);
       Motifs infinities = positions(whole.height, whole.width, 1, INFINITY);

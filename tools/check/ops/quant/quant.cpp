@@ -43,7 +43,7 @@ class Quant final : public Operation {
         {"out_scale_dtype", dtype_choices(name_ == "quant-mx" ? Dtype::e8m0 : Dtype::f32, scales),
          "out_scale"},
         own_};
-    if (has_layout()) keys.push_back({"out_scale_layout", scale_layouts()});
+    keys.push_back({"out_scale_layout", has_layout() ? scale_layouts() : Names{"row-major"}});
     return keys;
   }
 
