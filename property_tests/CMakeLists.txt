@@ -21,7 +21,7 @@ function(fp8check_tests folder)
   add_executable(${folder}_tests ${sources})
   target_link_libraries(${folder}_tests PRIVATE
     ${ARGN} test_support GTest::gtest_main GTest::gmock rapidcheck)
-  gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+  gtest_discover_tests(${folder}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()
 
 # Built only from outside, against the installed library. Lint finds its flags here.

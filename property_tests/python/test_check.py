@@ -150,3 +150,47 @@ def test_keys_reach_only_parameters_without_a_default():
 def test_bad_usage_is_an_error(options, message):
     with pytest.raises(fp8check.Error, match=message):
         fp8check.check(kernels.gemm, **{**SMALL, **options})
+
+
+def test_what_is_returned_must_be_what_was_written():
+    def returning(change):
+        def fn(a, b, a_scale, b_scale, out):
+            out[...] = kernels.gemm(a, b, a_scale, b_scale)
+            return change(out)
+
+        return fp8check.check(fn, **SMALL)
+
+    assert returning(lambda out: out.copy()).passed
+    assert returning(lambda out: "a launch handle").passed
+    assert "other values than it wrote" in str(returning(lambda out: out + out))
+    assert "the contract says" in str(returning(lambda out: out.T))
+
+
+def test_refusing_gaps_in_one_tensor_hides_nothing():
+    def fn(a, b, a_scale, b_scale):
+        if not b.flags.c_contiguous:
+            raise fp8check.Unsupported("gaps")
+        codes = np.lib.stride_tricks.as_strided(a.view(np.uint8), a.shape, (a.shape[1], 1))
+        return kernels.gemm(codes.view(a.dtype), b, a_scale, b_scale)
+
+    assert "stride-ignored" in str(fp8check.check(fn, **SMALL))
+    assert "though strided is true" in str(fp8check.check(fn, supports={"strided": True}, **SMALL))
+
+
+def test_a_gate_that_judges_nothing_fails():
+    def refuses(**inputs):
+        raise fp8check.Unsupported("no")
+
+    with pytest.raises(AssertionError, match="NOT RUN"):
+        fp8check.cases(refuses, **SMALL)[0].assert_conforms()
+
+
+def test_a_fault_outside_the_output_is_not_repeated_by_verify(tmp_path, monkeypatch):
+    def scribbles(a, b, a_scale, b_scale):
+        out = kernels.gemm(a, b, a_scale, b_scale)
+        a_scale *= 2
+        return out
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(AssertionError, match="--impl MODULE:FUNCTION"):
+        fp8check.assert_conforms(scribbles, **SMALL)

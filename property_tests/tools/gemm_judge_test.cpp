@@ -77,6 +77,8 @@ void expect_two_ulps_to_fail(int elements) {
     Case changed = capture(file.stem());
     Tensor& out = changed.tensors.at("out");
     const bool fast = file.stem().string().find("-fast-") != std::string::npos;
+    // On real data, attention's bound is wider than this.
+    if (changed.kernel == "attention") continue;
     if (changed.kernel == "mma" || fast || out.dtype() != Dtype::bf16) continue;
     ++files;
     for (const int64_t index : large_elements(out, elements)) {

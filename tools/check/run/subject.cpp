@@ -90,16 +90,18 @@ class Trial {
     report(damage);
   }
 
-  // Another run that must be right as well. `fault` and `how` explain its failure.
-  void vary(const Placement& placement, const std::string& fault, const std::string& how) {
-    if (verdict_.status == Status::fail) return;
+  // Another run that must be right as well. `fault` and `how` explain its failure. False if the
+  // kernel refuses it.
+  bool vary(const Placement& placement, const std::string& fault, const std::string& how) {
+    if (verdict_.status == Status::fail) return true;
     Case again = judged_;
     try {
       const Names damage = buffers_.run(again, placement);
       judge_too(again, fault, how);
       report(damage);
+      return true;
     } catch (const PluginError& error) {
-      if (error.status == FP8CHECK_UNSUPPORTED) return;
+      if (error.status == FP8CHECK_UNSUPPORTED) return false;
       throw PluginError(error.status, fmt::format("{}; {}", error.what(), how));
     }
   }
@@ -140,12 +142,16 @@ Verdict run_trial(Buffers& buffers, Emulation* emulation, Case& judged, const Su
   if (emulation == nullptr || operation.multiply_adds(judged) <= kMostRepeatedInEmulation) {
     trial.repeat();
     const Names padded = operation.stridable(judged);
-    if (supports.strided && !padded.empty()) {
-      trial.vary(
-          {padded}, "stride-ignored",
+    const auto with_gaps_in = [&](const Names& tensors) {
+      return trial.vary(
+          {tensors}, "stride-ignored",
           fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
                       "gaps, say supports={{\"strided\": False}} or --supports strided=false",
-                      fmt::join(padded, ", ")));
+                      fmt::join(tensors, ", ")));
+    };
+    // A kernel that refuses gaps in one tensor may still take them, wrongly, in another.
+    if (supports.strided && !padded.empty() && !with_gaps_in(padded) && padded.size() > 1) {
+      for (const std::string& name : padded) with_gaps_in({name});
     }
   }
   if (emulation == nullptr || !emulation->needs_stand_in()) return trial.verdict();

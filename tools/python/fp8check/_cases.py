@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import unittest
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,14 @@ _MOST_SAVED = 3  # as many as a report shows in full
 class Case:
     """One case of a function, from `cases`. Its tensors are built when it is run."""
 
-    def __init__(self, subject: Subject, planned: _core.PlannedCase, seed: int) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        planned: _core.PlannedCase,
+        seed: int,
+        any_is_judged: Callable[[], bool],
+    ) -> None:
+        self._any_is_judged = any_is_judged
         self._subject = subject
         self._planned = planned
         self._seed = seed
@@ -37,10 +45,10 @@ class Case:
         return _run([self], most_saved=0)
 
     def assert_conforms(self) -> Report:
-        """As `fp8check.assert_conforms`, but a case that is not supported skips the test."""
+        """As `fp8check.assert_conforms`, but an unsupported case skips the test, unless all do."""
         __tracebackhide__ = True
         report = _run([self], most_saved=1)
-        if (case := report.cases[0])["verdict"] == "skipped":
+        if (case := report.cases[0])["verdict"] == "skipped" and self._any_is_judged():
             raise unittest.SkipTest("; ".join(case["notes"]))
         return _demand_pass(report)
 
@@ -56,7 +64,7 @@ class Case:
             try:
                 _FAILURES.mkdir(exist_ok=True)
                 made.save(str(file), self._subject.notes())
-                verdict.repeat = self._subject.repeating(file)
+                verdict.repeat = self._subject.repeating(file, _verify_fails(verdict))
             except (OSError, _core.Error) as error:
                 verdict.repeat = f"not possible, as the case could not be saved: {error}"
         return verdict
@@ -97,7 +105,12 @@ def cases(
         os.fspath(checkpoint or ""),
         subject.supports,
     )
-    return [Case(subject, one, seed) for one in planned]
+
+    @functools.cache
+    def any_is_judged() -> bool:
+        return any(subject.run(one.make()).status != "skipped" for one in planned)
+
+    return [Case(subject, one, seed, any_is_judged) for one in planned]
 
 
 def check(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
@@ -121,6 +134,11 @@ def _run(chosen: Sequence[Case], most_saved: int) -> Report:
         verdicts.append(case._judge(save=failures < most_saved))
         failures += verdicts[-1].status == "fail"
     return Report(verdicts, chosen[0]._subject.function, chosen[0]._seed)
+
+
+def _verify_fails(verdict: _core.Verdict) -> bool:
+    """Whether the fault lies in the saved outputs, and not in how the function ran."""
+    return bool(Report([verdict]).cases[0]["wrong"])
 
 
 def _demand_pass(report: Report) -> Report:

@@ -65,7 +65,7 @@ class Runner:
             self._adapter.require_gpu(self.place.gpu)
         self._inputs = _core.inputs(setup.kernel)
         try:
-            self._signature = inspect.signature(self._fn)
+            self._signature = inspect.signature(getattr(self._fn, "forward", self._fn))
         except ValueError:  # a built-in function
             self._signature = inspect.signature(lambda **inputs: None)
         self._memory: dict[str, Any] = {}  # kept between calls, so that stale results show
@@ -155,9 +155,9 @@ class Runner:
         for name in returned:
             self._arrays.copy(tensors[name])
         result = self._fn(**arguments)
-        if not returned:
-            return
         results = list(result) if isinstance(result, tuple | list) else [result]
+        if not returned and len(results) != len(outputs):
+            return
         if len(results) > len(outputs):  # a static quantizer hands its scale back
             results = [x for x in results if x is not arguments.get("scale")]
         if len(results) not in (len(outputs), len(returned)):
@@ -166,9 +166,14 @@ class Runner:
         names = outputs if len(results) == len(outputs) else returned
         for name, value in zip(names, results, strict=True):
             if name in returned:
-                self._take(name, value, tensors[name])
+                self._arrays.assign(tensors[name], self._as_output(name, value, tensors[name]))
+            elif value is not tensors[name] and arrays_of(value) and self._adapter is None:
+                # Callers use what it returns, so that must be what was judged.
+                given = self._arrays.to_bytes(self._as_output(name, value, tensors[name]))
+                if given != self._arrays.to_bytes(tensors[name]):
+                    raise _BadResult(f"other values than it wrote into its parameter '{name}'")
 
-    def _take(self, name: str, value: Any, target: Any) -> None:
+    def _as_output(self, name: str, value: Any, target: Any) -> Any:
         arrays = arrays_of(value)
         if arrays is None:
             raise _BadResult(
@@ -178,12 +183,19 @@ class Runner:
         dtype = dtype_name(value.dtype)
         got, wanted = (f"{dtype_name(x.dtype)} {list(x.shape)}" for x in (value, target))
         if got != wanted:
-            raise _BadResult(f"{got} for '{name}', but the contract says {wanted}")
+            key = self._signature.parameters.get(f"{name}_dtype")
+            unset = key is not None and key.default is not key.empty
+            hint = f"; '{name}_dtype' has a default, so it was not passed" if unset else ""
+            raise _BadResult(f"{got} for '{name}', but the contract says {wanted}{hint}")
         if arrays.name != self._arrays.name:
-            value = self._arrays.from_bytes(dtype, value.shape, arrays.to_bytes(value))
-        self._arrays.assign(target, value)
+            return self._arrays.from_bytes(dtype, value.shape, arrays.to_bytes(value))
+        return value
 
     def _answer(self, error: BaseException, with_gaps: bool) -> tuple[str, str]:
+        if isinstance(error, Unsupported) and with_gaps and self._setup.promises_strides:
+            return "failed", f"the function refused, though strided is true: {_one_line(error)}"
+        if isinstance(error, _core.Unavailable):
+            return "unavailable", _one_line(error)
         if isinstance(error, Unsupported):
             return "unsupported", _one_line(error) or "the function does not support it"
         if isinstance(error, _BadResult):

@@ -65,12 +65,13 @@ class Subject:
         gpu = self._runner.place.gpu
         return {"source": self.name, **({"device": gpu[1]} if gpu else {})}
 
-    def repeating(self, file: Path) -> str:
+    def repeating(self, file: Path, verify_fails: bool) -> str:
         """The command that runs a saved case again, or judges it if the function has no name."""
         impl = self._setup.impl
         name = impl if isinstance(impl, str) else loadable_name(impl)
-        if name is None:
+        if name is None and verify_fails:
             return shlex.join(["fp8check", "verify", str(file)])
+        name = name or "MODULE:FUNCTION"
         words = ["fp8check", "run", str(file), "--impl", name]
         if ":" in name or self._setup.device:
             place = self._runner.place
