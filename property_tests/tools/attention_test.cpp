@@ -130,6 +130,8 @@ std::vector<Mutant> mutants() {
       {{.fault = maximum_starts_at_0}, "offset"},
       {{.fault = sums_not_rescaled}, "late-peak"},
       {{.descending = true, .fault = total_not_rescaled}, "late-peak"},
+      {{.fault = skips_small_rescales}, "ramp"},
+      {{.descending = true, .fault = skips_small_rescales}, "ramp"},
       {{.splits = 4, .fault = merges_without_rescaling}, "late-peak"},
       {{.fault = weights_truncated}, "weights"},
       {{.fault = output_truncated}, "lookup"},
@@ -208,6 +210,7 @@ TEST(Attention, AnyOneDroppedKeyIsCaught) {
 }
 
 // `weights` and `unit` allow two values for an element, and tell them apart in another way.
+// The weights of `ramp` are not exact, and the faults that it finds are large.
 TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
   for (const Keys& keys : {Keys{}, kLifted, kBf16}) {
     for (const PlannedCase& planned :
@@ -215,7 +218,7 @@ TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
       const auto is = [&](const char* kind) {
         return planned.name.find(kind) != std::string::npos;
       };
-      if (is("realistic") || is("weights") || is("unit")) continue;
+      if (is("realistic") || is("weights") || is("unit") || is("ramp")) continue;
       std::vector<double> limits;  // in ULPs of the smallest value of a binade
       for (const auto& [row, estimate] : estimates_of(attention_in(planned.make()))) {
         for (const AttentionEstimate& x : estimate.elements) {

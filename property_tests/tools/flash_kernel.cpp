@@ -170,7 +170,8 @@ class HeadRun {
     for (int64_t j = begin; j < end; ++j) top = std::fmax(top, logit(j));
     if (top == -INFINITY) return;
     if (top <= state.top + kernel_.lazy) top = state.top;
-    const double rescale = power(r(state.top - top));
+    double rescale = power(r(state.top - top));
+    if (is(Fault::skips_small_rescales) && rescale > 0.9) rescale = 1;
     state.top = top;
 
     const bool per_tile = in_.keys.at("p_scale") == "per-tile";

@@ -35,6 +35,7 @@ enum class Fault : uint8_t {
   maximum_starts_at_0,
   sums_not_rescaled,
   total_not_rescaled,
+  skips_small_rescales,
   merges_without_rescaling,
   not_lifted,
   weights_truncated,

@@ -21,14 +21,17 @@ struct Entry {
 
 std::vector<Entry> entries(Level level) {
   const std::set<std::string> edge{"census", "lookup", "late-peak"};
+  // Libraries have separate code for decode and for each head size.
+  const std::set<std::string> own_code{"census", "lookup",  "late-peak", "offset",
+                                       "faint",  "weights", "ramp"};
   const std::set<std::string> model{"census", "realistic"};
-  std::vector<Entry> all{{{2, 3, 4069, 4, 2, 128, 16}},         // a long context
-                         {{2, 70, 203, 6, 2, 64, 32}},          // a chunk of a prompt
-                         {{1, 1, 1, 1, 1, 64, 16}, edge},       //
-                         {{2, 1, 4097, 8, 1, 128, 64}, edge},   // decode, with one KV head
-                         {{1, 130, 130, 2, 2, 192, 16}, edge},  //
-                         {{1, 67, 33, 4, 1, 256, 32}, edge},    // more queries than keys
-                         {{5, 9, 300, 3, 3, 64, 16}, edge},     // every kind of length in one batch
+  std::vector<Entry> all{{{2, 3, 4069, 4, 2, 128, 16}},             // a long context
+                         {{2, 70, 203, 6, 2, 64, 32}},              // a chunk of a prompt
+                         {{1, 1, 1, 1, 1, 64, 16}, edge},           //
+                         {{2, 1, 4097, 8, 1, 128, 64}, own_code},   // decode, with one KV head
+                         {{1, 130, 130, 2, 2, 192, 16}, own_code},  //
+                         {{1, 67, 33, 4, 1, 256, 32}, own_code},    // more queries than keys
+                         {{5, 9, 300, 3, 3, 64, 16}, edge},  // every kind of length in one batch
                          {{1, 257, 257, 2, 1, 128, 128}, edge},  //
                          {{1, 140, 1100, 1, 1, 64, 256}, edge}};
   if (level == Level::quick) return all;

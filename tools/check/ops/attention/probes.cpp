@@ -248,6 +248,23 @@ void unit(Draft& draft, Random random) {
   read_out_between(draft, random.fork(2));
 }
 
+// Logits that climb a little with each key, towards either end. Every tile moves the maximum, by
+// no whole power of two, so errors in rescaling add up. Each output element shows one weight.
+void ramp(Draft& draft, Random random) {
+  constexpr int64_t kLevels = 4095;
+  const double quantum = 0x1p-10 * (1 - random.uniform() / 8);
+  draft.set_logits(
+      quantum, 4, random.fork(0), [&](DraftHead& head, int64_t number, std::span<int> levels) {
+        const int64_t top = kLevels >> (number / 2 % 2);
+        for (int64_t key = head.seen.begin; key < head.seen.end; ++key) {
+          const int64_t steps = number % 2 == 0 ? key - head.seen.begin : head.seen.end - 1 - key;
+          levels[key] = static_cast<int>(steps * top / head.seen.size());
+        }
+      });
+  const int64_t step = step_for(draft, draft.most_visible(), 1);
+  draft.read_out(random.fork(1), [&](const DraftHead&, int64_t key) { return key % step == 0; });
+}
+
 }  // namespace
 
 std::vector<AttentionProbe> attention_probes(const Draft& outline, bool fp8_logits) {
@@ -269,6 +286,7 @@ std::vector<AttentionProbe> attention_probes(const Draft& outline, bool fp8_logi
   if (outline.most_visible() >= 16) probes.push_back({"weights", weights});
   if (outline.most_visible() >= 16 && fp8_logits && outline.d >= 32)
     probes.push_back({"unit", unit});
+  if (outline.most_visible() > 16) probes.push_back({"ramp", ramp});
   return probes;
 }
 
