@@ -10,20 +10,17 @@ constexpr int kMostHeadSize = 512;
 
 // The instruction for 16-bit operands, whose results lie in the same registers.
 template <class Instruction>
-using Wide = std::conditional_t<
+struct Halves : std::type_identity<Instruction> {};
 #if !defined(__HIP__)
-    std::is_same_v<Instruction, WidenedF16>, MmaSync,
-#else
-    false, void,
+template <>
+struct Halves<WidenedF16> : std::type_identity<MmaSync> {};
 #endif
 #if !defined(__CUDACC__)
-    std::conditional_t<
-        std::is_same_v<Instruction, ScaledMfma>, Mfma,
-        std::conditional_t<std::is_same_v<Instruction, Wmma<1>>, Wmma<2>, Instruction>>
-#else
-    Instruction
+template <>
+struct Halves<ScaledMfma> : std::type_identity<Mfma> {};
+template <>
+struct Halves<Wmma<1>> : std::type_identity<Wmma<2>> {};
 #endif
-    >;
 
 FP8CHECK_DEVICE float fast_exp2(float x) {
 #if defined(__CUDACC__)
@@ -68,6 +65,7 @@ struct Passage {
 template <class Instruction>
 struct Attention {
   using Results = Sums<Instruction>;
+  using ForHalves = typename Halves<Instruction>::type;
   static constexpr int kThreads = Results::kThreads, kLanes = Instruction::kLanes;
   struct Shared {
     GemmTiles tiles;
@@ -123,12 +121,20 @@ struct Attention {
     }
 
     FP8CHECK_DEVICE void multiply(Results& sums, Operands operands, Extent extent) const {
-      if (std::is_same_v<Wide<Instruction>, Instruction> || bytes_in(operands.a) == 1) {
+      if (std::is_same_v<ForHalves, Instruction> || bytes_in(operands.a) == 1) {
         return sums.multiply(thread, operands, shared.tiles.a, shared.tiles.b, extent);
       }
-      auto wide = read<Sums<Wide<Instruction>>>(&sums);
+      auto wide = read<Sums<ForHalves>>(&sums);
       wide.multiply(thread, operands, shared.tiles.a, shared.tiles.b, extent);
       sums = read<Results>(&wide);
+    }
+
+    // Hands each row of the sums to the thread that owns it, in shared.scores.
+    FP8CHECK_DEVICE void share(Results& sums, int columns) const {
+      barrier();
+      Results::for_each(thread, {rows, columns, 0},
+                        [&](int i, int row, int column) { shared.scores[row][column] = sums[i]; });
+      barrier();
     }
 
     // Leaves q.k in shared.scores.
@@ -157,25 +163,23 @@ struct Attention {
         barrier();
         multiply(sums, formats, {rows, keys, count * bytes_in(formats.a)});
       }
-      Results::for_each(thread, {rows, keys, 0},
-                        [&](int i, int row, int key) { shared.scores[row][key] = sums[i]; });
-      barrier();
+      share(sums, keys);
     }
 
     // Turns the thread's row of scores into weights, for the keys [begin, end) of the tile.
-    FP8CHECK_DEVICE void soften(int64_t begin, int64_t end, float& top) const {
+    FP8CHECK_DEVICE void soften(int keys, int64_t begin, int64_t end, float& top) const {
       float* scores = shared.scores[thread];
       const float scale = late(call.q_scale(sequence, head(thread))) *
                           late(call.k_scale(sequence, kv_head)) * call.dot_factor;
       const float old_top = top;
-      for (int j = 0; j < kTileRows; ++j) {
+      for (int j = 0; j < keys; ++j) {
         if (j < begin || j >= end) continue;
         scores[j] = rounded(call.scores, rounded(call.scores, scores[j]) * scale) * call.to_base_2;
         if (scores[j] > top) top = scores[j];
       }
       float total = 0;
       float peak = 0;
-      for (int j = 0; j < kTileRows; ++j) {
+      for (int j = 0; j < keys; ++j) {
         scores[j] = j < begin || j >= end ? 0 : fast_exp2(scores[j] - top);
         total += scores[j];
         if (scores[j] > peak) peak = scores[j];
@@ -199,6 +203,7 @@ struct Attention {
       const Operands formats = call.value_operands;
       const int depth = kTileBytes / bytes_in(formats.a);
       const float lifted = lift();
+      const float lowered = 1 / lifted;
       for (int j = 0; j < depth && thread < rows; ++j) {
         put(shared.tiles.a, thread, j, formats.a, j < keys ? shared.scores[thread][j] * lifted : 0);
       }
@@ -215,7 +220,7 @@ struct Attention {
         Results sums;
         multiply(sums, formats, extent);
         Results::for_each(thread, extent, [&](int i, int row, int /*column*/) {
-          (*outputs)[i] = fmaf((*outputs)[i], shared.rescales[row], sums[i] / lifted);
+          (*outputs)[i] = fmaf((*outputs)[i], shared.rescales[row], sums[i] * lowered);
         });
         barrier();
       }
@@ -224,14 +229,15 @@ struct Attention {
     FP8CHECK_DEVICE void deliver(Results* outputs) const {
       const float scale = late(call.v_scale(sequence, kv_head));
       for (int64_t from = 0; from < call.v.size; from += kTileRows, ++outputs) {
-        const Extent extent{rows, static_cast<int>(least(call.v.size - from, kTileRows)), 0};
-        Results::for_each(thread, extent, [&](int i, int row, int column) {
-          const float total = shared.totals[row];
+        const auto columns = static_cast<int>(least(call.v.size - from, kTileRows));
+        share(*outputs, columns);
+        for (int d = 0; d < columns && thread < rows; ++d) {
+          const float total = shared.totals[thread];
           store_float(
               call.out.format,
-              call.out.token(sequence, query(row), head(row)) + call.out.element(from + column),
-              total == 0 ? 0 : (*outputs)[i] / total * scale);
-        });
+              call.out.token(sequence, query(thread), head(thread)) + call.out.element(from + d),
+              total == 0 ? 0 : shared.scores[thread][d] / total * scale);
+        }
       }
     }
   };
@@ -270,11 +276,10 @@ struct Attention {
     for (int64_t position = first; position < last; position += kTileRows) {
       const auto keys = static_cast<int>(least(last - position, kTileRows));
       me.score(position, keys);
-      if (thread < me.rows) me.soften(begin - position, end - position, top);
+      if (thread < me.rows) me.soften(keys, begin - position, end - position, top);
       barrier();
       me.gather(position, keys, outputs);
     }
-    barrier();
     me.deliver(outputs);
   }
 };

@@ -206,6 +206,12 @@ def vllm_triton_store(
     _vllm_store(triton_reshape_and_cache_flash, (k, v, slots), caches, k_scale, v_scale)
 
 
+def _unscaled(q: Tensor, q_scale: Tensor | None) -> Tensor:
+    if q_scale is not None and (q_scale != 1).any():
+        raise Unsupported("FMS takes no scale for a 16-bit q")
+    return q
+
+
 def _fms_math(q: Tensor, caches: tuple[Tensor, ...], scale: float, **options: bool) -> Tensor:
     """`caches` is k, its scale, v and its scale."""
     from fms_mo.aiu_addons.fp8.fp8_attn import _construct_fp8_cache, _math_fp8_compute_op
@@ -225,17 +231,46 @@ _FMS_MATH_KEYS = {**_FMS_KEYS, "score_dtype": _HALF, "causal": ["top-left", "fal
     FMS,
     archs=["cpu"],
     keys={**_FMS_MATH_KEYS, "prescale": ["qk"], "scales": ["sequence", "tensor"]},
+    run_on="CPU",
 )
 def fms_math(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    q_scale: Tensor | None,
     k_scale: Tensor,
     v_scale: Tensor,
     softmax_scale: float,
     causal: Any,
 ) -> Tensor:
-    return _fms_math(q, (k, k_scale, v, v_scale), softmax_scale, is_causal_mask=bool(causal))
+    return _fms_math(
+        _unscaled(q, q_scale), (k, k_scale, v, v_scale), softmax_scale, is_causal_mask=bool(causal)
+    )
+
+
+@adapter(
+    "fms-scaled-bmm",
+    "attention",
+    FMS,
+    archs=["cpu"],
+    keys={**_FMS_MATH_KEYS, "scales": ["tensor"]},
+    supports={"B": range(1, 2)},
+    run_on="CPU",
+)
+def fms_math_scaled_bmm(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_scale: Tensor | None,
+    k_scale: Tensor,
+    v_scale: Tensor,
+    softmax_scale: float,
+    causal: Any,
+) -> Tensor:
+    if not q.equal(q.to(k.dtype).to(q.dtype)):
+        raise Unsupported("FMS casts q to FP8 itself, which this q does not survive")
+    options = {"is_causal_mask": bool(causal), "do_scaled_bmm": True}
+    return _fms_math(_unscaled(q, q_scale), (k, k_scale, v, v_scale), softmax_scale, **options)
 
 
 @adapter(
@@ -245,6 +280,7 @@ def fms_math(
     archs=["cpu"],
     keys={"x_dtype": (*_HALF, "f32"), "recipe": ["fms", "vllm-cuda"], "scales": ["sequence"]},
     supports={"Page": _FMS_PAGE},
+    run_on="CPU",
 )
 def fms_store(
     k: Tensor,
@@ -267,11 +303,13 @@ def fms_store(
     archs=["cpu"],
     keys={**_FMS_KEYS, "causal": ["true"], "scales": ["sequence"], "k_starts": ["true"]},
     supports={"Page": _FMS_PAGE},
+    run_on="CPU",
 )
 def fms_paged(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
+    q_scale: Tensor | None,
     k_scale: Tensor,
     v_scale: Tensor,
     block_table: Tensor,
@@ -286,5 +324,11 @@ def fms_paged(
     some = k_lens > k_starts
     ranges = (k_lens[some], k_starts[some], block_table[some])
     out.zero_()[some] = scaled_paged_attn_compute(
-        q[some], k_cache, v_cache, k_scale[some], v_scale[some], softmax_scale, *ranges
+        _unscaled(q, q_scale)[some],
+        k_cache,
+        v_cache,
+        k_scale[some],
+        v_scale[some],
+        softmax_scale,
+        *ranges,
     )

@@ -1,0 +1,132 @@
+"""The real FMS on the CPU, and stand-ins that read memory as aiter and vLLM do."""
+
+import sys
+import types
+
+import fp8check
+import pytest
+from fp8check import _adapters
+
+torch = pytest.importorskip("torch")
+
+F16 = dict.fromkeys(["q_dtype", "dequantize", "p_dtype", "out_dtype"], "f16")
+
+
+@pytest.fixture
+def fms():
+    return pytest.importorskip("fms_mo.aiu_addons.fp8.fp8_attn")
+
+
+def check(impl, kernel, shapes, **keys):
+    """In this process, since a worker would take seconds to import the library again."""
+    adapter = _adapters.find(impl, kernel)
+    options = {"arch": "cpu", "shapes": shapes, "level": "quick", **adapter.default_keys(), **keys}
+    return fp8check.check(adapter.fn, kernel=kernel, supports={"strided": False}, **options)
+
+
+def codes(values):
+    return torch.tensor(values).to(torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("impl", "kernel", "shape", "keys"),
+    [
+        ("fms", "attention", (2, 40, 90, 4, 2, 64), {}),
+        (
+            "fms",
+            "attention",
+            (2, 1, 600, 2, 1, 128),
+            {**F16, "score_dtype": "f16", "causal": False},
+        ),
+        ("fms-scaled-bmm", "attention", (1, 20, 70, 4, 2, 128), {}),
+        ("fms", "paged-attention", (3, 5, 140, 4, 2, 128, 64), {}),
+        ("fms", "paged-attention", (2, 9, 7, 2, 1, 64, 64), F16),
+        ("fms", "paged-store", (3, 70, 2, 64, 64), {}),
+        ("fms", "paged-store", (2, 5, 2, 64, 64), {"x_dtype": "f16"}),
+    ],
+)
+def test_fms_keeps_the_contract(fms, impl, kernel, shape, keys):
+    report = check(impl, kernel, [shape], **keys)
+    assert report.passed, report
+
+
+def test_fms_stores_through_bf16(fms):
+    x = torch.full((1, 1, 1, 1), 3.1875, dtype=torch.bfloat16)
+    cache, scale = codes([0.0] * 64).view(1, 64, 1, 1), torch.tensor([2.999])
+    stored, _ = torch.ops.spyre.scaled_paged_attn_store(
+        x, x, cache, cache, scale, scale, torch.tensor([[-1]])
+    )
+    assert (x.float() / scale).to(torch.float8_e4m3fn).item() == 1.125
+    assert stored[0, 63].item() == 1  # and -1 is the last slot
+
+
+def test_fms_refuses_an_empty_sequence(fms):
+    cache, one = codes([1.0] * 64).view(1, 64, 1, 1), torch.ones(1)
+    zero = torch.zeros(1, dtype=torch.int64)
+    with pytest.raises(RuntimeError, match="non-empty"):
+        torch.ops.spyre.scaled_paged_attn_compute(
+            torch.ones(1, 1, 1, 1), cache, cache, one, one, 1.0, zero, zero, zero[None]
+        )
+
+
+def test_fms_math_is_causal_from_the_top_left(fms):
+    values = fms._construct_fp8_cache(codes([1.0, 3.0]).view(1, 1, 2, 1), torch.ones(1))
+    query = torch.zeros(1, 1, 1, 1, dtype=torch.bfloat16)
+    out = fms._math_fp8_compute_op(query, values, values, 1, 1, 0.0, None, is_causal_mask=True)
+    assert out.item() == 1  # the paged form gives 2
+
+
+def attend(q, k, v, scales, softmax_scale, causal, window_size):
+    """One sequence, with FlashAttention's conventions and unlifted e4m3 weights."""
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    dq, dk, dv = (x.double().repeat_interleave(q.shape[1] // len(x))[:, None, None] for x in scales)
+    ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    left, right = (side if side >= 0 else len(k) + len(q) for side in window_size)
+    hidden = (ahead < -left) | (ahead > (0 if causal else right))
+    x = torch.einsum("ihd,jhd->hij", q, k) * dq * dk * softmax_scale
+    x = torch.nn.functional.pad(x.masked_fill(hidden, -torch.inf), (0, 1), value=-1e300)
+    p = (x - x.amax(-1, keepdim=True)).exp()[..., :-1]
+    out = p.float().to(torch.float8_e4m3fn).double() @ v.transpose(0, 1)
+    return (out * dv / p.sum(-1, keepdim=True).clamp(min=1)).transpose(0, 1).float()
+
+
+def prefill(q, k, v, softmax_scale, causal, window_size, q_descale, k_descale, v_descale):
+    assert q_descale.shape == k_descale.shape == v_descale.shape == (len(k), k.shape[2])
+    batch = zip(q, k, v, zip(q_descale, k_descale, v_descale, strict=True), strict=True)
+    return torch.stack([attend(*one, softmax_scale, causal, window_size) for one in batch])
+
+
+def decode(q, k_cache, v_cache, cache_seqlens, page_table, **options):
+    rows = []
+    for i, length in enumerate(cache_seqlens):
+        k, v = (x.float()[page_table[i]].flatten(0, 1)[None, :length] for x in (k_cache, v_cache))
+        own = {name: x[i, None] if torch.is_tensor(x) else x for name, x in options.items()}
+        rows.append(prefill(q[i, None], k, v, **own))
+    return torch.cat(rows)
+
+
+def store_flash(k, v, k_cache, v_cache, slots, name, k_scale, v_scale):
+    assert name == "fp8" and k_cache.dtype == torch.uint8 and slots.dtype == torch.int64
+    kept, page = slots[slots >= 0], k_cache.shape[1]
+    for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        cast = (x[slots >= 0].float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+        cache[kept // page, kept % page] = cast.view(torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("impl", "kernel", "shape", "keys"),
+    [
+        ("aiter-triton", "attention", (2, 9, 40, 4, 2, 32), {"causal": True, "window": 20}),
+        ("aiter-triton", "attention", (2, 9, 40, 4, 2, 32), {"scales": "tensor", "window": 5}),
+        ("aiter-triton", "paged-attention", (3, 2, 70, 4, 2, 32, 16), {"prescale": "none"}),
+        ("vllm-cuda", "paged-store", (2, 9, 2, 32, 4), {}),
+        ("vllm-cuda", "paged-store", (2, 9, 2, 32, 4), {"cache_layout": "hnd"}),
+    ],
+)
+def test_adapter_passes_what_its_library_expects(monkeypatch, impl, kernel, shape, keys):
+    aiter = types.SimpleNamespace(flash_attn_func=prefill, flash_attn_with_kvcache=decode)
+    ops = types.SimpleNamespace(reshape_and_cache_flash=store_flash)
+    monkeypatch.setitem(sys.modules, "aiter.ops.triton.attention.mha_v3", aiter)
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(_custom_ops=ops))
+    report = check(impl, kernel, [shape], **keys)
+    assert report.passed, report
