@@ -50,6 +50,11 @@ def test_fms_keeps_the_contract(fms, impl, kernel, shape, keys):
     assert report.passed, report
 
 
+def test_fms_math_rounds_its_scores(fms):
+    report = check("fms", "attention", [(1, 4, 90, 2, 1, 64)], causal=False, score_dtype="f32")
+    assert any("offset" in case["name"] and case["verdict"] == "fail" for case in report.cases)
+
+
 def test_fms_stores_through_bf16(fms):
     x = torch.full((1, 1, 1, 1), 3.1875, dtype=torch.bfloat16)
     cache, scale = codes([0.0] * 64).view(1, 64, 1, 1), torch.tensor([2.999])

@@ -41,6 +41,7 @@ def _window_size(window: int, causal: bool) -> tuple[int, int]:
     AITER,
     keys={**_AITER_KEYS, "p_scale": ["1", "256"]},
     supports={"strided": False},
+    run_on="H200, its Triton files alone: passes; never on AMD",
 )
 def aiter_prefill(
     q: Tensor,
@@ -70,6 +71,7 @@ def aiter_prefill(
         "p_scale": ["per-tile"],
     },
     supports={"strided": False},
+    run_on="H200, its Triton files alone: passes; never on AMD",
 )
 def aiter_mha(
     q: Tensor,
@@ -111,6 +113,7 @@ def aiter_mha(
     AITER,
     keys={**_AITER_KEYS, "prescale": ["q", "none"]},
     supports={"strided": False},
+    run_on="H200, its Triton files alone: passes; never on AMD",
 )
 def aiter_decode(
     q: Tensor,
@@ -188,6 +191,7 @@ def vllm_cuda_store(
     VLLM,
     keys={**_VLLM_KEYS, "recipe": ["vllm-triton", "vllm-cuda"], "cache_layout": ["nhd", "classic"]},
     supports={"strided": False},
+    run_on="H200, its Triton files alone: passes",
 )
 def vllm_triton_store(
     k: Tensor,
