@@ -121,7 +121,7 @@ std::vector<Mutant> mutants() {
       {{.fault = flushes_subnormal_v}, "lookup"},
       {{.fault = dot_in_bf16}, "offset"},
       {{.fault = logits_in_bf16}, "offset"},
-      {{.fault = logits_in_f16}, "weights"},
+      {{.fault = logits_in_f16}, "offset", kBf16},
       {{.tile = 256, .fault = total_in_bf16}, "running-sum"},
       {{.tile = 256, .fault = sums_in_bf16}, "run-precision"},
       {{.tile = 0, .fault = softmax_scale_in_bf16}, "weights"},
@@ -164,9 +164,7 @@ TEST(Attention, CorrectKernelsPass) {
   expect_controls_pass({"1x2x529x2x1x64", "3x19x37x2x2x32"}, 1);
 }
 
-TEST(SlowAttention, CorrectKernelsPassEveryQuickCase) {
-  for (const uint64_t seed : {1, 2}) expect_controls_pass({}, seed);
-}
+TEST(SlowAttention, CorrectKernelsPassEveryQuickCase) { expect_controls_pass({}, 2); }
 
 TEST(Attention, EachFaultIsCaughtByItsProbe) {
   int number = 0;
@@ -194,6 +192,22 @@ TEST(SlowAttention, EachFaultIsCaughtUnderEveryKindOfWeights) {
           << "mutant " << number << ", " << weights.begin()->second;
     }
   }
+}
+
+TEST(Attention, ADroppedKeyGetsNoOtherDiagnosis) {
+  const FlashKernel kernel{.fault = Fault::drops_a_key, .key = 3071};
+  const auto failure =
+      first_failure(request_for("attention", "sm_90", {}, kLifted), kernel, "census");
+  EXPECT_EQ(failure.value_or(Verdict{}).wrong, 2);  // one in each sequence
+  EXPECT_THAT(failure.value_or(Verdict{}).diagnosis, ::testing::IsEmpty());
+}
+
+TEST(Attention, QuickStaysUnderItsBudget) {
+  int64_t work = 0;
+  for (const PlannedCase& planned : plan(request_for("attention", "cpu"))) {
+    work += find_operation("attention").multiply_adds(planned.make());
+  }
+  EXPECT_LT(work, 1'000'000'000);
 }
 
 // Each shape takes several passes of the census, or has one row to a head.

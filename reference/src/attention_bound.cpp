@@ -88,6 +88,136 @@ bool is_varied(const Logits& logits, const Weights& weights) {
   return std::inner_product(bins.begin(), bins.end(), bins.begin(), 0.0) <= 2 * expected;
 }
 
+// What can happen to one row's weights, in the three steps that fill in a Weights.
+class WeightLimits {
+ public:
+  WeightLimits(const Head& head, const HeadFacts& facts, const Logits& logits, double tile_spread,
+               double total)
+      : contract_(head.contract()),
+        logits_(logits),
+        x_(logits.values),
+        fp8_(is_fp8(contract_.weights)),
+        faint_level_(-kFaint - 2 * logits.error()),
+        strong_count_(std::ranges::count_if(x_, [&](double x) { return x >= faint_level_; })),
+        between_(keys_between_maxima(logits)) {
+    // An error in a lone strong key's q.k is shared by the denominator, and so moves the others.
+    const bool one_hot = strong_count_ == 1;
+    const int64_t keys = std::ssize(x_);
+    const double strong_error = one_hot ? logits.scale_error : logits.error();
+    strong_ = errors_of(head, facts, keys, strong_count_, strong_error);
+    faint_ = errors_of(head, facts, keys, keys, 2 * logits.error());
+    if (fp8_) faint_.sum += 1;
+
+    // Where logits differ by integers, a weight is near lift * 2^n whichever is the reference.
+    const double lift = contract_.lift;
+    const double cast_lift = round_to(contract_.weights, lift);
+    const double spread =
+        one_hot || !between_.empty() ? 2 * strong_error : logits.spread() + tile_spread;
+    const double off = (1 + std::abs(cast_lift / lift - 1)) * two_to(spread) * (1 + kExpError);
+    strong_.cast = std::min(off - 1, faint_.cast);
+
+    const double least_step = ulp_at(contract_.weights, 0);
+    lowest_level_ = exponent_of(least_step) - lowest_bit_of(cast_lift) - 0.5;
+    underflow_ = std::max(least_step / 2 / lift, 2.0 * FLT_MIN);
+    least_normal_ = pow2(format_of(contract_.weights).min_exponent()) / lift * (1 + faint_.drift);
+    // 16-bit weights may be divided by their sum before the cast.
+    normalized_ = !fp8_ && !one_hot;
+    underflow_in_product_ = fp8_ ? underflow_ : underflow_ * lift * total;
+  }
+
+  // Sets the radii and the denominator's interval. Returns the relative error of summing that.
+  double bound_each(Weights& weights) const {
+    double least_total = 0;
+    double most_total = 0;
+    double faint_total = 0;
+    for (size_t j = 0; j < x_.size(); ++j) {
+      const bool is_faint = x_[j] < faint_level_;
+      const Errors& errors = is_faint ? faint_ : strong_;
+      const double weight = weights.exact[j];
+      const double most = weight * (1 + errors.drift);
+      const auto any_cast = [&](double underflow) {
+        return std::max(faint_.cast * most, std::min(most, underflow * (1 + faint_.drift)));
+      };
+      const bool near_a_value =
+          errors.cast < faint_.cast && x_[j] >= lowest_level_ && (between_.empty() || x_[j] == 0);
+      const double cast = near_a_value ? errors.cast * most : any_cast(underflow_);
+      least_total += std::max(weight / (1 + errors.drift) - cast, 0.0);
+      most_total += most + cast;
+      faint_total += is_faint ? most : 0;
+
+      const double in_product =
+          near_a_value && !normalized_ ? cast : any_cast(underflow_in_product_);
+      // A unit aligns a subnormal weight as if it were the least normal.
+      const double aligned =
+          std::max(most + in_product, fp8_ ? std::min(16 * most, least_normal_) : 0);
+      weights.radii[j] = weight * errors.drift + in_product + errors.sum * aligned;
+    }
+    // An addition loses at most one rounding, and at most its smaller term.
+    const double in_total =
+        unit_loss(25, static_cast<double>(strong_count_) + 4) + 2 * faint_total / weights.total;
+    weights.least_total = least_total * std::max(1 - in_total, 0.0);
+    weights.most_total = most_total * (1 + in_total);
+    return in_total;
+  }
+
+  // A pinned key alone in a ragged tile is its own reference, so its exact weight stays legal.
+  void pin(Weights& weights) const {
+    const double leeway = two_to(2 * logits_.error()) * (1 + kExpError);
+    const Dtype narrow = fp8_ ? contract_.weights : Dtype::e4m3fn;
+    for (const int64_t j : between_) {
+      const double weight = weights.exact[j];
+      const auto cast = [&](double factor) {
+        const double lifted = weight * factor * contract_.lift;
+        return decode(narrow, encode(narrow, lifted, Rounding::nearest_even, Overflow::saturate)) /
+               contract_.lift;
+      };
+      const double low = std::min(cast(1 / leeway), weight * (1 - strong_.cast));
+      const double high = std::max(cast(leeway), weight * (1 + strong_.cast));
+      const double radius = (high - low) / 2 + high * strong_.drift +
+                            strong_.sum * std::max(high * (1 + strong_.drift), least_normal_);
+      const bool tighter = fp8_ && x_[j] >= faint_level_ && radius < weights.radii[j];
+      if (tighter) weights.radii[j] = radius;
+      weights.pinned.push_back({j, tighter ? (low + high) / 2 - weight : 0, cast(1) - weight});
+    }
+  }
+
+  void add_statistics(Weights& weights, double in_total) const {
+    if (strong_.cast < faint_.cast || contract_.scores != Dtype::f32 ||
+        !is_varied(logits_, weights))
+      return;
+    // Weights that underflow all err one way. The strongest keys may have small values, so the
+    // share that is lost is taken of the others.
+    const double logit_noise = strong_.drift / 8;
+    double lost = 0;
+    double lesser = 0;
+    std::vector<double> variances(x_.size());
+    for (size_t j = 0; j < x_.size(); ++j) {
+      const double weight = weights.exact[j];
+      const double cast = std::max(faint_.cast * weight, std::min(weight, underflow_in_product_));
+      variances[j] = cast * cast / 3 + logit_noise * logit_noise * weight * weight;
+      lost += weight < underflow_in_product_ ? weight : 0;
+      lesser += weight < 0.5 ? weight : 0;
+    }
+    if (lost > lesser / 20) return;
+    weights.variances = std::move(variances);
+    weights.gain =
+        faint_.cast / 4 + strong_.sum / 2 + logit_noise + in_total + (lost > 0 ? lost / lesser : 0);
+    if (contract_.partials != Dtype::f32) weights.gain += roundoff(contract_.partials) / 2;
+  }
+
+ private:
+  const AttentionContract& contract_;
+  const Logits& logits_;
+  const std::vector<double>& x_;
+  bool fp8_, normalized_ = false;
+  double faint_level_;
+  int64_t strong_count_;
+  std::vector<int64_t> between_;
+  Errors strong_{}, faint_{};  // faint_.cast is the format's unit roundoff
+  double lowest_level_ = 0;    // of a logit whose lift * 2^n is a value of the format
+  double underflow_ = 0, underflow_in_product_ = 0, least_normal_ = 0;  // as weights
+};
+
 }  // namespace
 
 HeadFacts::HeadFacts(const Head& head)
@@ -198,116 +328,16 @@ double Logits::spread() const {
 
 Weights::Weights(const Head& head, const HeadFacts& facts, const Logits& logits, double tile_spread)
     : exact(logits.values.size()), radii(exact.size()) {
-  if (!logits.finite) {
-    total = logits.nan ? NAN : 1;
-    bounded = false;
-    return;
-  }
-  if (exact.empty()) return;
-  const AttentionContract& contract = head.contract();
-  const std::vector<double>& x = logits.values;
-  const int64_t keys = std::ssize(x);
-  const double faint_level = -kFaint - 2 * logits.error();
-  for (int64_t j = 0; j < keys; ++j) exact[j] = two_to(x[j]);
-  int64_t strong = 0;
-  for (int64_t j = 0; j < keys; ++j) {
-    total += exact[j];
-    strong += x[j] >= faint_level ? 1 : 0;
-  }
-  bounded = logits.error() < kMostLogitError;
+  bounded = logits.finite && logits.error() < kMostLogitError;
+  if (!logits.finite) total = logits.nan ? NAN : 1;
+  if (!logits.finite || exact.empty()) return;
+  for (size_t j = 0; j < exact.size(); ++j) exact[j] = two_to(logits.values[j]);
+  total = std::accumulate(exact.begin(), exact.end(), 0.0);
   if (!bounded) return;
-
-  // An error in a lone strong key's q.k is shared by the denominator, and so moves the others.
-  const bool one_hot = strong == 1;
-  const bool fp8 = is_fp8(contract.weights);
-  Errors usual =
-      errors_of(head, facts, keys, strong, one_hot ? logits.scale_error : logits.error());
-  Errors faint = errors_of(head, facts, keys, keys, 2 * logits.error());
-  if (fp8) faint.sum += 1;
-
-  // Where logits differ by integers, a weight is near lift * 2^n whichever is the reference.
-  const double lift = contract.lift;
-  const double cast_lift = round_to(contract.weights, lift);
-  const auto cast_error = [&](double spread) {
-    const double off = (1 + std::abs(cast_lift / lift - 1)) * two_to(spread) * (1 + kExpError);
-    return std::min(off - 1, faint.cast);
-  };
-  usual.cast = cast_error(one_hot ? 2 * logits.scale_error : logits.spread() + tile_spread);
-  const double least_step = ulp_at(contract.weights, 0);
-  const double lowest_level = exponent_of(least_step) - lowest_bit_of(cast_lift) - 0.5;
-  const double underflow = std::max(least_step / 2 / lift, 2.0 * FLT_MIN);
-  const double least_normal = pow2(format_of(contract.weights).min_exponent()) / lift;
-
-  const std::vector<int64_t> between = keys_between_maxima(logits);
-  if (!between.empty()) usual.cast = cast_error(2 * logits.error());
-  // 16-bit weights may be divided by their sum before the cast.
-  const bool normalized = !fp8 && !one_hot;
-  const double underflow_in_product = fp8 ? underflow : underflow * std::max(lift, 1.0) * total;
-  const double most_drift = 1 + faint.drift;
-  double faint_total = 0;
-  for (int64_t j = 0; j < keys; ++j) {
-    const Errors& errors = x[j] >= faint_level ? usual : faint;
-    const double most = exact[j] * (1 + errors.drift);
-    const bool in_range =
-        x[j] >= lowest_level && errors.cast < faint.cast && (between.empty() || x[j] == 0);
-    const double tiny = std::min(most, underflow * most_drift);
-    const double cast = in_range ? errors.cast * most : std::max(faint.cast * most, tiny);
-    least_total += std::max(exact[j] / (1 + errors.drift) - cast, 0.0);
-    most_total += most + cast;
-    faint_total += x[j] >= faint_level ? 0 : most;
-
-    const double in_product =
-        normalized || !in_range
-            ? std::max(faint.cast * most, std::min(most, underflow_in_product * most_drift))
-            : cast;
-    // A unit aligns a subnormal weight as if it were the least normal.
-    const double aligned =
-        std::max(most + in_product, fp8 ? std::min(16 * most, least_normal * most_drift) : 0);
-    radii[j] = exact[j] * errors.drift + in_product + errors.sum * aligned;
-  }
-  // An addition loses at most one rounding, and at most its smaller term.
-  const double in_total = unit_loss(25, static_cast<double>(strong) + 4) + 2 * faint_total / total;
-  least_total *= std::max(1 - in_total, 0.0);
-  most_total *= 1 + in_total;
-
-  // A pinned key alone in a ragged tile is its own reference, so its exact weight stays legal.
-  const double leeway = two_to(2 * logits.error()) * (1 + kExpError);
-  const Dtype narrow = fp8 ? contract.weights : Dtype::e4m3fn;
-  for (const int64_t j : between) {
-    const auto cast = [&](double factor) {
-      const double lifted = exact[j] * factor * lift;
-      return decode(narrow, encode(narrow, lifted, Rounding::nearest_even, Overflow::saturate)) /
-             lift;
-    };
-    const double low = std::min(cast(1 / leeway), exact[j] * (1 - usual.cast));
-    const double high = std::max(cast(leeway), exact[j] * (1 + usual.cast));
-    const double most = high * (1 + usual.drift);
-    const double radius = (high - low) / 2 + high * usual.drift +
-                          usual.sum * std::max(most, least_normal * most_drift);
-    const bool tighter = fp8 && x[j] >= faint_level && radius < radii[j];
-    if (tighter) radii[j] = radius;
-    pinned.push_back({j, tighter ? (low + high) / 2 - exact[j] : 0, cast(1) - exact[j]});
-  }
-
-  if (usual.cast < faint.cast || contract.scores != Dtype::f32 || !is_varied(logits, *this)) return;
-  // Weights that underflow all err one way. The strongest keys may have small values, so the share
-  // that is lost is taken of the others.
-  const double logit_noise = usual.drift / 8;
-  double lost = 0;
-  double lesser = 0;
-  variances.resize(keys);
-  for (int64_t j = 0; j < keys; ++j) {
-    const double cast = std::max(faint.cast * exact[j], std::min(exact[j], underflow_in_product));
-    variances[j] = cast * cast / 3 + logit_noise * logit_noise * exact[j] * exact[j];
-    lost += exact[j] < underflow_in_product ? exact[j] : 0;
-    lesser += exact[j] < 0.5 ? exact[j] : 0;
-  }
-  if (lost > lesser / 20) {
-    variances.clear();
-    return;
-  }
-  gain = faint.cast / 4 + usual.sum / 2 + logit_noise + in_total + (lost > 0 ? lost / lesser : 0);
-  if (contract.partials != Dtype::f32) gain += roundoff(contract.partials) / 2;
+  const WeightLimits limits(head, facts, logits, tile_spread, total);
+  const double in_total = limits.bound_each(*this);
+  limits.pin(*this);
+  limits.add_statistics(*this, in_total);
 }
 
 RowEstimate finish_row(const Head& head, const HeadFacts& facts, const Query& query,

@@ -32,8 +32,8 @@ std::vector<Entry> entries(Level level) {
                          {{1, 130, 130, 2, 2, 192, 16}, own_code},  //
                          {{1, 67, 33, 4, 1, 256, 32}, own_code},    // more queries than keys
                          {{5, 9, 300, 3, 3, 64, 16}, edge},  // every kind of length in one batch
-                         {{1, 257, 257, 2, 1, 128, 128}, edge},  //
-                         {{1, 140, 1100, 1, 1, 64, 256}, edge}};
+                         {{1, 257, 257, 1, 1, 128, 128}, edge},  //
+                         {{1, 100, 1100, 1, 1, 64, 256}, edge}};
   if (level == Level::quick) return all;
   // Decode and prefill, with the heads of Qwen3 and Granite models or a tensor-parallel share.
   all.insert(all.end(), {{{1, 1, 8192, 32, 4, 128, 16}, model},

@@ -25,16 +25,28 @@ struct OneRow {
       : head(attention, index[0] * attention.kv_heads() + index[2] / attention.group()),
         query(head.query(index[1] * attention.group() + index[2] % attention.group())) {}
 
-  [[nodiscard]] bool explains(const Tensor& out) const {
+  struct Fit {
+    int64_t shrunk = 0, otherwise_wrong = 0;  // elements outside their limits
+    bool tight = true;                        // every limit is small beside the row's values
+  };
+
+  [[nodiscard]] Fit fit(const Tensor& out) const {
     const HeadFacts facts(head);
     const Logits logits(head, facts, query, head.dots(query));
+    Fit found;
+    double widest = 0;
+    double largest = 0;
     int64_t index = query.row * head.attention().d();
-    return std::ranges::all_of(
-        estimate(head, facts, query, logits, 0).elements, [&](const auto& x) {
-          const uint64_t got = out.code(index++);
-          return std::isfinite(x.high) &&
-                 allowed_codes(x, out.dtype(), got).contains(out.dtype(), got);
-        });
+    for (const AttentionEstimate& x : estimate(head, facts, query, logits, 0).elements) {
+      widest = std::max(widest, x.high - x.low);
+      largest = std::max(largest, std::abs(x.exact));
+      const uint64_t got = out.code(index++);
+      if (allowed_codes(x, out.dtype(), got).contains(out.dtype(), got)) continue;
+      ++(std::abs(decode(out.dtype(), got)) < std::abs(x.exact) ? found.shrunk
+                                                                : found.otherwise_wrong);
+    }
+    found.tight = widest <= largest / 2;
+    return found;
   }
 };
 
@@ -42,6 +54,7 @@ struct OneRow {
 struct Suspect {
   std::string kind, note;
   std::function<void(Attention&)> change;
+  bool loses_terms = false;  // it only widens the limits, and makes much of a row shrink
 };
 
 std::vector<Suspect> suspects(const Contract& declared) {
@@ -83,13 +96,13 @@ std::vector<Suspect> suspects(const Contract& declared) {
     all.push_back(
         {"", "prescale=q", [](Attention& x) { x.contract.prescale = Contract::Prescale::q; }});
   }
-  // These only widen the limits, so they come last.
-  all.push_back({"p-underflow", "p_scale=1, which loses small weights", [](Attention& x) {
-                   x.contract.lift = 1;
-                   x.contract.lift_per_tile = false;
-                 }});
+  const auto unlift = [](Attention& x) {
+    x.contract.lift = 1;
+    x.contract.lift_per_tile = false;
+  };
+  all.push_back({"p-underflow", "p_scale=1, which loses small weights", unlift, true});
   all.push_back(
-      {"no-promotion", "accumulate=fast", [](Attention& x) { x.contract.promoted = false; }});
+      {"no-promotion", "accumulate=fast", [](Attention& x) { x.contract.promoted = false; }, true});
   return all;
 }
 
@@ -113,11 +126,15 @@ void diagnose(const Attention& attention, const Tensor& out, Verdict& verdict) {
     }
     return;
   }
+  const OneRow::Fit declared = OneRow(attention, verdict.worst.front().index).fit(out);
+  const bool lost_terms = declared.otherwise_wrong == 0 && 4 * declared.shrunk >= attention.d();
   for (const Suspect& suspect : suspects(attention.contract)) {
+    if (suspect.loses_terms && !lost_terms) continue;
     Attention changed = attention;
     suspect.change(changed);
     if (std::ranges::all_of(verdict.worst, [&](const WrongElement& wrong) {
-          return OneRow(changed, wrong.index).explains(out);
+          const OneRow::Fit fit = OneRow(changed, wrong.index).fit(out);
+          return fit.shrunk + fit.otherwise_wrong == 0 && (fit.tight || suspect.loses_terms);
         })) {
       return add_fault(verdict, suspect.kind, "the worst rows would be right with " + suspect.note);
     }

@@ -114,12 +114,14 @@ void codes(Draft& draft, bool of_q, Random random) {
   read_out_some(draft, random.fork(2));
 }
 
-// Small differences on a large common logit, of either sign.
+// Whole differences on a large common logit, of either sign. It has a fraction, and the keys lie on
+// both sides of 256, so that even f16 rounds them apart.
 void offset(Draft& draft, Random random) {
-  draft.set_logits(1, 3, random.fork(0),
+  draft.set_logits(0.125, 4, random.fork(0),
                    [&](DraftHead& head, int64_t number, std::span<int> levels) {
-                     const int common = (number % 2 == 0 ? 1 : -1) * head.random.between(264, 312);
-                     for (int& level : levels) level = common - head.random.between(0, 5);
+                     const int sign = number % 2 == 0 ? 1 : -1;
+                     for (int& level : levels)
+                       level = sign * (8 * head.random.between(253, 258) + 3);
                    });
   read_out_some(draft, random.fork(1));
 }
