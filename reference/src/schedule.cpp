@@ -21,7 +21,7 @@ std::string describe_scaling(const Gemm& gemm, const Schedule& schedule) {
       {{"P*(sa*sb)", "(P*sa)*sb", "(P*sb)*sa"}, {"P, sa*sb", "P*sa, sb", "P*sb, sa"}}};
   const auto order = static_cast<size_t>(schedule.order);
   const std::string every = schedule.run > 0 ? fmt::format("every {}", schedule.run) : "once";
-  const std::string sum = schedule.run > 0 ? "acc += P " + every : "one chain";
+  std::string sum = schedule.run > 0 ? "acc += P " + every : "one chain";
   if (is_unscaled(gemm)) return sum;
   switch (schedule.scaling) {
     case Schedule::Scaling::each_run:
