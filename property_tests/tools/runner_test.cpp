@@ -15,6 +15,11 @@ namespace fp8check::testing {
 namespace {
 
 constexpr int kCases = 200;
+#ifdef __SANITIZE_ADDRESS__
+constexpr int kEmulatedCases = 25;  // each is ten times slower, and the plain build runs them all
+#else
+constexpr int kEmulatedCases = kCases;
+#endif
 
 // The longest that a dimension is drawn, by its name.
 int64_t longest(const std::string& dimension) {
@@ -70,14 +75,15 @@ std::string check_one(const Operation& operation, const Names& archs, const RunC
 
 class Runner : public ::testing::TestWithParam<const Operation*> {
  protected:
-  static void check_all(const Names& archs, const RunCase& run) {
-    for_all(kCases, [&] { return check_one(*GetParam(), archs, run); });
+  static void check_all(const Names& archs, const RunCase& run, int cases = kCases) {
+    for_all(cases, [&] { return check_one(*GetParam(), archs, run); });
   }
 };
 
 TEST_P(Runner, EmulatedIsWithinTheBounds) {
-  check_all(names_in(all_archs()),
-            [](Case& made) { return Subject::backend("emulated", made.arch).run(made); });
+  check_all(
+      names_in(all_archs()),
+      [](Case& made) { return Subject::backend("emulated", made.arch).run(made); }, kEmulatedCases);
 }
 
 TEST_P(Runner, OnTheGpuIsWithinTheBounds) {
