@@ -39,7 +39,7 @@ std::optional<Verdict> first_failure(const Request& request, const FlashKernel& 
   for (const PlannedCase& planned : plan(request)) {
     if (!planned.name.starts_with("attention-" + kind)) continue;
     if (kernel.fault != Fault::none && planned.name.starts_with("attention-realistic")) continue;
-    const Verdict verdict = verify(kernel.run(planned.make()));
+    Verdict verdict = verify(kernel.run(planned.make()));
     if (verdict.status == Status::fail) return verdict;
   }
   return std::nullopt;
@@ -277,8 +277,10 @@ TEST(Attention, ACaptureFailsWithOneHeadTenPercentHigh) {
 }
 
 TEST(Attention, TwoToIsAccurate) {
-  for (double x = -130; x < 10; x += 0.01237)
+  for (int i = 0; i < 11000; ++i) {
+    const double x = -130 + 0.01237 * i;
     ASSERT_NEAR(two_to(x) / std::exp2(x), 1, 0x1p-50) << x;
+  }
   EXPECT_EQ(two_to(-37), 0x1p-37);
 }
 

@@ -46,6 +46,7 @@ Errors errors_of(const Head& head, const HeadFacts& facts, int64_t keys, int64_t
                  double logit_error) {
   const AttentionContract& contract = head.contract();
   const auto rescales = static_cast<double>(std::min(keys / kLeastTile + 2, count) + 2);
+  constexpr int64_t kTilesInARun = kPromotion / kLeastTile;
   const double drift = two_to(logit_error) * std::exp(kExpError + rescales * kRescaleError) - 1;
 
   // A faint FP8 weight is zero beside one that is not, and so is no term.
@@ -54,7 +55,7 @@ Errors errors_of(const Head& head, const HeadFacts& facts, int64_t keys, int64_t
   double sum = unit_loss(24, cuts(keys, terms) + 4);
   if (fp8 && contract.promoted) {
     const double in_a_run = cuts(kPromotion, std::min(facts.most_in_a_run, count));
-    sum += unit_loss(kUnitBits, in_a_run + std::min<double>(rescales, kPromotion / kLeastTile));
+    sum += unit_loss(kUnitBits, in_a_run + std::min<double>(rescales, kTilesInARun));
   } else if (fp8) {
     sum += unit_loss(kUnitBits, cuts(keys, terms) + rescales);
   }

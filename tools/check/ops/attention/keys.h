@@ -12,7 +12,7 @@ std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const st
 void infer_attention_keys(Case& partial);
 
 // For heads of size `d`. Throws Error.
-AttentionContract attention_contract(const Case& contract, int64_t d);
+AttentionContract attention_contract(const Case& from, int64_t d);
 
 // The arch's units for q.k, fastest first, and the one that the contract demands.
 struct LogitUnits {
