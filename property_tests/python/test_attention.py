@@ -3,9 +3,8 @@
 import sys
 import types
 
-import fp8check
 import pytest
-from fp8check import _adapters
+from in_process import check
 
 torch = pytest.importorskip("torch")
 
@@ -15,13 +14,6 @@ F16 = dict.fromkeys(["q_dtype", "dequantize", "p_dtype", "out_dtype"], "f16")
 @pytest.fixture
 def fms():
     return pytest.importorskip("fms_mo.aiu_addons.fp8.fp8_attn")
-
-
-def check(impl, kernel, shapes, **keys):
-    """In this process, since a worker would take seconds to import the library again."""
-    adapter = _adapters.find(impl, kernel)
-    options = {"arch": "cpu", "shapes": shapes, "level": "quick", **adapter.default_keys(), **keys}
-    return fp8check.check(adapter.fn, kernel=kernel, supports={"strided": False}, **options)
 
 
 def codes(values):

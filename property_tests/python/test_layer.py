@@ -2,7 +2,7 @@
 
 import fp8check
 import pytest
-from fp8check import _adapters
+from in_process import check
 
 torch = pytest.importorskip("torch")
 
@@ -13,13 +13,6 @@ PRODUCTS = [(5, 40, 288), (1, 64, 256)]
 def fms():
     pytest.importorskip("torchao")
     return pytest.importorskip("fms_mo.aiu_addons.fp8.fp8_linear")
-
-
-def check(impl, kernel, shapes, **keys):
-    """In this process, since a worker would take seconds to import the library again."""
-    adapter = _adapters.find(impl, kernel)
-    options = {"arch": "cpu", "shapes": shapes, "level": "quick", **adapter.default_keys(), **keys}
-    return fp8check.check(adapter.fn, kernel=kernel, supports={"strided": False}, **options)
 
 
 def codes(values):
