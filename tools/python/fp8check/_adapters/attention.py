@@ -71,7 +71,7 @@ def aiter_prefill(
         "p_scale": ["per-tile"],
     },
     supports={"strided": False},
-    run_on="H200, its Triton files alone: passes; never on AMD",
+    run_on="H200, its Triton files alone: causal passes, unmasked in part; never on AMD",
 )
 def aiter_mha(
     q: Tensor,
