@@ -97,7 +97,8 @@ def raises(a, b, a_scale, b_scale):
         (lambda **_: (1, 2), "returned 2 values, but must return out"),
         (lambda **x: kernels.accumulate(**x), r"f32 \[3, 16\] for 'out'.* says bf16 \[3, 16\]"),
         (lambda **x: kernels.gemm(**x, out_dtype="bfloat16").T, r"returned bf16 \[16, 3\]"),
-        (lambda out, **x: kernels.gemm(**x, out_dtype=out.dtype), "48 elements were never written"),
+        (lambda out, **x: kernels.gemm(**x, out_dtype=out.dtype), "other values than it wrote"),
+        (lambda out, **x: None, "48 elements were never written"),
     ],
 )
 def test_misbehaviour_fails_with_its_cause(fn, message):
@@ -155,7 +156,7 @@ def test_bad_usage_is_an_error(options, message):
 def test_what_is_returned_must_be_what_was_written():
     def returning(change):
         def fn(a, b, a_scale, b_scale, out):
-            out[...] = kernels.gemm(a, b, a_scale, b_scale)
+            out[...] = kernels.gemm(a, b, a_scale, b_scale, ml_dtypes.bfloat16)
             return change(out)
 
         return fp8check.check(fn, **SMALL)
@@ -171,7 +172,7 @@ def test_refusing_gaps_in_one_tensor_hides_nothing():
         if not b.flags.c_contiguous:
             raise fp8check.Unsupported("gaps")
         codes = np.lib.stride_tricks.as_strided(a.view(np.uint8), a.shape, (a.shape[1], 1))
-        return kernels.gemm(codes.view(a.dtype), b, a_scale, b_scale)
+        return kernels.gemm(codes.view(a.dtype), b, a_scale, b_scale, ml_dtypes.bfloat16)
 
     assert "stride-ignored" in str(fp8check.check(fn, **SMALL))
     assert "though strided is true" in str(fp8check.check(fn, supports={"strided": True}, **SMALL))
@@ -187,7 +188,7 @@ def test_a_gate_that_judges_nothing_fails():
 
 def test_a_fault_outside_the_output_is_not_repeated_by_verify(tmp_path, monkeypatch):
     def scribbles(a, b, a_scale, b_scale):
-        out = kernels.gemm(a, b, a_scale, b_scale)
+        out = kernels.gemm(a, b, a_scale, b_scale, ml_dtypes.bfloat16)
         a_scale *= 2
         return out
 
