@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -26,3 +27,17 @@ def shell(monkeypatch):
         return subprocess.run(shlex.split(line), capture_output=True, text=True, check=False)
 
     return run
+
+
+@pytest.fixture
+def provide(monkeypatch):
+    """Makes each function importable under its "module:name", in place of a library's."""
+
+    def install(entry_points):
+        modules = {}
+        for entry, fn in entry_points.items():
+            module, _, name = entry.partition(":")
+            setattr(modules.setdefault(module, types.ModuleType(module)), name, fn)
+            monkeypatch.setitem(sys.modules, module, modules[module])
+
+    return install

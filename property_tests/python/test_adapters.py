@@ -1,7 +1,5 @@
 """The registry, and what adapters hand to stand-ins that read memory as their libraries do."""
 
-import sys
-import types
 from pathlib import Path
 
 import fp8check
@@ -53,7 +51,7 @@ def test_an_adapter_without_its_gpu_is_not_run(with_libraries):
 
 
 @pytest.fixture
-def stand_ins(monkeypatch):
+def stand_ins(monkeypatch, provide):
     torch = pytest.importorskip("torch")
     kernels = pytest.importorskip("torch_kernels")
 
@@ -95,11 +93,7 @@ def stand_ins(monkeypatch):
         "sglang.kernels.ops.gemm.fp8_kernel:w8a8_block_fp8_matmul_triton": triton,
         "deep_gemm:fp8_gemm_nt": lambda a, b, out: kernels.gemm_into(a[0], b[0], a[1], b[1], out),
     }
-    modules = {}
-    for entry, fn in entry_points.items():
-        module, _, name = entry.partition(":")
-        setattr(modules.setdefault(module, types.ModuleType(module)), name, fn)
-        monkeypatch.setitem(sys.modules, module, modules[module])
+    provide(entry_points)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", functional)
 

@@ -1,8 +1,5 @@
 """What the other GEMMs' adapters hand to stand-ins that read memory as their libraries do."""
 
-import sys
-import types
-
 import fp8check
 import pytest
 from fp8check import _adapters
@@ -87,12 +84,8 @@ ENTRY_POINTS = {
 
 
 @pytest.fixture(autouse=True)
-def stand_ins(monkeypatch):
-    modules = {}
-    for entry, fn in ENTRY_POINTS.items():
-        module, _, name = entry.partition(":")
-        setattr(modules.setdefault(module, types.ModuleType(module)), name, fn)
-        monkeypatch.setitem(sys.modules, module, modules[module])
+def stand_ins(monkeypatch, provide):
+    provide(ENTRY_POINTS)
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
 
 

@@ -110,6 +110,17 @@ def vllm_triton(
     return codes[:rows]
 
 
+def _sglang_groups(quantize: Any, x: Tensor, out_scale: Tensor, group: int, layout: str) -> Any:
+    codes, scale = quantize(
+        x,
+        group,
+        column_major_scales=layout != "row-major",
+        scale_tma_aligned=layout == "tma-aligned",
+    )
+    _store(scale, out_scale, layout)
+    return codes
+
+
 @_quantizer(
     "sglang-triton",
     "quant-group",
@@ -123,14 +134,7 @@ def vllm_triton(
 def sglang_triton(x: Tensor, out_scale: Tensor, group: int, out_scale_layout: str) -> Any:
     from sglang.kernels.ops.quantization.fp8_kernel import _per_token_group_quant_8bit_raw
 
-    codes, scale = _per_token_group_quant_8bit_raw(
-        x,
-        group,
-        column_major_scales=out_scale_layout != "row-major",
-        scale_tma_aligned=out_scale_layout == "tma-aligned",
-    )
-    _store(scale, out_scale, out_scale_layout)
-    return codes
+    return _sglang_groups(_per_token_group_quant_8bit_raw, x, out_scale, group, out_scale_layout)
 
 
 @_quantizer(
@@ -147,14 +151,7 @@ def sglang_triton(x: Tensor, out_scale: Tensor, group: int, out_scale_layout: st
 def sglang_group(x: Tensor, out_scale: Tensor, group: int, out_scale_layout: str) -> Any:
     from sglang.kernels.ops.quantization.fp8_kernel import sglang_per_token_group_quant_fp8
 
-    codes, scale = sglang_per_token_group_quant_fp8(
-        x,
-        group,
-        column_major_scales=out_scale_layout != "row-major",
-        scale_tma_aligned=out_scale_layout == "tma-aligned",
-    )
-    _store(scale, out_scale, out_scale_layout)
-    return codes
+    return _sglang_groups(sglang_per_token_group_quant_fp8, x, out_scale, group, out_scale_layout)
 
 
 @_quantizer(
