@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <stdexcept>
 #include <type_traits>
 
 #include "arch/gfx1201.h"
@@ -58,6 +59,13 @@ struct Layout<Wmma<kElement>> {
   static Place b(unsigned j, unsigned k) { return a(j, k); }
   static Place d(unsigned i, unsigned j) { return {j + 16 * (i / 8), i % 8}; }
 };
+
+// The size of an operand's element, for the instructions that have only one.
+template <class Instruction>
+constexpr int kOnlyElement =
+    std::is_same_v<Instruction, WidenedF16> || std::is_same_v<Instruction, ScaledMfma> ? 1 : 0;
+template <int kElement>
+constexpr int kOnlyElement<Wmma<kElement>> = kElement;
 
 // A lane's registers for 16 rows of a tile product.
 template <class Instruction, class Sum>
@@ -146,6 +154,9 @@ class WaveProduct {
 
   void multiply(const EmulatedMachine& machine) {
     const Operands operands = first_.operands;
+    if (kOnlyElement<Instruction> != 0 && kOnlyElement<Instruction> != bytes_in(operands.a)) {
+      throw std::logic_error("the instruction does not take " + std::string(name_of(operands.a)));
+    }
     if constexpr (std::is_same_v<Sum, float>) {
       machine.multiply({Instruction::kUnit, name_of(operands.a), name_of(operands.b), first_.rows,
                         first_.columns, static_cast<int64_t>(bytes_) / bytes_in(operands.a), a_, b_,

@@ -108,7 +108,8 @@ class Block {
   void run(int64_t block, const Body& body) {
     std::unique_ptr<Stacks> stacks =
         idle_stacks ? std::move(idle_stacks) : std::make_unique<Stacks>();
-    std::vector<uint8_t> memory(grid_.shared_bytes + kAlignment, 0xFF);
+    // A maximum passes over NaN, so some blocks start with the largest floats instead.
+    std::vector<uint8_t> memory(grid_.shared_bytes + kAlignment, block % 3 == 2 ? 0x7F : 0xFF);
     void* shared = memory.data();
     size_t space = memory.size();
     shared_ = static_cast<uint8_t*>(std::align(kAlignment, grid_.shared_bytes, shared, space));

@@ -1,5 +1,5 @@
 // A GPU's threads as fibers. A wave runs alone until it reaches a barrier, and shared memory starts
-// as 0xFF, so a kernel that lacks a barrier gives wrong results.
+// as poison, so a kernel that lacks a barrier gives wrong results.
 #pragma once
 
 #include <cstddef>

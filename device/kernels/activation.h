@@ -15,13 +15,16 @@ FP8CHECK_DEVICE float inverse_root(float x) {
 #endif
 }
 
-FP8CHECK_DEVICE float silu(float gate) {
-  const float power = gate * -0x1.715476p0F;  // log2(e)
+FP8CHECK_DEVICE float two_to_the(float x) {
 #if defined(__HIP_DEVICE_COMPILE__)
-  return gate / (1 + __builtin_amdgcn_exp2f(power));
+  return __builtin_amdgcn_exp2f(x);
 #else
-  return gate / (1 + exp2f(power));
+  return exp2f(x);
 #endif
+}
+
+FP8CHECK_DEVICE float silu(float gate) {
+  return gate / (1 + two_to_the(gate * -0x1.715476p0F));  // log2(e)
 }
 
 }  // namespace fp8check::device

@@ -55,16 +55,15 @@ struct PagedCodes {
 
 // Scales by sequence and head. Heads may share one in groups.
 struct HeadScales {
-  Matrix values{};  // with no data, every scale is 1
+  Matrix values;
   int64_t heads;
 
-  HeadScales(const Call& call, const std::string& name, int64_t head_count) : heads(head_count) {
-    if (!call.has(name)) return;
-    values = call.rank(name) < 2 ? call.floats(name).transposed() : call.floats(name);
+  HeadScales(const Call& call, const std::string& name, int64_t head_count)
+      : values(call.floats(name)), heads(head_count) {
+    if (call.rank(name) < 2) values = values.transposed();
   }
 
   FP8CHECK_DEVICE float operator()(int64_t sequence, int64_t head) const {
-    if (values.data == nullptr) return 1;
     return values.load(values.rows == 1 ? 0 : sequence, head / (heads / values.columns));
   }
 };

@@ -31,24 +31,29 @@ struct Trial {
   mutation::Sites reached{};
 };
 
+struct Suite {
+  Request request;
+  bool sampled;  // only some dozens of its cheap cases are tried, with each kind among them
+};
+
 // Each operation on three archs. Then, at small shapes, each value of each key, some random
 // contracts, and the few rare ones that have code of their own.
-std::vector<Request> requests() {
+std::vector<Suite> suites() {
   constexpr int64_t kLongest = 300;
   constexpr int kRandomContracts = 12;
   const Names archs{"sm_90", "gfx942", "gfx950"};
-  const Keys unit_scales{{"scale_dtype", "e8m0"}, {"accumulate", "fast"}, {"block", "1x32"}};
-  std::vector<Request> all;
+  std::vector<Suite> all;
+  const auto add_whole = [&](const std::string& kernel, const std::string& arch, const Keys& keys) {
+    all.push_back({{kernel, arch, {}, keys, Level::quick, 1, {}, {}}, false});
+  };
   Random random(1);
   for (const Operation* operation : all_operations()) {
     Supports small;
     for (const std::string& name : operation->dimensions()) small.dimensions[name].max = kLongest;
     const auto add = [&](const std::string& arch, const Keys& keys) {
-      all.push_back({operation->name(), arch, {}, keys, Level::quick, 1, {}, small});
+      all.push_back({{operation->name(), arch, {}, keys, Level::quick, 1, {}, small}, true});
     };
-    for (const std::string& arch : archs) {
-      all.push_back({operation->name(), arch, {}, {}, Level::quick, 1, {}, {}});
-    }
+    for (const std::string& arch : archs) add_whole(operation->name(), arch, {});
     const std::vector<Key> keys = operation->keys(find_arch("sm_90"));
     for (const Key& key : keys) {
       for (size_t i = 1; i < key.choices.size(); ++i) add("sm_90", {{key.name, key.choices[i]}});
@@ -82,11 +87,12 @@ std::vector<Request> requests() {
       add("sm_90", rare);
     }
     add("gfx950", {{"scaled", "true"}});
-    add("gfx950", unit_scales);
+    add("gfx1201", {{"p_dtype", "bf16"}});
   }
   // These have code that only one or two of their cases show, so none is left out.
-  all.push_back({"blockscale", "gfx950", {}, unit_scales, Level::quick, 1, {}, {}});
-  all.push_back({"quant-token", "sm_90", {}, {{"recipe", "sglang-cuda"}}, Level::quick, 1, {}, {}});
+  add_whole("blockscale", "gfx950",
+            {{"scale_dtype", "e8m0"}, {"accumulate", "fast"}, {"block", "1x32"}});
+  add_whole("quant-token", "sm_90", {{"recipe", "sglang-cuda"}});
   return all;
 }
 
@@ -102,7 +108,7 @@ std::vector<Trial> trials(const Names& kernels) {
   const std::regex from_the_shape("-[0-9].*");
   std::vector<Trial> all;
   Random random(1);
-  for (const Request& request : requests()) {
+  for (const auto& [request, sampled] : suites()) {
     if (!kernels.empty() && std::ranges::count(kernels, request.kernel) == 0) continue;
     std::vector<PlannedCase> planned;
     try {
@@ -110,9 +116,7 @@ std::vector<Trial> trials(const Names& kernels) {
     } catch (const Error&) {
       continue;  // not a contract of this operation
     }
-    // Of a variant at small shapes, some dozens of cases are enough, with each kind.
-    const bool whole = request.supports.dimensions.empty();
-    const int64_t one_in = whole ? 1 : std::ssize(planned) / kCasesOfAVariant + 1;
+    const int64_t one_in = sampled ? std::ssize(planned) / kCasesOfAVariant + 1 : 1;
     std::set<std::string> kinds;
     for (const PlannedCase& one : planned) {
       const std::string kind = std::regex_replace(one.name, from_the_shape, "");
@@ -120,7 +124,7 @@ std::vector<Trial> trials(const Names& kernels) {
       const Case made = one.make();
       int64_t cost = 500'000 + find_operation(made.kernel).multiply_adds(made);
       for (const auto& entry : made.tensors) cost += 30 * entry.second.size();
-      if (!request.keys.empty() && cost > kCostliestVariant) continue;
+      if (sampled && cost > kCostliestVariant) continue;
       kinds.insert(kind);
       std::ranges::fill(mutation::reached, false);
       const Status status = run(one);

@@ -101,6 +101,13 @@ Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports) 
   return shape;
 }
 
+void make_optional(Probe& probe, const std::string& why) {
+  probe.fill = [why, fill = probe.fill](Case& made, Random random) {
+    fill(made, random);
+    made.notes[kOptionalNote] = why;
+  };
+}
+
 std::vector<PlannedCase> plan(const Request& request) {
   const Operation& operation = find_operation(request.kernel);
   const Plan valid = validate(request, operation);

@@ -10,6 +10,12 @@ constexpr const char* kThoroughNote = "note_thorough";
 
 // The note of a case that the contract does not oblige a kernel to take. Its text says why.
 constexpr const char* kOptionalNote = "note_optional";
+void make_optional(Probe& probe, const std::string& why);
+
+// Why a case with a batch is optional.
+constexpr const char* kBatchIsOptional =
+    "this case has a batch; if the kernel takes only matrices, say "
+    "supports={\"B\": range(1, 2)} or --supports B=1..1";
 
 // The least length in `range` that is at least `length`, or else the greatest.
 int64_t fit_length(int64_t length, const Range& range);

@@ -33,7 +33,7 @@ struct fp8check_tensor {
                         "int8", "uint8", "int32" or "int64" */
   size_t rank;
   const int64_t* shape;   /* as stored */
-  const int64_t* strides; /* in bytes */
+  const int64_t* strides; /* in bytes; the last axis has no gaps */
   void* data;             /* in the plug-in's memory, aligned to 256 bytes */
 };
 

@@ -9,6 +9,7 @@
 #include "format_traits.h"
 #include "io/file.h"
 #include "io/limits.h"
+#include "plan.h"
 #include "probe/lanes.h"
 
 namespace fp8check {
@@ -112,6 +113,7 @@ Samples sample_subject(Subject& subject, const Request& request) {
   if (contracts.empty())
     throw Unavailable("the kernel takes no instruction; " + samples.left_out.front());
   Request each = request;
+  each.supports.dimensions["B"] = {.max = 1};
   for (const Case& contract : contracts) {
     each.keys = contract.keys;
     for (const PlannedCase& planned : plan(each)) {
@@ -137,7 +139,10 @@ Samples sample_files(const Names& paths, const Keys& settings) {
           fmt::format("it is for {}, and the files before it for {}", done.arch, samples.arch));
     }
     const TensorSpec out = find_operation("mma").outputs(done).at("out");
-    if (!done.tensors.contains("out")) throw Unavailable("it holds no output: fill in 'out'");
+    if (!done.tensors.contains("out")) {
+      if (done.notes.contains(kOptionalNote)) return;
+      throw Unavailable("it holds no output: fill in 'out'");
+    }
     expect_tensor(done, "out", {out.dtype}, out.shape, "for these inputs");
     if (out.dtype != Dtype::f32)
       return samples.left_out.push_back(done.name + ": its result is not f32");

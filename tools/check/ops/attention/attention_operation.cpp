@@ -76,13 +76,11 @@ Attention AttentionOperation::read(const Case& from) const {
           ? read_lengths(from, "q_lens", batch, q.shape()[1], "the length of 'q'")
           : std::vector<int64_t>(batch, q.shape()[1]);
   for (int64_t i = 0; i < batch; ++i) context.sequences[i].queries = queries[i];
-  const bool unscaled = !is_fp8(q.dtype()) && !from.tensors.contains("q_scale");
   return {q,
           context.k,
           context.v,
           std::move(context.sequences),
-          unscaled ? std::vector<float>(batch * heads, 1)
-                   : read_scales(from, "q_scale", batch, heads, size.heads),
+          read_scales(from, "q_scale", batch, heads, size.heads),
           read_scales(from, "k_scale", batch, size.heads, size.heads),
           read_scales(from, "v_scale", batch, size.heads, size.heads),
           attention_contract(from, size.d)};

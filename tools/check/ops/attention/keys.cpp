@@ -80,6 +80,11 @@ void infer_attention_keys(Case& partial) {
       q->second.shape()[3] > 0) {
     scale = fmt::to_string(1 / std::sqrt(static_cast<double>(q->second.shape()[3])));
   }
+  // A file may leave out the scale of a 16-bit q, but a kernel always gets one.
+  if (q != partial.tensors.end() && !is_fp8(q->second.dtype())) {
+    const float one = 1;
+    partial.tensors.try_emplace("q_scale", Tensor::copy_of(Dtype::f32, {1}, &one));
+  }
 }
 
 AttentionContract attention_contract(const Case& from, int64_t d) {

@@ -140,12 +140,11 @@ class Planner {
   void add_batches() {
     if (fitted({2, 1, 1})[0] == 1) return;
     const size_t before = probes_.size();
-    for (const Shape& shape : {Shape{3, 5, 77}, {2, 33, 128}, {17, 1, 6}}) add_codes(shape, 1);
-    for (size_t i = before; i < probes_.size(); ++i) {
-      make_optional(probes_[i],
-                    "x has a batch; if the kernel takes only matrices, say "
-                    "supports={\"B\": range(1, 2)} or --supports B=1..1");
+    // If B and M had no common factor, a wrong index could still reach every matrix once.
+    for (const Shape& shape : {Shape{3, 5, 77}, {2, 33, 128}, {17, 1, 6}, {4, 6, 40}}) {
+      add_codes(shape, 1);
     }
+    for (size_t i = before; i < probes_.size(); ++i) make_optional(probes_[i], kBatchIsOptional);
   }
 
   void add_random(const Shape& wanted) {

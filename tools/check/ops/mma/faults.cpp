@@ -52,6 +52,10 @@ void add_faults_of_reading(const Case& contract, std::vector<Fault>& all) {
                  misread("b", [](From from, int64_t i, int64_t k) {
                    return from.value((k ^ 8) < from.shape().back() ? i - k + (k ^ 8) : i);
                  })});
+  all.push_back({"operand-layout", "every matrix of a batch takes the first one's 'b'",
+                 misread("b", [](From from, int64_t i, int64_t) {
+                   return from.value(i % (from.shape().end()[-2] * from.shape().back()));
+                 })});
   for (const char* name : {"a", "b"}) {
     if (!floats) break;
     all.push_back({"flush-subnormal", fmt::format("subnormals of '{}' are read as zero", name),

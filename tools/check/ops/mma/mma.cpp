@@ -88,7 +88,8 @@ class Mma final : public Operation {
   [[nodiscard]] std::string summary() const override {
     return "the bare matrix instruction: one chain from c, in ascending k";
   }
-  [[nodiscard]] Names dimensions() const override { return {"M", "N", "K"}; }
+  [[nodiscard]] Names dimensions() const override { return {"B", "M", "N", "K"}; }
+  [[nodiscard]] size_t optional_dimensions() const override { return 1; }
   [[nodiscard]] Names inputs() const override { return {"a", "b", "c", "a_scale", "b_scale"}; }
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {

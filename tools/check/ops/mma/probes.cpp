@@ -1,5 +1,6 @@
 #include "ops/mma/probes.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -60,6 +61,29 @@ void fill(Case& made, const Shape& shape, Draw draw, Random random) {
   }
 }
 
+using Fill = std::function<void(Case&, const Shape& mnk, Random)>;
+
+// A shape with a batch gets each of its matrices filled on its own.
+Probe probe_of(const std::string& kind, const Shape& wanted, const Plan& plan, const Fill& fill) {
+  const Shape shape = fit_shape(wanted, {"B", "M", "N", "K"}, plan.supports);
+  Probe probe{kind, shape, [shape, fill](Case& made, Random random) {
+                if (shape.size() == 3) return fill(made, shape, random);
+                Case one = made;
+                for (int64_t i = 0; i < shape[0]; ++i) {
+                  fill(one, {shape.begin() + 1, shape.end()}, random.fork(i));
+                  for (const auto& [name, matrix] : one.tensors) {
+                    if (i == 0)
+                      made.tensors[name] =
+                          Tensor(matrix.dtype(), {shape[0], matrix.shape()[0], matrix.shape()[1]});
+                    Tensor& all = made.tensors[name];
+                    std::copy_n(matrix.data(), all.strides()[0], all.data() + i * all.strides()[0]);
+                  }
+                }
+              }};
+  if (shape.size() > 3 && plan.shapes.empty()) make_optional(probe, kBatchIsOptional);
+  return probe;
+}
+
 // The standard level has enough of them for `fp8check probe` to fit a unit and confirm it.
 std::vector<Shape> shapes_for(Design design, const Plan& plan) {
   if (!plan.shapes.empty()) return plan.shapes;
@@ -73,11 +97,11 @@ void add_designs(const Plan& plan, std::vector<Probe>& probes) {
                                      {"crowded", Design::crowded},
                                      {"extremes", Design::extremes}}) {
     for (const Shape& wanted : shapes_for(design, plan)) {
-      const Shape shape = fit_shape(wanted, {"M", "N", "K"}, plan.supports);
-      probes.push_back(
-          {name, shape, [shape, design, nan = plan.supports.nan](Case& made, Random random) {
-             fill_design(made, shape, design, nan, random);
-           }});
+      probes.push_back(probe_of(
+          name, wanted, plan,
+          [design, nan = plan.supports.nan](Case& made, const Shape& shape, Random random) {
+            fill_design(made, shape, design, nan, random);
+          }));
     }
   }
 }
@@ -87,6 +111,7 @@ void add_designs(const Plan& plan, std::vector<Probe>& probes) {
 std::vector<Probe> mma_probes(const Plan& plan) {
   std::vector<Shape> shapes{{64, 64, 32}, {16, 16, 128}, {1, 8, 16}, {67, 37, 200}};
   if (plan.level != Level::quick) shapes.insert(shapes.end(), {{128, 128, 64}, {32, 64, 1024}});
+  if (fit_shape({2}, {"B"}, plan.supports)[0] > 1) shapes.push_back({3, 19, 21, 72});
   if (!plan.shapes.empty()) shapes = plan.shapes;
   std::vector<std::pair<std::string, Draw>> kinds{
       {"integers", small_integer}, {"codes", any_code}, {"realistic", bell_shaped}};
@@ -96,12 +121,12 @@ std::vector<Probe> mma_probes(const Plan& plan) {
   std::vector<Probe> probes;
   for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
     for (const Shape& wanted : shapes) {
-      const Shape shape = fit_shape(wanted, {"M", "N", "K"}, plan.supports);
       for (const auto& kind : kinds) {
         probes.push_back(
-            {kind.first, shape, [shape, draw = kind.second](Case& made, Random random) {
-               fill(made, shape, draw, random);
-             }});
+            probe_of(kind.first, wanted, plan,
+                     [draw = kind.second](Case& made, const Shape& shape, Random random) {
+                       fill(made, shape, draw, random);
+                     }));
       }
     }
     if (!is_integer(dtype_key(plan.blank, "a_dtype"))) add_designs(plan, probes);

@@ -236,8 +236,22 @@ class Planner {
 
   [[nodiscard]] Deck nans(int64_t most) const {
     return [this, most](int64_t height, int64_t width) {
-      return spaced(marks(height, width, most, NAN));
+      Motifs all = marks(height, width, most, NAN);
+      if (nan_must_spread()) {
+        // The NaN next to Inf, which signals. An f16 x gets a quiet one all the same.
+        const uint32_t bits = setting_.in == Dtype::bf16 ? 0x7F810000 : 0x7F800001;
+        const Motifs signalling = marks(height, width, most, std::bit_cast<float>(bits));
+        for (size_t i = 2; i < all.size(); i += 3) all[i] = signalling[i];
+      }
+      return spaced(all);
     };
+  }
+
+  // Only then is a signalling NaN fair: a right maximum may ignore a quiet one and pass that on.
+  [[nodiscard]] bool nan_must_spread() const {
+    return std::ranges::all_of(setting_.allowed(), [](const Quantizer& one) {
+      return one.recipe().nan_amax == Recipe::NanAmax::spreads;
+    });
   }
 
   [[nodiscard]] int64_t depth() const { return int64_t{1} << static_cast<int>(plan_.level); }
@@ -340,13 +354,6 @@ std::vector<Shape> edge_shapes(const QuantSetting& setting) {
 }
 
 }  // namespace
-
-void make_optional(Probe& probe, const std::string& why) {
-  probe.fill = [why, fill = probe.fill](Case& made, Random random) {
-    fill(made, random);
-    made.notes[kOptionalNote] = why;
-  };
-}
 
 Tensor realistic_input(Dtype dtype, const Shape& shape, Random random) {
   return rounded(dtype, random_matrix(shape[0], shape[1], 1, 20, random));
