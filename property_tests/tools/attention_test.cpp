@@ -360,6 +360,19 @@ TEST(Attention, NanStaysWhereItIsSeen) {
   EXPECT_EQ(with(3, 6, NAN), Status::fail);
 }
 
+TEST(Attention, OnlyA16BitQueryMayLackItsScale) {
+  const auto without_scale = [](const Keys& keys) {
+    Case made = case_of_kind(request_for("attention", "sm_90", {"1x4x40x2x1x16"}, keys), "offset");
+    made.tensors.erase("q_scale");
+    return made;
+  };
+  Case wide = without_scale(kBf16 + Keys{{"q_dtype", "bf16"}});
+  EXPECT_EQ(Subject::backend("emulated", "sm_90").run(wide).status, Status::pass);
+  EXPECT_EQ(wide.tensors.at("q_scale").value(0), 1);
+  EXPECT_THAT([&] { reference(without_scale({})); },
+              ThrowsMessage<Error>(HasSubstr("'q_scale' is missing")));
+}
+
 Verdict judge_misread(const Case& inputs, const std::function<void(Case&)>& change) {
   return verify(misread(inputs, change));
 }

@@ -182,16 +182,20 @@ TEST(QuantCoverage, EachElementOfACastMeetsEachSortOfValue) {
   for (const auto& [i, sorts] : met) EXPECT_EQ(sorts.size(), 2 * 10) << "element " << i;
 }
 
-TEST(QuantCoverage, ACastHasBatchesUnlessTheKernelTakesNone) {
-  const auto batches_in = [](const Request& request) {
-    return std::ranges::count_if(plan(request), [](const PlannedCase& planned) {
-      return planned.make().tensors.at("x").shape().size() > 2;
-    });
+TEST(QuantCoverage, ANanSignalsOnlyWhereItMustSpread) {
+  const auto signals = [](const Keys& keys, uint64_t quiet_bit) {
+    const Tensor x =
+        case_of_kind(request_for("quant-group", "sm_90", {"16x512"}, keys), "nan").tensors.at("x");
+    int count = 0;
+    for (int64_t i = 0; i < x.size(); ++i) {
+      count += std::isnan(x.value(i)) && (x.code(i) & quiet_bit) == 0 ? 1 : 0;
+    }
+    return count;
   };
-  Request request = request_for("convert", "sm_90");
-  EXPECT_GT(batches_in(request), 0);
-  request.supports.dimensions["B"].max = 1;
-  EXPECT_EQ(batches_in(request), 0);
+  EXPECT_GT(signals({{"recipe", "deepgemm"}}, 1 << 6), 0);
+  EXPECT_GT(signals({{"recipe", "deepgemm"}, {"x_dtype", "f32"}}, 1 << 22), 0);
+  EXPECT_EQ(signals({{"recipe", "vllm-cuda"}}, 1 << 6), 0);
+  EXPECT_EQ(signals({}, 1 << 6), 0);
 }
 
 // The reference's values without the quantizer are those that the quantizer meets.

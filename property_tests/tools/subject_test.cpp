@@ -151,5 +151,24 @@ TEST(Subject, NeverPassesAKernelThatDidNotRun) {
   EXPECT_EQ(check(request_for("mma", "sm_90"), nothing.subject()).status(), Status::not_run);
 }
 
+TEST(Subject, AKernelForMatricesAloneMayRefuseABatch) {
+  Tampered matrices("sm_90", [](const fp8check_call& call, const auto& kernel) {
+    return call.tensors[0].rank > 2 ? FP8CHECK_FAILED : kernel(call);
+  });
+  const auto skipped = [&](const Request& request) {
+    const Report report = check(request, matrices.subject());
+    EXPECT_EQ(report.status(), Status::pass);
+    return std::ranges::count(report.cases, Status::skipped, &Verdict::status);
+  };
+  for (const char* kernel : {"convert", "mma"}) {
+    Request request = request_for(kernel, "sm_90");
+    EXPECT_GT(skipped(request), 0) << kernel;
+    request.supports.dimensions["B"].max = 1;
+    EXPECT_EQ(skipped(request), 0) << kernel;
+  }
+  EXPECT_EQ(check(request_for("mma", "sm_90", {"2x3x8x32"}), matrices.subject()).status(),
+            Status::fail);
+}
+
 }  // namespace
 }  // namespace fp8check::testing

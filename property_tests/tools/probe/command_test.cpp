@@ -65,9 +65,12 @@ Case blockscale_on(const Unit& unit) {
 }
 
 TEST_F(Probing, AProfileFromFilesTurnsABoundIntoAReplay) {
-  EXPECT_THAT(
-      expect_status(0, "probe " + folder_of(filled_cases(outputs_of(two_level_unit()))) + out()),
-      AllOf(HasSubstr("CONFIRMED on 12"), HasSubstr("A step adds 64 products")));
+  std::vector<Case> cases = filled_cases(outputs_of(two_level_unit()));
+  for (Case& one : cases) {
+    if (one.tensors.at("a").shape().size() > 2) one.tensors.erase("out");  // a batch is optional
+  }
+  EXPECT_THAT(expect_status(0, "probe " + folder_of(cases) + out()),
+              AllOf(HasSubstr("CONFIRMED on 12"), HasSubstr("A step adds 64 products")));
   const std::string verify =
       fmt::format("verify {} --json {}", saved(blockscale_on(two_level_unit())), path("r.json"));
   expect_status(0, verify);

@@ -104,7 +104,6 @@ def parent() -> tuple[Connection, SharedMemory]:
     """The child's ends."""
     pipe, memory, on_main_thread = map(int, sys.argv[1:])
     del sys.argv[1:]
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if on_main_thread:  # otherwise a hung kernel would keep its GPU after the run was killed
         die_with_parent()
     return Connection(pipe), SharedMemory(memory)
