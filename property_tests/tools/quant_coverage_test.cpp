@@ -132,6 +132,7 @@ TEST(QuantCoverage, PartialGroupsAreTriedWithNoRecipeAndMayBeJudgedUnderAny) {
     const Case made = planned.make();
     if (made.tensors.at("x").shape()[1] % 128 == 0) continue;
     ++partial;
+    EXPECT_THAT(text_of(verify(made)), ::testing::HasSubstr("--supports K=128")) << made.name;
     Case filled = reference(made);
     filled.keys["recipe"] = "vllm-cuda";
     EXPECT_EQ(verify(filled).status, Status::pass) << made.name;

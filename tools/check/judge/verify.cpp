@@ -42,11 +42,12 @@ Verdict verify(const Case& judged, Depth depth) {
       operation.diagnose(complete, verdict);
       diagnose_blanks(complete, verdict);
       locate(complete, verdict);
-      if (complete.notes.contains(kOptionalNote)) {
-        verdict.notes.push_back(complete.notes.at(kOptionalNote));
-      }
     }
     condense(verdict);
+  }
+  const bool explained = verdict.status == Status::fail && depth == Depth::diagnosis;
+  if ((explained || present == 0) && complete.notes.contains(kOptionalNote)) {
+    verdict.notes.push_back(complete.notes.at(kOptionalNote));
   }
   verdict.name = complete.name;
   verdict.kernel = complete.kernel;
