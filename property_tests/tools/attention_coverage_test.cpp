@@ -133,6 +133,20 @@ TEST(AttentionCoverage, EachSideOfEachTieOfTheWeights) {
   }
 }
 
+// A maximum may be kept until the weights no longer fit, and not a power of two longer.
+TEST(AttentionCoverage, EachLimitOfAStaleMaximum) {
+  for (const auto& [arch, lift, room] :
+       {std::tuple{"sm_90", "1", 8}, {"gfx942", "1", 7}, {"sm_90", "16", 4}, {"sm_90", "256", 0}}) {
+    const std::vector<Case> cases = cases_of(
+        request_for("attention", arch, {"1x1x70x1x1x40"}, {{"p_scale", lift}}), "end-peak");
+    for (int limit = 0; limit < 48; ++limit) {
+      const FlashKernel kernel{.schedule = {.lazy = static_cast<float>(limit) + 0.01F}};
+      EXPECT_EQ(first_failure(cases, kernel).has_value(), limit > room)
+          << arch << ", p_scale=" << lift << ", kept for 2^" << limit;
+    }
+  }
+}
+
 // The probes that the manual's row for a kind of fault names, in one of its sections.
 Names documented_probes(const std::string& section, const std::string& kind) {
   const std::string page = read_text(source_dir() / "docs/faults-attention.md");

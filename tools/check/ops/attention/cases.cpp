@@ -22,36 +22,46 @@ struct Entry {
 std::vector<Entry> entries(Level level) {
   const std::set<std::string> edge{"census",   "lengths",   "lookup",
                                    "dense-qk", "late-peak", "stairs"};
-  // Libraries have separate code for decode and for each head size.
+  // Libraries have separate code for decode.
   std::set<std::string> own_code{"subsets", "dense-v", "offset", "faint",
-                                 "weights", "ramp",    "flat"};
+                                 "weights", "ramp",    "flat",   "end-peak"};
   own_code.insert(edge.begin(), edge.end());
   const std::set<std::string> small{"census", "offset"};
   const std::set<std::string> model{"census", "realistic"};
-  std::vector<Entry> all{{{2, 2, 4069, 4, 2, 64, 16}},  // a long context
-                         {{2, 67, 139, 4, 2, 64, 32}},  // a chunk of a prompt
-                         {{2, 1, 333, 6, 2, 128, 16}},  // decode
-                         {{1, 1, 1, 1, 1, 64, 16}, edge},
-                         {{2, 1, 4097, 4, 1, 128, 64}, own_code},  // one KV head
-                         {{1, 130, 130, 1, 1, 192, 16}, own_code},
-                         {{1, 67, 33, 2, 1, 256, 32}, own_code},  // more queries than keys
-                         {{5, 9, 300, 3, 3, 64, 16}, edge},  // every kind of length in one batch
-                         {{1, 257, 257, 1, 1, 128, 128}, edge},
-                         {{1, 100, 1100, 1, 1, 64, 256}, edge},
-                         {{1, 2, 16411, 2, 1, 64, 16}, {"lookup", "faint", "running-sum"}},
-                         // No ragged edge, and each one alone.
-                         {{1, 128, 256, 1, 1, 64, 16}, edge},
-                         {{2, 64, 128, 4, 2, 64, 16}, small},  // whole tiles of several heads
-                         {{1, 128, 255, 1, 1, 64, 16}, small},
-                         {{1, 31, 256, 1, 1, 64, 16}, small},
-                         {{1, 16, 128, 2, 1, 80, 16}, edge},
-                         // Each range of Sq that may have its own kernel.
-                         {{1, 2, 2, 2, 1, 64, 16}, small},
-                         {{2, 4, 64, 2, 1, 96, 16}, small},
-                         {{1, 8, 15, 7, 1, 64, 16}, small},
-                         {{1, 17, 17, 2, 2, 64, 16}, small},
-                         {{1, 33, 65, 2, 1, 64, 16}, small},
-                         {{1, 64, 64, 1, 1, 128, 16}, small}};
+  std::vector<Entry> all{
+      {{2, 2, 4069, 4, 2, 64, 16}},  // a long context
+      {{2, 67, 139, 4, 2, 64, 32}},  // a chunk of a prompt
+      {{2, 1, 333, 6, 2, 128, 16}},  // decode
+      // Each other range of Sq, which may have its own kernel.
+      {{2, 4, 150, 4, 2, 96, 16}},
+      {{3, 7, 135, 6, 2, 64, 16}},
+      {{2, 13, 140, 4, 2, 80, 32}},
+      {{2, 24, 131, 4, 2, 64, 16}},
+      {{2, 40, 133, 4, 2, 64, 64}},
+      {{1, 130, 130, 1, 1, 192, 16}},
+      {{1, 257, 133, 1, 1, 64, 16}},
+      {{2, 130, 70, 4, 2, 64, 16}, small},  // with heads and sequences
+      {{2, 260, 70, 4, 2, 64, 16}, small},
+      {{1, 1, 1, 1, 1, 64, 16}, edge},
+      {{2, 1, 4097, 4, 1, 128, 64}, own_code},  // one KV head
+      {{1, 67, 33, 2, 1, 256, 32}},             // more queries than keys
+      {{5, 9, 300, 3, 3, 64, 16}, edge},        // every kind of length in one batch
+      {{1, 257, 257, 1, 1, 128, 128}, edge},
+      {{1, 100, 1100, 1, 1, 64, 256}, edge},
+      {{1, 2, 16411, 2, 1, 64, 16}, {"census", "lookup", "faint", "running-sum"}},
+      // No ragged edge, and each one alone.
+      {{1, 128, 256, 1, 1, 64, 16}, edge},
+      {{2, 64, 128, 4, 2, 64, 16}, small},  // whole tiles of several heads
+      {{1, 128, 255, 1, 1, 64, 16}, small},
+      {{1, 31, 256, 1, 1, 64, 16}, small},
+      {{1, 16, 128, 2, 1, 80, 16}, edge},
+      // Contexts of about one tile or less.
+      {{1, 2, 2, 2, 1, 64, 16}, small},
+      {{2, 4, 64, 2, 1, 96, 16}, small},
+      {{1, 8, 15, 7, 1, 64, 16}, small},
+      {{1, 17, 17, 2, 2, 64, 16}, small},
+      {{1, 33, 65, 2, 1, 64, 16}, small},
+      {{1, 64, 64, 1, 1, 128, 16}, small}};
   if (level == Level::quick) return all;
   // Decode and prefill, with the heads of Qwen3 and Granite models or a tensor-parallel share.
   all.insert(all.end(), {{{1, 1, 8192, 32, 4, 128, 16}, model},

@@ -106,10 +106,11 @@ class HeadRun {
     if (is(What::pads_total)) all.total += amount();
     const bool empty = all.total == 0 && !is(What::divides_by_zero);
     const float factor = at(Point::inverse, 1 / at(Point::divisor, all.total)) * late(v_scale_);
+    const float most = is(What::clamps_output) ? amount() : INFINITY;
     std::vector<uint32_t> codes;
     for (const float sum : all.sums) {
-      codes.push_back(encode(contract_.out, empty ? 0 : at('o', sum * factor), rounding_of('o'),
-                             Overflow::ieee));
+      const float y = empty ? 0 : at('o', std::clamp(sum * factor, -most, most));
+      codes.push_back(encode(contract_.out, y, rounding_of('o'), Overflow::ieee));
     }
     return codes;
   }
@@ -290,7 +291,8 @@ class HeadRun {
       top = state.top;
     }
     float rescale = at(Point::rescale, power(state.top - top));
-    if (is(What::skips_small_rescales) && rescale > 0.9F) rescale = 1;
+    if (is(What::skips_small_rescales) && rescale > amount()) rescale = 1;
+    if (is(What::flushes_rescale) && rescale < std::exp2(-amount())) rescale = 0;
     state.top = top;
 
     std::vector<float> weights(end - begin);

@@ -37,6 +37,7 @@ struct FlashFault {
     // Of the weights 'p', or the output 'o'.
     truncates,
     moves_tie,  // weights just under the tie `amount`, or just over -`amount`, go to its other side
+    clamps_output,  // at `amount`
     // Of the keys that a row sees.
     moves_mask,    // by `amount` keys
     moves_window,  // likewise
@@ -53,10 +54,11 @@ struct FlashFault {
     starts_maximum_at,  // a natural logit of `amount`
     keeps_stale_maximum,
     normalizes_first,
-    coarse_exponential,  // a relative error of `amount`
-    skips_rescale,       // of Point::sums, Point::total or Point::partials
-    skips_small_rescales,
-    skips_low_tiles,  // whose weights are all under 2^-`amount`
+    coarse_exponential,    // a relative error of `amount`
+    skips_rescale,         // of Point::sums, Point::total or Point::partials
+    skips_small_rescales,  // over `amount`
+    flushes_rescale,       // under 2^-`amount`
+    skips_low_tiles,       // whose weights are all under 2^-`amount`
     lifts_by_peak,
     never_promotes,
     pads_total,  // by `amount`

@@ -18,6 +18,7 @@ std::vector<Shape> complete_shapes(Level level) {
       {35, 264, 672}, {130, 136, 288},  // ragged
       {256, 128, 256}, {64, 128, 384},  // aligned
       {1, 256, 1024}, {8, 128, 4096},   // decode
+      {2, 520, 160},                    // wide
       {3, 40, 416}, {16, 32, 512}, {24, 32, 392}, {100, 16, 400}, {520, 8, 384},  // other M
       {12, 40, 96}};                    // one block
   // clang-format on
@@ -39,6 +40,12 @@ std::vector<Shape> edge_shapes() {
       {4, 8, 161},                      // one element in the last block of 32
       {5, 144, 7264},  {4, 32, 18432},  // long K
   };
+  // Each range of M meets the edge of a block of N, a tail of K and, where K may be split, a long
+  // K.
+  for (const int64_t m : {1, 2, 4, 7, 13, 27, 50, 100, 200, 400, 600, 1100}) {
+    shapes.push_back({m, 136, 176});
+    if (m < 128) shapes.push_back({m, 8, 4128});
+  }
   // A pipeline of some depth has its own code for each count of blocks, with and without a tail.
   for (int64_t blocks = 4; blocks <= 14; ++blocks) {
     shapes.push_back({4, 8, blocks * kPromotion});

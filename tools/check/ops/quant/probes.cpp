@@ -375,6 +375,12 @@ std::vector<Probe> quantizer_probes(const Plan& plan) {
     // Each of a wave's 64 lanes holds amax once.
     if (setting.scope == Scope::tensor) planner.add_positions({4, 192}, {64});
     for (const Shape& shape : edge_shapes(setting)) planner.add_edge(shape);
+    // Each range of M has a partial group, which is unlike the group before it and the next row's.
+    if (setting.scope == Scope::group && setting.height == 1) {
+      for (const int64_t m : {1, 2, 4, 7, 14, 24, 35, 100, 130, 257, 600, 1283}) {
+        planner.add_ends({m, 2 * setting.width + 13});
+      }
+    }
     if (plan.level == Level::quick) continue;
     for (const Shape& shape : model_shapes) {
       planner.add_positions(shape, {.cases = 1});

@@ -33,6 +33,23 @@ void offset(Draft& draft, Random random) {
   draft.read_out_some(random.fork(1));
 }
 
+// Logits of ordinary size from scales near 2^30 and 2^-30, and a v_scale near 2^40 or -2^-40, as
+// far as the contract's formats have room. Those of q and k stay positive, since a right kernel
+// may take its maximum before it scales.
+void scale_range(Draft& draft, Random random) {
+  draft.set_logits(1, 1, random.fork(0), [](DraftHead& head, int64_t, std::span<int> levels) {
+    for (int& level : levels) level = head.random.between(0, 3);
+  });
+  draft.read_out_some(random.fork(1));
+  const AttentionContract& contract = draft.contract;
+  const int way = draft.pass % 2 == 0 ? 1 : -1;
+  const int apart = is_fp8(draft.q.dtype()) ? 30 * way : 0;
+  const int size = contract.out == Dtype::f16 || contract.partials == Dtype::f16 ? 0 : 40 * way;
+  for (float& scale : draft.q_scales) scale = std::ldexp(scale, apart);
+  for (float& scale : draft.k_scales) scale = std::ldexp(scale, -apart);
+  for (float& scale : draft.v_scales) scale = std::ldexp(way > 0 ? scale : -scale, size);
+}
+
 // One-hot weights, with q.k near -2^17 and natural logits under -10^5: below the finite numbers
 // that stand in for minus infinity. Some rows lie as far above zero, and some at it.
 void deep(Draft& draft, Random random) {
@@ -90,6 +107,23 @@ void late_peak(Draft& draft, Random random) {
   const int64_t step = draft.step_for(draft.most_visible(), 4);
   draft.read_out(random.fork(~1U), [&](const DraftHead& head, int64_t key) {
     return key % step == 0 || key == peak(head);
+  });
+}
+
+// One higher key at either end, which is late even where there are only two tiles. It is just too
+// high for a stale maximum, or as high as leaves the other weights, and so the rescaling, exact.
+void end_peak(Draft& draft, Random random) {
+  const AttentionContract& contract = draft.contract;
+  const int clipping = exponent_of(largest(contract.weights) / contract.lift) + 1;
+  const int exact = std::min(normal_depth(contract) + subnormal_depth(contract), 20);
+  draft.set_logits(1, 3, random.fork(0),
+                   [&](DraftHead& head, int64_t number, std::span<int> levels) {
+                     levels[number % 2 == 0 ? head.shared.end - 1 : head.shared.begin] =
+                         number / 2 % 2 == 0 ? clipping : exact;
+                   });
+  const int64_t step = draft.step_for(draft.most_visible(), 4);
+  draft.read_out(random.fork(1), [&](const DraftHead& head, int64_t key) {
+    return key % step == 0 || key == head.shared.begin || key == head.shared.end - 1;
   });
 }
 
@@ -215,20 +249,25 @@ double telling_step(Random random) {
   return best.second;
 }
 
-// Logits that climb a little with each key, towards either end: over all keys, or by that step.
-// Every tile moves the maximum, by no whole power of two, so errors in rescaling add up. Each
-// output element shows one weight.
+// Too few for each query head to meet every profile in one case, so the cases take turns instead.
+bool has_few_queries(const Draft& draft) { return draft.queries < 16; }
+
+// Logits that climb a little with each key, towards either end: over all keys, or by that step,
+// and `kDivisor` times less steeply. Every tile moves the maximum, by no whole power of two, so
+// errors in rescaling add up. Each output element shows one weight.
+template <int kDivisor>
 void ramp(Draft& draft, Random random) {
   constexpr int64_t kLevels = 4095;
   draft.set_logits(telling_step(random.fork(2)), 4, random.fork(0),
                    [&](DraftHead& head, int64_t number, std::span<int> levels) {
+                     const int64_t way = has_few_queries(draft) ? draft.pass : number;
                      const int64_t size = head.seen.size();
                      for (int64_t key = head.seen.begin; key < head.seen.end; ++key) {
                        const int64_t to_top =
-                           number % 2 == 0 ? head.seen.end - 1 - key : key - head.seen.begin;
-                       const int64_t drop = number / 2 % 2 == 0 ? to_top * kLevels / size
-                                                                : std::min(to_top, kLevels / 2);
-                       levels[key] = static_cast<int>(kLevels - drop);
+                           way % 2 == 0 ? head.seen.end - 1 - key : key - head.seen.begin;
+                       const int64_t drop = way / 2 % 2 == 0 ? to_top * kLevels / size
+                                                             : std::min(to_top, kLevels / 2);
+                       levels[key] = static_cast<int>(kLevels - drop / kDivisor);
                      }
                    });
   draft.read_out_some(random.fork(1), 1);
@@ -262,7 +301,9 @@ AttentionProbes softmax_probes(const Draft& outline, bool fp8_logits) {
   const int64_t visible = outline.most_visible();
   AttentionProbes probes{{"offset", offset, outline.profile_passes(2)},
                          {"late-peak", late_peak, outline.profile_passes(4)},
+                         {"end-peak", end_peak, outline.profile_passes(4)},
                          {"faint", faint, outline.profile_passes(3)}};
+  if (contract.dequantize != Dtype::f16) probes.push_back({"scale-range", scale_range, 2});
   if (outline.d > 1 && contract.scores == Dtype::f32) probes.push_back({"deep", deep});
   if (contract.causal != AttentionContract::Causal::none || contract.window > 0) {
     probes.push_back({"stairs", stairs, outline.profile_passes(contract.window > 0 ? 2 : 1)});
@@ -274,7 +315,11 @@ AttentionProbes softmax_probes(const Draft& outline, bool fp8_logits) {
   if (fp8_logits && outline.d >= 32) probes.push_back({"unit", unit});
   if (visible > 16) {
     probes.push_back({"trough", trough});
-    probes.push_back({"ramp", ramp, outline.profile_passes(4)});
+    const auto passes = [&](int64_t ways) {
+      return has_few_queries(outline) ? ways : outline.profile_passes(ways);
+    };
+    probes.push_back({"ramp", ramp<1>, passes(4)});
+    if (visible > 256) probes.push_back({"ramp", ramp<10>, passes(2)});
     probes.push_back({"rescale", rescale, outline.profile_passes(2)});
   }
   return probes;
