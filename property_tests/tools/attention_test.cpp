@@ -183,11 +183,13 @@ TEST(Attention, ACroppedCaseKeepsItsOutputs) {
 }
 
 TEST(Attention, QuickStaysUnderItsBudget) {
-  int64_t work = 0;
-  for (const PlannedCase& planned : plan(request_for("attention", "cpu"))) {
-    work += find_operation("attention").multiply_adds(planned.make());
+  for (const char* kernel : {"attention", "paged-attention"}) {
+    int64_t work = 0;
+    for (const PlannedCase& planned : plan(request_for(kernel, "cpu"))) {
+      work += find_operation(kernel).multiply_adds(planned.make());
+    }
+    EXPECT_LT(work, 1'000'000'000) << kernel;
   }
-  EXPECT_LT(work, 1'000'000'000);
 }
 
 // Each shape takes several passes of the census, or has one row to a head.
@@ -207,7 +209,7 @@ TEST(Attention, AnyOneDroppedKeyIsCaught) {
 // `weights` and `unit` allow two values for an element, and tell them apart in another way.
 // The weights of `ramp` are not exact, and the faults that it finds are large. The sums of
 // `rescale`, `flat` and the dense probes cancel, and `deep` has logits that f32 barely holds.
-// The second pass of `run-precision` fills a unit with products.
+// The second pass of `run-precision` fills a unit with products. `end-peak` has the least weights.
 TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
   for (const Keys& keys : {Keys{}, kLifted, kBf16}) {
     for (const PlannedCase& planned :
@@ -216,13 +218,14 @@ TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
         return planned.name.find(kind) != std::string::npos;
       };
       if (is("realistic") || is("weights") || is("unit") || is("ramp") || is("rescale") ||
-          is("flat") || is("dense-v") || is("dense-qk") || is("deep") ||
+          is("flat") || is("dense-v") || is("dense-qk") || is("deep") || is("end-peak") ||
           (is("run-precision") && planned.name.ends_with("-2")))
         continue;
       std::vector<double> limits;  // in ULPs of the smallest value of a binade
-      for (const auto& [row, estimate] : estimates_of(attention_in(planned.make()))) {
+      const Attention attention = attention_in(planned.make());
+      for (const auto& [row, estimate] : estimates_of(attention)) {
         for (const AttentionEstimate& x : estimate.elements) {
-          if (std::abs(x.exact) > 1e-9)
+          if (std::abs(x.exact / attention.v_scales.front()) > 1e-8)
             limits.push_back((x.high - x.low) / 2 / std::abs(x.exact) * 128);
         }
       }

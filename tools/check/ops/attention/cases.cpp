@@ -29,26 +29,24 @@ std::vector<Entry> entries(Level level) {
   const std::set<std::string> small{"census", "offset"};
   const std::set<std::string> model{"census", "realistic"};
   std::vector<Entry> all{
-      {{2, 2, 4069, 4, 2, 64, 16}},  // a long context
-      {{2, 67, 139, 4, 2, 64, 32}},  // a chunk of a prompt
-      {{2, 1, 333, 6, 2, 128, 16}},  // decode
-      // Each other range of Sq, which may have its own kernel.
-      {{2, 4, 150, 4, 2, 96, 16}},
-      {{3, 7, 135, 6, 2, 64, 16}},
-      {{2, 13, 140, 4, 2, 80, 32}},
-      {{2, 24, 131, 4, 2, 64, 16}},
-      {{2, 40, 133, 4, 2, 64, 64}},
-      {{1, 130, 130, 1, 1, 192, 16}},
-      {{1, 257, 133, 1, 1, 64, 16}},
-      {{2, 130, 70, 4, 2, 64, 16}, small},  // with heads and sequences
-      {{2, 260, 70, 4, 2, 64, 16}, small},
+      // Each range of Sq and each head size may have its own kernel.
+      {{2, 1, 333, 6, 2, 128, 16}},
+      {{1, 2, 4069, 4, 2, 64, 16}},
+      {{2, 3, 131, 2, 1, 192, 16}},
+      {{3, 5, 135, 2, 1, 96, 16}},
+      {{1, 9, 140, 4, 2, 80, 32}},
+      {{1, 17, 131, 2, 1, 64, 16}},
+      {{1, 33, 133, 1, 1, 64, 64}},
+      {{1, 35, 33, 1, 1, 256, 32}},
+      {{1, 67, 139, 1, 1, 128, 32}},
+      {{1, 130, 130, 1, 1, 64, 16}},
+      {{1, 257, 67, 1, 1, 64, 16}},
       {{1, 1, 1, 1, 1, 64, 16}, edge},
-      {{2, 1, 4097, 4, 1, 128, 64}, own_code},  // one KV head
-      {{1, 67, 33, 2, 1, 256, 32}},             // more queries than keys
+      {{2, 1, 4097, 2, 1, 128, 64}, own_code},  // one KV head
       {{5, 9, 300, 3, 3, 64, 16}, edge},        // every kind of length in one batch
-      {{1, 257, 257, 1, 1, 128, 128}, edge},
-      {{1, 100, 1100, 1, 1, 64, 256}, edge},
-      {{1, 2, 16411, 2, 1, 64, 16}, {"census", "lookup", "faint", "running-sum"}},
+      {{1, 257, 257, 1, 1, 64, 128}, {"census", "stairs", "late-peak"}},
+      {{1, 70, 1100, 1, 1, 64, 256}, edge},
+      {{1, 1, 16411, 2, 1, 64, 16}, {"census", "lookup", "faint", "running-sum", "flat"}},
       // No ragged edge, and each one alone.
       {{1, 128, 256, 1, 1, 64, 16}, edge},
       {{2, 64, 128, 4, 2, 64, 16}, small},  // whole tiles of several heads
@@ -62,7 +60,12 @@ std::vector<Entry> entries(Level level) {
       {{1, 17, 17, 2, 2, 64, 16}, small},
       {{1, 33, 65, 2, 1, 64, 16}, small},
       {{1, 64, 64, 1, 1, 128, 16}, small}};
+  // Each range of Sq has a batch and grouped heads. Some have more queries than keys.
+  for (const int64_t queries : {2, 4, 7, 13, 24, 67, 130, 260}) {
+    all.push_back({{2, queries, 33, 4, 2, 64, 16}, small});
+  }
   if (level == Level::quick) return all;
+  all.push_back({{2, 67, 139, 4, 2, 64, 32}});  // a chunk of a prompt
   // Decode and prefill, with the heads of Qwen3 and Granite models or a tensor-parallel share.
   all.insert(all.end(), {{{1, 1, 8192, 32, 4, 128, 16}, model},
                          {{4, 2, 1024, 16, 8, 128, 64}, model},

@@ -296,7 +296,7 @@ void add_softmax(Faults& all) {
        {"p-saturate",
         "the maximum is kept until it is passed by 2^12",
         by(keeps_stale_maximum, 12),
-        {},
+        {{"p_scale", "1"}},
         with_tiles},
        {"p-underflow",
         "a rescaling factor under 2^-8 is taken as 0",

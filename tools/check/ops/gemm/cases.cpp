@@ -42,8 +42,8 @@ std::vector<Shape> edge_shapes() {
   };
   // Each range of M meets the edge of a block of N, a tail of K and, where K may be split, a long
   // K.
-  for (const int64_t m : {1, 2, 4, 7, 13, 27, 50, 100, 200, 400, 600, 1100}) {
-    shapes.push_back({m, 136, 176});
+  for (const int64_t m : {1, 2, 4, 7, 13, 27, 50, 70, 140, 270, 520, 1030}) {
+    shapes.push_back({m, 136, 144});
     if (m < 128) shapes.push_back({m, 8, 4128});
   }
   // A pipeline of some depth has its own code for each count of blocks, with and without a tail.

@@ -121,7 +121,7 @@ void end_peak(Draft& draft, Random random) {
                      levels[number % 2 == 0 ? head.shared.end - 1 : head.shared.begin] =
                          number / 2 % 2 == 0 ? clipping : exact;
                    });
-  const int64_t step = draft.step_for(draft.most_visible(), 4);
+  const int64_t step = draft.step_for(draft.most_visible(), 1);
   draft.read_out(random.fork(1), [&](const DraftHead& head, int64_t key) {
     return key % step == 0 || key == head.shared.begin || key == head.shared.end - 1;
   });
