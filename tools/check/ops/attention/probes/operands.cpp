@@ -33,8 +33,8 @@ int64_t census_passes(const Draft& draft) {
 void count_keys(Draft& draft, Random random,
                 const std::function<int(DraftHead&, int64_t profile)>& level) {
   const int64_t passes = census_passes(draft);
-  const auto counted = [&](const DraftHead&, int64_t key) {
-    return key % passes == draft.pass % passes;
+  const auto counted = [&](const DraftHead& head, int64_t key) {
+    return key % passes == draft.pass % passes || head.seen.size() < passes;
   };
   draft.set_logits(1, 3, random.fork(0),
                    [&](DraftHead& head, int64_t number, std::span<int> levels) {
