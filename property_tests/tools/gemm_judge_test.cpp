@@ -10,6 +10,7 @@
 #include "gemm_bound.h"
 #include "io/file.h"
 #include "ops/gemm/gemm_operation.h"
+#include "ops/gemm/specimens.h"
 #include "support/paths.h"
 #include "tools/gemm_kernels.h"
 #include "tools/subjects.h"
@@ -137,6 +138,27 @@ TEST(Captures, ShowASilentFallback) {
 }
 
 const Unit& wgmma() { return find_arch("sm_90").fp8.front(); }
+
+TEST(GemmJudge, AFewOutputsShowWhetherTheDemandedUnitRan) {
+  const std::vector<Unit>& units = find_arch("sm_90").fp8;
+  for (uint64_t seed = 0; seed < 120; ++seed) {
+    Random random(seed);
+    const std::string kernel = one_of<std::string>({"blockscale", "a8w8"}, random);
+    const std::string shape = one_of<std::string>({"1x16x128", "2x8x1000", "18x40x512"}, random);
+    const bool narrow = seed % 2 == 0;
+    Request request =
+        request_for(kernel, "sm_90", {shape}, {{"unit", narrow ? "wgmma" : "widened-f16"}});
+    request.seed = seed;
+    const Case inputs = case_of_kind(request, "unit");
+    EXPECT_THAT(verify(filled_by({narrow ? units.back() : wgmma()}, inputs)).diagnosis,
+                Contains("silent-fallback"))
+        << inputs.name << ", seed " << seed;
+    std::string how;
+    Case filled = with_blank_outputs(inputs);
+    random_right_gemm(filled, random.fork(0), how)(filled);
+    EXPECT_EQ(verify(filled).status, Status::pass) << inputs.name << ", " << how;
+  }
+}
 
 void expect_legal_kernels_to_pass(const Names& shapes, const Names& out_dtypes) {
   using enum GemmKernel::Order;

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "contract.h"
+#include "format_traits.h"
 #include "layout.h"
 #include "ops/gemm/gemm_operation.h"
 #include "ops/gemm/large.h"
@@ -119,6 +120,13 @@ class Planner {
     add_repeating("realistic", fitted(wanted), Data::realistic,
                   [kind = scale_kind()](Gemm& gemm, Case&, Random random) {
                     fill_realistically(gemm, kind, nullptr, random);
+                  });
+    const std::optional<Unit> unit = demanded_unit(plan_.blank);
+    if (!unit || unit->evidence == Evidence::assumed || !is_fp8(dtype_key(plan_.blank, "a_dtype")))
+      return;
+    add_repeating("unit", fitted(wanted), Data::realistic,
+                  [kind = scale_kind()](Gemm& gemm, Case&, Random random) {
+                    fill_to_show_the_unit(gemm, kind, random);
                   });
   }
 

@@ -81,4 +81,20 @@ void fill_realistically(Gemm& gemm, ScaleKind scales, const Weight* weight, Rand
   }
 }
 
+void fill_to_show_the_unit(Gemm& gemm, ScaleKind scales, Random random) {
+  fill_realistically(gemm, scales, nullptr, random);
+  std::ranges::fill(gemm.bias, 0);
+  Tensor& a = gemm.a.codes;
+  for (int64_t i = 0; i < a.size(); ++i) a.set_value(i, a.value(i) / 256);
+  for (Tensor* codes : {&a, &gemm.b.codes}) {
+    const double top = largest(codes->dtype());
+    for (int64_t row = 0; row < codes->size(); row += gemm.k()) {
+      for (int64_t k = 0; k + 2 < gemm.k(); k += 32) {
+        codes->set_value(row + k, top);
+        codes->set_value(row + k + 1, codes == &a ? top : -top);
+      }
+    }
+  }
+}
+
 }  // namespace fp8check

@@ -16,4 +16,8 @@ Tensor random_matrix(int64_t rows, int64_t k, double size, double outlier, Rando
 // first rows and columns of `weight`, or are random if it is null.
 void fill_realistically(Gemm& gemm, ScaleKind scales, const Weight* weight, Random random);
 
+// The same with lesser activations, beside two of the largest products in every 32, which cancel.
+// A narrow unit then cuts much from each term, so that a few outputs tell it from a wide one.
+void fill_to_show_the_unit(Gemm& gemm, ScaleKind scales, Random random);
+
 }  // namespace fp8check
