@@ -16,9 +16,12 @@ void integers(Gemm& gemm, const ProbeSetting& setting, Random random) {
   const int most = roomy ? 7 : 3;
   const double unit = gemm.contract.out == Dtype::f16 ? 0x1p-4 : 1;
   for (Operand* operand : {&gemm.a, &gemm.b}) {
+    // Even one row of A has large sums and an odd scale, so that a rounding between them shows.
+    const bool is_a = operand == &gemm.a;
     for (float& scale : operand->scales) {
-      const int factor =
-          scales == ScaleKind::any && roomy ? 1 + 2 * random.between(0, 3) : random.between(1, 2);
+      const int least = is_a && &scale == operand->scales.data() ? 1 : 0;
+      const int factor = scales == ScaleKind::any && roomy ? 1 + 2 * random.between(least, 3)
+                                                           : random.between(1, 2);
       scale = scales == ScaleKind::none ? 1 : static_cast<float>(factor * unit);
     }
     std::vector<uint32_t> codes;  // 1, -1, 2, -2, ...
@@ -28,7 +31,7 @@ void integers(Gemm& gemm, const ProbeSetting& setting, Random random) {
       codes.push_back(code_of(operand->codes.dtype(), i % 2 == 0 ? magnitude : -magnitude));
     }
     for_each_line(*operand, random, [&](const Line& line, Random& own) {
-      const int64_t step = 1 + own.below(2);
+      const int64_t step = is_a && line.row == 0 ? 2 : 1 + own.below(2);
       for (int64_t k = 0; k < gemm.k(); ++k) {
         line.set_code(k, codes[step * own.below(std::ssize(codes) / step)]);
       }
