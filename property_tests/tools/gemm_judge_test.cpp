@@ -139,6 +139,13 @@ TEST(Captures, ShowASilentFallback) {
 
 const Unit& wgmma() { return find_arch("sm_90").fp8.front(); }
 
+// The built-in kernel's schedule on this unit gives the bits of the usual one on mma.sync.
+TEST(GemmJudge, TriesEachScheduleOfTheDemandedUnitBeforeItBlamesAnother) {
+  Case made = case_of_kind(request_for("mxfp8", "sm_90", {"35x264x288"}, {{"unit", "widened-f16"}}),
+                           "unit");
+  EXPECT_EQ(Subject::backend("emulated", "sm_90").run(made).status, Status::pass);
+}
+
 TEST(GemmJudge, AFewOutputsShowWhetherTheDemandedUnitRan) {
   const std::vector<Unit>& units = find_arch("sm_90").fp8;
   for (uint64_t seed = 0; seed < 120; ++seed) {

@@ -110,7 +110,13 @@ std::optional<Schedule> legal_fit(const GemmOutput& output, ScheduleSearch& sear
       auto fit = search.find(
           usual ? std::vector{default_schedule(output.gemm, unit)} : family(output.gemm, unit),
           ScheduleSearch::Kind::legal);
-      if (fit) return fit;
+      if (!fit) continue;
+      // Another schedule may give the same bits on the demanded unit, and then nothing is proved.
+      const auto& demanded = output.demanded;
+      if (!usual || !demanded || unit == *demanded || demanded->evidence == Evidence::assumed)
+        return fit;
+      auto own = search.find(family(output.gemm, *demanded), ScheduleSearch::Kind::legal);
+      return own ? own : fit;
     }
   }
   return std::nullopt;
