@@ -4,6 +4,10 @@
 #include <cstring>
 #include <span>
 
+#include "io/file.h"
+#include "selftest/memory_faults.h"
+#include "support/paths.h"
+#include "supports.h"
 #include "tools/subjects.h"
 
 namespace fp8check::testing {
@@ -13,7 +17,7 @@ using ::testing::Contains;
 using ::testing::HasSubstr;
 using Kernel = Tampered::Kernel;
 
-constexpr int kSecondRun = 3;  // on the case itself: the first call has other data
+constexpr int kSecondRun = 3;  // on the case itself: the second call has other data
 
 Verdict run_tampered(const Tampered::Wrapper& wrapper, const Keys& keys = {},
                      const Supports& supports = {}) {
@@ -152,8 +156,9 @@ TEST(Subject, NeverPassesAKernelThatDidNotRun) {
 }
 
 TEST(Subject, AKernelForMatricesAloneMayRefuseABatch) {
-  Tampered matrices("sm_90", [](const fp8check_call& call, const auto& kernel) {
-    return call.tensors[0].rank > 2 ? FP8CHECK_FAILED : kernel(call);
+  fp8check_status refusal = FP8CHECK_UNSUPPORTED;
+  Tampered matrices("sm_90", [&](const fp8check_call& call, const auto& kernel) {
+    return call.tensors[0].rank > 2 ? refusal : kernel(call);
   });
   const auto skipped = [&](const Request& request) {
     const Report report = check(request, matrices.subject());
@@ -167,7 +172,54 @@ TEST(Subject, AKernelForMatricesAloneMayRefuseABatch) {
     EXPECT_EQ(skipped(request), 0) << kernel;
   }
   EXPECT_EQ(check(request_for("mma", "sm_90", {"2x3x8x32"}), matrices.subject()).status(),
+            Status::not_run);
+  refusal = FP8CHECK_FAILED;  // which is also how a plug-in reports an illegal address
+  EXPECT_EQ(check(request_for("mma", "sm_90"), matrices.subject()).status(), Status::fail);
+}
+
+TEST(Subject, HoldsAPluginToItsPromiseOfStrides) {
+  const auto contiguous = [](const fp8check_call& call, const Kernel& kernel) {
+    return tensor_in(call, "a").strides()[0] == 200 ? kernel(call) : FP8CHECK_UNSUPPORTED;
+  };
+  const Verdict unpromised = run_tampered(contiguous);
+  EXPECT_EQ(unpromised.status, Status::pass);
+  EXPECT_EQ(unpromised.refused.at(0).what, "strided");
+  EXPECT_EQ(run_tampered(contiguous, {}, parse_supports({{"strided", "true"}})).status,
             Status::fail);
+}
+
+// Right, but for the 25th call on the same data.
+Tampered::Wrapper racy(const std::function<bool(const fp8check_call&)>& takes = {}) {
+  return [takes, calls = std::map<std::string, int>(), known = std::map<std::string, Tensor>()](
+             const fp8check_call& call, const Kernel& /*kernel*/) mutable {
+    if (takes && !takes(call)) return FP8CHECK_UNSUPPORTED;
+    const std::string data = checksum_of(tensor_in(call, "a").contiguous());
+    if (!known.contains(data)) known[data] = reference(views_of(call)).tensors.at("out");
+    Tensor out = tensor_in(call, "out");
+    for (int64_t i = 0; i < out.size(); ++i) out.set_code(i, known[data].code(i));
+    if (++calls[data] == 25) out.set_code(0, out.code(0) ^ 0x4000);
+    return FP8CHECK_OK;
+  };
+}
+
+TEST(Subject, LooksForRacesInEveryCheckAndAfterARefusal) {
+  Tampered kernel("sm_90", racy([](const auto& call) { return tensor_in(call, "a").shape()[1] == 256; }));
+  Request request = request_for("blockscale", "sm_90", {"3x8x200", "3x8x256"});
+  for (request.seed = 1; request.seed <= 2; ++request.seed) {
+    EXPECT_EQ(check(request, kernel.subject()).status(), Status::fail);
+  }
+}
+
+TEST(Subject, LooksForRacesInALargeCaseAndInASavedOneOfAnyName) {
+  Tampered kernel("sm_90", racy());
+  Case large = case_of_kind(request_for("blockscale", "sm_90", {"1x1100x4096"}), "realistic");
+  EXPECT_THAT(kernel.subject().run(large).confirmed, Contains("flaky-tile"));
+
+  const TempDir folder;
+  save_case(case_of_kind(request_for("blockscale", "sm_90", {"3x8x256"}), "positions"),
+            folder / "any.safetensors");
+  Case saved = load_case(folder / "any.safetensors");
+  EXPECT_THAT(kernel.subject().run(saved).confirmed, Contains("flaky-tile"));
 }
 
 }  // namespace

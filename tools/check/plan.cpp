@@ -57,7 +57,6 @@ Plan validate(const Request& request, const Operation& operation) {
       request.supports,
       request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
   valid.blank.notes["seed"] = std::to_string(request.seed);
-  if (request.level == Level::thorough) valid.blank.notes[kThoroughNote] = "true";
   const Names dimensions = operation.dimensions();
   for (auto& [name, range] : valid.supports.dimensions) {
     find_name("dimension", name, dimensions);
@@ -72,6 +71,13 @@ Plan validate(const Request& request, const Operation& operation) {
     }
   }
   return valid;
+}
+
+// A race shows best on dense data, so every realistic case looks for one. At `thorough` the first
+// case of each shape does too.
+Effort effort_for(const Probe& probe, Level level, bool first_of_shape) {
+  const bool thorough = level == Level::thorough && first_of_shape;
+  return {.seeks_races = thorough || probe.kind == "realistic", .far_strides = thorough};
 }
 
 }  // namespace
@@ -104,28 +110,52 @@ Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports) 
 void make_optional(Probe& probe, const std::string& why) {
   probe.fill = [why, fill = probe.fill](Case& made, Random random) {
     fill(made, random);
-    made.notes[kOptionalNote] = why;
+    made.optional = why;
   };
+}
+
+Names level_names() { return {"quick", "standard", "thorough"}; }
+
+std::string name_of(Level level) { return level_names().at(static_cast<size_t>(level)); }
+
+Names probe_kinds(const Request& request) {
+  const Operation& operation = find_operation(request.kernel);
+  Request unlimited = request;
+  unlimited.shapes.clear();
+  unlimited.supports = {};
+  std::set<std::string> kinds{"checkpoint"};
+  for (const Request& each : {request, unlimited}) {
+    for (const Probe& probe : operation.probes(validate(each, operation))) kinds.insert(probe.kind);
+  }
+  return {kinds.begin(), kinds.end()};
 }
 
 std::vector<PlannedCase> plan(const Request& request) {
   const Operation& operation = find_operation(request.kernel);
   const Plan valid = validate(request, operation);
+  const std::set<std::string>& waived = request.supports.waived;
+  const Names kinds = waived.empty() ? Names() : probe_kinds(request);
+  for (const std::string& kind : waived) find_name("probe", kind, kinds);
   std::vector<PlannedCase> cases;
   std::map<std::string, int> seen;
   for (Probe& probe : operation.probes(valid)) {
-    std::string name =
-        fmt::format("{}-{}-{}", operation.name(), probe.kind, fmt::join(probe.shape, "x"));
-    if (const int repeat = ++seen[name]; repeat > 1) name += fmt::format("-{}", repeat);
+    if (waived.contains(probe.kind)) continue;
+    Case blank = valid.blank;
+    blank.name = fmt::format("{}-{}-{}", operation.name(), probe.kind, fmt::join(probe.shape, "x"));
+    if (const int repeat = ++seen[blank.name]; repeat > 1) blank.name += fmt::format("-{}", repeat);
+    blank.probe = probe.kind;
+    blank.effort =
+        effort_for(probe, request.level, cases.empty() || cases.back().shape != probe.shape);
     // A case's data depends on its name and the seed alone, whatever else is planned.
-    const Random random = Random(request.seed).fork(checksum(name));
-    cases.push_back({name, [blank = valid.blank, name, random, fill = std::move(probe.fill)] {
-                       Case made = blank;
-                       made.name = name;
-                       fill(made, random);
-                       return made;
-                     }});
+    const Random random = Random(request.seed).fork(checksum(blank.name));
+    const auto make = [blank, random, fill = std::move(probe.fill)] {
+      Case made = blank;
+      fill(made, random);
+      return made;
+    };
+    cases.push_back({blank.name, make, probe.kind, probe.shape});
   }
+  if (cases.empty() && !waived.empty()) throw Error("supports waives every kind of probe");
   return cases;
 }
 

@@ -5,12 +5,14 @@
 
 namespace fp8check {
 
-// The note of a case that is to be run in the costlier ways too.
-constexpr const char* kThoroughNote = "note_thorough";
-
-// The note of a case that the contract does not oblige a kernel to take. Its text says why.
-constexpr const char* kOptionalNote = "note_optional";
+// For a case that the contract does not oblige a kernel to take.
 void make_optional(Probe& probe, const std::string& why);
+
+// The kinds of probe that `supports` can waive for this kernel, arch and contract.
+Names probe_kinds(const Request& request);
+
+Names level_names();
+std::string name_of(Level level);
 
 // Why a case with a batch is optional.
 constexpr const char* kBatchIsOptional =

@@ -1,19 +1,18 @@
 #include "commands.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <utility>
 
+#include "case_files.h"
 #include "contract.h"
 #include "delivery.h"
 #include "fp8check/check.h"
 #include "golden.h"
 #include "io/file.h"
-#include "io/limits.h"
 #include "io/text.h"
 #include "journal.h"
 #include "options.h"
@@ -28,8 +27,6 @@
 namespace fp8check::cli {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr int kBadInput = 2;
 constexpr int kNotRun = 3;
 
@@ -42,72 +39,13 @@ Report check_planned(Options options, PythonSide& python) {
   Subject subject = open_subject(options, python, options.request);
   if (!plans_first) cases = chosen_cases(options);
   Recorder recorder(options, cases.size());
-  return recorder.judge_all(cases, options.request.seed, [&](Case& made) {
+  return recorder.judge_all(cases, options.request, [&](Case& made) {
     return recorder.run(subject, made, options.request.supports, options.repeating(made.name));
   });
 }
 
-// An Error from `work` gets the file's name.
-template <class Work>
-auto with_file(const fs::path& file, const Options& options, const Work& work) {
-  Case loaded = load_case(file, options.request.keys);
-  try {
-    check_limits(loaded);
-    return work(loaded);
-  } catch (const Error& error) {
-    throw Error(file.string() + ": " + error.what());
-  }
-}
-
-Report check_files(const Options& options, PythonSide& python) {
-  std::vector<fs::path> files;
-  for (const std::string& path : options.paths) {
-    const std::vector<fs::path> found = safetensors_in(path);
-    if (found.empty()) throw Unavailable(path + " holds no .safetensors file");
-    files.insert(files.end(), found.begin(), found.end());
-  }
-  const bool runs = options.command == Command::run;
-  Recorder recorder(options, files.size());
-  SavedSubjects subjects(options, python);
-  std::string suite;
-  for (const fs::path& file : files) {
-    const std::string repeat = options.repeating(file);
-    const Verdict verdict = with_file(file, options, [&](Case& loaded) {
-      // Files that `gen` wrote together are one suite. Any other may be from any kernel.
-      const fs::path origin = loaded.notes.contains("seed") ? file.parent_path() : file;
-      const std::string own_suite =
-          fmt::format("{} {} {} {}", origin.string(), loaded.kernel, loaded.arch, loaded.keys);
-      if (std::exchange(suite, own_suite) != own_suite) recorder.end_suite();
-      if (!runs) return recorder.verify(loaded);
-      auto& [subject, supports] = subjects.of(loaded);
-      return recorder.run(subject, loaded, supports, repeat);
-    });
-    recorder.add(verdict, repeat);
-  }
-  return recorder.finish();
-}
-
-void generate(Options options) {
-  if (options.request.arch.empty()) options.request.arch = Subject::backend("emulated", "").arch();
-  const std::vector<PlannedCase> cases = chosen_cases(options);
-  fs::create_directories(options.out);
-  double work = 0;
-  for (size_t i = 0; i < cases.size(); ++i) {
-    const Progress progress(i, cases.size(), cases[i].name);
-    const Case made = cases[i].make();
-    work += static_cast<double>(find_operation(made.kernel).multiply_adds(made));
-    save_case(made, fs::path(options.out) / (made.name + ".safetensors"));
-  }
-  fmt::print("wrote {} cases with {:.3g} multiply-adds to {}\n", cases.size(), work, options.out);
-}
-
-void fill_in(const Options& options) {
-  const Case filled = with_file(options.paths[0], options, reference);
-  save_case(filled, options.out);
-  fmt::print("wrote {} ({})\n", options.out, filled.notes.at("source"));
-}
-
 Report judge(const Options& options, PythonSide& python) {
+  if (options.command == Command::merge) return merge(options);
   const QuietOutput quiet;
   if (options.command == Command::sweep) return sweep(options, python);
   if (options.command == Command::golden_check) return golden_check(options, python);
@@ -118,9 +56,10 @@ Report judge(const Options& options, PythonSide& python) {
 // What a report says before its subject is open.
 Report heading(const Options& options) {
   Report report;
+  report.shard = options.shard;
   if (options.command == Command::golden_check && !names_subject(options)) {
     report.subject = "golden";
-  } else if (options.command != Command::verify) {
+  } else if (options.command != Command::verify && options.command != Command::merge) {
     report.subject = !options.plugin.empty()         ? options.plugin
                      : !options.impl.empty()         ? options.impl
                      : options.backend == "cublaslt" ? options.backend
@@ -132,15 +71,14 @@ Report heading(const Options& options) {
 Report judge_with_journal(const Options& options, PythonSide& python, const Delivery& delivery) {
   Journal journal(delivery, heading(options));
   try {
+    apply_profile(options);
     return judge(options, python);
   } catch (const std::exception& error) {
     const Report partial = journal.abandon(error.what());
-    // A CI job must not find an older report where it expects this one. But bad usage, which shows
-    // before any case, replaces nothing.
     if (dynamic_cast<const Unavailable*>(&error) != nullptr ||
         dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
       delivery.deliver(partial, partial.cases.size() > 1);
-    } else if (partial.cases.size() > 1 || journal.has_drafted()) {
+    } else {
       delivery.draft(partial);
     }
     throw;
@@ -148,10 +86,10 @@ Report judge_with_journal(const Options& options, PythonSide& python, const Deli
 }
 
 int judge_and_deliver(const Options& options, PythonSide& python) {
-  const Delivery delivery(options);
-  if (options.command == Command::merge) return delivery.deliver(merge(options));
+  const Delivery delivery(options, heading(options));
   Report report = judge_with_journal(options, python, delivery);
   report.versions.merge(python.versions());
+  report.sources.merge(python.sources());
   const int status = delivery.deliver(report);
   if (options.command == Command::check && report.subject == "built-in" && !report.cases.empty()) {
     fmt::print(stderr, "{}", python.advice(report.cases[0].kernel, report.cases[0].arch));
@@ -161,8 +99,8 @@ int judge_and_deliver(const Options& options, PythonSide& python) {
 
 int perform(const Options& options, PythonSide& python) {
   set_threads(options.threads);
-  if (!options.profile.empty()) apply_profile(options);
-  if (const std::optional<int> status = sweep_without_report(options)) return *status;
+  if (options.makes_report()) return judge_and_deliver(options, python);
+  apply_profile(options);
   switch (options.command) {
     case Command::probe:
       return probe(options, python);
@@ -180,7 +118,22 @@ int perform(const Options& options, PythonSide& python) {
     case Command::golden_regen:
       return golden_regen(options, python);
     default:
-      return judge_and_deliver(options, python);
+      list_sweep(options);
+      return 0;
+  }
+}
+
+// A shard whose command line is refused must not leave its last report for `merge` to pass.
+std::optional<Options> parse_or_withdraw(const std::vector<std::string>& arguments) {
+  try {
+    return parse_options(arguments);
+  } catch (const Error& error) {
+    if (std::ranges::count(arguments, "merge") > 0) throw;
+    for (size_t i = 1; i < arguments.size(); ++i) {
+      if (arguments[i - 1] == "--json") withdraw_report(arguments[i], error.what());
+      if (arguments[i].starts_with("--json=")) withdraw_report(arguments[i].substr(7), error.what());
+    }
+    throw;
   }
 }
 
@@ -197,7 +150,7 @@ int run_command(const std::vector<std::string>& arguments, PythonSide& python) {
   try {
     if (arguments.size() == 3 && arguments[1] == kWorkerFlag) serve_plugin(arguments[2]);
     std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on files' size is an error like a full disk
-    const std::optional<Options> options = parse_options(arguments);
+    const std::optional<Options> options = parse_or_withdraw(arguments);
     const int status = options ? perform(*options, python) : 0;
     if (std::fflush(stdout) != 0) return complain(kBadInput, "cannot write to standard output");
     return status;

@@ -12,37 +12,38 @@
 #include "io/file.h"
 #include "io/report_ci.h"
 #include "io/report_html.h"
+#include "io/report_json.h"
 #include "io/text.h"
+#include "judge/coverage.h"
+#include "overwrite.h"
 
 namespace fp8check::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-void check_writable(const std::string& path) {
-  const fs::path folder = fs::path(path).parent_path();
-  if (!folder.empty() && !fs::is_directory(folder)) {
-    throw Error(fmt::format("cannot write {}: there is no folder {}", path, folder.string()));
-  }
-  if (fs::is_directory(path)) throw Error(fmt::format("cannot write {}: it is a folder", path));
-}
-
 std::string to_json(const Report& report) { return report.to_json(); }
 
 }  // namespace
 
-Delivery::Delivery(const Options& options) : options_(options) {
+Delivery::Delivery(const Options& options, Report heading) : options_(options) {
   if (!options.json.empty() && options.json != "-") files_.push_back({options.json, to_json});
   if (!options.junit.empty()) files_.push_back({options.junit, to_junit});
   if (!options.html.empty()) files_.push_back({options.html, to_html});
   for (const File& file : files_) {
     if (file.path == "-") throw Error("only --json can go to standard output");
-    if (std::ranges::count(files_, file.path, &File::path) > 1 && !is_stream(file.path)) {
+    if (is_stream(file.path)) continue;
+    const auto place = [](const File& one) { return fs::weakly_canonical(fs::absolute(one.path)); };
+    if (std::ranges::count(files_, place(file), place) > 1) {
       throw Error("two reports cannot both go to " + file.path);
     }
-    check_writable(file.path);
+    check_report_path(file.path, options);
   }
-  check_writable(options.summary);
+  heading.cases = {not_run(std::string(kUnfinished), "the run is still going on, or did not start")};
+  for (const File& file : files_) {
+    if (!is_stream(file.path)) write_file(file.path, {file.render(heading)});
+  }
+  check_summary_path(options.summary, options);
   if (!options.known_failures.empty()) {
     known_ = KnownFailures(bytes_of(map_file(options.known_failures)), options.known_failures);
   }
@@ -52,8 +53,9 @@ Delivery::Delivery(const Options& options) : options_(options) {
 Delivery::~Delivery() { close(output_); }
 
 void Delivery::mark_known(Report& report) const {
+  if (!known_) return;
   const bool finished = std::ranges::count(report.cases, kUnfinished, &Verdict::name) == 0;
-  known_.apply(report, finished && !report.shard && options_.only.empty());
+  known_->apply(report, finished && report.is_whole());
 }
 
 void Delivery::summarize(const Report& report) const {
@@ -96,6 +98,17 @@ void Delivery::draft(Report report) const {
       if (!is_stream(file.path)) write_file(file.path, {file.render(report)});
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): deliver() will tell of it
+  }
+}
+
+void withdraw_report(const std::string& path, const std::string& why) {
+  try {
+    const Report old = parse_report(bytes_of(map_file(path)));
+    Report report;
+    report.shard = old.shard;
+    report.cases = {not_run(std::string(kUnfinished), why)};
+    write_file(path, {report.to_json()});
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then it is no report of ours
   }
 }
 

@@ -9,9 +9,10 @@ namespace fp8check::cli {
 
 class Delivery {
  public:
-  // Throws Error for what would otherwise spoil the end of a long run. Standard output is the one
-  // of this moment.
-  explicit Delivery(const Options& options);
+  // Replaces the report files at once, by `heading` and a case that was not run, so that no older
+  // report outlives this run. Throws Error for what would otherwise spoil the end of a long one.
+  // Standard output is the one of this moment.
+  Delivery(const Options& options, Report heading);
   ~Delivery();
   Delivery(const Delivery&) = delete;
   Delivery& operator=(const Delivery&) = delete;
@@ -35,9 +36,12 @@ class Delivery {
   void summarize(const Report& report) const;
 
   const Options& options_;
-  KnownFailures known_;
+  std::optional<KnownFailures> known_;
   std::vector<File> files_;
   int output_ = -1;
 };
+
+// If the file is a JSON report, replaces it by one that was not run.
+void withdraw_report(const std::string& path, const std::string& why);
 
 }  // namespace fp8check::cli

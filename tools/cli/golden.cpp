@@ -95,12 +95,11 @@ Report record_plan(const Options& typed, PythonSide& python, std::optional<Golde
   const std::vector<PlannedCase> cases = chosen_cases(options);
   update.emplace(options.golden);
   Recorder recorder(options, cases.size());
-  return recorder.judge_all(cases, options.request.seed, [&](Case& made) {
+  return recorder.judge_all(cases, options.request, [&](Case& made) {
     Verdict verdict =
         recorder.run(subject, made, options.request.supports, options.repeating(made.name));
     const bool telling = verdict.method != Method::exact || !options.only.empty() ||
-                         made.name.find("-realistic-") != std::string::npos ||
-                         made.name.find("-checkpoint-") != std::string::npos;
+                         made.probe == "realistic" || made.probe == "checkpoint";
     if (verdict.status == Status::pass && telling) {
       sign(made, recorder.report(), verdict);
       update->put(recorded_name(made, typed.request), made);
@@ -141,15 +140,12 @@ Report golden_check(const Options& options, PythonSide& python) {
   const Names files = set.files();
   Recorder recorder(options, files.size());
   recorder.report().subject = "golden";
-  if (!files_in(options.golden, kRecorded).empty()) {
-    recorder.report().warnings.emplace_back(
-        "no kernel was run: name a subject to compare it with the recorded outputs");
-  }
   for (size_t i = 0; i < files.size(); ++i) {
     const Progress progress(i, files.size(), files[i]);
     recorder.add(set.check(files[i]), "");
     recorder.end_suite();
   }
+  set.note_unused_recordings(recorder.report());
   return recorder.finish();
 }
 

@@ -94,6 +94,7 @@ void Journal::note(const Report& so_far, size_t total, const std::string& runnin
   kept.seed = so_far.seed;
   kept.versions = so_far.versions;
   kept.shard = so_far.shard;
+  kept.scope = so_far.scope;
   if (kept.warnings.size() != so_far.warnings.size()) kept.warnings = so_far.warnings;
   current->total_ = total;
   current->running_ = running;
@@ -152,7 +153,6 @@ void Journal::watch() {
     }
     const auto start = Clock::now();
     delivery_.draft(unfinished("the run is still going on, or was killed"));
-    has_drafted_ = true;
     pause = std::max(kLeastPause, std::chrono::duration_cast<std::chrono::milliseconds>(
                                       20 * (Clock::now() - start)));
   }

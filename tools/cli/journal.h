@@ -25,9 +25,6 @@ class Journal {
   // Stops writing. Returns the verdicts so far; if there is to be a report, it says `why`.
   Report abandon(const std::string& why);
 
-  // Whether the report files are this run's already.
-  [[nodiscard]] bool has_drafted() const { return has_drafted_; }
-
  private:
   void watch();
   void stop();
@@ -40,7 +37,6 @@ class Journal {
   size_t total_ = 0;
   std::string running_;
   bool changed_ = true;
-  bool has_drafted_ = false;
   std::thread watcher_;
 };
 

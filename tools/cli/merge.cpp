@@ -1,12 +1,16 @@
 // Joining reports.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>
 #include <tuple>
 
+#include "io/checksum.h"
 #include "io/file.h"
 #include "io/report_json.h"
+#include "io/sources.h"
+#include "judge/coverage.h"
 #include "sweep.h"
 #include "sweep_plan.h"
 
@@ -26,13 +30,6 @@ Part read_part(const std::string& source, std::string_view json) {
   }
 }
 
-Verdict missing(const std::string& name, const std::string& why) {
-  Verdict verdict;
-  verdict.name = name;
-  verdict.notes = {why};
-  return verdict;
-}
-
 // A sweep that was cut short has a case that says so.
 bool has_only_rows(const Report& report) {
   return std::ranges::all_of(report.cases, [](const Verdict& one) { return one.row.has_value(); });
@@ -48,8 +45,12 @@ void check_shards(const std::vector<Part>& parts, const Part& first, const Shard
                               report.cases.empty() ? ": that run judged nothing" : ""));
     }
     const Shard& shard = *report.shard;
+    if (!has_only_rows(report)) {
+      throw Error(fmt::format("{} did not finish ({}): run shard {}/{} again", source,
+                              fmt::join(report.cases.back().notes, "; "), shard.index, shard.count));
+    }
     if (shard.count != common.count || shard.plan != common.plan ||
-        report.seed != first.report.seed) {
+        report.seed != first.report.seed || report.sources.empty() != first.report.sources.empty()) {
       throw Error(fmt::format(
           "{} and {} are shards of different sweeps: their number, tables, arch, subject, options "
           "and release must be the same",
@@ -57,10 +58,6 @@ void check_shards(const std::vector<Part>& parts, const Part& first, const Shard
     }
     if (const auto [other, fresh] = sources.try_emplace(shard.index, source); !fresh) {
       throw Error(fmt::format("{} and {} are both shard {}/{}", other->second, source, shard.index,
-                              shard.count));
-    }
-    if (!has_only_rows(report)) {
-      throw Error(fmt::format("{} did not finish: run shard {}/{} again", source, shard.index,
                               shard.count));
     }
     cases += report.cases.size();
@@ -91,6 +88,61 @@ void check_subjects(const std::vector<Part>& parts) {
                           other.first));
 }
 
+// A file or library that two reports both name must be the same in both. Drivers differ between
+// the machines of a cluster, and shards of different releases have different plans.
+void check_one_build(const std::vector<Part>& parts) {
+  std::map<std::string, std::pair<std::string, std::string>> first;  // the report, and its value
+  const auto expect_same = [&](const std::string& source, const std::string& what,
+                               const std::string& value) {
+    const auto& [other, known] = first.try_emplace(what, source, value).first->second;
+    if (known == value) return;
+    throw Error(fmt::format(
+        "{} and {} tested different builds, since {} is {} in one and {} in the other: run them "
+        "all again on one build",
+        other, source, what, known, value));
+  };
+  for (const auto& [source, report] : parts) {
+    for (const auto& [name, file] : report.sources) {
+      expect_same(source, "the checksum of " + name, file.checksum);
+    }
+    for (const auto& [name, number] : report.versions) {
+      if (!name.ends_with("driver") && name != "fp8check") expect_same(source, name, number);
+    }
+  }
+}
+
+// A shard that never started leaves its last report as it was.
+void check_fresh(const std::vector<Part>& parts) {
+  std::set<std::string> seen;
+  for (const auto& [source, report] : parts) {
+    for (const auto& [name, file] : report.sources) {
+      if (!seen.insert(file.path).second || !has_changed(file)) continue;
+      throw Error(fmt::format("{} is stale, since {} has changed: run it again", source, file.path));
+    }
+  }
+}
+
+// Cases of the same name are the same, unless the arch, the GPU, the seed or the contract differs.
+void check_distinct(const std::vector<Part>& parts) {
+  std::map<std::string, const Part*> first;
+  for (const Part& part : parts) {
+    const Report& report = part.report;
+    // A report of the first release states no contract, so only its twin is known to repeat it.
+    const uint64_t run = checksum(
+        report.scope.contract.empty()
+            ? report.to_json()
+            : fmt::format("{} {} {}", report.device, report.seed.value_or(0), report.scope.contract));
+    for (const Verdict& verdict : report.cases) {
+      if (!verdict.method) continue;
+      const std::string key = fmt::format("{} {} {}", run, verdict.arch, verdict.name);
+      const Part* other = first.try_emplace(key, &part).first->second;
+      if (other == &part) continue;
+      throw Error(fmt::format("{} and {} both hold the case {}: give each result once",
+                              other->source, part.source, verdict.name));
+    }
+  }
+}
+
 // The distinct values, in one text.
 std::string listed(std::set<std::string> values) {
   values.erase("");
@@ -99,6 +151,8 @@ std::string listed(std::set<std::string> values) {
 
 Report joined(const std::vector<Part>& parts) {
   check_subjects(parts);
+  check_one_build(parts);
+  check_distinct(parts);
   Report whole;
   whole.seed = parts.front().report.seed;
   std::set<std::string> devices;
@@ -108,18 +162,21 @@ Report joined(const std::vector<Part>& parts) {
     if (report.subject != Report().subject) whole.subject = report.subject;
     if (report.seed != whole.seed) whole.seed.reset();
     devices.insert(report.device);
+    add_scope(whole.scope, report.scope);
+    whole.sources.insert(report.sources.begin(), report.sources.end());
     for (const auto& [name, version] : report.versions) versions[name].insert(version);
     for (const std::string& warning : report.warnings) {
       if (warnings.insert(warning).second) whole.warnings.push_back(warning);
     }
     whole.cases.insert(whole.cases.end(), report.cases.begin(), report.cases.end());
     if (report.cases.empty() && !report.shard) {
-      whole.cases.push_back(missing(source, "that run judged nothing"));
+      whole.cases.push_back(not_run(source, "that run judged nothing"));
     }
   }
   whole.device = listed(devices);
   for (const auto& [name, all] : versions) whole.versions[name] = listed(all);
   if (has_only_rows(whole)) sort_by_row(whole.cases);
+  add_gaps(whole);
   return whole;
 }
 
@@ -139,7 +196,9 @@ Report merge(const Options& options) {
   for (const std::string& path : options.paths) {
     parts.push_back(read_part(path, bytes_of(map_file(path))));
   }
-  return merged(parts);
+  Report whole = merged(parts);
+  check_fresh(parts);
+  return whole;
 }
 
 Report sweep_on_ray(const Options& options, PythonSide& python) {
@@ -154,7 +213,7 @@ Report sweep_on_ray(const Options& options, PythonSide& python) {
       continue;
     }
     parts.push_back({name, {}});
-    parts.back().report.cases = {missing(name, shard.lost)};
+    parts.back().report.cases = {not_run(name, shard.lost)};
     parts.back().report.seed = options.request.seed;
     whole = false;
   }

@@ -9,6 +9,7 @@
 
 #include "fp8check/check.h"
 #include "names.h"
+#include "plan.h"
 #include "supports.h"
 
 namespace fp8check::cli {
@@ -25,11 +26,9 @@ constexpr const char* kFooter = R"(Examples:
   fp8check sweep a8w8_blockscale_tuned_gemm.csv --impl aiter --junit report.xml
 
 Exit status: 0 pass; 1 the kernel is wrong or crashed; 2 bad input or usage; 3 a case could not
-run, or nothing was judged.)";
+run, or too little was judged.)";
 
 constexpr int kMostShards = 4096;
-
-Names levels() { return {"quick", "standard", "thorough"}; }
 
 Keys split_pairs(const char* option, const Names& pairs) {
   Keys keys;
@@ -251,7 +250,6 @@ class Parser {
     CLI::Option* impl =
         app.add_option("--impl", options_.impl, "Test an adapter's kernel, or a Python function")
             ->type_name("NAME|MODULE:FUNCTION")
-            ->check([](const std::string& name) { return name.empty() ? "it needs a name" : ""; })
             ->excludes(backend, plugin);
     app.add_option("--framework", options_.framework, "The function's arrays: torch or numpy")
         ->type_name("F")
@@ -269,7 +267,8 @@ class Parser {
   }
   void add_supports(CLI::App& app) {
     app.add_option("--supports", limits_,
-                   "The kernel's limits, such as K=128, M=1..64, strided=false or nan=false")
+                   "The kernel's limits, such as K=128, M=1..64, strided=false, nan=false, "
+                   "or PROBE=false to waive a kind of probe")
         ->type_name("LIMIT")
         ->allow_extra_args(false);
   }
@@ -298,7 +297,21 @@ class Parser {
     find_name(option ? "option" : "command", stray[0].substr(0, stray[0].find('=')), valid);
   }
 
+  // An unset shell variable must not turn an option off: with no --plugin, for one, the built-in
+  // kernel is tested. Only the places where output goes may be empty, which means nowhere.
+  static void refuse_empty_values(const CLI::App& app) {
+    const Names outputs{"--failures", "--json", "--junit", "--html", "--summary"};
+    for (const CLI::Option* option : app.get_options()) {
+      if (std::ranges::count(option->results(), "") > 0 &&
+          std::ranges::count(outputs, option->get_name()) == 0) {
+        throw Error(option->get_name() + " is empty, and needs a value: is a variable unset?");
+      }
+    }
+    for (const CLI::App* command : app.get_subcommands()) refuse_empty_values(*command);
+  }
+
   void finish() {
+    refuse_empty_values(app_);
     Request& request = options_.request;
     const bool plans = options_.command == Command::check || options_.command == Command::gen;
     for (const CLI::Option* option : app_.get_options()) {
@@ -313,7 +326,7 @@ class Parser {
     if (options_.command == Command::reference && options_.paths.size() > 1) {
       throw Error("reference takes one file");
     }
-    request.level = static_cast<Level>(find_name("level", level_, levels()));
+    request.level = static_cast<Level>(find_name("level", level_, level_names()));
     request.checkpoint = checkpoint_;
     const char* end = seed_.data() + seed_.size();
     if (const auto read = std::from_chars(seed_.data(), end, request.seed);
@@ -343,6 +356,12 @@ std::string for_shell(const std::string& word) {
   return "'" + CLI::detail::find_and_replace(word, "'", "'\\''") + "'";
 }
 
+bool Options::makes_report() const {
+  return command == Command::check || command == Command::verify || command == Command::run ||
+         command == Command::golden_check || command == Command::merge ||
+         (command == Command::sweep && !list);
+}
+
 std::vector<std::string> Options::arguments(const Names& files) const {
   Names words;
   const auto add = [&](const char* option, const std::string& value, const char* usual = "") {
@@ -356,7 +375,7 @@ std::vector<std::string> Options::arguments(const Names& files) const {
     add("--kernel", request.kernel);
     add("--arch", request.arch);
     for (const std::string& shape : request.shapes) add("--shape", shape);
-    add("--level", levels()[static_cast<size_t>(request.level)], "standard");
+    add("--level", name_of(request.level), "standard");
     add("--seed", std::to_string(request.seed), "1");
     add("--checkpoint", request.checkpoint);
     add("--tp", std::to_string(tp), "1");

@@ -59,6 +59,9 @@ struct Options {
   std::string ray;     // an address
   int64_t shards = 0;  // on Ray; 0 for one on each GPU
 
+  // Whether the command ends with a report of verdicts.
+  [[nodiscard]] bool makes_report() const;
+
   // The arguments that choose this command's cases and its subject, without the program's name.
   // `files` stand for its paths.
   [[nodiscard]] std::vector<std::string> arguments(const std::vector<std::string>& files) const;

@@ -10,6 +10,7 @@
 #include "format_traits.h"
 #include "io/file.h"
 #include "io/text.h"
+#include "overwrite.h"
 #include "probe/fit.h"
 #include "probe/samples.h"
 #include "probe/words.h"
@@ -102,6 +103,7 @@ int probe(const Options& options, PythonSide& python) {
     throw Error(
         fmt::format("cannot write {}: it must be a file, in a folder that exists", options.out));
   }
+  check_profile_path(out);
   const Samples samples = gather(options, python);
   const bool emulated = samples.ran_on == RanOn::emulated;
   fmt::print("{}, from {}{}\n", samples.arch, printable(samples.source),
@@ -134,6 +136,7 @@ int probe(const Options& options, PythonSide& python) {
 }
 
 void apply_profile(const Options& options) {
+  if (options.profile.empty()) return;
   const Profile profile = load_profile(options.profile);
   use_profile(profile);
   if (!options.request.arch.empty()) expect_no_other_profile(find_arch(options.request.arch).name);

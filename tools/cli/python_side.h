@@ -41,6 +41,9 @@ class PythonSide {
   // Of the libraries that the subjects opened so far have loaded.
   virtual Keys versions() { return {}; }
 
+  // The files of code that they have loaded.
+  virtual SourceFiles sources() { return {}; }
+
   // The words that start this command in another process.
   virtual std::vector<std::string> program() { return {"/proc/self/exe"}; }
 };

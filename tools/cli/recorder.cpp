@@ -4,12 +4,13 @@
 
 #include "journal.h"
 #include "progress.h"
-#include "shrinking.h"
+#include "run/shrink.h"
+#include "supports.h"
 
 namespace fp8check::cli {
 
 Verdict Recorder::run(Subject& subject, Case& inputs, const Supports& supports,
-                      const std::string& repeat) {
+                      const std::string& repeat, bool shrinks) {
   const Report own = subject.new_report();
   report().subject = own.subject;
   if (!own.device.empty()) report().device = own.device;
@@ -17,8 +18,13 @@ Verdict Recorder::run(Subject& subject, Case& inputs, const Supports& supports,
   const Progress progress(report().cases.size(), total_, inputs.name);
   Verdict verdict = subject.run(inputs, supports);
   verdict.repeat = repeat;
-  report().versions.merge(subject.new_report().versions);
-  shrink_if_new(report(), options_, subject, inputs, supports, verdict);
+  Report loaded = subject.new_report();  // a first call may load more libraries
+  report().versions.merge(loaded.versions);
+  report().sources.merge(loaded.sources);
+  report().scope.supports.merge(limits_of(supports));
+  if (shrinks && !options_.failures.empty() && is_worth_shrinking(verdict, report().cases)) {
+    shrink_and_save(subject, inputs, supports, options_.failures, verdict);
+  }
   return verdict;
 }
 

@@ -10,11 +10,14 @@ namespace fp8check::cli {
 class Recorder final : public Ledger {
  public:
   // `total` verdicts are to be added.
-  Recorder(const Options& options, size_t total) : options_(options), total_(total) {}
+  Recorder(const Options& options, size_t total) : options_(options), total_(total) {
+    report().scope.chosen_cases = !options.only.empty();
+  }
 
   // Subject::run() and verify(), with progress shown. Neither adds its verdict, which may be only
   // a part of one. `repeat` is the command that runs the case again.
-  Verdict run(Subject& subject, Case& inputs, const Supports& supports, const std::string& repeat);
+  Verdict run(Subject& subject, Case& inputs, const Supports& supports, const std::string& repeat,
+              bool shrinks = true);
   Verdict verify(const Case& judged);
 
   void add(Verdict verdict) override;

@@ -29,7 +29,13 @@ std::vector<PlannedCase> chosen_cases(const Options& options) {
   std::vector<PlannedCase> chosen;
   chosen.reserve(options.only.size());
   for (const std::string& name : options.only) {
-    chosen.push_back(all[find_name("case", name, names_in(all))]);
+    // This is how a failure is repeated, and it may have been a race.
+    PlannedCase& one = chosen.emplace_back(all[find_name("case", name, names_in(all))]);
+    one.make = [make = one.make] {
+      Case made = make();
+      made.effort.seeks_races = true;
+      return made;
+    };
   }
   return chosen;
 }

@@ -3,12 +3,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "contract.h"
 #include "io/file.h"
+#include "io/sources.h"
 #include "io/text.h"
 #include "judge/tally.h"
+#include "overwrite.h"
+#include "plan.h"
 #include "recorder.h"
+#include "run/trial.h"
 #include "subjects.h"
 #include "sweep_plan.h"
 
@@ -72,21 +77,77 @@ Request request_for(const TuningRow& row, const Options& options, Request reques
   return request;
 }
 
+// Every row gets these, and is not judged without them.
+bool is_essential(const std::string& probe) { return probe == "positions" || probe == "realistic"; }
+
 // Throws Error if the row's shape is not taken.
-std::vector<PlannedCase> probes_of(const Job& job, const Request& request) {
+std::vector<PlannedCase> probes_of(const TuningRow& row, Request request, bool all) {
+  const std::set<std::string> waived = std::exchange(request.supports.waived, {});
   std::vector<PlannedCase> probes = plan(request);
-  const auto is = [&](const PlannedCase& probe, const char* kind) {
-    return (probe.name + '-')
-        .starts_with(fmt::format("{}-{}-{}-", request.kernel, kind, request.shapes.at(0)));
-  };
+  const auto at_shape = [&](const PlannedCase& probe) { return probe.shape == row.shape; };
   // An operation may have moved to the nearest shape that it has.
-  if (std::ranges::none_of(probes, [&](const auto& probe) { return is(probe, "realistic"); })) {
+  if (std::ranges::none_of(
+          probes, [&](const auto& probe) { return probe.probe == "realistic" && at_shape(probe); })) {
     throw Error(fmt::format("fp8check has no {} of this shape", request.kernel));
   }
   std::erase_if(probes, [&](const PlannedCase& probe) {
-    return !job.all_probes && !is(probe, "positions") && !is(probe, "realistic");
+    return waived.contains(probe.probe) || (!all && !(is_essential(probe.probe) && at_shape(probe)));
   });
+  if (probes.empty()) throw Error("supports waives every probe of this row");
   return probes;
+}
+
+// Bad usage is reported before any row runs.
+void check_requests(const SweepPlan& plan, const Options& options, Subjects& subjects) {
+  std::map<std::string, Request> by_kernel;
+  for (const Job& job : plan.jobs) {
+    if (!job.skipped.empty()) continue;
+    by_kernel[job.row.kernel] = request_for(job.row, options, subjects.of(job.row).request, false);
+  }
+  if (options.request.supports.waived.empty() || by_kernel.empty()) return;
+  Names kinds;
+  for (auto& [kernel, request] : by_kernel) {
+    request.shapes.clear();
+    std::ranges::copy(probe_kinds(request), std::back_inserter(kinds));
+  }
+  for (const std::string& kind : options.request.supports.waived) find_name("probe", kind, kinds);
+}
+
+// One verdict for a row. It shows the first probe that failed, and keeps the faults of them all.
+Verdict row_verdict(std::vector<Verdict> parts) {
+  std::set<std::string> judged;
+  std::vector<Refused> refused;
+  std::vector<Names> failures;
+  for (const Verdict& part : parts) {
+    judged.insert(part.probes.begin(), part.probes.end());
+    for (const Refused& one : part.refused) {
+      if (std::ranges::count(refused, one.what, &Refused::what) == 0) refused.push_back(one);
+    }
+    for (const Names& kinds : failures_of(part)) {
+      if (std::ranges::count(failures, kinds) == 0) failures.push_back(kinds);
+    }
+  }
+  if (const auto first = std::ranges::find(parts, Status::fail, &Verdict::status);
+      first != parts.end()) {
+    const auto later = std::ranges::stable_partition(
+        first + 1, parts.end(), [](const Verdict& part) { return part.status != Status::fail; });
+    if (!later.empty()) {
+      first->notes.push_back(fmt::format("{} failed too; the last: {}",
+                                         counted(later.size(), "later probe"),
+                                         fmt::join(later.back().notes, "; ")));
+    }
+    parts.erase(later.begin(), later.end());
+  }
+  Verdict verdict = combine(parts);
+  verdict.probes.assign(judged.begin(), judged.end());
+  verdict.refused = refused;
+  verdict.failures = failures;
+  for (const Refused& one : refused) {
+    if (verdict.status != Status::pass || !is_essential(one.what) || judged.contains(one.what)) continue;
+    verdict.status = Status::skipped;
+    verdict.notes = {fmt::format("its probe {} was refused: {}", one.what, one.reason)};
+  }
+  return verdict;
 }
 
 bool another_ran(const TuningRow& row, const Verdict& verdict) {
@@ -103,12 +164,22 @@ class Sweeper {
     const TuningRow& row = job.row;
     // Our own back ends have one kernel, and take no freedom from a row.
     const bool may_pick = !options_.plugin.empty() || !options_.impl.empty();
-    Verdict verdict = run(job, may_pick);
+    // What a row was chosen for passes to its kernel's next row, if it is skipped.
+    const bool all_probes = job.all_probes || unprobed_.contains(job.probe_group);
+    const bool thorough = options_.request.level == Level::thorough;
+    const Effort effort{thorough || job.is_largest || !raced_.contains(job.race_group), thorough};
+    Verdict verdict = run(job, may_pick, all_probes, effort);
     // Only a subject that ran the row's kernel may add as that kernel does.
     if (may_pick && row.atomic_splits > 1 && verdict.status == Status::pass &&
         verdict.picked.empty()) {
-      verdict = run(job, false);
+      verdict = run(job, false, all_probes, effort);
       if (verdict.status == Status::fail) verdict.notes.emplace_back(kNoAtomics);
+    }
+    if (verdict.status != Status::skipped) {
+      raced_.insert(job.race_group);
+      unprobed_.erase(job.probe_group);
+    } else if (all_probes) {
+      unprobed_.insert(job.probe_group);
     }
     if (!row.origin.kernel_name.empty() && verdict.method && verdict.picked.empty()) {
       verdict.notes.emplace_back(kShapeAlone);
@@ -121,8 +192,9 @@ class Sweeper {
   }
 
  private:
-  // Stops at the first probe that fails, or that another kernel ran.
-  Verdict run(const Job& job, bool own_kernel) {
+  // `effort` is for the realistic probe. Wrong values do not end a row, since they may be a known
+  // failure. A crash does, and so does a probe that another kernel ran.
+  Verdict run(const Job& job, bool own_kernel, bool all_probes, const Effort& effort) {
     const TuningRow& row = job.row;
     auto& [subject, opened] = subjects_.of(row);
     const Request request = request_for(row, options_, opened, own_kernel);
@@ -134,23 +206,27 @@ class Sweeper {
     };
     std::vector<PlannedCase> probes;
     try {
-      probes = probes_of(job, request);
+      probes = probes_of(row, request, all_probes);
     } catch (const Error& error) {  // the contract is valid, so it is this shape that is not taken
       return unjudged(Status::skipped, error.what());
     }
     std::vector<Verdict> parts;
     std::string picked;
     int64_t multiply_adds = 0;
+    bool has_failed = false;
     for (const PlannedCase& probe : probes) {
       std::optional<Case> made;
       try {
         made = probe.make();
         made->name = row.name;
         made->tuning = row.tuning;
-        parts.push_back(
-            recorder_.run(subject, *made, request.supports, options_.repeating(row.name)));
+        if (made->effort.seeks_races) made->effort = effort;
+        parts.push_back(recorder_.run(subject, *made, request.supports,
+                                      options_.repeating(row.name), !has_failed));
       } catch (const std::bad_alloc&) {
         parts.push_back(unjudged(Status::not_run, "out of memory"));
+      } catch (const Unavailable& error) {
+        parts.push_back(unjudged(Status::not_run, error.what()));
       } catch (const Error& error) {
         if (made) throw;
         parts.push_back(unjudged(Status::not_run, error.what()));
@@ -170,9 +246,10 @@ class Sweeper {
       if (part.method) picked = part.picked;
       if (part.status == Status::pass) part.notes.clear();  // they are about that probe's data
       if (part.status == Status::fail) part.notes.push_back("the probe was " + probe.name);
-      if (part.status == Status::fail || part.status == Status::not_run) break;
+      has_failed = has_failed || part.status == Status::fail;
+      if (part.status == Status::not_run || std::ranges::count(part.failures, Names{kCrash}) > 0) break;
     }
-    Verdict verdict = combine(parts);
+    Verdict verdict = row_verdict(parts);
     verdict.shape = row.shape;
     verdict.row = row.origin;
     verdict.picked = picked;
@@ -183,6 +260,7 @@ class Sweeper {
   const Options& options_;
   Subjects& subjects_;
   Recorder& recorder_;
+  std::set<std::string> raced_, unprobed_;  // groups of rows
 };
 
 Options with_known_arch(Options options) {
@@ -226,15 +304,16 @@ Report sweep(const Options& given, PythonSide& python) {
   if (first != table.rows.end() && (options.request.arch.empty() || options.impl.empty())) {
     subjects.of(*first);
   }
-  const SweepPlan plan = plan_sweep(options, table);
-  // Bad usage is reported before any row runs.
-  for (const Job& job : plan.jobs) {
-    if (job.skipped.empty()) request_for(job.row, options, subjects.of(job.row).request, false);
-  }
+  SweepPlan plan = plan_sweep(options, table);
+  check_requests(plan, options, subjects);
+  std::ranges::stable_partition(plan.jobs, &Job::all_probes);
 
   Recorder recorder(options, plan.jobs.size());
   Report& report = recorder.report();
-  report.seed = options.request.seed;
+  recorder.describe(options.request);
+  for (const std::string& file : options.paths) {
+    add_source(report.sources, std::filesystem::path(file).filename(), file);
+  }
   report.warnings = plan.warnings;
   report.shard = plan.shard;
   if (options.impl.empty() && first != table.rows.end()) {
@@ -247,13 +326,12 @@ Report sweep(const Options& given, PythonSide& python) {
     recorder.end_suite();
   }
   if (!options.impl.empty()) report.subject = options.impl;
-  Report whole = recorder.finish();
-  sort_by_row(whole.cases);
-  return whole;
+  sort_by_row(report.cases);
+  return recorder.finish();
 }
 
-std::optional<int> sweep_without_report(const Options& given) {
-  if (given.command != Command::sweep || !given.list) return std::nullopt;
+void list_sweep(const Options& given) {
+  if (given.json != "-") check_report_path(given.json, given);
   const Options options = with_known_arch(given);
   const SweepPlan plan = plan_sweep(options, tables_of(options));
   Report listed;
@@ -262,13 +340,9 @@ std::optional<int> sweep_without_report(const Options& given) {
     listed.cases.push_back(job.blank_verdict(options.request.arch));
     listed.cases.back().shape = product_of(job.row.shape);
   }
-  if (options.json == "-") {
-    fmt::print("{}", listed.to_json());
-    return 0;
-  }
+  if (options.json == "-") return fmt::print("{}", listed.to_json());
   print_list(listed);
   if (!options.json.empty()) write_file(options.json, {listed.to_json()});
-  return 0;
 }
 
 }  // namespace fp8check::cli

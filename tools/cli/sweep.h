@@ -11,7 +11,7 @@ Report merge(const Options& options);
 // Runs the sweep's shards on the cluster that --ray names, and merges them.
 Report sweep_on_ray(const Options& options, PythonSide& python);
 
-// The exit status of a sweep that prints its own output, as with --list; otherwise empty.
-std::optional<int> sweep_without_report(const Options& given);
+// sweep --list
+void list_sweep(const Options& given);
 
 }  // namespace fp8check::cli

@@ -45,8 +45,10 @@ bool is_for_another_gpu(const TuningRow& row, const std::string& arch) {
 
 // Rounding and special values are a kernel's own whatever the shape, so each kernel meets every
 // probe once: at the least of its rows that fills a tile of 16. At `quick`, each contract does.
+// Races show under load, so each kernel's largest row is marked too.
 void choose_probes(std::vector<Job>& jobs, Level level) {
   std::map<std::string, Job*> chosen;
+  std::map<std::string, Job*> largest;
   const auto rank = [](Job& job) {
     return std::pair(job.row.m() < 16, multiply_adds(job.row.shape));
   };
@@ -62,9 +64,15 @@ void choose_probes(std::vector<Job>& jobs, Level level) {
         fmt::format("{} {} {} {} {}", row.kernel, row.keys, row.aiter_adapter, column("cu_num"),
                     row.atomic_splits);
     const std::string kernel = column("json").empty() ? row.origin.kernel_name : column("json");
-    Job*& best = chosen[level == Level::quick ? contract : contract + kernel];
+    job.probe_group = level == Level::quick ? contract : contract + kernel;
+    Job*& best = chosen[job.probe_group];
     if (best == nullptr || rank(job) < rank(*best)) best = &job;
+    // Where a row names no kernel, the library picks one by its shape.
+    job.race_group = kernel.empty() ? row.name : fmt::format("{} {} {}", contract, kernel, column("splitK"));
+    Job*& most = largest[job.race_group];
+    if (most == nullptr || multiply_adds(row.shape) > multiply_adds(most->row.shape)) most = &job;
   }
+  for (const auto& entry : largest) entry.second->is_largest = true;
   for (const auto& entry : chosen) entry.second->all_probes = true;
 }
 
@@ -136,8 +144,9 @@ SweepPlan plan_sweep(const Options& options, Table table) {
       row.forget_kernel();
       row.arch.clear();
     }
+    row.origin.for_another_gpu = is_for_another_gpu(row, arch);
     const std::string skipped =
-        is_for_another_gpu(row, arch)
+        row.origin.for_another_gpu
             ? fmt::format("it is for {} (--shapes-only runs it here)", row.arch)
             : row.unsupported;
     plan.jobs.push_back({std::move(row), skipped});

@@ -8,6 +8,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 
@@ -18,7 +20,9 @@
 #include "io/report_ci.h"
 #include "io/report_html.h"
 #include "io/report_json.h"
+#include "io/sources.h"
 #include "io/text.h"
+#include "plan.h"
 #include "probe/profile.h"
 #include "run/ledger.h"
 #include "run/shrink.h"
@@ -95,18 +99,48 @@ std::vector<PlannedCase> plan_cases(const std::string& kernel, const std::string
                                     uint64_t seed, const std::string& checkpoint,
                                     const Keys& supports) {
   return plan({kernel, arch, shapes, keys,
-               static_cast<Level>(find_name("level", level, {"quick", "standard", "thorough"})),
-               seed, checkpoint, cli::parse_supports(supports)});
+               static_cast<Level>(find_name("level", level, level_names())),
+               seed, checkpoint, parse_supports(supports)});
 }
 
 // As bytes, since a message may have been cut inside a character.
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-std::pair<nb::bytes, std::string> render(const std::vector<Verdict>& verdicts, Function* function,
-                                         std::optional<uint64_t> seed, const Keys& versions) {
-  Ledger ledger(function != nullptr ? function->subject().new_report() : Report());
-  ledger.report().seed = seed;
-  ledger.report().versions = versions;
+// By name: a path and a checksum.
+using Sources = std::map<std::string, std::pair<std::string, std::string>>;
+
+SourceFiles files_of(const Sources& sources) {
+  SourceFiles files;
+  for (const auto& [name, file] : sources) files[name] = {file.first, file.second};
+  return files;
+}
+
+// `known`, with these files and with the libraries that this process has loaded from beside
+// `kernel_file`, unless that is empty.
+Sources with_sources(const Sources& known, const Keys& paths, const std::string& kernel_file) {
+  SourceFiles files = files_of(known);
+  for (const auto& [name, path] : paths) add_source(files, name, path);
+  if (!kernel_file.empty()) add_loaded_libraries(files, getpid(), kernel_file);
+  Sources all;
+  for (const auto& [name, file] : files) all[name] = {file.path, file.checksum};
+  return all;
+}
+
+// The head of a function's report.
+Report new_report(Function& function, uint64_t seed, const std::string& level, const Keys& supports,
+                  bool chosen_cases, const Keys& versions, const Sources& sources) {
+  Report report = function.subject().new_report();
+  report.seed = seed;
+  report.scope = {.level = level,
+                  .supports = limits_of(parse_supports(supports)),
+                  .chosen_cases = chosen_cases};
+  report.versions = versions;
+  report.sources = files_of(sources);
+  return report;
+}
+
+std::pair<nb::bytes, std::string> render(const std::vector<Verdict>& verdicts, const Report* head) {
+  Ledger ledger(head != nullptr ? *head : Report());
   for (const Verdict& verdict : verdicts) ledger.add(verdict);
   const Report report = ledger.finish();
   return {as_bytes(report.to_text()), report.to_json()};
@@ -120,7 +154,7 @@ nb::bytes rewritten(const std::string& json) {
 void shrink(Function& function, const Case& failed, const Keys& supports, const std::string& folder,
             Verdict& verdict, const std::vector<Verdict>& earlier) {
   if (!is_worth_shrinking(verdict, earlier)) return;
-  shrink_and_save(function.subject(), failed, cli::parse_supports(supports), folder, verdict);
+  shrink_and_save(function.subject(), failed, parse_supports(supports), folder, verdict);
 }
 
 class Package final : public cli::PythonSide {
@@ -168,6 +202,11 @@ class Package final : public cli::PythonSide {
     for (const nb::handle one : opened_) all.merge(nb::cast<Keys>(one.attr("versions")()));
     return all;
   }
+  SourceFiles sources() override {
+    Sources all;
+    for (const nb::handle one : opened_) all.merge(nb::cast<Sources>(one.attr("sources")()));
+    return files_of(all);
+  }
   std::vector<std::string> program() override {
     return nb::cast<Names>(nb::module_::import_("fp8check._worker").attr("command")());
   }
@@ -192,20 +231,27 @@ void bind(nb::module_& core) {
       .def("save", save, unlocked);
   nb::class_<PlannedCase>(core, "PlannedCase")
       .def_ro("name", &PlannedCase::name)
+      .def_ro("probe", &PlannedCase::probe)
       .def(
           "make", [](const PlannedCase& planned) { return planned.make(); }, unlocked);
   nb::class_<Verdict>(core, "Verdict")
       .def_prop_ro("status", [](const Verdict& of) { return std::string(name_of(of.status)); })
+      .def_prop_ro("refuses_probe",
+                   [](const Verdict& of) {
+                     return std::ranges::count(of.refused, false, &Refused::optional) > 0;
+                   })
       .def_rw("repeat", &Verdict::repeat);
+  nb::class_<Report>(core, "ReportHead").def_rw("warnings", &Report::warnings);
   nb::class_<Function>(core, "Function")
       .def(nb::init<std::string, nb::callable, const std::string&, Gpu>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none())
       .def(
           "run",
           [](Function& function, Case& inputs, const Keys& supports) {
-            return function.subject().run(inputs, cli::parse_supports(supports));
+            return function.subject().run(inputs, parse_supports(supports));
           },
           unlocked)
+      .def("new_report", new_report)
       .def("shrink", shrink, unlocked);
 
   core.def("make_case", make_case);
@@ -214,7 +260,8 @@ void bind(nb::module_& core) {
   core.def("verify", verify, unlocked);
   core.def("reference", reference, unlocked);
   core.def("plan", plan_cases, unlocked);
-  core.def("render", render, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg());
+  core.def("render", render, nb::arg(), nb::arg().none());
+  core.def("with_sources", with_sources);
   core.def("to_junit", rewritten<to_junit>);
   core.def("to_html", rewritten<to_html>);
   core.def("to_markdown", rewritten<to_markdown>);

@@ -13,6 +13,7 @@
 #include <memory>
 
 #include "fp8check/error.h"
+#include "io/checksum.h"
 
 namespace fp8check {
 namespace {
@@ -53,6 +54,12 @@ std::string_view bytes_of(const Tensor& tensor) {
   return {reinterpret_cast<const char*>(tensor.data()),
           static_cast<size_t>(tensor.size() * size_of(tensor.dtype()))};
 }
+
+std::string checksum_of(const Tensor& tensor) {
+  return fmt::format("{:016x}", checksum(bytes_of(tensor)));
+}
+
+std::string checksum_of(const fs::path& path) { return checksum_of(map_file(path)); }
 
 bool write_all(int descriptor, std::string_view text) {
   while (!text.empty()) {
@@ -105,13 +112,17 @@ bool stays_within(const fs::path& name) {
          std::count(name.begin(), name.end(), "..") == 0;
 }
 
-std::vector<fs::path> safetensors_in(const fs::path& path) {
+std::vector<fs::path> safetensors_in(const fs::path& path, Subfolders subfolders) {
   std::error_code error;
   if (!fs::is_directory(path, error)) return {path};
   std::vector<fs::path> files;
   for (const auto& entry : fs::directory_iterator(path, error)) {
-    const bool hidden = entry.path().filename().string().starts_with('.');
-    if (entry.path().extension() == ".safetensors" && !hidden) files.push_back(entry.path());
+    if (entry.path().filename().string().starts_with('.')) continue;
+    if (entry.path().extension() == ".safetensors") {
+      files.push_back(entry.path());
+    } else if (subfolders == Subfolders::search && fs::is_directory(entry.symlink_status())) {
+      std::ranges::copy(safetensors_in(entry, subfolders), std::back_inserter(files));
+    }
   }
   if (error) throw Error(fmt::format("cannot read {}: {}", path.string(), error.message()));
   std::sort(files.begin(), files.end());

@@ -15,6 +15,10 @@ Tensor map_file(const std::filesystem::path& path);
 // The bytes of a contiguous tensor.
 std::string_view bytes_of(const Tensor& tensor);
 
+// In hex: of a contiguous tensor's bytes, and of a file's.
+std::string checksum_of(const Tensor& tensor);
+std::string checksum_of(const std::filesystem::path& path);
+
 // Replaces the file by these pieces, or leaves it as it was.
 void write_file(const std::filesystem::path& path, const std::vector<std::string_view>& pieces);
 
@@ -31,6 +35,8 @@ bool write_all(int descriptor, std::string_view text);
 bool stays_within(const std::filesystem::path& name);
 
 // The path itself if it is no folder, and otherwise the folder's safetensors files, sorted.
-std::vector<std::filesystem::path> safetensors_in(const std::filesystem::path& path);
+enum class Subfolders : uint8_t { skip, search };
+std::vector<std::filesystem::path> safetensors_in(const std::filesystem::path& path,
+                                                  Subfolders subfolders = Subfolders::skip);
 
 }  // namespace fp8check

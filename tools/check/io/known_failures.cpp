@@ -8,6 +8,7 @@
 #include "arch.h"
 #include "fp8check/error.h"
 #include "io/text.h"
+#include "judge/tally.h"
 #include "names.h"
 
 namespace fp8check {
@@ -51,7 +52,8 @@ void KnownFailures::Entry::qualify(const std::string& word) {
   } else if (word.starts_with("arch=")) {
     arch = find_arch(shortened(word.substr(5), 80)).name;
   } else if (word.starts_with("fault=") && word != "fault=") {
-    fault = word.substr(6);
+    std::istringstream kinds(word.substr(6));
+    for (std::string kind; std::getline(kinds, kind, ',');) faults.push_back(kind);
   } else {
     throw Error(fmt::format("'{}' is none of arch=A, fault=KIND and flaky; a comment starts with #",
                             shortened(word, 80)));
@@ -66,9 +68,10 @@ bool KnownFailures::Entry::names(const Verdict& verdict) const {
 
 KnownFailures::KnownFailures(std::string_view text, const std::string& file) {
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  std::istringstream lines{std::string(text)};
-  int64_t number = 0;
-  for (std::string line; std::getline(lines, line);) {
+  for (int64_t number = 0; !text.empty();) {
+    std::string line(text.substr(0, text.find_first_of("\r\n")));
+    text.remove_prefix(line.size());
+    text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<size_t>(text.size(), 1));
     const std::string place = fmt::format("{}:{}", file, ++number);
     const Names words = words_before_comment(line);
     if (words.empty()) continue;
@@ -92,7 +95,31 @@ KnownFailures::KnownFailures(std::string_view text, const std::string& file) {
   }
 }
 
+// Each separate thing that went wrong must be listed, by any of the entries that name the case.
+void KnownFailures::excuse(Verdict& failed) const {
+  std::vector<Names> unlisted = failures_of(failed);
+  Names labels;
+  for (const Entry& entry : entries_) {
+    if (!entry.names(failed)) continue;
+    labels.push_back(entry.label);
+    const auto lists = [&](const Names& kinds) {
+      return entry.faults.empty() || std::ranges::find_first_of(kinds, entry.faults) != kinds.end();
+    };
+    if (std::erase_if(unlisted, lists) > 0 && unlisted.empty()) failed.known = entry.label;
+  }
+  if (labels.empty() || unlisted.empty()) return;
+  const std::string fault = fmt::to_string(fmt::join(unlisted.front(), " or "));
+  const std::string note =
+      fmt::format("{} names this case, but does not list {}", labels.front(),
+                  fault.empty() ? "a failure that has no diagnosis" : "the fault " + fault);
+  if (std::ranges::count(failed.notes, note) == 0) failed.notes.push_back(note);
+}
+
 void KnownFailures::apply(Report& report, bool whole) const {
+  for (Verdict& verdict : report.cases) {
+    verdict.known.clear();
+    if (verdict.status == Status::fail) excuse(verdict);
+  }
   Names unused;
   for (const Entry& entry : entries_) {
     std::vector<Verdict*> passed;
@@ -103,10 +130,6 @@ void KnownFailures::apply(Report& report, bool whole) const {
       named = true;
       may_fail = may_fail || verdict.status == Status::fail || verdict.status == Status::not_run;
       if (verdict.status == Status::pass) passed.push_back(&verdict);
-      if (verdict.status == Status::fail &&
-          (entry.fault.empty() || std::ranges::count(verdict.diagnosis, entry.fault) > 0)) {
-        verdict.known = entry.label;
-      }
     }
     for (Verdict* verdict : passed) {
       if (!may_fail && (whole || verdict->name == entry.pattern)) verdict->known = entry.label;

@@ -16,7 +16,7 @@ class KnownFailures {
   // Throws an Error that gives the file and the line.
   KnownFailures(std::string_view text, const std::string& file);
 
-  // Sets `known` on the failures that an entry names, and on the passes of an entry that names no
+  // Sets `known` anew: on the failures that the entries list, and on the passes of an entry that names no
   // failure. If the report is not `whole`, a pattern's failures may be among the missing cases.
   void apply(Report& report, bool whole) const;
 
@@ -25,12 +25,14 @@ class KnownFailures {
     std::string label;  // its place and its text
     std::string pattern;
     std::string arch{};
-    std::string fault{};
+    std::vector<std::string> faults{};
     bool flaky = false;
 
     void qualify(const std::string& word);
     [[nodiscard]] bool names(const Verdict& verdict) const;
   };
+
+  void excuse(Verdict& failed) const;
 
   std::vector<Entry> entries_;
 };

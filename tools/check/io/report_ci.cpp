@@ -6,6 +6,7 @@
 #include <cctype>
 #include <sstream>
 
+#include "io/report_scope.h"
 #include "io/text.h"
 
 namespace fp8check {
@@ -61,6 +62,7 @@ std::vector<std::pair<std::string, std::string>> properties_of(const Report& rep
   if (report.shard) {
     all.emplace_back("shard", fmt::format("{}/{}", report.shard->index, report.shard->count));
   }
+  std::ranges::copy(scope_lines(report), std::back_inserter(all));
   for (const auto& [name, number] : versions_of(report))
     all.emplace_back("version." + name, number);
   return all;
@@ -81,7 +83,7 @@ std::string to_junit(const Report& report) {
   if (report.status() == Status::not_run && counts["error"] == 0) {
     Verdict nothing;
     nothing.name = "nothing-judged";
-    nothing.notes = {"no case was judged"};
+    nothing.notes = {"no case passed"};
     nothing.notes.insert(nothing.notes.end(), report.warnings.begin(), report.warnings.end());
     add(nothing);
   }
@@ -106,6 +108,10 @@ std::string to_junit(const Report& report) {
                      fmt::format(R"(name="fp8check" tests="{}" failures="{}" errors="{}" time="0")",
                                  counts["tests"], counts["failure"], counts["error"]),
                      counts["skipped"], properties, cases, warnings);
+}
+
+bool is_junit_report(std::string_view text) {
+  return text.starts_with("<?xml") && text.find(R"(<testsuites name="fp8check")") < 100;
 }
 
 std::string to_markdown(const Report& report) {

@@ -4,9 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 
 #include "io/charts.h"
+#include "io/report_scope.h"
 #include "io/text.h"
 
 namespace fp8check {
@@ -53,6 +55,10 @@ std::string overview(const Report& report) {
   if (report.shard) {
     html += paragraph("Shard", fmt::format("{} of {}", report.shard->index, report.shard->count));
   }
+  for (auto [label, text] : scope_lines(report)) {
+    label[0] = static_cast<char>(std::toupper(label[0]));
+    html += paragraph(label, text);
+  }
   html += paragraph("Totals", totals_of(report));
   html += paragraph("Likeliest faults", likeliest_of(report));
   for (const std::string& warning : report.warnings) html += paragraph("Warning", warning);
@@ -93,6 +99,9 @@ std::string failures(const Report& report) {
 std::string remark_on(const Verdict& verdict) {
   std::vector<std::string> parts{row_of(verdict), diagnosis_of(verdict), verdict.schedule};
   if (!verdict.known.empty()) parts.push_back("listed as known to fail: " + verdict.known);
+  if (verdict.status == Status::pass && verdict.method == Method::bound) {
+    parts.push_back(margin_of({&verdict}));
+  }
   if (verdict.status != Status::fail) {
     parts.insert(parts.end(), verdict.notes.begin(), verdict.notes.end());
   }
@@ -118,6 +127,10 @@ std::string table(const Report& report) {
 }
 
 }  // namespace
+
+bool is_html_report(std::string_view text) {
+  return text.starts_with("<!DOCTYPE html>") && text.find("<title>fp8check: ") < 2 * kHead.size();
+}
 
 std::string to_html(const Report& report) {
   return fmt::format("{}{}{}{}</body></html>\n", kHead, overview(report), failures(report),

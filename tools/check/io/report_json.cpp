@@ -7,7 +7,9 @@
 
 #include "fp8check/check.h"
 #include "gemm.h"
+#include "io/report_scope.h"
 #include "io/text.h"
+#include "judge/tally.h"
 #include "names.h"
 
 namespace fp8check {
@@ -46,7 +48,12 @@ Json case_json(const Verdict& verdict) {
   if (verdict.row) {
     row = {{"file", verdict.row->file},
            {"line", verdict.row->line},
-           {"kernel_name", text_or_null(verdict.row->kernel_name)}};
+           {"kernel_name", text_or_null(verdict.row->kernel_name)},
+           {"for_another_gpu", verdict.row->for_another_gpu}};
+  }
+  Json refused = Json::array();
+  for (const auto& [what, reason, optional] : verdict.refused) {
+    refused.push_back({{"what", what}, {"reason", reason}, {"optional", optional}});
   }
   Json worst = Json::array();
   for (const WrongElement& element : verdict.worst) {
@@ -67,6 +74,10 @@ Json case_json(const Verdict& verdict) {
           {"known", text_or_null(verdict.known)},
           {"method", text_or_null(verdict.method ? name_of(*verdict.method) : "")},
           {"max_ulp", ulps(verdict.max_ulp)},
+          {"limit_used", verdict.method == Method::bound ? Json(verdict.limit_used) : Json()},
+          {"passing_gain", verdict.passing_gain ? Json(*verdict.passing_gain) : Json()},
+          {"probes", verdict.probes},
+          {"refused", refused},
           {"ran_on", name_of(verdict.ran_on)},
           {"schedule", text_or_null(verdict.schedule)},
           {"recipes", verdict.recipes},
@@ -75,6 +86,7 @@ Json case_json(const Verdict& verdict) {
           {"evidence", text_or_null(verdict.evidence)},
           {"diagnosis", verdict.diagnosis},
           {"confirmed", verdict.confirmed},
+          {"failures", failures_of(verdict)},
           {"where", text_or_null(verdict.where)},
           {"shrunk", text_or_null(verdict.shrunk)},
           {"notes", verdict.notes},
@@ -85,6 +97,19 @@ Json case_json(const Verdict& verdict) {
           {"ulp_histogram", verdict.ulp_histogram},
           {"maps", maps},
           {"repeat", text_or_null(verdict.repeat)}};
+}
+
+Json scope_json(const Coverage& scope) {
+  Json dimensions = Json::array();
+  for (const auto& [name, min, max] : scope.dimensions) {
+    dimensions.push_back({{"name", name}, {"min", min}, {"max", max}});
+  }
+  return {{"level", text_or_null(scope.level)},
+          {"contract", scope.contract},
+          {"declared", scope.declared},
+          {"supports", scope.supports},
+          {"dimensions", dimensions},
+          {"chosen_cases", scope.chosen_cases}};
 }
 
 // A value being read. One that is missing or null is empty, or zero.
@@ -115,6 +140,10 @@ class Field {
     expect(!present() || value_->is_string(), "text");
     return present() ? value_->get<std::string>() : "";
   }
+  [[nodiscard]] bool is_true() const {
+    expect(!present() || value_->is_boolean(), "true or false");
+    return present() && value_->get<bool>();
+  }
   [[nodiscard]] uint64_t whole() const {
     expect(!present() || value_->is_number_unsigned(), "a whole number");
     return present() ? value_->get<uint64_t>() : 0;
@@ -141,11 +170,20 @@ class Field {
     for (const Field& item : items()) all.push_back(item.count());
     return all;
   }
-  [[nodiscard]] Keys pairs() const {
-    Keys all;
+  [[nodiscard]] std::set<std::string> text_set() const {
+    const Names all = texts();
+    return {all.begin(), all.end()};
+  }
+  [[nodiscard]] Names keys() const {
+    Names all;
     if (!present()) return all;
     expect(value_->is_object(), "an object");
-    for (const auto& item : value_->items()) all[item.key()] = (*this)[item.key()].text();
+    for (const auto& item : value_->items()) all.push_back(item.key());
+    return all;
+  }
+  [[nodiscard]] Keys pairs() const {
+    Keys all;
+    for (const std::string& key : keys()) all[key] = (*this)[key].text();
     return all;
   }
   template <class Enum>
@@ -185,6 +223,30 @@ ErrorMap read_map(const Field& field) {
   return map;
 }
 
+Coverage read_scope(const Field& field) {
+  Coverage scope;
+  scope.level = field["level"].text();
+  for (const std::string& key : field["contract"].keys()) {
+    scope.contract[key] = field["contract"][key].text_set();
+  }
+  scope.declared = field["declared"].text_set();
+  scope.supports = field["supports"].pairs();
+  for (const Field& range : field["dimensions"].items()) {
+    scope.dimensions.push_back({range["name"].text(), range["min"].count(), range["max"].count()});
+  }
+  scope.chosen_cases = field["chosen_cases"].is_true();
+  return scope;
+}
+
+// The first release had neither `failures` nor `for_another_gpu`.
+void infer_missing_fields(const Field& field, Verdict& verdict) {
+  if (field["failures"].present()) return;
+  for (const std::string& kind : verdict.confirmed) verdict.failures.push_back({kind});
+  if (verdict.row && !verdict.notes.empty()) {
+    verdict.row->for_another_gpu = verdict.notes.front().starts_with("it is for ");
+  }
+}
+
 Verdict read_case(const Field& field) {
   Verdict verdict;
   for (const auto& [key, member] : {std::pair("name", &Verdict::name),
@@ -215,8 +277,17 @@ Verdict read_case(const Field& field) {
   verdict.shape = field["shape"].counts();
   verdict.ulp_histogram = field["ulp_histogram"].counts();
   if (const Field row = field["row"]; row.present()) {
-    verdict.row = {row["file"].text(), row["line"].count(), row["kernel_name"].text()};
+    verdict.row = {row["file"].text(), row["line"].count(), row["kernel_name"].text(),
+                   row["for_another_gpu"].is_true()};
   }
+  if (field["limit_used"].present()) verdict.limit_used = field["limit_used"].number();
+  if (field["passing_gain"].present()) verdict.passing_gain = field["passing_gain"].number();
+  verdict.probes = field["probes"].texts();
+  for (const Field& one : field["refused"].items()) {
+    verdict.refused.push_back({one["what"].text(), one["reason"].text(), one["optional"].is_true()});
+  }
+  for (const Field& kinds : field["failures"].items()) verdict.failures.push_back(kinds.texts());
+  infer_missing_fields(field, verdict);
   for (const Field& map : field["maps"].items()) verdict.maps.push_back(read_map(map));
   for (const Field& wrong : field["worst"].items()) {
     verdict.worst.push_back({wrong["tensor"].text(), wrong["index"].counts(), wrong["got"].number(),
@@ -237,6 +308,10 @@ std::string Report::to_json() const {
   }
   Json part;
   if (shard) part = {{"index", shard->index}, {"count", shard->count}, {"plan", shard->plan}};
+  Json files = Json::object();
+  for (const auto& [name, file] : sources) {
+    files[name] = {{"path", file.path}, {"checksum", file.checksum}};
+  }
   const Json report{{"schema", kSchema},
                     {"verdict", name_of(status())},
                     {"subject", subject},
@@ -244,10 +319,13 @@ std::string Report::to_json() const {
                     {"version", version()},
                     {"versions", versions},
                     {"shard", part},
+                    {"scope", scope_json(scope)},
+                    {"refused", count_refusals(*this)},
                     {"warnings", warnings},
                     {"seed", seed ? Json(*seed) : Json()},
                     {"multiply_adds", multiply_adds},
-                    {"cases", listed}};
+                    {"cases", listed},
+                    {"sources", files}};
   return report.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
@@ -271,6 +349,11 @@ Report parse_report(std::string_view json) {
     report.versions.try_emplace("fp8check", writer);
   }
   report.warnings = top["warnings"].texts();
+  if (top["scope"].present()) report.scope = read_scope(top["scope"]);
+  for (const std::string& name : top["sources"].keys()) {
+    const Field file = top["sources"][name];
+    report.sources[name] = {file["path"].text(), file["checksum"].text()};
+  }
   if (const Field shard = top["shard"]; shard.present()) {
     report.shard = {shard["index"].count(), shard["count"].count(), shard["plan"].text()};
     shard["index"].expect(report.shard->index >= 1 && report.shard->index <= report.shard->count,

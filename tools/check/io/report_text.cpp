@@ -7,6 +7,7 @@
 
 #include "contract.h"
 #include "fp8check/check.h"
+#include "io/report_scope.h"
 #include "io/text.h"
 #include "judge/diagnosis.h"
 
@@ -102,30 +103,26 @@ void add_unjudged(Lines& lines, const Cases& cases) {
 }
 
 void add_passes(Lines& lines, const Cases& passed) {
-  const auto error = [](std::optional<Method> method, double ulps) {
-    return method == Method::bound
-               ? fmt::format("each element within its own limit; the farthest is {} ULP from exact",
-                             ulps)
-               : fmt::format("{} ULP", ulps);
+  const auto error = [](const Cases& same) {
+    if (same[0]->method == Method::bound) return margin_of(same);
+    return fmt::format("{} ULP", (*std::ranges::max_element(same, {}, &Verdict::max_ulp))->max_ulp);
   };
   if (passed.size() <= kMostListed / 2) {
     for (const Verdict* verdict : passed) {
-      lines.add("pass {}: {}", headline(*verdict), error(verdict->method, verdict->max_ulp));
+      lines.add("pass {}: {}", headline(*verdict), error({verdict}));
       lines.append(details_of(*verdict));
     }
     return;
   }
-  std::map<std::optional<Method>, std::pair<size_t, double>> by_method;
+  std::map<std::optional<Method>, Cases> by_method;
   std::map<std::string, size_t> schedules;
   for (const Verdict* verdict : passed) {
-    auto& [count, worst] = by_method[verdict->method];
-    ++count;
-    worst = std::max(worst, verdict->max_ulp);
+    by_method[verdict->method].push_back(verdict);
     if (!verdict->schedule.empty() && verdict->recipes.empty()) ++schedules[verdict->schedule];
   }
-  for (const auto& [method, total] : by_method) {
-    lines.add("pass {:>9} by {:<7} {}", counted(total.first, "case"),
-              std::string(method ? name_of(*method) : "") + ":", error(method, total.second));
+  for (const auto& [method, same] : by_method) {
+    lines.add("pass {:>9} by {:<7} {}", counted(same.size(), "case"),
+              std::string(method ? name_of(*method) : "") + ":", error(same));
   }
   size_t shown = 0;
   for (const auto& [schedule, count] : schedules) {
@@ -181,8 +178,9 @@ bool is_surprise(const Verdict& verdict) {
 
 std::string row_of(const Verdict& verdict) {
   if (!verdict.row) return "";
-  const auto& [file, line, kernel] = *verdict.row;
-  return fmt::format("{}:{}{}{}", file, line, kernel.empty() ? "" : " ", kernel);
+  const TableRow& row = *verdict.row;
+  return fmt::format("{}:{}{}{}", row.file, row.line, row.kernel_name.empty() ? "" : " ",
+                     row.kernel_name);
 }
 
 std::string headline(const Verdict& verdict) {
@@ -219,6 +217,9 @@ std::string subject_of(const Report& report) {
   const std::string what = fmt::format("{} for {}", values_of(report, &Verdict::kernel),
                                        values_of(report, &Verdict::arch));
   if (report.subject == "golden") return "fp8check's reference, against its golden files";
+  if (report.subject == "reference") {
+    return "outputs of " + what + " from fp8check's own reference. Your own kernel was not tested";
+  }
   if (report.subject == "external") return "outputs of " + what + " that were computed elsewhere";
   std::string where = "run on " + (report.device.empty() ? "the host" : report.device);
   if (std::ranges::count(report.cases, RanOn::emulated, &Verdict::ran_on) > 0) {
@@ -301,8 +302,8 @@ Status Report::status() const {
   const auto any = [&](Status status) {
     return std::ranges::count(cases, status, &Verdict::status) > 0;
   };
-  return !any(Status::not_run) && (any(Status::pass) || any(Status::fail)) ? Status::pass
-                                                                           : Status::not_run;
+  const bool enough = any(Status::pass) || (any(Status::fail) && !is_whole());
+  return enough && !any(Status::not_run) ? Status::pass : Status::not_run;
 }
 
 std::string Report::to_text() const {
@@ -330,6 +331,7 @@ std::string Report::to_text() const {
       named.push_back(fmt::format("{} {}", name, number));
     lines.add("versions: {}", fmt::join(named, ", "));
   }
+  for (const auto& [label, text] : scope_lines(*this)) lines.add("{}: {}", label, text);
   lines.add("{}", totals_of(*this));
 
   std::string caveats = shard ? fmt::format(" Only shard {}/{}.", shard->index, shard->count) : "";
@@ -339,6 +341,9 @@ std::string Report::to_text() const {
         {"Listed as known to fail, but passing", mended.size()}}) {
     if (count > 0)
       caveats += fmt::format(" {}: {} of {}.", label, count, counted(cases.size(), "case"));
+  }
+  if (status() == Status::not_run && !known.empty() && with_status(*this, Status::pass).empty()) {
+    caveats += " No case passed: add a shape or a row that the kernel gets right.";
   }
   lines.add("{}: {}.{}", outcome_of(*this), subject_of(*this), caveats);
   return lines.text();

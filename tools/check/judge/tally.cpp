@@ -6,6 +6,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "format_traits.h"
+
 namespace fp8check {
 namespace {
 
@@ -62,7 +64,22 @@ void Tally::add(int64_t index, const Allowed& allowed) {
   const double ulps = ulp_distance(dtype, got, allowed.expected);
   max_ulp_ = std::max(max_ulp_, ulps);
   ++histogram_[std::bit_width(static_cast<uint64_t>(std::min(ulps, 0x1p32)))];
-  if (!allowed.contains(dtype, got)) reject(index, allowed);
+  if (!allowed.contains(dtype, got)) return reject(index, allowed);
+  // Each end stands for all the values that round to it, which adds half an ULP.
+  const double low = decode(dtype, allowed.low);
+  const double high = decode(dtype, allowed.high);
+  const double value = decode(dtype, got);
+  if (!std::isfinite(high - low + value)) return;
+  limit_used_ =
+      std::max(limit_used_, std::abs(2 * value - low - high) / (high - low + ulp_at(dtype, value)));
+}
+
+void Tally::note_limit(const Allowed& allowed) {
+  const Dtype dtype = output_.dtype();
+  const double exact = decode(dtype, allowed.expected);
+  const double end = decode(dtype, exact > 0 ? allowed.high : allowed.low);
+  if (exact == 0 || !std::isfinite(exact + end)) return;
+  note_gain_limit((std::abs(end - exact) + ulp_at(dtype, end) / 2) / std::abs(exact));
 }
 
 void Tally::reject(int64_t index, const Allowed& allowed) {
@@ -85,6 +102,8 @@ void Tally::merge(const Tally& part) {
   elements_ += part.elements_;
   wrong_ += part.wrong_;
   max_ulp_ = std::max(max_ulp_, part.max_ulp_);
+  limit_used_ = std::max(limit_used_, part.limit_used_);
+  note_gain_limit(part.gain_limit_);
   informative_ = informative_ || part.informative_;
   misses_.insert(misses_.end(), part.misses_.begin(), part.misses_.end());
   keep_worst();
@@ -103,6 +122,10 @@ Verdict Tally::verdict(Method method) const {
   }
   verdict.method = method;
   verdict.max_ulp = max_ulp_;
+  if (method == Method::bound) {
+    verdict.limit_used = limit_used_;
+    if (std::isfinite(gain_limit_)) verdict.passing_gain = gain_limit_;
+  }
   verdict.elements = elements_;
   verdict.wrong = wrong_;
 
@@ -145,6 +168,12 @@ void confirm(Verdict& verdict, const std::string& kind, const std::string& note)
   if (!note.empty()) append_new(verdict.notes, {note});
 }
 
+std::vector<std::vector<std::string>> failures_of(const Verdict& verdict) {
+  if (verdict.status != Status::fail) return {};
+  if (!verdict.failures.empty()) return verdict.failures;
+  return {verdict.confirmed.empty() ? verdict.diagnosis : verdict.confirmed};
+}
+
 Verdict combine(const std::vector<Verdict>& parts) {
   const auto rank = [](const Verdict& verdict) {
     return std::tuple(verdict.status == Status::fail, verdict.status == Status::not_run,
@@ -157,6 +186,10 @@ Verdict combine(const std::vector<Verdict>& parts) {
   for (const Verdict& part : parts) {
     if (&part == &*lead) continue;
     whole.max_ulp = std::max(whole.max_ulp, part.max_ulp);
+    whole.limit_used = std::max(whole.limit_used, part.limit_used);
+    if (part.passing_gain) {
+      whole.passing_gain = std::min(*part.passing_gain, whole.passing_gain.value_or(INFINITY));
+    }
     whole.elements += part.elements;
     whole.wrong += part.wrong;
     whole.ulp_histogram.resize(std::max(whole.ulp_histogram.size(), part.ulp_histogram.size()));

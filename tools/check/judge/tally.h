@@ -1,7 +1,9 @@
 // Judging an output element by element.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -36,6 +38,10 @@ class Tally {
   // For an element that add() accepted, but a further test does not.
   void reject(int64_t index, const Allowed& allowed);
 
+  // For Verdict::passing_gain: the whole limit of an element, or a gain that some other test fails.
+  void note_limit(const Allowed& allowed);
+  void note_gain_limit(double gain) { gain_limit_ = std::min(gain_limit_, gain); }
+
   // Some other test would fail all-zero output.
   void mark_informative() { informative_ = true; }
 
@@ -57,6 +63,8 @@ class Tally {
   int64_t elements_ = 0;
   int64_t wrong_ = 0;
   double max_ulp_ = 0;
+  double limit_used_ = 0;
+  double gain_limit_ = INFINITY;
   bool informative_ = false;  // some element may not be zero
   std::vector<Miss> misses_;
   std::array<int64_t, 34> histogram_{};  // but for the elements that are as expected
@@ -72,6 +80,9 @@ void add_fault(Verdict& verdict, const std::string& kind, const std::string& not
 
 // Names a fault whose mutant reproduces the wrong output. It goes before every hypothesis.
 void confirm(Verdict& verdict, const std::string& kind, const std::string& note);
+
+// Verdict::failures, with the single one spelled out. Empty unless the verdict is a failure.
+std::vector<std::vector<std::string>> failures_of(const Verdict& verdict);
 
 // One verdict for several outputs, or several parts of one.
 Verdict combine(const std::vector<Verdict>& parts);

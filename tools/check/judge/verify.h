@@ -9,4 +9,7 @@ enum class Depth : uint8_t { verdict, diagnosis };
 // Finding out where and why a case fails can take longer than finding that it does.
 Verdict verify(const Case& judged, Depth depth);
 
+// Whether the case says that reference() computed its outputs.
+bool is_from_reference(const Case& filled);
+
 }  // namespace fp8check

@@ -9,6 +9,7 @@
 #include "format_traits.h"
 #include "io/file.h"
 #include "io/limits.h"
+#include "judge/verify.h"
 #include "plan.h"
 #include "probe/lanes.h"
 
@@ -16,7 +17,7 @@ namespace fp8check {
 namespace {
 
 // The kernel does not take this instruction.
-struct Refused : Unavailable {
+struct FormRefused : Unavailable {
   using Unavailable::Unavailable;
 };
 
@@ -85,7 +86,7 @@ RanOn run_for_outputs(Subject& subject, Case& made, const Supports& supports) {
   contiguous.strided = false;
   const Verdict verdict = subject.run(made, contiguous);
   const std::string notes = fmt::to_string(fmt::join(verdict.notes, "; "));
-  if (verdict.status == Status::skipped && !made.tensors.contains("out")) throw Refused(notes);
+  if (verdict.status == Status::skipped && !made.tensors.contains("out")) throw FormRefused(notes);
   const Names unsound{"flaky-tile", "output-unwritten", "out-of-bounds"};
   if (!made.tensors.contains("out") ||
       std::ranges::find_first_of(verdict.confirmed, unsound) != verdict.confirmed.end()) {
@@ -104,7 +105,7 @@ Samples sample_subject(Subject& subject, const Request& request) {
     try {
       check_lanes(subject, contract, request.supports);
       return false;
-    } catch (const Refused& why) {
+    } catch (const FormRefused& why) {
       samples.left_out.push_back(fmt::format("{} on {}: {}", contract.keys.at("unit"),
                                              describe(form_of(contract)), why.what()));
       return true;
@@ -140,16 +141,13 @@ Samples sample_files(const Names& paths, const Keys& settings) {
     }
     const TensorSpec out = find_operation("mma").outputs(done).at("out");
     if (!done.tensors.contains("out")) {
-      if (done.notes.contains(kOptionalNote)) return;
+      if (!done.optional.empty()) return;
       throw Unavailable("it holds no output: fill in 'out'");
     }
     expect_tensor(done, "out", {out.dtype}, out.shape, "for these inputs");
     if (out.dtype != Dtype::f32)
       return samples.left_out.push_back(done.name + ": its result is not f32");
-    const auto source = done.notes.find("source");
-    if (source != done.notes.end() && source->second.starts_with("fp8check reference")) {
-      samples.ran_on = RanOn::emulated;
-    }
+    if (is_from_reference(done)) samples.ran_on = RanOn::emulated;
     if (done.notes.contains("device")) samples.source = done.notes.at("device");
     add(done, samples);
   };

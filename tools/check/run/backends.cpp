@@ -168,7 +168,10 @@ const std::string& Subject::arch() const { return state_->arch; }
 
 Report Subject::new_report() const {
   Report report{state_->name, state_->device, std::nullopt, {}};
-  if (state_->worker != nullptr) report.versions = state_->worker->versions();
+  if (state_->worker != nullptr) {
+    report.versions = state_->worker->versions();
+    report.sources = state_->worker->sources();
+  }
   return report;
 }
 

@@ -12,7 +12,7 @@
 #include "fast/memory.h"
 #include "format_traits.h"
 #include "gemm.h"
-#include "run/frame.h"
+#include "run/kernel_call.h"
 
 namespace fp8check {
 namespace {
@@ -89,7 +89,11 @@ uint8_t poison_of(Dtype dtype, bool finite) {
   return format_of(dtype).specials == Specials::fnuz ? 0x80 : 0xFF;
 }
 
-std::byte* Buffers::staging(int64_t bytes) {
+std::byte* Buffers::image_of(const Placed& placed) {
+  const int64_t bytes = placed.frame.image_bytes();
+  if (plugin_.allocate == nullptr && bytes == placed.frame.buffer_bytes()) {
+    return placed.memory.start.get();
+  }
   if (staging_.bytes < bytes) {
     staging_ = {};
     staging_ = {host_memory(bytes), bytes};
@@ -118,66 +122,88 @@ const Case* Buffers::last_like(const Case& call) const {
   return shapes_of(call) == last_shapes_ ? &last_ : nullptr;
 }
 
-Names Buffers::run(Case& call, const Placement& placement) {
-  struct Placed {
-    Frame frame;
-    Memory memory;
-    std::string dtype;
-  };
-  const bool remote = plugin_.allocate != nullptr;
-  const auto copy = [&](auto transfer, std::byte* to, const std::byte* from, int64_t bytes) {
-    if (remote) {
-      call_plugin([&](char* why) { return transfer(plugin_.context, to, from, bytes, why); });
-    } else if (to != from) {
-      std::memcpy(to, from, bytes);
-    }
-  };
-  const auto image_of = [&](const Frame& frame, const Memory& memory) {
-    return remote || frame.image_bytes() < frame.buffer_bytes() ? staging(frame.image_bytes())
-                                                                : memory.start.get();
-  };
-  std::map<std::string, Placed> all;
+template <class Transfer>
+void Buffers::copy(Transfer transfer, std::byte* to, const std::byte* from, int64_t bytes) const {
+  if (transfer != nullptr) {
+    call_plugin([&](char* why) { return transfer(plugin_.context, to, from, bytes, why); });
+  } else if (to != from) {
+    std::memcpy(to, from, bytes);
+  }
+}
+
+void Buffers::upload(const std::string& name, const Tensor& tensor) {
+  const Placed& placed = placed_.at(name);
+  std::byte* image = image_of(placed);
+  placed.frame.fill(image, is_output(name) ? nullptr : tensor.data());
+  for (const Frame::Piece& piece : placed.frame.pieces()) {
+    copy(plugin_.upload, placed.memory.start.get() + piece.in_buffer, image + piece.in_image,
+         piece.bytes);
+  }
+}
+
+void Buffers::launch(const Case& call) {
   std::vector<fp8check_tensor> tensors;
   for (const auto& [name, tensor] : call.tensors) {
-    const Frame frame = frame_of(name, tensor, placement);
-    const Memory memory = placement.tight && !is_output(name)
-                              ? allocate(frame.buffer_bytes())
-                              : kept(name == placement.far ? "" : name, frame.buffer_bytes());
-    std::byte* buffer = memory.start.get();
-    std::byte* image = image_of(frame, memory);
-    frame.fill(image, is_output(name) ? nullptr : tensor.data());
-    for (const Frame::Piece& piece : frame.pieces()) {
-      copy(plugin_.upload, buffer + piece.in_buffer, image + piece.in_image, piece.bytes);
-    }
-    const Placed& placed =
-        all.try_emplace(name, frame, memory, std::string(name_of(tensor.dtype()))).first->second;
+    const Placed& placed = placed_.at(name);
     tensors.push_back({name.c_str(), placed.dtype.c_str(), tensor.shape().size(),
                        tensor.shape().data(), placed.frame.strides().data(),
-                       buffer + frame.first_element()});
+                       placed.memory.start.get() + placed.frame.first_element()});
   }
-
   const std::vector<fp8check_setting> keys = settings_of(call.keys);
   const std::vector<fp8check_setting> tuning = settings_of(call.tuning);
   const fp8check_call arguments{call.kernel.c_str(), call.arch.c_str(), tensors.size(),
                                 tensors.data(),      keys.size(),       keys.data(),
                                 tuning.size(),       tuning.data()};
-  picked_ = call_plugin([&](char* why) { return plugin_.run(plugin_.context, &arguments, why); });
-
-  Names damage;
+  picked_ = call_plugin([&](char* why) {
+    const KernelCall guard;
+    return plugin_.run(plugin_.context, &arguments, why);
+  });
   last_shapes_ = shapes_of(call);
   last_ = {};
+}
+
+// Either the outputs or the inputs.
+Names Buffers::download(Case& call, bool outputs) {
+  Names damage;
   for (auto& [name, tensor] : call.tensors) {
-    const Placed& placed = all.at(name);
-    std::byte* image = image_of(placed.frame, placed.memory);
+    if (is_output(name) != outputs) continue;
+    const Placed& placed = placed_.at(name);
+    std::byte* image = image_of(placed);
     for (const Frame::Piece& piece : placed.frame.pieces()) {
       copy(plugin_.download, image + piece.in_image, placed.memory.start.get() + piece.in_buffer,
            piece.bytes);
     }
     const std::string found = read_back(name, tensor, placed.frame, image);
     if (!found.empty()) damage.push_back(found);
-    if (is_output(name)) last_.tensors[name] = tensor;
+    if (outputs) last_.tensors[name] = tensor;
   }
   return damage;
 }
+
+Names Buffers::run(Case& call, const Placement& placement) {
+  placed_.clear();
+  for (const auto& [name, tensor] : call.tensors) {
+    const Frame frame = frame_of(name, tensor, placement);
+    const Memory memory = placement.tight && !is_output(name)
+                              ? allocate(frame.buffer_bytes())
+                              : kept(name == placement.far ? "" : name, frame.buffer_bytes());
+    placed_.try_emplace(name, frame, memory, std::string(name_of(tensor.dtype())));
+    if (!is_output(name)) upload(name, tensor);
+  }
+  const Names around_outputs = rerun(call);
+  Names damage = check_inputs(call);
+  damage.insert(damage.end(), around_outputs.begin(), around_outputs.end());
+  return damage;
+}
+
+Names Buffers::rerun(Case& call) {
+  for (const auto& [name, tensor] : call.tensors) {
+    if (is_output(name)) upload(name, tensor);
+  }
+  launch(call);
+  return download(call, true);
+}
+
+Names Buffers::check_inputs(Case& call) { return download(call, false); }
 
 }  // namespace fp8check

@@ -2,23 +2,31 @@
 // not an input is poisoned.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
-#include <utility>
 
 #include "fp8check/case.h"
 #include "fp8check/plugin.h"
 #include "names.h"
+#include "run/frame.h"
 
 namespace fp8check {
 
 // A plug-in answered with something other than FP8CHECK_OK.
 struct PluginError : std::runtime_error {
-  PluginError(fp8check_status answer, const std::string& message)
-      : std::runtime_error(message), status(answer) {}
+  PluginError(fp8check_status answer, const std::string& message, bool like_refusal = false)
+      : std::runtime_error(message), status(answer), may_be_refusal(like_refusal) {}
   fp8check_status status;
+  // A function raised the sort of error that code raises for inputs that it does not take.
+  bool may_be_refusal;
+
+  // `optional` says that the kernel need not take this call.
+  [[nodiscard]] bool is_refusal(bool optional) const {
+    return status == FP8CHECK_UNSUPPORTED || (optional && may_be_refusal);
+  }
 };
 
 // Calls function(message), and returns the message. Throws PluginError if it fails.
@@ -42,30 +50,43 @@ class Buffers {
   // buffer in which it wrote where it must not. Throws PluginError.
   Names run(Case& call, const Placement& placement);
 
+  // The last run again, on the inputs that it left in memory. Only the outputs are looked at.
+  Names rerun(Case& call);
+
+  // A sentence for each input of the last run that has been changed since it was put in memory.
+  Names check_inputs(Case& call);
+
   // What the last run said that it ran; mostly nothing.
   [[nodiscard]] const std::string& picked() const { return picked_; }
 
   // The outputs of the last run, if it was on tensors of the same shapes as these; otherwise null.
   [[nodiscard]] const Case* last_like(const Case& call) const;
 
-  // True only the first time.
-  bool claim_repeats() { return std::exchange(repeats_are_due_, false); }
-
  private:
   struct Memory {
     std::shared_ptr<std::byte> start;
     int64_t bytes = 0;
   };
+  struct Placed {
+    Frame frame;
+    Memory memory;
+    std::string dtype;
+  };
   [[nodiscard]] Memory allocate(int64_t bytes) const;
   Memory kept(const std::string& name, int64_t bytes);
-  std::byte* staging(int64_t bytes);
+  std::byte* image_of(const Placed& placed);
+  template <class Transfer>
+  void copy(Transfer transfer, std::byte* to, const std::byte* from, int64_t bytes) const;
+  void upload(const std::string& name, const Tensor& tensor);
+  void launch(const Case& call);
+  Names download(Case& call, bool outputs);
 
   fp8check_plugin plugin_;
   std::string picked_;
-  bool repeats_are_due_ = true;
   std::map<std::string, Shape> last_shapes_;
   Case last_;                           // its outputs alone
   std::map<std::string, Memory> kept_;  // between calls, so that stale results show
+  std::map<std::string, Placed> placed_;  // for the last run
   Memory staging_;                      // for one image at a time; kept, since new pages are slow
 };
 

@@ -10,6 +10,7 @@
 #include "io/checksum.h"
 #include "io/file.h"
 #include "io/limits.h"
+#include "judge/coverage.h"
 #include "judge/tally.h"
 
 namespace fp8check {
@@ -56,9 +57,7 @@ Case computed_case(const Operation& operation, const Arch& arch) {
   request.arch = arch.name;
   request.shapes = {fmt::to_string(fmt::join(operation.golden_shape(), "x"))};
   const std::vector<PlannedCase> cases = plan(request);
-  const auto realistic = std::find_if(cases.begin(), cases.end(), [&](const PlannedCase& planned) {
-    return planned.name.starts_with(operation.name() + "-realistic");
-  });
+  const auto realistic = std::ranges::find(cases, "realistic", &PlannedCase::probe);
   Case computed = reference(realistic->make());
   if (!operation.agrees_with_oracle(computed)) {
     throw Error(fmt::format("the {} reference for {} disagrees with exact arithmetic",
@@ -106,6 +105,16 @@ Verdict GoldenSet::check(const std::string& file) const {
   return verdict;
 }
 
+void GoldenSet::note_unused_recordings(Report& report) const {
+  const size_t recordings = files_in(directory_, kRecorded).size();
+  if (recordings == 0) return;
+  const std::string why =
+      "no kernel was run: name one with --plugin, --impl or --backend, to compare it with the "
+      "recorded outputs";
+  if (recordings < files().size()) return report.warnings.push_back(why);
+  report.cases.push_back(not_run(kRecorded, why));
+}
+
 std::string recorded_name(const Case& made, const Request& typed) {
   std::string name = fmt::format("{}/{}-{}", kRecorded, made.name, made.arch);
   if (!typed.keys.empty() || typed.seed != Request().seed) {
@@ -120,6 +129,7 @@ Report check_golden(const fs::path& directory) {
   Report report;
   report.subject = "golden";
   for (const std::string& file : set.files()) report.cases.push_back(set.check(file));
+  set.note_unused_recordings(report);
   return report;
 }
 

@@ -15,7 +15,6 @@ namespace fp8check {
 constexpr const char* kRecorded = "recorded";
 
 Names files_in(const std::filesystem::path& directory, const char* folder);
-std::string checksum_of(const std::filesystem::path& path);
 
 // Where a subject's outputs for a planned case go. `typed` is the request as the user gave it.
 std::string recorded_name(const Case& made, const Request& typed);
@@ -34,6 +33,9 @@ class GoldenSet {
   // Those in the manifest, and those that should be.
   [[nodiscard]] Names files() const;
   [[nodiscard]] Verdict check(const std::string& file) const;
+
+  // For a check with no kernel, which says nothing about the kernel that was recorded.
+  void note_unused_recordings(Report& report) const;
 
  private:
   std::filesystem::path directory_;

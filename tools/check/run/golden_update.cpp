@@ -8,9 +8,9 @@
 #include <optional>
 
 #include "contract.h"
-#include "io/checksum.h"
 #include "io/file.h"
 #include "io/text.h"
+#include "judge/verify.h"
 #include "run/golden.h"
 
 namespace fp8check {
@@ -63,18 +63,13 @@ std::string note_of(const Case& stored, const char* key) {
 // What computed a case, but for the details after a colon.
 std::string origin_of(const Case& stored) {
   const std::string source = note_of(stored, "source");
-  const std::string origin = source.starts_with("fp8check reference") ? "fp8check's reference"
+  const std::string origin = is_from_reference(stored) ? "fp8check's reference"
                              : source.empty()                         ? "an unnamed kernel"
                                                                       : source;
   return origin + (stored.notes.contains("device") ? " on a GPU" : "");
 }
 
 }  // namespace
-
-std::string checksum_of(const fs::path& path) {
-  const Tensor file = map_file(path);
-  return fmt::format("{:016x}", checksum(bytes_of(file)));
-}
 
 std::string differences(Case before, Case after) {
   clear_padding(before);

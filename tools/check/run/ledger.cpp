@@ -2,7 +2,10 @@
 
 #include <span>
 
+#include "judge/coverage.h"
 #include "judge/one_recipe.h"
+#include "plan.h"
+#include "supports.h"
 
 namespace fp8check {
 
@@ -17,14 +20,22 @@ void Ledger::end_suite() {
   }
 }
 
+void Ledger::describe(const Request& request) {
+  report_.seed = request.seed;
+  report_.scope.level = name_of(request.level);
+  report_.scope.supports.merge(limits_of(request.supports));
+}
+
 Report Ledger::finish() {
   end_suite();
+  measure_scope(report_);
+  add_gaps(report_);
   return report_;
 }
 
-Report Ledger::judge_all(const std::vector<PlannedCase>& cases, uint64_t seed,
+Report Ledger::judge_all(const std::vector<PlannedCase>& cases, const Request& request,
                          const std::function<Verdict(Case&)>& judge) {
-  report_.seed = seed;
+  describe(request);
   for (const PlannedCase& planned : cases) {
     Case made = planned.make();
     add(judge(made));

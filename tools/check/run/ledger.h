@@ -23,10 +23,15 @@ class Ledger {
   void end_suite();
 
   Report& report() { return report_; }
+
+  // Takes the report's seed, level and limits from the request.
+  void describe(const Request& request);
+
+  // Sets the report's scope. A whole report gets a case that was not run for each gap in it.
   Report finish();
 
   // Makes and judges each case, as one suite, and finishes.
-  Report judge_all(const std::vector<PlannedCase>& cases, uint64_t seed,
+  Report judge_all(const std::vector<PlannedCase>& cases, const Request& request,
                    const std::function<Verdict(Case&)>& judge);
 
  private:

@@ -97,6 +97,10 @@ class Shrinker {
       part->name = "shrinking";
       part->notes = best_.notes;
       part->tuning = best_.tuning;
+      part->optional = best_.optional;
+      part->effort = {std::ranges::count(verdict_.diagnosis, "flaky-tile") > 0,
+                      best_.effort.far_strides};
+      part->generated.reset();
       const Verdict found = subject_.run(*part, supports_);
       ++tries_;
       budget_ -= cost_of(*part);
@@ -129,6 +133,7 @@ class Shrinker {
 std::filesystem::path save_shrunk(Case shrunk, const Report& subject,
                                   const std::filesystem::path& folder) {
   shrunk.notes.erase("seed");  // it is no longer one of a generated suite
+  shrunk.generated.reset();
   shrunk.notes["source"] = subject.subject;
   if (!subject.device.empty()) shrunk.notes["device"] = subject.device;
   std::string identity = fmt::format("{} {} {}", subject.subject, shrunk.arch, shrunk.keys);

@@ -2,7 +2,7 @@
 
 #include "contract.h"
 #include "fast/parallel.h"
-#include "plan.h"
+#include "io/checkpoint.h"
 #include "run/ledger.h"
 #include "run/state.h"
 #include "run/trial.h"
@@ -16,14 +16,19 @@ Verdict unjudged(const Case& tried, const PluginError& error) {
   verdict.kernel = tried.kernel;
   verdict.arch = tried.arch;
   const bool absent = error.status == FP8CHECK_NO_DEVICE || error.status == FP8CHECK_UNAVAILABLE;
-  verdict.status = error.status == FP8CHECK_UNSUPPORTED ? Status::skipped
-                   : absent                             ? Status::not_run
-                                                        : Status::fail;
+  const bool optional = !tried.optional.empty();
   verdict.notes = {error.what()};
-  if (verdict.status == Status::fail && tried.notes.contains(kOptionalNote)) {
+  if (error.is_refusal(optional)) {
     verdict.status = Status::skipped;
-    verdict.notes.push_back(tried.notes.at(kOptionalNote));
+    if (!tried.probe.empty()) verdict.refused = {{tried.probe, error.what(), optional}};
+  } else if (!absent) {
+    verdict.status = Status::fail;
+    verdict.failures = {{kCrash}};
+    if (error.may_be_refusal) {
+      verdict.notes.emplace_back("if it does not take this case, state its limits with supports=");
+    }
   }
+  if (optional && !absent) verdict.notes.push_back(tried.optional);
   return verdict;
 }
 
@@ -51,7 +56,7 @@ Verdict Subject::run(Case& inputs, const Supports& supports) {
 Report check(const Request& request, Subject& subject) {
   Request complete = request;
   if (complete.arch.empty()) complete.arch = subject.arch();
-  return Ledger(subject.new_report()).judge_all(plan(complete), request.seed, [&](Case& made) {
+  return Ledger(subject.new_report()).judge_all(plan(complete), complete, [&](Case& made) {
     return subject.run(made, request.supports);
   });
 }

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -13,8 +13,7 @@
 #include "io/file.h"
 #include "judge/tally.h"
 #include "judge/verify.h"
-#include "plan.h"
-#include "run/frame.h"
+#include "run/decoy.h"
 
 namespace fp8check {
 namespace {
@@ -22,7 +21,7 @@ namespace {
 // Emulation is deterministic and slow, so only small cases are run again on other buffers.
 constexpr int64_t kMostRepeatedInEmulation = 10'000'000;
 constexpr int64_t kMostElementsOfASmallCase = 1 << 22;
-constexpr int kManyRepeats = 32;
+constexpr int kRunsForRaces = 32;
 
 bool same_bytes(const Tensor& first, const Tensor& second) {
   const auto bytes = std::ssize(bytes_of(first));
@@ -44,30 +43,6 @@ bool is_small(const Case& judged) {
   int64_t elements = 0;
   for (const auto& entry : judged.tensors) elements += entry.second.size();
   return elements <= kMostElementsOfASmallCase;
-}
-
-// Inputs as valid as these, but with other values: each finite one moves on by one place, and f32
-// scales are halved. Indices and lengths stay.
-Case decoy_of(Case decoy) {
-  for (auto& [name, tensor] : decoy.tensors) {
-    const Dtype dtype = tensor.dtype();
-    const bool is_scale = name.ends_with("scale");
-    if (is_output(name) ||
-        (is_scale ? dtype != Dtype::f32 : is_integer(dtype) && dtype != Dtype::int8)) {
-      continue;
-    }
-    tensor = Tensor::copy_of(dtype, tensor.shape(), tensor.data());
-    uint64_t carried = 0;
-    for (int64_t i = 0; i < tensor.size(); ++i) {
-      if (!std::isfinite(tensor.value(i))) continue;
-      if (is_scale) {
-        tensor.set_value(i, tensor.value(i) / 2);
-      } else {
-        tensor.set_code(i, std::exchange(carried, tensor.code(i)));
-      }
-    }
-  }
-  return decoy;
 }
 
 // Why two runs differ, given that their outputs started with different poisons.
@@ -97,162 +72,261 @@ struct Differences {
   }
 };
 
-// Fails a verdict with a fault that the runs themselves show, and that explains its wrong values.
-void observe(Verdict& verdict, const std::string& kind, const std::string& note) {
-  verdict.diagnosis.clear();
-  verdict.confirmed.clear();
-  add_fault(verdict, kind, note);
-  confirm(verdict, kind, "");
+// Whether the worst elements all hold what they held after the call before, and by no accident.
+bool looks_stale(const Verdict& verdict, const Case& judged, const Case& before) {
+  constexpr size_t kLeastDistinct = 3;
+  std::set<uint64_t> codes;
+  for (const WrongElement& wrong : verdict.worst) {
+    const auto old = before.tensors.find(wrong.tensor);
+    if (old == before.tensors.end() || wrong.index.size() != old->second.shape().size())
+      return false;
+    int64_t position = 0;
+    for (size_t axis = 0; axis < wrong.index.size(); ++axis) {
+      position = position * old->second.shape()[axis] + wrong.index[axis];
+    }
+    const Tensor& now = judged.tensors.at(wrong.tensor);
+    if (position >= now.size() || old->second.code(position) != now.code(position)) return false;
+    codes.insert(now.code(position));
+  }
+  return codes.size() >= kLeastDistinct;
 }
 
+// A kernel with no state can give the same wrong values twice too, so this confirms nothing.
+Verdict verify_after(const Case& judged, const Case& before) {
+  Verdict verdict = verify(judged);
+  if (verdict.confirmed.empty() && looks_stale(verdict, judged, before)) {
+    add_fault(verdict, "flaky-tile",
+              "the wrong elements hold the results of the call before, which had other data");
+  }
+  return verdict;
+}
+
+bool is_deterministic(const Case& judged) {
+  const auto promise = judged.keys.find("deterministic");
+  return promise == judged.keys.end() || promise->second == "true";
+}
+
+// The calls of a kernel on one case. Every one is judged, and they go on after wrong values, since
+// a known failure must not hide a new one.
 class Trial {
  public:
-  // Runs the kernel once, on contiguous tensors. `before` holds the outputs of the run before.
-  Trial(Buffers& buffers, Case& judged, const Case& before) : buffers_(buffers), judged_(judged) {
-    const Names damage = buffers_.run(judged_, {});
-    verdict_ = verify(judged_);
-    if (is_stale(before)) {
-      observe(verdict_, "flaky-tile",
-              "the wrong elements hold the results of the call before, which had other data");
+  // Runs the kernel once, on contiguous tensors.
+  Trial(Buffers& buffers, Case& judged) : buffers_(buffers), judged_(judged) {
+    const Case* last = buffers_.last_like(judged_);
+    const Case before = last != nullptr ? *last : Case();
+    note_damage(buffers_.run(judged_, {}));
+    verdict_ = verify_after(judged_, before);
+  }
+
+  void run_decoy() {
+    if (has_failed()) return;
+    Case decoy = decoy_of(judged_);
+    try {
+      note_damage(buffers_.run(decoy, {}));
+      decoy_ = decoy;
+    } catch (const PluginError& error) {
+      if (error.status == FP8CHECK_UNSUPPORTED) return;
+      note_error(error, "", fmt::format("{}; {}", error.what(), kOnDecoy));
     }
-    report(damage);
   }
 
   // With other poison in the outputs.
-  void repeat(bool tight) {
+  void repeat(int runs, bool tight) {
+    if (is_unsteady_) return;
     Case again = judged_;
-    Names damage;
     try {
-      damage = buffers_.run(again, {{}, true, tight});
+      note_damage(buffers_.run(again, {{}, true, tight}));
+      compare(again);
+      int done = 2;
+      for (; done < runs && !is_unsteady_ && (is_deterministic(again) || !has_failed()); ++done) {
+        note_damage(buffers_.rerun(again));
+        compare(again);
+      }
+      if (done > 2) note_damage(buffers_.check_inputs(again));
     } catch (const PluginError& error) {
-      // Nothing excuses a failure that was already seen, or refusing a case that was just taken.
-      const bool crashed = error.status == FP8CHECK_FAILED;
-      if (!has_failed() && !crashed && error.status != FP8CHECK_UNSUPPORTED) throw;
-      return add_fault(
-          verdict_, crashed && tight ? "out-of-bounds" : "",
-          fmt::format("the second run{} ended with: {}",
-                      tight ? ", in which no memory follows the inputs," : "", error.what()));
+      note_error(error, error.status == FP8CHECK_FAILED && tight ? "out-of-bounds" : "",
+                 fmt::format("a later run{} ended with: {}",
+                             tight ? ", in which no memory follows the inputs," : "", error.what()));
     }
-    const Differences found(without_padding(judged_), without_padding(again));
-    const auto promise = judged_.keys.find("deterministic");
-    if (found.unwritten > 0) {
-      observe(verdict_, "output-unwritten",
-              fmt::format("{} elements were never written", found.unwritten));
-    } else if (found.changed > 0 && (promise == judged_.keys.end() || promise->second == "true")) {
-      judge_too(again, "", "this was not the first run");
-      observe(verdict_, "flaky-tile",
-              fmt::format("{} elements changed in a second run, {} first; if that is meant, set "
-                          "deterministic=false",
-                          found.changed, found.first));
-    } else {
-      judge_too(again, "", "this was not the first run");
-    }
-    report(damage);
   }
 
-  // Another run that must be right as well. `fault` and `how` explain its failure. False if the
-  // kernel refuses it.
-  bool vary(const Placement& placement, const std::string& fault, const std::string& how) {
-    if (has_failed()) return true;
+  // Last, so that a fault which the case itself shows is reported on the case's own data.
+  void judge_decoy() {
+    if (!decoy_ || has_failed()) return;
+    const Verdict other = verify_after(*decoy_, judged_);
+    if (other.status == Status::fail) take_failure(*decoy_, other, "", kOnDecoy);
+  }
+
+  // Another run that must be right as well. `fault` and `how` explain its failure. Returns the
+  // kernel's reason if it refuses the run, and `may_refuse`.
+  std::optional<std::string> vary(const Placement& placement, const std::string& fault,
+                                  const std::string& how, bool may_refuse) {
+    if (is_unsteady_ || has_observed(fault)) return std::nullopt;
     Case again = judged_;
     try {
       const Names damage = buffers_.run(again, placement);
       judge_too(again, fault, how);
-      if (!damage.empty() && !has_failed()) add_fault(verdict_, fault, how);
-      for (const std::string& sentence : damage) add_fault(verdict_, "out-of-bounds", sentence);
-      return true;
+      if (!damage.empty() && damage_.empty()) {
+        if (!has_failed()) observed_.push_back({fault, how});
+        note_damage(damage);
+      }
     } catch (const PluginError& error) {
-      const std::string note = fmt::format("{}; {}", error.what(), how);
-      if (error.status == FP8CHECK_UNSUPPORTED) return false;
-      if (error.status != FP8CHECK_FAILED) throw PluginError(error.status, note);
-      add_fault(verdict_, fault, note);
-      return true;
+      if (may_refuse && error.is_refusal(true)) return error.what();
+      const char* refusal = error.is_refusal(true) ? "the kernel refused, though it must not: " : "";
+      note_error(error, fault, fmt::format("{}{}; {}", refusal, error.what(), how));
     }
+    return std::nullopt;
   }
 
-  [[nodiscard]] bool has_failed() const { return verdict_.status == Status::fail; }
-  [[nodiscard]] const Verdict& verdict() const { return verdict_; }
+  [[nodiscard]] Verdict verdict() const {
+    Verdict whole = verdict_;
+    whole.failures = failures_of(verdict_);
+    for (const Observed& observed : observed_) {
+      add_fault(whole, observed.kind, observed.note);
+      whole.failures.push_back({observed.crashed ? kCrash : observed.kind});
+    }
+    for (const std::string& sentence : damage_) add_fault(whole, "out-of-bounds", sentence);
+    if (!damage_.empty()) {
+      confirm(whole, "out-of-bounds", "");
+      whole.failures.push_back({"out-of-bounds"});
+    }
+    return whole;
+  }
 
  private:
-  // Whether the worst elements all hold what they held after the run before, and by no accident.
-  [[nodiscard]] bool is_stale(const Case& before) const {
-    constexpr size_t kLeastTelling = 3;
-    std::set<uint64_t> codes;
-    for (const WrongElement& wrong : verdict_.worst) {
-      const auto old = before.tensors.find(wrong.tensor);
-      if (old == before.tensors.end() || wrong.index.size() != old->second.shape().size())
-        return false;
-      int64_t position = 0;
-      for (size_t axis = 0; axis < wrong.index.size(); ++axis) {
-        position = position * old->second.shape()[axis] + wrong.index[axis];
-      }
-      const Tensor& now = judged_.tensors.at(wrong.tensor);
-      if (position >= now.size() || old->second.code(position) != now.code(position)) return false;
-      codes.insert(now.code(position));
-    }
-    return codes.size() >= kLeastTelling;
+  // A failure beside that of the values in `verdict_`.
+  struct Observed {
+    std::string kind, note;
+    bool crashed = false;
+  };
+
+  static constexpr const char* kOnDecoy =
+      "this was on other data: the case's values moved on by one place, and its scales halved";
+
+  [[nodiscard]] bool has_failed() const {
+    return verdict_.status == Status::fail || !observed_.empty() || !damage_.empty();
+  }
+  [[nodiscard]] bool has_observed(const std::string& kind) const {
+    return std::ranges::count(observed_, kind, &Observed::kind) > 0 ||
+           std::ranges::count(verdict_.diagnosis, kind) > 0;
   }
 
-  void report(const Names& damage) {
-    for (const std::string& sentence : damage) {
-      if (std::ranges::count(verdict_.notes, sentence) > 0) continue;
-      add_fault(verdict_, "out-of-bounds", sentence);
-      confirm(verdict_, "out-of-bounds", "");
+  void note_damage(const Names& sentences) {
+    for (const std::string& sentence : sentences) {
+      if (std::ranges::count(damage_, sentence) == 0) damage_.push_back(sentence);
     }
+  }
+
+  // Nothing excuses a failure that was already seen, or refusing a case that was just taken.
+  void note_error(const PluginError& error, const std::string& kind, const std::string& note) {
+    if (!has_failed() && error.status != FP8CHECK_FAILED && error.status != FP8CHECK_UNSUPPORTED) {
+      throw PluginError(error.status, note);
+    }
+    observed_.push_back({kind, note, true});
+    is_unsteady_ = true;
+  }
+
+  // For a fault that the runs themselves show, and that explains the wrong values.
+  void explain(const std::string& kind, const std::string& note) {
+    verdict_.diagnosis.clear();
+    verdict_.confirmed.clear();
+    add_fault(verdict_, kind, note);
+    confirm(verdict_, kind, "");
+  }
+
+  void compare(const Case& again) {
+    if (same_outputs(judged_, again)) return;
+    const Differences found(without_padding(judged_), without_padding(again));
+    const bool first_was_wrong = verdict_.status == Status::fail;
+    if (found.unwritten > 0) {
+      if (std::ranges::count(verdict_.confirmed, "output-unwritten") > 0) return;
+      return explain("output-unwritten",
+                     fmt::format("{} elements were never written", found.unwritten));
+    }
+    if (found.changed == 0) return;
+    if (!first_was_wrong) judge_too(again, "", "this was not the first run");
+    if (first_was_wrong && verify(again, Depth::verdict).status == Status::pass) {
+      explain("flaky-tile",
+              "the next call, on the same inputs, was right; if only the first call at a shape is "
+              "wrong, look for a buffer that an autotuner does not reset, or one set up lazily");
+    } else if (is_deterministic(again)) {
+      explain("flaky-tile", fmt::format("{} elements changed in a later run, {} first; if that is "
+                                        "meant, set deterministic=false",
+                                        found.changed, found.first));
+    } else {
+      return;
+    }
+    is_unsteady_ = true;
+  }
+
+  void take_failure(const Case& again, Verdict other, const std::string& fault,
+                    const std::string& how) {
+    // The same values were right a moment ago, so no fault of arithmetic explains these.
+    if (!fault.empty()) other.diagnosis = other.confirmed = {};
+    add_fault(other, fault, how);
+    verdict_ = other;
+    judged_ = again;
   }
 
   void judge_too(const Case& again, const std::string& fault, const std::string& how) {
-    if (has_failed() || same_outputs(judged_, again)) return;
-    Verdict other = verify(again);
-    if (other.status == Status::fail) {
-      // The same values were right a moment ago, so no fault of arithmetic explains these.
-      if (!fault.empty()) other.diagnosis = other.confirmed = {};
-      add_fault(other, fault, how);
-      verdict_ = other;
-      judged_ = again;
+    if (same_outputs(judged_, again)) return;
+    if (verdict_.status == Status::fail) {
+      // Wrong values that changed are a second failure, unless the same fault explains them.
+      const Names known = failures_of(verdict_).front();
+      if (fault.empty() || known.empty()) return;
+      for (const Names& kinds : failures_of(verify(again))) {
+        if (std::ranges::find_first_of(kinds, known) == kinds.end()) {
+          observed_.push_back({fault, "other values were wrong in another run; " + how});
+        }
+      }
       return;
     }
+    const Verdict other = verify(again);
+    if (other.status == Status::fail) return take_failure(again, other, fault, how);
     verdict_.max_ulp = std::max(verdict_.max_ulp, other.max_ulp);
+    verdict_.limit_used = std::max(verdict_.limit_used, other.limit_used);
+    verdict_.passing_gain = std::max(verdict_.passing_gain, other.passing_gain);
     if (other.method > verdict_.method) verdict_.schedule.clear();
     verdict_.method = std::max(verdict_.method, other.method);
   }
 
   Buffers& buffers_;
   Case& judged_;
+  std::optional<Case> decoy_;  // with its outputs
   Verdict verdict_;
+  std::vector<Observed> observed_;
+  Names damage_;
+  bool is_unsteady_ = false;  // it crashed or was flaky, so further runs would tell nothing
 };
 
-// So that a kernel which keeps something from its last call keeps the wrong thing.
-void run_decoy(Buffers& buffers, const Case& judged) {
-  Case decoy = decoy_of(judged);
-  try {
-    buffers.run(decoy, {});
-  } catch (const PluginError& error) {
-    if (error.status != FP8CHECK_UNSUPPORTED) throw;
-  }
-}
-
-void vary_strides(Trial& trial, const Case& judged, bool far) {
+// Returns what the kernel refused.
+std::vector<Refused> vary_strides(Trial& trial, const Case& judged, bool may_refuse, bool far) {
   const Names padded = find_operation(judged.kernel).stridable(judged);
-  const auto with_gaps_in = [&](const Names& tensors) {
-    return trial.vary(
-        {tensors}, "stride-ignored",
-        fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
-                    "gaps, say supports={{\"strided\": False}} or --supports strided=false",
-                    fmt::join(tensors, ", ")));
+  std::vector<Refused> refused;
+  const auto takes = [&](const Placement& placement, const char* fault, const std::string& how) {
+    const std::optional<std::string> reason = trial.vary(placement, fault, how, may_refuse);
+    if (reason && refused.empty()) refused.push_back({"strided", *reason, true});
+    return !reason;
+  };
+  const auto takes_gaps_in = [&](const Names& tensors) {
+    return takes({tensors}, "stride-ignored",
+                 fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
+                             "gaps, say supports={{\"strided\": False}} or --supports strided=false",
+                             fmt::join(tensors, ", ")));
   };
   // A kernel that refuses gaps in one tensor may still take them, wrongly, in another.
-  const bool takes_all = padded.empty() || with_gaps_in(padded);
+  const bool takes_all = padded.empty() || takes_gaps_in(padded);
   for (const std::string& name : padded) {
-    const bool takes = takes_all || (padded.size() > 1 && with_gaps_in({name}));
+    const bool takes_this = takes_all || (padded.size() > 1 && takes_gaps_in({name}));
     const auto tensor = judged.tensors.find(name);
-    if (!takes || !far || tensor == judged.tensors.end() ||
+    if (!takes_this || !far || tensor == judged.tensors.end() ||
         !Frame::can_be_far_apart(tensor->second)) {
       continue;
     }
-    trial.vary({.padded = {}, .far = name}, "index-wrap-32",
-               fmt::format("this was with a stride that takes '{}' past 2^31 elements", name));
+    takes({.padded = {}, .far = name}, "index-wrap-32",
+          fmt::format("this was with a stride that takes '{}' past 2^31 elements", name));
   }
+  return refused;
 }
 
 }  // namespace
@@ -262,31 +336,29 @@ Verdict run_trial(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& ju
   const Operation& operation = find_operation(judged.kernel);
   const bool small = is_small(judged);
   const bool first_of_shape = small && buffers.last_like(judged) == nullptr;
-  const bool thorough = first_of_shape && judged.notes.contains(kThoroughNote);
-  // A race shows best on dense data. Every check tries one such case many times.
-  const bool is_dense = small && judged.name.find("-realistic-") != std::string::npos;
-  const int repeats = emulation == nullptr && (thorough || (is_dense && buffers.claim_repeats()))
-                          ? kManyRepeats
-                          : 1;
-  if (emulation != nullptr) {
-    emulation->stand_in(narrow_stand_in(), operation.needs_wide_halves());
-  } else if (first_of_shape) {
-    run_decoy(buffers, judged);
-  }
-  const Case* before = buffers.last_like(judged);
-  Trial trial(buffers, judged, before != nullptr ? Case(*before) : Case());
-  if (emulation == nullptr || operation.multiply_adds(judged) <= kMostRepeatedInEmulation) {
-    trial.repeat(first_of_shape);
-    for (int i = 1; i < repeats && !trial.has_failed(); ++i) trial.repeat(false);
+  const bool emulated = emulation != nullptr;
+  if (emulated) emulation->stand_in(narrow_stand_in(), operation.needs_wide_halves());
+  Trial trial(buffers, judged);
+  std::vector<Refused> refused;
+  if (!emulated || operation.multiply_adds(judged) <= kMostRepeatedInEmulation) {
+    if (!emulated && first_of_shape) trial.run_decoy();
+    trial.repeat(!emulated && judged.effort.seeks_races ? kRunsForRaces : 2, first_of_shape);
     if (supports.strided) {
-      vary_strides(trial, judged, thorough && ran_on == RanOn::device);
+      refused = vary_strides(trial, judged, !supports.promises_strides,
+                             judged.effort.far_strides && small && ran_on == RanOn::device);
     }
+    trial.judge_decoy();
   }
-  if (emulation == nullptr || !emulation->needs_stand_in()) return trial.verdict();
-  emulation->stand_in(exact_stand_in());
-  trial.vary({}, "", "this was with the exact stand-in for the matrix unit");
+  const bool needs_stand_in = emulated && emulation->needs_stand_in();
+  if (needs_stand_in) {
+    emulation->stand_in(exact_stand_in());
+    trial.vary({}, "", "this was with the exact stand-in for the matrix unit", false);
+  }
   Verdict verdict = trial.verdict();
-  if (!verdict.unit.empty()) verdict.unit = "two stand-ins, a 13-bit one and an exact one";
+  verdict.refused = refused;
+  if (needs_stand_in && !verdict.unit.empty()) {
+    verdict.unit = "two stand-ins, a 13-bit one and an exact one";
+  }
   return verdict;
 }
 

@@ -7,6 +7,9 @@
 
 namespace fp8check {
 
+// In Verdict::failures: a call that crashed, hung or ended with an error.
+constexpr const char* kCrash = "crash";
+
 // Afterwards `judged` holds the outputs that the verdict is about. `emulation` may be null. Throws
 // PluginError.
 Verdict run_trial(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& judged,

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "gemm.h"
+#include "io/sources.h"
 #include "run/buffers.h"
 #include "run/worker_process.h"
 
@@ -132,6 +133,7 @@ Worker::Worker(const Isolation& isolation, const std::filesystem::path& library)
     : command_(isolation.program),
       seconds_(isolation.seconds > 0 ? isolation.seconds : kUsualSeconds) {
   command_.push_back(std::filesystem::absolute(library));
+  add_source(sources_, library.filename(), library);
   try {
     start();
   } catch (const PluginError& error) {
@@ -226,7 +228,10 @@ std::string Worker::run(const fp8check_call& call) {
   try {
     const Answer answer = process_->receive(seconds_, "the kernel");
     // Some libraries are loaded by the first call.
-    if (!std::exchange(has_run_, true)) versions_ = ask_versions(*process_);
+    if (!std::exchange(has_run_, true)) {
+      versions_ = ask_versions(*process_);
+      add_loaded_libraries(sources_, process_->id(), command_.back());
+    }
     return answer.message.data();
   } catch (const PluginError& error) {
     const uint64_t address = process_->shared().fault_address;

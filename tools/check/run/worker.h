@@ -8,6 +8,7 @@
 
 #include "fp8check/case.h"
 #include "fp8check/plugin.h"
+#include "fp8check/report.h"
 #include "names.h"
 
 namespace fp8check {
@@ -46,6 +47,7 @@ class Worker {
   [[nodiscard]] fp8check_plugin plugin();
 
   [[nodiscard]] const Keys& versions() const { return versions_; }
+  [[nodiscard]] const SourceFiles& sources() const { return sources_; }
 
  private:
   // Callers know it by a made-up address, which stays the same from one process to the next.
@@ -70,6 +72,7 @@ class Worker {
   bool opens_ = false;
   bool has_run_ = false;
   Keys versions_;
+  SourceFiles sources_;
   std::map<uint64_t, Allocation> allocations_;
   uint64_t next_handle_ = 1 << 20;
   std::string unreported_;  // a death in `release`, which has no way to tell of it

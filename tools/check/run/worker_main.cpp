@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "gemm.h"
+#include "run/kernel_call.h"
 #include "run/library.h"
 #include "run/worker.h"
 #include "run/worker_process.h"
@@ -133,12 +134,11 @@ class Server {
 }  // namespace
 
 void serve_plugin(const std::filesystem::path& library) {
-  void* mapped =
-      mmap(nullptr, sizeof(SharedMemory), PROT_READ | PROT_WRITE, MAP_SHARED, kWorkerMemory, 0);
-  if (mapped == MAP_FAILED) throw Error("only fp8check itself starts a worker");
-  shared = static_cast<SharedMemory*>(mapped);
-  shared->own_address = reinterpret_cast<uint64_t>(mapped);
-  close(kWorkerMemory);
+  int id = -1;
+  if (recv(kWorkerSocket, &id, sizeof id, MSG_DONTWAIT) == sizeof id) shared = attach_memory(id);
+  if (shared == nullptr) throw Error("only fp8check itself starts a worker");
+  shared->own_address = reinterpret_cast<uint64_t>(shared);
+  const pid_t process = getpid();
   fcntl(kWorkerSocket, F_SETFD, FD_CLOEXEC);
   prctl(PR_SET_NAME, "fp8check-worker");
   note_faults();
@@ -158,6 +158,7 @@ void serve_plugin(const std::filesystem::path& library) {
       std::snprintf(answer.message.data(), answer.message.size(), "the plug-in threw: %s",
                     error.what());
     }
+    end_if_forked_from(process);
     answer.address = reinterpret_cast<uint64_t>(memory);
     std::fflush(stdout);
     while (send(kWorkerSocket, &answer, sizeof answer, MSG_NOSIGNAL) < 0 && errno == EINTR) {

@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 #include <poll.h>
 #include <spawn.h>
-#include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -43,9 +43,9 @@ void await_end(pid_t id, double seconds) {
   }
 }
 
-// Moves a descriptor out of the way of those that the worker is given.
+// Moves a descriptor out of the way of the one that the worker is given.
 int raised(int descriptor) {
-  const int moved = fcntl(descriptor, F_DUPFD_CLOEXEC, kWorkerMemory + 1);
+  const int moved = fcntl(descriptor, F_DUPFD_CLOEXEC, kWorkerSocket + 1);
   const int cause = errno;
   close(descriptor);
   errno = cause;
@@ -53,7 +53,7 @@ int raised(int descriptor) {
 }
 
 // Returns an errno. No code of ours runs between fork and exec, so threads and CUDA do no harm.
-int spawn(const Names& command, int socket, int memory, pid_t& id) {
+int spawn(const Names& command, int socket, pid_t& id) {
   std::vector<char*> words;
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
   words.push_back(nullptr);
@@ -62,7 +62,6 @@ int spawn(const Names& command, int socket, int memory, pid_t& id) {
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&files, socket, kWorkerSocket);
-  posix_spawn_file_actions_adddup2(&files, memory, kWorkerMemory);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   // In a session of its own, Ctrl-C does not look like a crash, and its children die with it.
@@ -75,25 +74,29 @@ int spawn(const Names& command, int socket, int memory, pid_t& id) {
 
 }  // namespace
 
+SharedMemory* attach_memory(int id) {
+  void* attached = shmat(id, nullptr, 0);
+  return reinterpret_cast<intptr_t>(attached) == -1 ? nullptr : static_cast<SharedMemory*>(attached);
+}
+
 WorkerProcess::WorkerProcess(const Names& command) {
-  const int memory = raised(memfd_create("fp8check", MFD_CLOEXEC));
+  const int memory = shmget(IPC_PRIVATE, sizeof(SharedMemory), 0600);
+  if (memory >= 0) {
+    shared_ = attach_memory(memory);
+    shmctl(memory, IPC_RMID, nullptr);  // it lasts while a process has it attached
+  }
   std::array<int, 2> ends{-1, -1};
   int error = 0;
-  void* mapped = MAP_FAILED;
-  if (memory >= 0 && ftruncate(memory, sizeof(SharedMemory)) == 0) {
-    mapped = mmap(nullptr, sizeof(SharedMemory), PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
-  }
-  if (mapped != MAP_FAILED) shared_ = static_cast<SharedMemory*>(mapped);
   if (shared_ != nullptr &&
       socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) == 0) {
     socket_ = ends[0];
     ends[1] = raised(ends[1]);
-    error = spawn(command, ends[1], memory, id_);
+    ::send(socket_, &memory, sizeof memory, MSG_NOSIGNAL);
+    error = spawn(command, ends[1], id_);
   } else {
     error = errno;
   }
   close(ends[1]);
-  close(memory);
   if (error == 0) return;
   close_all();
   throw PluginError(FP8CHECK_UNAVAILABLE,
@@ -107,7 +110,7 @@ WorkerProcess::~WorkerProcess() {
 
 void WorkerProcess::close_all() const {
   close(socket_);
-  if (shared_ != nullptr) munmap(shared_, sizeof(SharedMemory));
+  if (shared_ != nullptr) shmdt(shared_);
 }
 
 // A dead worker shows in receive().

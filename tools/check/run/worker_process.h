@@ -13,9 +13,9 @@
 
 namespace fp8check {
 
-// The worker's descriptors.
+// The worker's descriptor. The first message on it is the id of the shared memory, which is System
+// V's because `ulimit -f` limits every other kind.
 constexpr int kWorkerSocket = 3;
-constexpr int kWorkerMemory = 4;
 
 // A large transfer goes through the slots in turn, so that both processes copy at once, and within
 // the cache.
@@ -46,6 +46,9 @@ struct Answer {
   std::array<char, FP8CHECK_MESSAGE_BYTES> message;
 };
 
+// Null on a failure.
+SharedMemory* attach_memory(int id);
+
 class WorkerProcess {
  public:
   explicit WorkerProcess(const Names& command);  // throws PluginError
@@ -54,6 +57,7 @@ class WorkerProcess {
   WorkerProcess& operator=(const WorkerProcess&) = delete;
 
   [[nodiscard]] SharedMemory& shared() const { return *shared_; }
+  [[nodiscard]] pid_t id() const { return id_; }
 
   void send(const Order& order) const;
 

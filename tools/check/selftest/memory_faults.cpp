@@ -12,7 +12,6 @@
 #include "contract.h"
 #include "fp8check/check.h"
 #include "gemm.h"
-#include "plan.h"
 
 namespace fp8check {
 namespace {
@@ -206,7 +205,7 @@ std::vector<Mutant> memory_mutants(const Operation& operation) {
         std::make_shared<Kernel>(operation, request.arch, shows_in_values ? body : &Launch::run);
     mutants.push_back({{fault, how, request, [plain](Case& filled) { plain->run(filled); }},
                        [judged, thorough](Case& inputs) {
-                         if (thorough) inputs.notes[kThoroughNote] = "true";
+                         inputs.effort.far_strides = thorough;
                          return judged->judge(inputs);
                        }});
   };

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import unittest
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,35 +22,68 @@ _FAILURES = Path("fp8check-failures")
 _MOST_SAVED = 3  # as many as a report shows in full
 
 
+class _Check:
+    """What the cases of one function share."""
+
+    def __init__(
+        self, subject: Subject, planned: list[_core.PlannedCase], seed: int, level: str
+    ) -> None:
+        self.subject, self.planned, self.seed, self.level = subject, planned, seed, level
+        self.gap = functools.cache(self._gap)
+
+    def report(self, verdicts: Sequence[_core.Verdict], *, whole: bool) -> Report:
+        subject = self.subject
+        head = subject.function.new_report(
+            self.seed,
+            self.level,
+            subject.supports,
+            not whole,
+            subject.versions(),
+            subject.sources(),
+        )
+        return Report(verdicts, head)
+
+    def _gap(self, probe: str | None) -> Report | None:
+        """The report of the cases of this probe, or else of all, if each of them is skipped."""
+        verdicts = []
+        with _profile.using(self.subject.profile or None):
+            for one in self.planned:
+                if probe in (None, one.probe):
+                    verdicts.append(self.subject.run(one.make()))
+                    if verdicts[-1].status != "skipped":
+                        return None
+        return self.report(verdicts, whole=True)
+
+
 class Case:
     """One case of a function, from `cases`. Its tensors are built when it is run."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        planned: _core.PlannedCase,
-        seed: int,
-        any_is_judged: Callable[[], bool],
-    ) -> None:
-        self._any_is_judged = any_is_judged
-        self._subject = subject
+    def __init__(self, shared: _Check, planned: _core.PlannedCase) -> None:
+        self._shared = shared
+        self._subject = shared.subject
         self._planned = planned
-        self._seed = seed
         self.name = self.__name__ = planned.name  # pytest takes a parameter's id from __name__
 
     def __repr__(self) -> str:
         return self.name
 
     def check(self) -> Report:
-        return _run([self], most_saved=0)
+        return self._shared.report(_run([self], most_saved=0), whole=False)
 
     def assert_conforms(self) -> Report:
-        """As `fp8check.assert_conforms`, but an unsupported case skips the test, unless all do."""
+        """As `fp8check.assert_conforms`, but a refused case skips the test.
+
+        It fails if the function refuses every case of this kind of probe.
+        """
         __tracebackhide__ = True
-        report = _run([self], most_saved=1)
-        if (case := report.cases[0])["verdict"] == "skipped" and self._any_is_judged():
-            raise unittest.SkipTest("; ".join(case["notes"]))
-        return _demand_pass(report)
+        [verdict] = _run([self], most_saved=1)
+        report = self._shared.report([verdict], whole=False)
+        if verdict.status != "skipped":
+            return _demand_pass(report)
+        gap = self._shared.gap(self._planned.probe if verdict.refuses_probe else None)
+        if gap is None:
+            raise unittest.SkipTest("; ".join(report.cases[0]["notes"]))
+        return _demand_pass(gap)
 
     def _judge(self, save: bool, earlier: list[_core.Verdict]) -> _core.Verdict:
         made = self._planned.make()
@@ -58,7 +91,7 @@ class Case:
         if save and verdict.status == "fail":
             # Other functions and contracts have cases of the same name.
             test = os.environ.get("PYTEST_CURRENT_TEST")
-            identity = repr((test, self._subject.name, made.arch, made.keys, self._seed))
+            identity = repr((test, self._subject.name, made.arch, made.keys, self._shared.seed))
             digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
             file = _FAILURES / f"{self.name}-{digest}.safetensors"
             try:
@@ -93,7 +126,8 @@ def cases(
     `fn` gets the inputs as keyword arguments. It returns the outputs, or takes them as parameters
     and writes into them. A string, an adapter's name or "module:function", runs in a worker
     process, where each call has `timeout` seconds. `supports` states its limits, as in
-    {"K": 128, "M": range(1, 65), "strided": False}. Any other keyword is a key of the contract.
+    {"K": 128, "M": range(1, 65), "strided": False}, and waives a kind of probe, as in
+    {"ties-a": False}. Any other keyword is a key of the contract.
     """
     if not isinstance(seed, int) or not 0 <= seed < 2**64:
         raise _core.Error(f"seed={seed!r} must be a whole number from 0 to 2^64-1")
@@ -108,7 +142,7 @@ def cases(
         where,
         limit_texts(supports),
         timeout or 0,
-        os.fspath(profile or ""),
+        _profile.path_of("profile", profile),
     )
     with _profile.using(profile):
         planned = _core.plan(
@@ -121,21 +155,16 @@ def cases(
             {**subject.keys, **key_texts(keys)},
             level,
             seed,
-            os.fspath(checkpoint or ""),
+            _profile.path_of("checkpoint", checkpoint),
             subject.supports,
         )
-
-    @functools.cache
-    def any_is_judged() -> bool:
-        with _profile.using(profile):
-            return any(subject.run(one.make()).status != "skipped" for one in planned)
-
-    return [Case(subject, one, seed, any_is_judged) for one in planned]
+    shared = _Check(subject, planned, seed, level)
+    return [Case(shared, one) for one in planned]
 
 
 def check(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
     """Runs `fn` on each of its cases, and judges every element. The options are as for `cases`."""
-    return _run(cases(fn, kernel=kernel, **options), most_saved=0)
+    return _run_all(cases(fn, kernel=kernel, **options), most_saved=0)
 
 
 def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
@@ -144,18 +173,22 @@ def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
     The first failing cases are saved in fp8check-failures/, both whole and shrunk.
     """
     __tracebackhide__ = True
-    return _demand_pass(_run(cases(fn, kernel=kernel, **options), _MOST_SAVED))
+    return _demand_pass(_run_all(cases(fn, kernel=kernel, **options), _MOST_SAVED))
 
 
-def _run(chosen: Sequence[Case], most_saved: int) -> Report:
+def _run_all(every: Sequence[Case], most_saved: int) -> Report:
+    return every[0]._shared.report(_run(every, most_saved), whole=True)
+
+
+def _run(chosen: Sequence[Case], most_saved: int) -> list[_core.Verdict]:
     subject = chosen[0]._subject
     verdicts: list[_core.Verdict] = []
     failures = 0
-    with _profile.using(subject.profile):
+    with _profile.using(subject.profile or None):
         for case in chosen:
             verdicts.append(case._judge(failures < most_saved, verdicts))
             failures += verdicts[-1].status == "fail"
-    return Report(verdicts, subject.function, chosen[0]._seed, subject.versions())
+    return verdicts
 
 
 def _verify_fails(verdict: _core.Verdict) -> bool:

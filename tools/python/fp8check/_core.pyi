@@ -3,9 +3,11 @@ from typing import Any, TypeAlias
 
 _Keys: TypeAlias = Mapping[str, str]
 _Packed: TypeAlias = tuple[str, Sequence[int], Any]  # dtype, shape, a flat numpy array of uint8
+_Sources: TypeAlias = dict[str, tuple[str, str]]  # by name: a path and a checksum
 _Buffer: TypeAlias = tuple[Any, ...]  # the fields of a _runner.Buffer
 # Takes the arch, the contract, a table's row and the buffers, whose pieces it changes. Returns "ok"
 # and any kernel that it picked; or "unsupported", "failed" or "unavailable", and the reason.
+# "raised" is "unsupported" where the call may be refused, and otherwise "failed".
 _Run: TypeAlias = Callable[[str, dict[str, str], dict[str, str], list[_Buffer]], tuple[str, str]]
 
 class Error(ValueError):
@@ -25,16 +27,33 @@ class Case:
 class PlannedCase:
     @property
     def name(self) -> str: ...
+    @property
+    def probe(self) -> str: ...
     def make(self) -> Case: ...
 
 class Verdict:
     repeat: str
     @property
     def status(self) -> str: ...
+    @property
+    def refuses_probe(self) -> bool: ...
+
+class ReportHead:
+    warnings: list[str]
 
 class Function:
     def __init__(self, name: str, run: _Run, arch: str, gpu: tuple[str, str] | None, /) -> None: ...
     def run(self, inputs: Case, supports: _Keys, /) -> Verdict: ...
+    def new_report(
+        self,
+        seed: int,
+        level: str,
+        supports: _Keys,
+        chosen_cases: bool,
+        versions: _Keys,
+        sources: _Sources,
+        /,
+    ) -> ReportHead: ...
     def shrink(
         self, failed: Case, supports: _Keys, folder: str, of: Verdict, earlier: Sequence[Verdict], /
     ) -> None: ...
@@ -57,9 +76,8 @@ def plan(
     supports: _Keys,
     /,
 ) -> list[PlannedCase]: ...
-def render(
-    verdicts: Sequence[Verdict], function: Function | None, seed: int | None, versions: _Keys, /
-) -> tuple[bytes, str]: ...
+def render(verdicts: Sequence[Verdict], head: ReportHead | None, /) -> tuple[bytes, str]: ...
+def with_sources(known: _Sources, paths: _Keys, kernel_file: str, /) -> _Sources: ...
 def to_junit(json: str, /) -> bytes: ...
 def to_html(json: str, /) -> bytes: ...
 def to_markdown(json: str, /) -> bytes: ...

@@ -70,6 +70,20 @@ def title_of(fn: Kernel) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def file_of(module: str) -> str:
+    # Some modules make up any attribute that they are asked for.
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) else ""
+
+
+def source_of(impl: Kernel | str) -> tuple[str, str]:
+    """The package and the file of a function that has been loaded. Either may be empty."""
+    module = (impl if isinstance(impl, str) else title_of(impl)).rpartition(":")[0]
+    if module.endswith(".py"):
+        return "", module
+    return module.partition(".")[0], file_of(module)
+
+
 def loadable_name(fn: Kernel) -> str | None:
     """A name by which another process finds this very function, if it has one."""
     module_name, _, path = title_of(fn).partition(":")

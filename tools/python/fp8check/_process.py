@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
-import mmap
 import os
 import signal
 import subprocess
@@ -21,7 +20,9 @@ import numpy as np
 
 _GRACE_SECONDS = 5
 _PR_SET_PDEATHSIG = 1
+_IPC_PRIVATE = _IPC_RMID = 0
 _LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.shmat.restype = ctypes.c_ssize_t
 
 
 class Died(Exception):
@@ -42,20 +43,30 @@ def python_running(code: str) -> list[str]:
     return [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {code}"]
 
 
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
 class SharedMemory:
-    def __init__(self, file: int | None = None) -> None:
-        # /dev/shm is tiny in a container, and not every build of Python has os.memfd_create.
-        self.file = _LIBC.memfd_create(b"fp8check", 1) if file is None else file
-        if self.file < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, os.close, self.file)
-        self._bytes = np.empty(0, np.uint8)
+    """System V's, since /dev/shm is tiny in a container, and `ulimit -f` limits a memfd."""
+
+    def __init__(self, known_id: int | None, size: int) -> None:
+        self.size = size
+        self.id = known_id
+        if self.id is None:
+            self.id = _checked(_LIBC.shmget(_IPC_PRIVATE, ctypes.c_size_t(size), 0o600))
+        try:
+            address = _checked(_LIBC.shmat(self.id, None, 0))
+        finally:
+            _LIBC.shmctl(self.id, _IPC_RMID, None)  # it lasts while a process has it attached
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        weakref.finalize(memory, _LIBC.shmdt, ctypes.c_void_p(address))
+        self._bytes = np.frombuffer(memory, np.uint8)
 
     def parts(self, sizes: Sequence[int]) -> list[Any]:
         """Arrays of bytes, which are the same in each process that asks for these sizes."""
-        if (total := sum(sizes)) > len(self._bytes):
-            os.ftruncate(self.file, max(total, os.fstat(self.file).st_size))
-            self._bytes = np.frombuffer(mmap.mmap(self.file, total), np.uint8)
         ends = itertools.accumulate(sizes)
         return [self._bytes[end - size : end] for size, end in zip(sizes, ends, strict=True)]
 
@@ -64,10 +75,10 @@ class Process:
     """`code` must call `parent()`, and answer each question that it receives."""
 
     def __init__(self, code: str, environment: Mapping[str, str]) -> None:
-        self.memory = SharedMemory()
+        self._memory: SharedMemory | None = None
         self._connection, theirs = Pipe()
         with theirs:
-            files = [theirs.fileno(), self.memory.file]
+            files = [theirs.fileno()]
             on_main_thread = threading.current_thread() is threading.main_thread()
             self._child = subprocess.Popen(
                 [*python_running(code), *map(str, [*files, int(on_main_thread)])],
@@ -76,6 +87,12 @@ class Process:
                 start_new_session=True,
             )
         weakref.finalize(self, _stop, self._connection, self._child)
+
+    def memory_of(self, size: int) -> SharedMemory:
+        """At least this many bytes, which the child finds by their id."""
+        if self._memory is None or self._memory.size < size:
+            self._memory = SharedMemory(None, size)
+        return self._memory
 
     def ask(self, question: Any, seconds: float) -> Any:
         try:
@@ -100,13 +117,13 @@ class Process:
         return answer
 
 
-def parent() -> tuple[Connection, SharedMemory]:
-    """The child's ends."""
-    pipe, memory, on_main_thread = map(int, sys.argv[1:])
+def parent() -> Connection:
+    """The child's end."""
+    pipe, on_main_thread = map(int, sys.argv[1:])
     del sys.argv[1:]
     if on_main_thread:  # otherwise a hung kernel would keep its GPU after the run was killed
         die_with_parent()
-    return Connection(pipe), SharedMemory(memory)
+    return Connection(pipe)
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:

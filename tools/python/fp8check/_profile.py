@@ -10,6 +10,13 @@ from . import _core
 File = str | os.PathLike[str] | None
 
 
+def path_of(option: str, file: File) -> str:
+    """Empty for None. An empty path is more likely an unset variable than a wish for none."""
+    if file == "":
+        raise _core.Error(f"{option}= is empty: give a path, or None")
+    return os.fspath(file or "")
+
+
 class _Turns:
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -18,7 +25,7 @@ class _Turns:
 
     @contextlib.contextmanager
     def using(self, profile: File) -> Iterator[None]:
-        file, thread = os.fspath(profile or ""), threading.get_ident()
+        file, thread = path_of("profile", profile), threading.get_ident()
         with self._changed:
             if thread not in self._threads:
                 self._changed.wait_for(lambda: not self._threads or self._file == file)

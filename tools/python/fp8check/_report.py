@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from . import _core
@@ -11,13 +11,9 @@ class Report:
     """The outcome of a check. It prints as the command's report, and is true only if it passed."""
 
     def __init__(
-        self,
-        verdicts: Sequence[_core.Verdict],
-        function: _core.Function | None = None,
-        seed: int | None = None,
-        versions: Mapping[str, str] | None = None,
+        self, verdicts: Sequence[_core.Verdict], head: _core.ReportHead | None = None
     ) -> None:
-        text, self._json = _core.render(verdicts, function, seed, versions or {})
+        text, self._json = _core.render(verdicts, head)
         self._text = text.decode(errors="replace").rstrip()
 
     @property

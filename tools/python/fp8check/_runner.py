@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import math
+import os
+import re
 import sys
 import traceback
 from dataclasses import dataclass
@@ -14,13 +15,22 @@ import numpy as np
 
 from . import _adapters, _core
 from ._arrays import Arrays, Numpy, Torch, arrays_of, dtype_name, import_torch
+from ._framework import framework_of
 from ._keys import key_value
-from ._loading import Kernel, load, missing_library
+from ._loading import Kernel, load, missing_library, source_of
+from ._sources import Sources
 
 if TYPE_CHECKING:
-    from ._core import _Buffer
+    from ._core import _Buffer, _Sources
 
 _MOST_QUOTED = 260  # characters of an exception, so that the rest of a reason fits its buffer
+# What code raises for inputs that it does not take. A NameError or a TypeError is a bug.
+_REFUSALS = (AssertionError, ValueError, RuntimeError)
+_DEVICE_FAULT = re.compile(
+    r"(CUDA|HIP|Triton) error(?!.*(NOT_SUPPORTED|INVALID_VALUE))|illegal (memory|address|instr)"
+    r"|device-side assert|misaligned address|launch fail|memory access fault",
+    re.IGNORECASE,
+)
 
 
 class Unsupported(Exception):
@@ -40,7 +50,6 @@ class Setup:
     arch: str
     framework: str
     device: str
-    promises_strides: bool
 
 
 @dataclass(frozen=True)
@@ -64,12 +73,6 @@ class Buffer(NamedTuple):
     size: int
     pieces: dict[int, Any]  # by offset, as arrays of uint8: all of the memory that matters
 
-    def has_gaps(self) -> bool:
-        return any(
-            stride != math.prod(self.shape[axis + 1 :]) * self.strides[-1]
-            for axis, stride in enumerate(self.strides)
-        )
-
 
 class Runner:
     def __init__(self, setup: Setup) -> None:
@@ -90,6 +93,10 @@ class Runner:
         except ValueError:  # a built-in function
             self._signature = inspect.signature(lambda **inputs: None)
         self._memory: dict[int, Any] = {}  # kept between calls, so that stale results show
+        if self._adapter is not None:
+            self._sources = Sources(self._adapter.library.module.partition(".")[0], "")
+        else:
+            self._sources = Sources(*source_of(setup.impl))
 
     def __call__(
         self, arch: str, keys: dict[str, str], tuning: dict[str, str], fields: list[_Buffer]
@@ -103,11 +110,16 @@ class Runner:
         except (RuntimeError, MemoryError) as error:
             return "unavailable", f"its buffers cannot be set up: {_describe(error)}"
         arguments = self._arguments({"arch": arch, **keys}, tuning, tensors)
+        process = os.getpid()
         try:
             with self._arrays.as_current():
                 self._call(arguments, tensors)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the verdict
-            return self._answer(error, any(buffer.has_gaps() for buffer in buffers))
+            return self._answer(error)
+        finally:
+            if os.getpid() != process:  # the function forked, and its child came back here too
+                os._exit(0)
+            self._sources.update()
         try:
             self._arrays.wait()
             for buffer in buffers:
@@ -132,11 +144,14 @@ class Runner:
         found |= self._arrays.versions()
         return {name: str(number) for name, number in found.items() if number}
 
+    def sources(self) -> _Sources:
+        return self._sources.found
+
     def _choose_arrays(self) -> Arrays:
         framework, device, arch = self._setup.framework, self._setup.device, self._setup.arch
         if not framework:
-            wants_torch = self._adapter or "torch" in sys.modules or device not in ("", "cpu")
-            framework = "torch" if wants_torch else "numpy"
+            wants_torch = self._adapter or device not in ("", "cpu")
+            framework = "torch" if wants_torch else framework_of(self._fn)
         if _core.find_name("framework", framework, ["torch", "numpy"]) == "torch":
             use_gpu = not device and arch != "cpu" and import_torch().cuda.is_available()
             return Torch(device or ("cuda" if use_gpu else "cpu"))
@@ -224,9 +239,7 @@ class Runner:
             return self._arrays.from_bytes(dtype, value.shape, arrays.to_bytes(value))
         return value
 
-    def _answer(self, error: BaseException, with_gaps: bool) -> tuple[str, str]:
-        if isinstance(error, Unsupported) and with_gaps and self._setup.promises_strides:
-            return "failed", f"the function refused, though strided is true: {_one_line(error)}"
+    def _answer(self, error: BaseException) -> tuple[str, str]:
         if isinstance(error, _core.Unavailable):
             return "unavailable", _one_line(error)
         if isinstance(error, Unsupported):
@@ -237,15 +250,12 @@ class Runner:
             return "unavailable", missing_library(error)
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
             return "unavailable", _describe(error)
-        if not self.is_healthy():
+        if not self.is_healthy() or _DEVICE_FAULT.search(str(error)):
             return "failed", f"the kernel crashed: {_describe(error)}"
-        # It has just taken the same tensors without gaps. To refuse loudly harms nobody.
-        if with_gaps and not self._setup.promises_strides:
-            return "unsupported", "it takes only contiguous tensors"
+        is_refusal = isinstance(error, _REFUSALS) and not isinstance(error, RecursionError)
         given = f"{self.place.framework} inputs on {self.place.device}"
-        return "failed", (
-            f"the function raised {_describe(error)}. It was given {given} (framework=, device=); "
-            "if it does not take this case, state its limits with supports="
+        return "raised" if is_refusal else "failed", (
+            f"the function raised {_describe(error)}. It was given {given} (framework=, device=)"
         )
 
 

@@ -5,11 +5,15 @@ import shlex
 import threading
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from . import _adapters, _core
 from ._loading import Kernel, loadable_name, title_of
-from ._runner import Runner, Setup
-from ._worker import Worker
+from ._runner import Setup
+from ._worker import InProcess, Worker
+
+if TYPE_CHECKING:
+    from ._core import _Sources
 
 
 class Subject:
@@ -37,19 +41,16 @@ class Subject:
         self.name = impl if isinstance(impl, str) else title_of(impl)
         self.keys = adapter.default_keys() if adapter else {}
         self.supports = {**(adapter.supports if adapter else {}), **supports}
-        promises_strides = self.supports.get("strided") == "true"
-        self._setup = Setup(
-            impl, kernel, arch and _core.arch(arch), framework, device, promises_strides
-        )
+        self._setup = Setup(impl, kernel, arch and _core.arch(arch), framework, device)
         self.profile = profile
         self._timeout = timeout
         self._lock = threading.Lock()
 
     @functools.cached_property
-    def _runner(self) -> Runner | Worker:
+    def _runner(self) -> InProcess | Worker:
         if isinstance(self._setup.impl, str):
             return Worker(self._setup, self._timeout)
-        return Runner(self._setup)
+        return InProcess(self._setup, loadable_name(self._setup.impl))
 
     @functools.cached_property
     def arch(self) -> str:
@@ -78,6 +79,9 @@ class Subject:
 
     def versions(self) -> dict[str, str]:
         return self._runner.versions()
+
+    def sources(self) -> _Sources:
+        return self._runner.sources()
 
     def notes(self) -> dict[str, str]:
         """For a case file that holds its outputs."""

@@ -88,6 +88,8 @@ class _Watcher:
         self.is_done = True
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            while self._path.exists():  # an earlier NaN may never come again
+                self._path = self._path.with_stem(f"{self._path.stem}-{next(_serial_numbers)}")
             source = f"fp8check.watch: call {self._calls} of {self._title}"
             self._case(values, results).save(str(self._path), {"source": source})
             outcome = f"To see where it arose: fp8check verify {self._path}"

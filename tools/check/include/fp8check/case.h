@@ -5,6 +5,8 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,24 @@ namespace fp8check {
 
 using Keys = std::map<std::string, std::string>;
 
+enum class Level : uint8_t { quick, standard, thorough };
+
+/// How hard a kernel is tried on a case.
+struct Effort {
+  bool seeks_races = true;   ///< It runs 32 times, and not just twice.
+  bool far_strides = false;  ///< It also runs with strides that take a tensor past 2^31 elements.
+};
+
+/// What `fp8check gen` records in each file, so that changed inputs and missing files show.
+struct Generated {
+  std::string set;    ///< The same in all the files of one request.
+  int64_t count = 0;  ///< Of the files that were written together.
+  std::string name;   ///< The case's, whatever its file is called now.
+  Level level = Level::standard;
+  Keys supports;   ///< As --supports takes them.
+  Keys checksums;  ///< Of each input.
+};
+
 /// One call of a kernel: what a case file holds. docs/kernels.md lists the tensors and keys.
 struct Case {
   std::string name;
@@ -24,6 +44,10 @@ struct Case {
   std::map<std::string, Tensor> tensors;  ///< The names of outputs start with "out".
   Keys notes;                             ///< Free text, such as "source", "device" and "seed".
   Keys tuning{};                          ///< The columns of a tuning table's row, for the kernel.
+  std::string probe{};                    ///< The kind that made it, such as "realistic", if known.
+  std::string optional{};                 ///< Why a kernel may refuse it, if the contract allows that.
+  Effort effort{};
+  std::optional<Generated> generated{};
 };
 
 /// `settings` override the file's metadata. Throws Error.
@@ -31,8 +55,6 @@ Case load_case(const std::filesystem::path& path, const Keys& settings = {});
 
 /// Replaces `path` whole, or leaves it as it was and throws Error.
 void save_case(const Case& saved, const std::filesystem::path& path);
-
-enum class Level : uint8_t { quick, standard, thorough };
 
 /// The lengths that a kernel takes in one dimension.
 struct Range {
@@ -46,6 +68,8 @@ struct Supports {
   std::map<std::string, Range> dimensions;  ///< By name: "M", "N", "K", ...
   bool strided = true;                      ///< Rows with gaps between them.
   bool nan = true;                          ///< NaN and Inf inputs.
+  bool promises_strides = false;            ///< To refuse gaps between rows is a failure.
+  std::set<std::string> waived{};           ///< Kinds of probe that are left out.
 };
 
 /// Which cases to make.
@@ -64,6 +88,8 @@ struct Request {
 struct PlannedCase {
   std::string name;
   std::function<Case()> make;  ///< Inputs only, with the same bytes on every machine.
+  std::string probe{};         ///< Its kind, such as "realistic".
+  Shape shape{};
 };
 
 /// Throws Error.

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,14 @@ struct TableRow {
   std::string file;
   int64_t line = 0;
   std::string kernel_name;  ///< The kernel that the row picks, if it names one.
+  bool for_another_gpu = false;
+};
+
+/// Something that the kernel would not run.
+struct Refused {
+  std::string what;  ///< A kind of probe, or "strided" for gaps between rows.
+  std::string reason;
+  bool optional = false;  ///< The contract does not ask for it.
 };
 
 struct Verdict {
@@ -76,6 +85,16 @@ struct Verdict {
   std::string picked;  ///< The kernel that the subject says it ran.
   std::optional<TableRow> row;
   std::string known;  ///< The entry of a known-failures file that names this case.
+  std::map<std::string, std::string> contract{};  ///< Every key, if the case was judged.
+  std::vector<std::string> probes{};              ///< The kinds that were judged.
+  std::vector<Refused> refused{};
+  /// Each separate thing that went wrong, as the kinds of fault of which any one would explain it.
+  /// A failure that lists none is a single one, which `diagnosis` explains.
+  std::vector<std::vector<std::string>> failures{};
+  /// Under `bound`: the share of its limit that the worst element uses, and the most by which all
+  /// outputs could be too large and still pass, as a fraction of their exact values.
+  double limit_used = 0;
+  std::optional<double> passing_gain{};
 };
 
 /// One of several runs that share a list of cases.
@@ -85,6 +104,30 @@ struct Shard {
   std::string plan{};  ///< A digest of the whole list, and of all that decides its verdicts.
 };
 
+/// The least and the greatest length that was judged in one dimension.
+struct DimensionRange {
+  std::string name;
+  int64_t min = 0;
+  int64_t max = 0;
+};
+
+/// What a report's verdict covers.
+struct Coverage {
+  std::string level{};
+  std::map<std::string, std::set<std::string>> contract{};  ///< The values that each key had.
+  std::set<std::string> declared{};                         ///< The keys not left at their default.
+  std::map<std::string, std::string> supports{};            ///< As --supports takes them.
+  std::vector<DimensionRange> dimensions{};
+  bool chosen_cases = false;  ///< It holds only cases that were asked for by name.
+};
+
+/// A file that the verdicts depend on: the kernel's code, or a tuning table.
+struct SourceFile {
+  std::string path;
+  std::string checksum;
+};
+using SourceFiles = std::map<std::string, SourceFile>;  ///< By a name that holds on any machine.
+
 struct Report {
   std::string subject = "external";  ///< What was tested: "built-in", "cublaslt", ...
   std::string device;                ///< Where, if on a GPU.
@@ -93,8 +136,14 @@ struct Report {
   std::map<std::string, std::string> versions{};  ///< Of the driver and the libraries, by name.
   std::vector<std::string> warnings{};
   std::optional<Shard> shard{};
+  Coverage scope{};
+  SourceFiles sources{};
 
-  /// A failure outranks a case not run, and a report that judged nothing is not run.
+  /// False for a shard, and for cases that were chosen by name.
+  [[nodiscard]] bool is_whole() const { return !shard && !scope.chosen_cases; }
+
+  /// A failure outranks a case not run. A report that judged nothing is not run, and so is a whole
+  /// one in which no case passed.
   [[nodiscard]] Status status() const;
   [[nodiscard]] std::string to_text() const;
   [[nodiscard]] std::string to_json() const;

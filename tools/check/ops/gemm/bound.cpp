@@ -152,24 +152,25 @@ bool neighbour_shows(const std::vector<Element>& elements, const fast::Tile& til
   return shown;
 }
 
+Allowed whole_limit(const Element& element, const Unit& unit, Likeness kind) {
+  const Estimate& exact = element.exact;
+  if (kind == Likeness::wide) return element.allowed(around(exact.sum, exact.wide));
+  const Gemm& gemm = element.gemm;
+  return element.allowed(kind == Likeness::narrow && gemm.contract.promoted
+                             ? every_cut(gemm, unit, element.row, element.column)
+                             : around(exact.sum, exact.narrow));
+}
+
 // With the unit identified. A kernel may use the other kind for part of its output, such as its
 // last rows. So an element may always hold that kind's own sum, and gets that kind's whole limit
 // if a neighbour shows it too.
 Allowed allowed_tightly(const Element& element, const Unit& unit, Likeness likeness,
                         const std::function<bool(Likeness)>& neighbour_shows) {
-  const Estimate& exact = element.exact;
-  const auto whole_limit = [&](Likeness kind) {
-    if (kind == Likeness::wide) return element.allowed(around(exact.sum, exact.wide));
-    const Gemm& gemm = element.gemm;
-    return element.allowed(gemm.contract.promoted
-                               ? every_cut(gemm, unit, element.row, element.column)
-                               : around(exact.sum, exact.narrow));
-  };
-  const Allowed own = whole_limit(likeness);
+  const Allowed own = whole_limit(element, unit, likeness);
   if (element.is_in(own)) return own;
   const Likeness other = likeness == Likeness::wide ? Likeness::narrow : Likeness::wide;
   if (!neighbour_shows(other)) return own;
-  const Allowed others = whole_limit(other);
+  const Allowed others = whole_limit(element, unit, other);
   return element.is_in(others) ? others : own;
 }
 
@@ -302,6 +303,15 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow, Likenes
       });
     };
     for (const Element& element : elements) part.add(element.index(), allowed_for(element));
+    // Whole limits are slow to find. The sum that cancels least has the tightest.
+    if (!tight || (tile.row == 0 && tile.column == 0)) {
+      const Element& tightest = *std::ranges::max_element(elements, {}, [](const Element& one) {
+        return one.exact.narrow > 0 ? std::fmax(std::abs(one.exact.sum) / one.exact.narrow, 0) : 0;
+      });
+      if (std::isfinite(tightest.exact.sum + tightest.exact.narrow)) {
+        part.note_limit(whole_limit(tightest, schedule.unit, likeness));
+      }
+    }
     tally.merge(part);
     aggregate.add(errors);
   });

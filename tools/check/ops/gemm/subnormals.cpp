@@ -29,8 +29,9 @@ Verdict judge_subnormals(const GemmOutput& output) {
     for (int64_t i = 0; i < tile.size(); ++i) {
       const double size = std::abs(estimates[i].sum);
       if (size > 0 && size < FLT_MIN && std::isfinite(estimates[i].narrow)) {
-        part.add(output.index(tile, i),
-                 allowed(GemmOutput::row(tile, i), GemmOutput::column(tile, i)));
+        const Allowed codes = allowed(GemmOutput::row(tile, i), GemmOutput::column(tile, i));
+        part.add(output.index(tile, i), codes);
+        part.note_limit(codes);
       } else {
         part.add_matches(1);
       }

@@ -32,7 +32,7 @@ QuantSetting::QuantSetting(const Case& contract)
       is_static(scope == Scope::tensor && contract.keys.at("static") == "true"),
       scale_dtype(dtype_key(contract, "out_scale_dtype")),
       declared(declared_recipe(contract)),
-      optional_(contract.notes.contains(kOptionalNote)) {
+      optional_(!contract.optional.empty()) {
   const Keys& keys = contract.keys;
   const bool mx = contract.kernel == "quant-mx";
   powers_only = mx || scale_dtype != Dtype::f32;

@@ -7,7 +7,7 @@
 
 #include "names.h"
 
-namespace fp8check::cli {
+namespace fp8check {
 namespace {
 
 Range parse_range(const std::string& name, const std::string& text) {
@@ -30,8 +30,8 @@ Range parse_range(const std::string& name, const std::string& text) {
   }
   if (valid && rest.empty()) return range;
   throw Error(fmt::format(
-      "supports {}={}: expected strided, nan, or a dimension with MULTIPLE, MIN..MAX or "
-      "MIN..MAX/MULTIPLE",
+      "supports {}={}: expected a dimension with MULTIPLE, MIN..MAX or MIN..MAX/MULTIPLE; or "
+      "strided or nan with true or false; or a kind of probe with false",
       name, text));
 }
 
@@ -41,8 +41,11 @@ Supports parse_supports(const Keys& limits) {
   Supports supports;
   for (const auto& [name, text] : limits) {
     if (name == "strided" || name == "nan") {
-      (name == "nan" ? supports.nan : supports.strided) =
-          find_name("value of " + name, text, {"false", "true"}) == 1;
+      const bool takes = find_name("value of " + name, text, {"false", "true"}) == 1;
+      (name == "nan" ? supports.nan : supports.strided) = takes;
+      if (name == "strided") supports.promises_strides = takes;
+    } else if (text == "false") {
+      supports.waived.insert(name);
     } else {
       supports.dimensions[name] = parse_range(name, text);
     }
@@ -50,4 +53,20 @@ Supports parse_supports(const Keys& limits) {
   return supports;
 }
 
-}  // namespace fp8check::cli
+Keys limits_of(const Supports& supports) {
+  Keys limits;
+  for (const auto& [name, range] : supports.dimensions) {
+    const bool bounded = range.min > Range().min || range.max < Range().max;
+    std::string& text = limits[name];
+    if (bounded) text = fmt::format("{}..{}{}", range.min, range.max, range.multiple > 1 ? "/" : "");
+    if (!bounded || range.multiple > 1) text += std::to_string(range.multiple);
+  }
+  if (!supports.strided || supports.promises_strides) {
+    limits["strided"] = supports.strided ? "true" : "false";
+  }
+  if (!supports.nan) limits["nan"] = "false";
+  for (const std::string& probe : supports.waived) limits[probe] = "false";
+  return limits;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,21 @@
+// What a run covered, and whether that is enough for a pass.
+#pragma once
+
+#include "fp8check/report.h"
+
+namespace fp8check {
+
+// Sets the contract and the dimensions in the report's scope, from the cases that were judged.
+void measure_scope(Report& report);
+
+// Widens `scope` to hold `other` too.
+void add_scope(Coverage& scope, const Coverage& other);
+
+// Unless the report is only a part of a run, adds a case that was not run for the kinds of probe
+// that were always refused, and for each table of this GPU in which no row was judged.
+void add_gaps(Report& report);
+
+// A case that stands for something that was not run.
+Verdict not_run(const std::string& name, const std::string& why);
+
+}  // namespace fp8check

@@ -1,0 +1,214 @@
+#include "case_files.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "contract.h"
+#include "io/checksum.h"
+#include "io/file.h"
+#include "io/limits.h"
+#include "io/text.h"
+#include "judge/coverage.h"
+#include "judge/verify.h"
+#include "overwrite.h"
+#include "plan.h"
+#include "progress.h"
+#include "recorder.h"
+#include "subjects.h"
+#include "supports.h"
+
+namespace fp8check::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// An Error from `work` gets the file's name.
+template <class Work>
+auto with_file(const fs::path& file, const Options& options, const Work& work) {
+  Case loaded = load_case(file, options.request.keys);
+  try {
+    check_limits(loaded);
+    return work(loaded);
+  } catch (const Error& error) {
+    throw Error(file.string() + ": " + error.what());
+  }
+}
+
+// The files of a folder that `gen` wrote for one of these sets.
+std::vector<fs::path> members_in(const fs::path& folder, const std::set<std::string>& sets) {
+  std::vector<fs::path> files = safetensors_in(folder.empty() ? "." : folder);
+  std::erase_if(files, [&](const fs::path& file) {
+    try {
+      const std::optional<Generated> generated = load_case(file).generated;
+      return !generated || !sets.contains(generated->set);
+    } catch (const Error&) {
+      return true;
+    }
+  });
+  return files;
+}
+
+// --case is left out, so that it can put one file of a set back.
+std::string set_name(Options options) {
+  options.command = Command::check;
+  options.only.clear();
+  options.request.arch = find_arch(options.request.arch).name;
+  return fmt::format("{:016x}", checksum(fmt::format("{}", options.arguments({}))));
+}
+
+// Throws Error rather than replace outputs, or a part of another set.
+void check_room(const fs::path& folder, const std::set<fs::path>& files, const std::string& set) {
+  std::set<std::string> replaced;
+  for (const fs::path& file : files) {
+    const std::optional<Case> old = check_generated_path(file);
+    if (old && old->generated && old->generated->set != set) replaced.insert(old->generated->set);
+  }
+  if (replaced.empty()) return;
+  for (const fs::path& member : members_in(folder, replaced)) {
+    if (files.contains(member)) continue;
+    throw Error(
+        fmt::format("{} holds the cases of another `gen`. This one would replace some, and leave "
+                    "others such as {}: empty the folder, or name another",
+                    folder.string(), member.filename().string()));
+  }
+}
+
+// The files of one `gen` that were found in one folder, or named one by one.
+struct FoundSet {
+  fs::path first;
+  int64_t written = 0;
+  std::map<std::string, int64_t> copies{};  // of each case
+
+  [[nodiscard]] int64_t found() const {
+    int64_t files = 0;
+    for (const auto& entry : copies) files += entry.second;
+    return files;
+  }
+  // A folder may hold the set several times over, as for several kernels.
+  [[nodiscard]] int64_t expected() const {
+    int64_t most = 0;
+    for (const auto& entry : copies) most = std::max(most, entry.second);
+    return std::min<int64_t>(written, INT32_MAX) * most;
+  }
+};
+
+// By the folder that was given, which is empty for files that were named, and by the set.
+using FoundSets = std::map<std::pair<std::string, std::string>, FoundSet>;
+
+void report_missing_files(const FoundSets& sets, Report& report) {
+  for (const auto& [key, set] : sets) {
+    const auto& [given, name] = key;
+    if (set.found() >= set.expected()) continue;
+    // A choice of files is deliberate if it is one alone, or if the rest are there. Otherwise the
+    // shell may have listed all that there is.
+    const fs::path folder = given.empty() ? set.first.parent_path() : fs::path(given);
+    if (given.empty() && (std::ssize(set.copies) == 1 ||
+                          std::ssize(members_in(folder, {name})) >= set.written)) {
+      report.scope.chosen_cases = true;
+      continue;
+    }
+    report.cases.push_back(not_run(
+        "missing-files",
+        fmt::format("only {} of the {} files that `gen` wrote with {} are here. Bring the rest, or "
+                    "leave them out with `gen --supports`; one file can also be judged alone",
+                    set.found(), set.expected(), set.first.string())));
+  }
+}
+
+}  // namespace
+
+void generate(Options options) {
+  if (options.request.arch.empty()) options.request.arch = Subject::backend("emulated", "").arch();
+  const std::vector<PlannedCase> cases = chosen_cases(options);
+  const auto file_of = [&](const PlannedCase& planned) {
+    return fs::path(options.out) / (planned.name + ".safetensors");
+  };
+  std::set<fs::path> files;
+  for (const PlannedCase& planned : cases) files.insert(file_of(planned));
+  const std::string set = set_name(options);
+  check_room(options.out, files, set);
+  fs::create_directories(options.out);
+  double work = 0;
+  for (size_t i = 0; i < cases.size(); ++i) {
+    const Progress progress(i, cases.size(), cases[i].name);
+    Case made = cases[i].make();
+    work += static_cast<double>(find_operation(made.kernel).multiply_adds(made));
+    Keys checksums;
+    for (const auto& [name, tensor] : made.tensors) {
+      checksums[name] = checksum_of(tensor.contiguous());
+    }
+    made.generated = {set,       std::ssize(files), made.name, options.request.level,
+                      limits_of(options.request.supports), checksums};
+    save_case(made, file_of(cases[i]));
+  }
+  if (const size_t all = safetensors_in(options.out, Subfolders::search).size();
+      all > files.size()) {
+    fmt::print("warning: the folder holds {} besides, which `verify` will judge too\n",
+               counted(all - files.size(), "other case file"));
+  }
+  fmt::print("wrote {} cases with {:.3g} multiply-adds to {}\n", cases.size(), work, options.out);
+}
+
+void fill_in(const Options& options) {
+  const Case filled = with_file(options.paths[0], options, reference);
+  check_reference_path(options.out, options.paths[0]);
+  save_case(filled, options.out);
+  fmt::print("wrote {} ({})\n", options.out, filled.notes.at("source"));
+}
+
+Report check_files(const Options& options, PythonSide& python) {
+  std::vector<std::pair<fs::path, std::string>> files;  // each with the folder that was given
+  for (const std::string& path : options.paths) {
+    const std::vector<fs::path> found = safetensors_in(path, Subfolders::search);
+    if (found.empty()) throw Unavailable(path + " holds no .safetensors file");
+    for (const fs::path& file : found) files.emplace_back(file, file == path ? "" : path);
+  }
+  Recorder recorder(options, files.size());
+  Report& report = recorder.report();
+  report.scope.supports = limits_of(options.request.supports);
+  report.scope.chosen_cases = files.size() == 1 && files[0].second.empty();
+  SavedSubjects subjects(options, python);
+  FoundSets sets;
+  std::string suite;
+  size_t from_reference = 0;
+  const auto judge = [&](const fs::path& file, const std::string& given, Case& loaded) {
+    if (const std::optional<Generated>& generated = loaded.generated) {
+      FoundSet& set = sets.try_emplace({given, generated->set}, FoundSet{file}).first->second;
+      set.written = std::max(set.written, generated->count);
+      ++set.copies[generated->name];
+      add_scope(report.scope, {.level = name_of(generated->level), .supports = generated->supports});
+    }
+    if (options.request.supports.waived.contains(loaded.probe)) return;
+    // Files that `gen` wrote together are one suite. Any other may be from any kernel.
+    const fs::path origin = loaded.notes.contains("seed") ? file.parent_path() : file;
+    const std::string own_suite =
+        fmt::format("{} {} {} {}", origin.string(), loaded.kernel, loaded.arch, loaded.keys);
+    if (std::exchange(suite, own_suite) != own_suite) recorder.end_suite();
+    const std::string repeat = options.repeating(file);
+    if (options.command == Command::run) {
+      auto& [subject, supports] = subjects.of(loaded);
+      return recorder.add(recorder.run(subject, loaded, supports, repeat), repeat);
+    }
+    from_reference += is_from_reference(loaded) ? 1 : 0;
+    recorder.add(recorder.verify(loaded), repeat);
+  };
+  for (const auto& file : files) {
+    with_file(file.first, options, [&](Case& loaded) { judge(file.first, file.second, loaded); });
+  }
+  report_missing_files(sets, report);
+  if (from_reference == files.size()) {
+    report.subject = "reference";
+  } else if (from_reference > 0) {
+    report.warnings.push_back(
+        fmt::format("by their `source`, {} of the {} files hold the outputs of fp8check's own "
+                    "reference, and test no kernel",
+                    from_reference, files.size()));
+  }
+  return recorder.finish();
+}
+
+}  // namespace fp8check::cli
