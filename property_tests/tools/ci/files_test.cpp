@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "io/checkpoint.h"
 #include "io/file.h"
 #include "io/safetensors.h"
 #include "tools/command.h"
@@ -11,7 +12,10 @@ namespace fp8check::testing {
 namespace {
 
 namespace fs = std::filesystem;
+using ::testing::AllOf;
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::IsEmpty;
 using Tensors = std::map<std::string, Tensor>;
 
 constexpr int64_t kMostBytes = 100'000'000;
@@ -148,6 +152,13 @@ class Model : public Files {
     for (int64_t i = 0; i < used.size(); ++i) ASSERT_EQ(used.value(i), stored_scales.value(i));
   }
 
+  [[nodiscard]] Names warnings(const std::string& kernel, const Keys& keys = {},
+                               const std::string& where = "model") const {
+    Request request = request_for(kernel, "sm_90", {}, keys);
+    request.checkpoint = path(where);
+    return checkpoint_warnings(request);
+  }
+
   [[nodiscard]] std::string command() const {
     return "--kernel blockscale --arch sm_90 --backend emulated --level quick --checkpoint " +
            path("model");
@@ -211,6 +222,112 @@ TEST_F(Model, CompressedTensors) {
   const double real = codes().value(100 * kK + 100) * by_block.value(4);
   EXPECT_NEAR(again.tensors.at("b").value(100 * kK + 100) * again.tensors.at("b_scale").value(0),
               real, std::abs(real) / 16);
+}
+
+TEST_F(Model, Int8IsUsedAsStored) {
+  Tensor weight(Dtype::int8, {kN, kK});
+  for (int64_t i = 0; i < weight.size(); ++i) weight.set_code(i, i % 256);
+  for (const Shape& shape : {Shape{kN, 1}, Shape{kN}, Shape{1}}) {
+    const Tensor stored = scales(Dtype::f32, shape);
+    write_model({{"up.weight", weight},
+                 {"up.weight_scale", stored},
+                 {"up.weight_zero_point", Tensor(Dtype::int8, shape)},
+                 {"router.weight", Tensor(Dtype::f16, {8, kK})}});
+    const Keys keys{{"a_dtype", "int8"}, {"b_scale_per", shape[0] == 1 ? "tensor" : "channel"}};
+    const Case made = passing_case("a8w8", keys);
+    EXPECT_TRUE(bytes_of(made.tensors.at("b")) == bytes_of(weight));
+    EXPECT_TRUE(bytes_of(made.tensors.at("b_scale")) == bytes_of(stored));
+    EXPECT_THAT(warnings("a8w8", keys), IsEmpty());
+  }
+  EXPECT_THAT(warnings("a8w8"), ElementsAre(HasSubstr("int8 weights are converted to this "
+                                                      "contract's e4m3fn; --kernel a8w8 --set")));
+}
+
+TEST_F(Model, WeightsThatAreNotUsedAreNamed) {
+  const Tensor bytes(Dtype::int8, {64, 32});
+  const Tensor by_channel = scales(Dtype::f32, {64, 1});
+  const std::vector<std::pair<Tensors, std::string>> unusable{
+      {{{"l.7.weight", bytes}, {"l.7.scale", scales(Dtype::e8m0, {64, 2}, 1)}}, "how FP4"},
+      {{{"l.7.weight", bytes}, {"l.7.SCB", scales(Dtype::f32, {64})}}, "no weight_scale"},
+      {{{"l.7.weight", bytes},
+        {"l.7.weight_scale", by_channel},
+        {"l.7.weight_zero_point", scales(Dtype::int8, {64, 1}, 512)}},
+       "zero point"},
+      {{{"l.7.weight", Tensor(Dtype::uint8, {64, 32})},
+        {"l.7.weight_scale", scales(Dtype::e4m3fn, {64, 4})}},
+       "packed into uint8"},
+      {{{"l.7.qweight", Tensor(Dtype::int32, {64, 8})},
+        {"l.7.qzeros", Tensor(Dtype::int32, {1, 8})},
+        {"l.7.scales", scales(Dtype::f16, {1, 64})}},
+       "packed into int32"},
+      {{{"l.7.gate_up_proj", Tensor(Dtype::bf16, {2, 64, 32})},
+        {"l.7.gate_up_proj_bias", Tensor(Dtype::bf16, {2, 64})}},
+       "stacked 16-bit experts"}};
+  for (auto [tensors, cause] : unusable) {
+    write_model(tensors);
+    expect_refusal(command(), cause);
+    tensors["l.7.mlp.gate.weight"] = Tensor(Dtype::bf16, {8, kK});
+    write_model(tensors);
+    EXPECT_THAT(expect_status(2, command()), AllOf(HasSubstr("but a router's"), HasSubstr(cause)));
+    tensors.insert({{"q.weight", codes()}, {"q.weight_scale", scales(Dtype::f32, {1})}});
+    write_model(tensors);
+    EXPECT_THAT(warnings("a8w8"),
+                ElementsAre(AllOf(HasSubstr(cause), HasSubstr("(1 in all): l.N."))));
+  }
+  expect_refusal("gen --kernel a8w8 --arch cpu --out " + path("cases") + " --checkpoint " +
+                     raw("{" + entry("w.weight", "F4", "4,4", 0, 8) + "}", 8),
+                 "of type F4 are not used (1 in all): w.weight");
+}
+
+TEST_F(Model, OneShardNamesWhatItLacksAndWhatIsGuessed) {
+  const Tensors tensors{{"q.weight", codes()},
+                        {"q.weight_scale_inv", scales(Dtype::f32, {2, 3})},
+                        {"up.weight", codes()}};
+  write_safetensors({{}, tensors, {}}, path("shard.safetensors"));
+  EXPECT_THAT(warnings("blockscale", {}, "shard.safetensors"),
+              ElementsAre(AllOf(HasSubstr("without scales"), HasSubstr("up.weight")),
+                          HasSubstr("guessed from the scales' shape: q.weight")));
+}
+
+TEST_F(Model, TheBlockIsReadFromAConfigAsPythonSavesIt) {
+  const Tensor stored = scales(Dtype::f32, {2, 3});
+  write_model({{"q.weight", codes()}, {"q.weight_scale", stored}});
+  const auto block_with = [&](const char* config) {
+    write_file(path("model/config.json"), {config});
+    return Checkpoint(path("model")).varied(1).at(0).block;
+  };
+  EXPECT_EQ(block_with(R"({"limit": [NaN, Infinity, -Infinity],
+                           "quantization_config": {"weight_block_size": [96, 96]}})"),
+            (Shape{96, 96}));
+  EXPECT_EQ(block_with(R"({"compression_config": {"config_groups":
+                           {"g": {"weights": {"block_structure": [96, 96]}}}}})"),
+            (Shape{96, 96}));
+  write_file(path("model/config.json"), {R"({"quantization_config": )"});
+  expect_refusal(command(), "config.json: it is not JSON");
+}
+
+TEST_F(Model, IsFoundFromItsIndexOrInAHubCache) {
+  write_model({{"up.weight", codes()}, {"up.weight_scale", scales(Dtype::f32, {1})}});
+  const auto first_in = [&](const std::string& where) {
+    return Checkpoint(path(where)).varied(1).at(0).name;
+  };
+  EXPECT_EQ(first_in("model/model.safetensors.index.json"), "up.weight");
+  EXPECT_EQ(first_in("model/config.json"), "up.weight");
+
+  const std::string repository = "home/hub/models--a--b";
+  fs::create_directories(path(repository + "/snapshots"));
+  fs::create_directories(path("home/hub/datasets--c--d"));
+  fs::rename(path("model"), path(repository + "/snapshots/f00d"));
+  EXPECT_EQ(first_in("home"), "up.weight");
+  fs::create_directories(path(repository + "/snapshots/0123"));
+  const std::string command = "--kernel a8w8 --arch sm_90 --backend emulated --checkpoint ";
+  expect_refusal(command + path(repository), "2 snapshots; name the folder of one: 0123, f00d");
+  fs::create_directories(path(repository + "/refs"));
+  write_file(path(repository + "/refs/main"), {"f00d"});
+  EXPECT_EQ(first_in(repository + "/"), "up.weight");
+  fs::create_directories(path("home/hub/models--a--c"));
+  expect_refusal(command + path("home/hub"), "models--a--b, models--a--c");
+  expect_refusal(command + path("home/hub/models--a--c"), "holds no .safetensors file");
 }
 
 TEST_F(Model, KeepsEveryValueInFnuz) {

@@ -5,14 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "fp8check/tensor.h"
+#include "fp8check/case.h"
+#include "names.h"
 
 namespace fp8check {
 
 struct Weight {
   std::string name;
   Tensor values;                        // [N, K]
-  std::optional<Tensor> scales;         // 2-D, for FP8 values: each multiplies one block
+  std::optional<Tensor> scales;         // 2-D, for 8-bit values: each multiplies one block
   Shape block;                          // its rows and columns; those at the edges may be partial
   std::optional<Tensor> input_scale{};  // one value, if activations have a static scale
 
@@ -32,8 +33,16 @@ class Checkpoint {
   // Error if one has a scale that is not finite.
   [[nodiscard]] std::vector<Weight> varied(size_t count) const;
 
+  // Which weights cannot be used and why, and what was guessed of the others.
+  [[nodiscard]] const Names& warnings() const { return warnings_; }
+
  private:
   std::vector<Weight> weights_;
+  Names warnings_;
 };
+
+// Those of the request's checkpoint, if it has one, and one more if its contract cannot hold the
+// weights' own type. Throws Error.
+Names checkpoint_warnings(const Request& request);
 
 }  // namespace fp8check
