@@ -254,6 +254,31 @@ TEST(Tables, VllmTakesTheNearestKey) {
   EXPECT_NE(parse_table(R"({"2": {}})", "E=8,N=64,device_name=X.json").rows.at(0).unsupported, "");
 }
 
+TEST(Tables, LengthsAndTypesThatAFileLeavesOpenAreNamed) {
+  const auto warnings = [](const char* text, const char* file) {
+    return parse_table(text, file).warnings;
+  };
+  EXPECT_THAT(warnings(R"({"2": {}})", "E=16,N=384,device_name=X.json"),
+              ElementsAre(HasSubstr("hidden size = 1024 and top-k = 8")));
+  EXPECT_THAT(warnings(R"({"any": {}})", "gfx950-BATCHED_GEMM-A8W8.json"),
+              ElementsAre(HasSubstr("B = 2 and N = 576 and K = 7168")));
+  EXPECT_THAT(warnings(R"({"any": {}})", kTriton), IsEmpty());
+  EXPECT_THAT(warnings(R"({"2": {}})", kVllm), IsEmpty());
+  EXPECT_THAT(warnings("M,N,K\n1,2,3", "a8w8_untuned_gemm.csv"),
+              ElementsAre(HasSubstr("no column q_dtype_w, so its rows are taken to have FP8")));
+  EXPECT_THAT(warnings("token,model_dim,inter_dim,expert,topk\n1,256,128,8,2", "mine.csv"),
+              ElementsAre(HasSubstr("q_dtype_w"), HasSubstr("q_type"), HasSubstr("act_type")));
+}
+
+TEST(Tables, SglangsDownConfigIsNotGivenToVllm) {
+  const Table table =
+      parse_table(R"({"2": {"USE_TMA": true}})",
+                  "E=16,N=384,device_name=X,dtype=fp8_w8a8,block_shape=[128, 128]_down.json");
+  EXPECT_EQ(table.rows.at(0).name, "vllm_moe-M=2-2x1024x384x16x8");
+  EXPECT_EQ(table.rows.at(0).tuning.at("table"), "sglang_moe_down");
+  EXPECT_THAT(table.warnings, ::testing::Contains(HasSubstr("second GEMM alone")));
+}
+
 using Layers = std::set<std::pair<int64_t, int64_t>>;
 
 Layers layers_of(const std::string& config, int64_t tp, const char* kernel) {
@@ -300,13 +325,16 @@ TEST(Tables, NoRowOfARealTableIsLost) {
   for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
     const std::filesystem::path& file = entry.path();
     if (file.extension() != ".csv" && file.extension() != ".json") continue;
+    if (file.filename() == "hf_quant_config.json") continue;  // is read with its config.json
     ++files;
     const std::string text = read_text(file);
     const Table table = read_tables({file}, {});
-    EXPECT_THAT(each(table, &TuningRow::unsupported), ::testing::Each("")) << file;
+    EXPECT_THAT(each(table, &TuningRow::unsupported),
+                ::testing::Each(::testing::AnyOf("", HasSubstr("mxscale"), HasSubstr("fp4"))))
+        << file;
     const Names names = each(table, &TuningRow::name);
     EXPECT_EQ(std::set(names.begin(), names.end()).size(), names.size()) << file;
-    if (file.stem().extension() == ".config") {
+    if (file.string().ends_with("config.json")) {
       EXPECT_GE(names.size(), 12) << file;
       continue;
     }

@@ -309,6 +309,20 @@ Table read_aiter_csv(const Source& source) {
   if (family.kernel == "moe" && has(csv->columns, "M")) {
     source.refuse(csv->header_line, "it has columns of both a GEMM and a mixture of experts");
   }
+  const auto assume = [&](const char* column, const char* what) {
+    if (has(csv->columns, column)) return;
+    table.warnings.push_back(source.say(
+        csv->header_line,
+        fmt::format("it has no column {}, so its rows are taken to have {}", column, what)));
+  };
+  const bool moe = family.kernel == "moe";
+  if (moe || (family.kernel == "a8w8" && !has(csv->columns, "B"))) {
+    assume("q_dtype_w", "FP8 weights");
+  }
+  if (moe) {
+    assume("q_type", "128x128 scales");
+    assume("act_type", "SiLU");
+  }
   std::vector<int64_t> ignored_splits;
   for (const Record& record : csv->records) {
     RowReader reader(source, family, record);

@@ -32,6 +32,11 @@ int64_t Source::line_at(size_t offset) const {
   return line;
 }
 
+int64_t Source::line_of(const std::string& key, size_t offset) const {
+  const size_t found = text.find('"' + key + '"', offset);
+  return found == std::string_view::npos ? 1 : line_at(found);
+}
+
 std::string Source::say(int64_t line, std::string_view what) const {
   return fmt::format("{}:{}: {}", file, line, what);
 }

@@ -12,6 +12,8 @@ struct Source {
 
   [[nodiscard]] std::string stem() const;
   [[nodiscard]] int64_t line_at(size_t offset) const;
+  // Of the first JSON key with this name from the offset on, or else 1.
+  [[nodiscard]] int64_t line_of(const std::string& key, size_t offset = 0) const;
   [[nodiscard]] std::string say(int64_t line, std::string_view what) const;
   [[noreturn]] void refuse(int64_t line, std::string_view why) const;
 
@@ -33,6 +35,6 @@ void check_split(const Source& source, const TuningRow& row, int64_t splits, int
                  Table& table);
 
 Table read_aiter_csv(const Source& source);
-Table read_json_table(const Source& source);
+Table read_json_table(const Source& saved);
 
 }  // namespace fp8check::tables

@@ -127,6 +127,22 @@ TuningRow aiter_blank(const Source& source) {
   return row;
 }
 
+void warn_of_chosen_lengths(const Source& source, const TuningRow& blank, Table& table) {
+  const NameParts named(source, split(source.stem(), "-,"));
+  const Names dimensions = blank.kernel == "moe"     ? Names{"", "hidden size", "N", "E", "top-k"}
+                           : blank.shape.size() == 4 ? Names{"B", "", "N", "K"}
+                                                     : Names{"", "N", "K"};
+  Names chosen;
+  for (size_t axis = 0; axis < dimensions.size(); ++axis) {
+    if (dimensions[axis].empty() || !named.text(dimensions[axis]).empty()) continue;
+    chosen.push_back(fmt::format("{} = {}", dimensions[axis], blank.shape[axis]));
+  }
+  if (chosen.empty()) return;
+  table.warnings.push_back(source.say(
+      1, fmt::format("the file's name does not give the whole shape, so its rows have {}",
+                     fmt::join(chosen, " and "))));
+}
+
 // The M that aiter's loader sends to each key.
 std::map<std::string, std::vector<int64_t>> routes(const std::vector<Entry>& entries) {
   std::set<std::string> keys;
@@ -202,6 +218,7 @@ Table read_triton_configs(const Source& source, const std::vector<Entry>& entrie
   const TuningRow blank = aiter_blank(source);
   auto sent = routes(entries);
   Table table;
+  warn_of_chosen_lengths(source, blank, table);
   for (const Entry& entry : entries) {
     TuningRow row = row_of(source, blank, entry, entry.key);
     const std::vector<int64_t>& own = sent[entry.key];
@@ -235,12 +252,21 @@ Table read_triton_configs(const Source& source, const std::vector<Entry>& entrie
 Table read_vllm_configs(const Source& source, const std::vector<Entry>& entries) {
   const TuningRow blank = vllm_blank(source);
   Table table;
+  warn_of_chosen_lengths(source, blank, table);
+  const bool down = blank.kernel == "moe" && source.stem().ends_with("_down");
+  if (down) {
+    table.warnings.push_back(source.say(
+        1,
+        "SGLang applies a _down config to the experts' second GEMM alone, but each row runs the "
+        "whole layer, and no adapter loads it: --shapes-only tests its shapes"));
+  }
   std::vector<int64_t> tuned;
   for (const Entry& entry : entries) {
     if (entry.key == "triton_version") continue;
     tuned.push_back(source.number(entry.line, "a key", entry.key));
     TuningRow row = row_of(source, blank, entry, fmt::format("M={}", tuned.back()));
     row.m() = tuned.back();
+    if (down) row.tuning["table"] = "sglang_moe_down";
     table.rows.push_back(row);
   }
   if (!source.settings.between || tuned.empty()) return table;
