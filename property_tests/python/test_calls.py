@@ -3,6 +3,7 @@
 import json
 import sys
 import types
+import unittest
 from pathlib import Path
 
 import fp8check
@@ -37,6 +38,21 @@ def test_a_kernel_that_is_wrong_in_any_one_call_fails(probe):
     for number in range(1, len(calls) + 1):
         assert check(wrong_in_call(number)[0]).verdict == "fail", number
     assert "autotuner" in str(check(wrong_in_call(1)[0]))
+
+
+def test_a_first_call_is_judged_though_a_skipped_test_made_it():
+    wrong_once, _ = wrong_in_call(1)
+
+    def gemm(a, b, a_scale, b_scale, out):
+        if len(a) == 1:
+            raise fp8check.Unsupported("it needs two rows")
+        wrong_once(a, b, a_scale, b_scale, out)
+
+    options = {**SMALL, "shapes": [(1, 16, 256), (2, 16, 256)]}
+    refused, taken = (x for x in fp8check.cases(gemm, **options) if "realistic" in x.name)
+    with pytest.raises(unittest.SkipTest):
+        refused.assert_conforms()
+    assert taken.check().verdict == "fail"
 
 
 def test_every_kernel_of_a_sweep_is_tried_for_races(shell):

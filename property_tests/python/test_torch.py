@@ -67,7 +67,9 @@ def test_writing_into_a_gap_fails(quick):
 
 
 def test_the_wrong_framework_is_named():
-    report = fp8check.check(numpy_kernels.gemm, kernel="blockscale", arch="cpu", shapes=["1x1x1"])
+    options = {"kernel": "blockscale", "arch": "cpu", "shapes": ["1x1x1"]}
+    assert fp8check.check(numpy_kernels.gemm, **options).passed
+    report = fp8check.check(numpy_kernels.gemm, framework="torch", **options)
     assert not report.passed
     assert "It was given torch inputs on cpu (framework=" in str(report)
 

@@ -145,20 +145,19 @@ TEST(QuantCoverage, PartialGroupsAreTriedWithNoRecipeAndMayBeJudgedUnderAny) {
 
 TEST(QuantCoverage, AKernelMayRefuseOnlyWhatItsContractDoesNotPromise) {
   Tampered whole_groups("cpu", [](const fp8check_call& call, const Tampered::Kernel& kernel) {
-    return tensor_in(call, "x").shape()[1] % 128 == 0 ? kernel(call) : FP8CHECK_FAILED;
+    return tensor_in(call, "x").shape()[1] % 128 == 0 ? kernel(call) : FP8CHECK_UNSUPPORTED;
   });
-  const auto status_of = [&](const Request& request) {
+  const auto refusal_is_optional = [&](const Request& request) {
     for (const PlannedCase& planned : plan(request)) {
       Case made = planned.make();
       if (made.tensors.at("x").shape()[1] % 128 != 0)
-        return whole_groups.subject().run(made).status;
+        return whole_groups.subject().run(made).refused.at(0).optional;
     }
-    return Status::pass;
+    throw Error("no case has a partial group");
   };
-  EXPECT_EQ(status_of(request_for("quant-group", "cpu")), Status::skipped);
-  EXPECT_EQ(status_of(request_for("quant-group", "cpu", {"2x130"})), Status::fail);
-  EXPECT_EQ(status_of(request_for("quant-group", "cpu", {}, {{"recipe", "deepgemm"}})),
-            Status::fail);
+  EXPECT_TRUE(refusal_is_optional(request_for("quant-group", "cpu")));
+  EXPECT_FALSE(refusal_is_optional(request_for("quant-group", "cpu", {"2x130"})));
+  EXPECT_FALSE(refusal_is_optional(request_for("quant-group", "cpu", {}, {{"recipe", "deepgemm"}})));
 }
 
 TEST(QuantCoverage, EachElementOfACastMeetsEachSortOfValue) {

@@ -128,7 +128,7 @@ TEST(Subject, SeesAnInputThatWasKeptFromTheFirstCall) {
         },
         {}, {{}, false});
     EXPECT_EQ(verdict.status, Status::fail) << name;
-    EXPECT_GT(verdict.wrong, 50) << name;
+    EXPECT_GT(verdict.wrong, 45) << name;  // of 100; half of the rows of b change
   }
 }
 

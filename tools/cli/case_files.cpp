@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "contract.h"
+#include "io/checkpoint.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "io/limits.h"
@@ -144,6 +145,9 @@ void generate(Options options) {
     made.generated = {set,       std::ssize(files), made.name, options.request.level,
                       limits_of(options.request.supports), checksums};
     save_case(made, file_of(cases[i]));
+  }
+  for (const std::string& warning : checkpoint_warnings(options.request)) {
+    fmt::print("warning: {}\n", printable(warning));
   }
   if (const size_t all = safetensors_in(options.out, Subfolders::search).size();
       all > files.size()) {

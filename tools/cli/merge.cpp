@@ -173,6 +173,8 @@ Report joined(const std::vector<Part>& parts) {
       whole.cases.push_back(not_run(source, "that run judged nothing"));
     }
   }
+  whole.scope.chosen_cases =
+      std::ranges::all_of(parts, [](const Part& part) { return part.report.scope.chosen_cases; });
   whole.device = listed(devices);
   for (const auto& [name, all] : versions) whole.versions[name] = listed(all);
   if (has_only_rows(whole)) sort_by_row(whole.cases);

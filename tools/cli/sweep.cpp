@@ -175,6 +175,9 @@ class Sweeper {
       verdict = run(job, false, all_probes, effort);
       if (verdict.status == Status::fail) verdict.notes.emplace_back(kNoAtomics);
     }
+    Options again = options_;
+    if (all_probes && !job.all_probes) again.request.level = Level::thorough;
+    verdict.repeat = again.repeating(row.name);
     if (verdict.status != Status::skipped) {
       raced_.insert(job.race_group);
       unprobed_.erase(job.probe_group);
@@ -215,6 +218,12 @@ class Sweeper {
     int64_t multiply_adds = 0;
     bool has_failed = false;
     for (const PlannedCase& probe : probes) {
+      // If the row's first kind of probe is refused throughout, so is the row.
+      const auto is_refusal = [](const Verdict& part) { return !part.method && !part.refused.empty(); };
+      if (probe.probe != probes.front().probe && is_essential(probes.front().probe) &&
+          std::ranges::all_of(parts, is_refusal)) {
+        break;
+      }
       std::optional<Case> made;
       try {
         made = probe.make();
@@ -321,8 +330,7 @@ Report sweep(const Options& given, PythonSide& python) {
   }
   Sweeper sweeper(options, subjects, recorder);
   for (const Job& job : plan.jobs) {
-    recorder.add(job.skipped.empty() ? sweeper.judge(job) : job.blank_verdict(options.request.arch),
-                 options.repeating(job.row.name));
+    recorder.add(job.skipped.empty() ? sweeper.judge(job) : job.blank_verdict(options.request.arch));
     recorder.end_suite();
   }
   if (!options.impl.empty()) report.subject = options.impl;

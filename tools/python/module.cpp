@@ -94,13 +94,11 @@ void save(Case saved, const std::string& path, Keys notes) {
   save_case(saved, path);
 }
 
-std::vector<PlannedCase> plan_cases(const std::string& kernel, const std::string& arch,
-                                    const Names& shapes, const Keys& keys, const std::string& level,
-                                    uint64_t seed, const std::string& checkpoint,
-                                    const Keys& supports) {
-  return plan({kernel, arch, shapes, keys,
-               static_cast<Level>(find_name("level", level, level_names())),
-               seed, checkpoint, parse_supports(supports)});
+Request make_request(const std::string& kernel, const std::string& arch, const Names& shapes,
+                     const Keys& keys, const std::string& level, uint64_t seed,
+                     const std::string& checkpoint, const Keys& supports) {
+  return {kernel, arch, shapes, keys, static_cast<Level>(find_name("level", level, level_names())),
+          seed, checkpoint, parse_supports(supports)};
 }
 
 // As bytes, since a message may have been cut inside a character.
@@ -127,15 +125,14 @@ Sources with_sources(const Sources& known, const Keys& paths, const std::string&
 }
 
 // The head of a function's report.
-Report new_report(Function& function, uint64_t seed, const std::string& level, const Keys& supports,
-                  bool chosen_cases, const Keys& versions, const Sources& sources) {
-  Report report = function.subject().new_report();
-  report.seed = seed;
-  report.scope = {.level = level,
-                  .supports = limits_of(parse_supports(supports)),
-                  .chosen_cases = chosen_cases};
+Report new_report(Function& function, const Request& request, bool chosen_cases,
+                  const Keys& versions, const Sources& sources) {
+  Ledger ledger(function.subject().new_report());
+  Report& report = ledger.report();
+  report.scope.chosen_cases = chosen_cases;
   report.versions = versions;
   report.sources = files_of(sources);
+  ledger.describe(request);
   return report;
 }
 
@@ -241,7 +238,8 @@ void bind(nb::module_& core) {
                      return std::ranges::count(of.refused, false, &Refused::optional) > 0;
                    })
       .def_rw("repeat", &Verdict::repeat);
-  nb::class_<Report>(core, "ReportHead").def_rw("warnings", &Report::warnings);
+  const nb::class_<Request> request(core, "Request");
+  const nb::class_<Report> head(core, "ReportHead");
   nb::class_<Function>(core, "Function")
       .def(nb::init<std::string, nb::callable, const std::string&, Gpu>(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none())
@@ -259,7 +257,8 @@ void bind(nb::module_& core) {
   core.def("with_blank_outputs", with_blank_outputs, unlocked);
   core.def("verify", verify, unlocked);
   core.def("reference", reference, unlocked);
-  core.def("plan", plan_cases, unlocked);
+  core.def("make_request", make_request);
+  core.def("plan", plan, unlocked);
   core.def("render", render, nb::arg(), nb::arg().none());
   core.def("with_sources", with_sources);
   core.def("to_junit", rewritten<to_junit>);

@@ -164,7 +164,9 @@ TEST_F(Evidence, FilesOfTheFirstReleaseStillOpen) {
 
 TEST_F(Evidence, AReportReplacesOnlyAReport) {
   const std::string table = written("a8w8_blockscale_untuned_gemm.csv", "M,N,K\n4,16,256\n");
-  const std::string dump = saved(right_case());
+  Case mine = right_case();
+  mine.notes["source"] = "my kernel";
+  const std::string dump = saved(mine);
   const std::string other = saved(right_case(), "other");
   for (const std::string& file : {table, dump, written("package.json", R"({"name": "mine"})")}) {
     const std::string before = read_text(file);

@@ -116,7 +116,7 @@ TEST_F(Golden, AKillChangesNothing) {
 TEST_F(Golden, ShowsWhenAVendorsKernelMovesABit) {
   expect_status(0, regen() + kOwnCase + unruly(""));
   expect_status(0, check() + unruly(""));
-  EXPECT_THAT(expect_status(0, check()), HasSubstr("no kernel was run"));
+  EXPECT_THAT(expect_status(3, check()), HasSubstr("no kernel was run"));
   EXPECT_THAT(
       expect_status(1, check() + unruly("backwards")),
       AllOf(ContainsRegex("[0-9]+ of 16384 elements of 'out' moved, by up to [0-9]+ ULP"),

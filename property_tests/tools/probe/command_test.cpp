@@ -121,12 +121,13 @@ TEST_F(Probing, AStoredProfileHoldsTheKnownModels) {
 }
 
 TEST_F(Probing, DeclinesAndSavesTheVectors) {
-  const std::string earlier = written("p.json", "earlier");
+  const std::string profile = read_text(source_dir() / "property_tests/tools/probe/h200.json");
+  const std::string earlier = written("p.json", profile);
   const std::vector<Case> few = filled_cases(outputs_of(two_level_unit()), {}, 1, Level::quick);
   EXPECT_THAT(expect_status(1, "probe " + folder_of(few) + out()),
               AllOf(HasSubstr("DECLINED"), HasSubstr("A step adds 64 products"),
                     HasSubstr("largest error seen"), HasSubstr(path("p-vectors"))));
-  EXPECT_EQ(read_text(earlier), "earlier");
+  EXPECT_EQ(read_text(earlier), profile);
   EXPECT_EQ(sample_files({path("p-vectors")}, {}).units.at(0).cases.size(), few.size());
 }
 

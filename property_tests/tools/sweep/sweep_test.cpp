@@ -129,7 +129,7 @@ TEST_F(Sweep, ThreeShardsMergedEqualOneRun) {
   const std::string command = fmt::format("{} {} {}", sweep(), model, unruly("wrong"));
   const std::string reports = shard(command, 3, 3) + shard(command, 1, 3) + shard(command, 2, 3);
   const json whole = report_of(1, command);
-  EXPECT_EQ(whole["cases"].size(), 6 + 9);
+  EXPECT_EQ(whole["cases"].size(), 6 + 9 + 1);  // the last says that no layer was judged
   EXPECT_EQ(report_of(1, "merge" + reports), whole);
 }
 

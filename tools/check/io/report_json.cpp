@@ -48,8 +48,7 @@ Json case_json(const Verdict& verdict) {
   if (verdict.row) {
     row = {{"file", verdict.row->file},
            {"line", verdict.row->line},
-           {"kernel_name", text_or_null(verdict.row->kernel_name)},
-           {"for_another_gpu", verdict.row->for_another_gpu}};
+           {"kernel_name", text_or_null(verdict.row->kernel_name)}};
   }
   Json refused = Json::array();
   for (const auto& [what, reason, optional] : verdict.refused) {
@@ -70,6 +69,7 @@ Json case_json(const Verdict& verdict) {
           {"arch", verdict.arch},
           {"shape", verdict.shape},
           {"row", row},
+          {"for_another_gpu", verdict.row && verdict.row->for_another_gpu},
           {"picked", text_or_null(verdict.picked)},
           {"known", text_or_null(verdict.known)},
           {"method", text_or_null(verdict.method ? name_of(*verdict.method) : "")},
@@ -278,7 +278,7 @@ Verdict read_case(const Field& field) {
   verdict.ulp_histogram = field["ulp_histogram"].counts();
   if (const Field row = field["row"]; row.present()) {
     verdict.row = {row["file"].text(), row["line"].count(), row["kernel_name"].text(),
-                   row["for_another_gpu"].is_true()};
+                   field["for_another_gpu"].is_true()};
   }
   if (field["limit_used"].present()) verdict.limit_used = field["limit_used"].number();
   if (field["passing_gain"].present()) verdict.passing_gain = field["passing_gain"].number();

@@ -32,6 +32,7 @@ void add_contract(Coverage& scope, const Verdict& verdict) {
 std::vector<Verdict> refused_probes(const std::vector<Verdict>& cases) {
   std::map<std::string, Keys> reasons;  // by kernel and kind
   for (const Verdict& verdict : cases) {
+    if (verdict.row && verdict.status == Status::skipped) continue;  // its table answers for it
     for (const Refused& refused : verdict.refused) {
       if (!refused.optional) reasons[verdict.kernel].try_emplace(refused.what, refused.reason);
     }

@@ -6,8 +6,9 @@
 
 namespace fp8check {
 
-// Inputs as valid as these: each finite value moves on by one place, and f32 scales are halved.
-// Indices and lengths stay.
+// Inputs as valid as these: the first is negated, so are the odd rows of the others, and f32 scales
+// are halved. No magnitude moves, since a probe puts large values only where every right kernel can
+// take them. Indices and lengths stay.
 Case decoy_of(Case decoy);
 
 }  // namespace fp8check

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "io/checkpoint.h"
 #include "judge/coverage.h"
 #include "judge/one_recipe.h"
 #include "plan.h"
@@ -24,6 +25,10 @@ void Ledger::describe(const Request& request) {
   report_.seed = request.seed;
   report_.scope.level = name_of(request.level);
   report_.scope.supports.merge(limits_of(request.supports));
+  if (report_.scope.chosen_cases) return;
+  for (const std::string& warning : checkpoint_warnings(request)) {
+    report_.warnings.push_back(warning);
+  }
 }
 
 Report Ledger::finish() {

@@ -24,7 +24,7 @@ class Ledger {
 
   Report& report() { return report_; }
 
-  // Takes the report's seed, level and limits from the request.
+  // Takes the report's seed, level and limits from the request, and its checkpoint's warnings.
   void describe(const Request& request);
 
   // Sets the report's scope. A whole report gets a case that was not run for each gap in it.

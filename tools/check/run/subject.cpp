@@ -2,7 +2,6 @@
 
 #include "contract.h"
 #include "fast/parallel.h"
-#include "io/checkpoint.h"
 #include "run/ledger.h"
 #include "run/state.h"
 #include "run/trial.h"

@@ -172,7 +172,7 @@ class Trial {
       }
     } catch (const PluginError& error) {
       if (may_refuse && error.is_refusal(true)) return error.what();
-      const char* refusal = error.is_refusal(true) ? "the kernel refused, though it must not: " : "";
+      const char* refusal = error.is_refusal(true) && !fault.empty() ? "the kernel refused, though strided is true: " : "";
       note_error(error, fault, fmt::format("{}{}; {}", refusal, error.what(), how));
     }
     return std::nullopt;
@@ -201,7 +201,7 @@ class Trial {
   };
 
   static constexpr const char* kOnDecoy =
-      "this was on other data: the case's values moved on by one place, and its scales halved";
+      "this was on other data: the case's, with some signs flipped and its scales halved";
 
   [[nodiscard]] bool has_failed() const {
     return verdict_.status == Status::fail || !observed_.empty() || !damage_.empty();

@@ -25,34 +25,31 @@ _MOST_SAVED = 3  # as many as a report shows in full
 class _Check:
     """What the cases of one function share."""
 
-    def __init__(
-        self, subject: Subject, planned: list[_core.PlannedCase], seed: int, level: str
-    ) -> None:
-        self.subject, self.planned, self.seed, self.level = subject, planned, seed, level
+    def __init__(self, subject: Subject, request: _core.Request, seed: int) -> None:
+        self.subject, self.seed = subject, seed
+        self._request = request
+        self.planned = _core.plan(request)
         self.gap = functools.cache(self._gap)
+        # A case that fails ahead of its own test may not fail again, as if only first calls do.
+        self.early_failures: dict[str, _core.Verdict] = {}
 
     def report(self, verdicts: Sequence[_core.Verdict], *, whole: bool) -> Report:
         subject = self.subject
-        head = subject.function.new_report(
-            self.seed,
-            self.level,
-            subject.supports,
-            not whole,
-            subject.versions(),
-            subject.sources(),
-        )
+        versions, sources = subject.versions(), subject.sources()
+        head = subject.function.new_report(self._request, not whole, versions, sources)
         return Report(verdicts, head)
 
     def _gap(self, probe: str | None) -> Report | None:
         """The report of the cases of this probe, or else of all, if each of them is skipped."""
         verdicts = []
         with _profile.using(self.subject.profile or None):
-            for one in self.planned:
-                if probe in (None, one.probe):
-                    verdicts.append(self.subject.run(one.make()))
-                    if verdicts[-1].status != "skipped":
-                        return None
-        return self.report(verdicts, whole=True)
+            for one in (one for one in self.planned if probe in (None, one.probe)):
+                verdicts.append(self.subject.run(one.make()))
+                if verdicts[-1].status == "fail":
+                    self.early_failures[one.name] = verdicts[-1]
+                if verdicts[-1].status != "skipped":
+                    return None
+            return self.report(verdicts, whole=True)
 
 
 class Case:
@@ -68,7 +65,7 @@ class Case:
         return self.name
 
     def check(self) -> Report:
-        return self._shared.report(_run([self], most_saved=0), whole=False)
+        return _run([self], most_saved=0, whole=False)[0]
 
     def assert_conforms(self) -> Report:
         """As `fp8check.assert_conforms`, but a refused case skips the test.
@@ -76,8 +73,7 @@ class Case:
         It fails if the function refuses every case of this kind of probe.
         """
         __tracebackhide__ = True
-        [verdict] = _run([self], most_saved=1)
-        report = self._shared.report([verdict], whole=False)
+        report, [verdict] = _run([self], most_saved=1, whole=False)
         if verdict.status != "skipped":
             return _demand_pass(report)
         gap = self._shared.gap(self._planned.probe if verdict.refuses_probe else None)
@@ -88,7 +84,9 @@ class Case:
     def _judge(self, save: bool, earlier: list[_core.Verdict]) -> _core.Verdict:
         made = self._planned.make()
         verdict = self._subject.run(made)
-        if save and verdict.status == "fail":
+        if verdict.status != "fail":
+            return self._shared.early_failures.get(self.name, verdict)
+        if save:
             # Other functions and contracts have cases of the same name.
             test = os.environ.get("PYTEST_CURRENT_TEST")
             identity = repr((test, self._subject.name, made.arch, made.keys, self._shared.seed))
@@ -145,7 +143,7 @@ def cases(
         _profile.path_of("profile", profile),
     )
     with _profile.using(profile):
-        planned = _core.plan(
+        request = _core.make_request(
             kernel,
             subject.arch,
             [
@@ -158,13 +156,13 @@ def cases(
             _profile.path_of("checkpoint", checkpoint),
             subject.supports,
         )
-    shared = _Check(subject, planned, seed, level)
-    return [Case(shared, one) for one in planned]
+        shared = _Check(subject, request, seed)
+    return [Case(shared, one) for one in shared.planned]
 
 
 def check(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
     """Runs `fn` on each of its cases, and judges every element. The options are as for `cases`."""
-    return _run_all(cases(fn, kernel=kernel, **options), most_saved=0)
+    return _run(cases(fn, kernel=kernel, **options), most_saved=0, whole=True)[0]
 
 
 def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
@@ -173,14 +171,12 @@ def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
     The first failing cases are saved in fp8check-failures/, both whole and shrunk.
     """
     __tracebackhide__ = True
-    return _demand_pass(_run_all(cases(fn, kernel=kernel, **options), _MOST_SAVED))
+    return _demand_pass(_run(cases(fn, kernel=kernel, **options), _MOST_SAVED, whole=True)[0])
 
 
-def _run_all(every: Sequence[Case], most_saved: int) -> Report:
-    return every[0]._shared.report(_run(every, most_saved), whole=True)
-
-
-def _run(chosen: Sequence[Case], most_saved: int) -> list[_core.Verdict]:
+def _run(
+    chosen: Sequence[Case], most_saved: int, *, whole: bool
+) -> tuple[Report, list[_core.Verdict]]:
     subject = chosen[0]._subject
     verdicts: list[_core.Verdict] = []
     failures = 0
@@ -188,7 +184,7 @@ def _run(chosen: Sequence[Case], most_saved: int) -> list[_core.Verdict]:
         for case in chosen:
             verdicts.append(case._judge(failures < most_saved, verdicts))
             failures += verdicts[-1].status == "fail"
-    return verdicts
+        return chosen[0]._shared.report(verdicts, whole=whole), verdicts
 
 
 def _verify_fails(verdict: _core.Verdict) -> bool:
