@@ -34,7 +34,8 @@ class SlowDecoy : public OnEachOperation {};
 TEST_P(SlowDecoy, PassesRightKernels) { expect_right_kernels_to_pass(*GetParam(), 250); }
 
 INSTANTIATE_TEST_SUITE_P(Selftest, Decoy, ::testing::ValuesIn(all_operations()), operation_name);
-INSTANTIATE_TEST_SUITE_P(Selftest, SlowDecoy, ::testing::ValuesIn(all_operations()), operation_name);
+INSTANTIATE_TEST_SUITE_P(Selftest, SlowDecoy, ::testing::ValuesIn(all_operations()),
+                         operation_name);
 
 }  // namespace
 }  // namespace fp8check::testing

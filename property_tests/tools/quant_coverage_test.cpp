@@ -157,7 +157,8 @@ TEST(QuantCoverage, AKernelMayRefuseOnlyWhatItsContractDoesNotPromise) {
   };
   EXPECT_TRUE(refusal_is_optional(request_for("quant-group", "cpu")));
   EXPECT_FALSE(refusal_is_optional(request_for("quant-group", "cpu", {"2x130"})));
-  EXPECT_FALSE(refusal_is_optional(request_for("quant-group", "cpu", {}, {{"recipe", "deepgemm"}})));
+  EXPECT_FALSE(
+      refusal_is_optional(request_for("quant-group", "cpu", {}, {{"recipe", "deepgemm"}})));
 }
 
 TEST(QuantCoverage, EachElementOfACastMeetsEachSortOfValue) {

@@ -203,7 +203,8 @@ Tampered::Wrapper racy(const std::function<bool(const fp8check_call&)>& takes = 
 }
 
 TEST(Subject, LooksForRacesInEveryCheckAndAfterARefusal) {
-  Tampered kernel("sm_90", racy([](const auto& call) { return tensor_in(call, "a").shape()[1] == 256; }));
+  Tampered kernel("sm_90",
+                  racy([](const auto& call) { return tensor_in(call, "a").shape()[1] == 256; }));
   Request request = request_for("blockscale", "sm_90", {"3x8x200", "3x8x256"});
   for (request.seed = 1; request.seed <= 2; ++request.seed) {
     EXPECT_EQ(check(request, kernel.subject()).status(), Status::fail);

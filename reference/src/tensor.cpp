@@ -54,7 +54,7 @@ Tensor::Tensor(Dtype dtype, Shape shape) : Tensor(dtype, std::move(shape), nullp
   data_.reset(static_cast<std::byte*>(std::calloc(size_ + 1, size_of(dtype))), std::free);
   if (!data_) {
     throw Unavailable(fmt::format("out of memory for a {} tensor of shape [{}]", name_of(dtype),
-                            fmt::join(shape_, ",")));
+                                  fmt::join(shape_, ",")));
   }
   fast::prefer_huge_pages(data_.get(), size_ * size_of(dtype));
 }

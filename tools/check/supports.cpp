@@ -58,7 +58,8 @@ Keys limits_of(const Supports& supports) {
   for (const auto& [name, range] : supports.dimensions) {
     const bool bounded = range.min > Range().min || range.max < Range().max;
     std::string& text = limits[name];
-    if (bounded) text = fmt::format("{}..{}{}", range.min, range.max, range.multiple > 1 ? "/" : "");
+    if (bounded)
+      text = fmt::format("{}..{}{}", range.min, range.max, range.multiple > 1 ? "/" : "");
     if (!bounded || range.multiple > 1) text += std::to_string(range.multiple);
   }
   if (!supports.strided || supports.promises_strides) {

@@ -107,8 +107,8 @@ void report_missing_files(const FoundSets& sets, Report& report) {
     // A choice of files is deliberate if it is one alone, or if the rest are there. Otherwise the
     // shell may have listed all that there is.
     const fs::path folder = given.empty() ? set.first.parent_path() : fs::path(given);
-    if (given.empty() && (std::ssize(set.copies) == 1 ||
-                          std::ssize(members_in(folder, {name})) >= set.written)) {
+    if (given.empty() &&
+        (std::ssize(set.copies) == 1 || std::ssize(members_in(folder, {name})) >= set.written)) {
       report.scope.chosen_cases = true;
       continue;
     }
@@ -142,8 +142,12 @@ void generate(Options options) {
     for (const auto& [name, tensor] : made.tensors) {
       checksums[name] = checksum_of(tensor.contiguous());
     }
-    made.generated = {set,       std::ssize(files), made.name, options.request.level,
-                      limits_of(options.request.supports), checksums};
+    made.generated = {set,
+                      std::ssize(files),
+                      made.name,
+                      options.request.level,
+                      limits_of(options.request.supports),
+                      checksums};
     save_case(made, file_of(cases[i]));
   }
   for (const std::string& warning : checkpoint_warnings(options.request)) {
@@ -184,7 +188,8 @@ Report check_files(const Options& options, PythonSide& python) {
       FoundSet& set = sets.try_emplace({given, generated->set}, FoundSet{file}).first->second;
       set.written = std::max(set.written, generated->count);
       ++set.copies[generated->name];
-      add_scope(report.scope, {.level = name_of(generated->level), .supports = generated->supports});
+      add_scope(report.scope,
+                {.level = name_of(generated->level), .supports = generated->supports});
     }
     if (options.request.supports.waived.contains(loaded.probe)) return;
     // Files that `gen` wrote together are one suite. Any other may be from any kernel.

@@ -5,8 +5,8 @@
 
 namespace fp8check::cli {
 
-void generate(Options options);         // gen
-void fill_in(const Options& options);  // reference
+void generate(Options options);                                  // gen
+void fill_in(const Options& options);                            // reference
 Report check_files(const Options& options, PythonSide& python);  // verify and run
 
 }  // namespace fp8check::cli

@@ -131,7 +131,8 @@ std::optional<Options> parse_or_withdraw(const std::vector<std::string>& argumen
     if (std::ranges::count(arguments, "merge") > 0) throw;
     for (size_t i = 1; i < arguments.size(); ++i) {
       if (arguments[i - 1] == "--json") withdraw_report(arguments[i], error.what());
-      if (arguments[i].starts_with("--json=")) withdraw_report(arguments[i].substr(7), error.what());
+      if (arguments[i].starts_with("--json="))
+        withdraw_report(arguments[i].substr(7), error.what());
     }
     throw;
   }

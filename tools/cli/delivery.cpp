@@ -39,7 +39,8 @@ Delivery::Delivery(const Options& options, Report heading) : options_(options) {
     }
     check_report_path(file.path, options);
   }
-  heading.cases = {not_run(std::string(kUnfinished), "the run is still going on, or did not start")};
+  heading.cases = {
+      not_run(std::string(kUnfinished), "the run is still going on, or did not start")};
   for (const File& file : files_) {
     if (!is_stream(file.path)) write_file(file.path, {file.render(heading)});
   }

@@ -47,10 +47,12 @@ void check_shards(const std::vector<Part>& parts, const Part& first, const Shard
     const Shard& shard = *report.shard;
     if (!has_only_rows(report)) {
       throw Error(fmt::format("{} did not finish ({}): run shard {}/{} again", source,
-                              fmt::join(report.cases.back().notes, "; "), shard.index, shard.count));
+                              fmt::join(report.cases.back().notes, "; "), shard.index,
+                              shard.count));
     }
     if (shard.count != common.count || shard.plan != common.plan ||
-        report.seed != first.report.seed || report.sources.empty() != first.report.sources.empty()) {
+        report.seed != first.report.seed ||
+        report.sources.empty() != first.report.sources.empty()) {
       throw Error(fmt::format(
           "{} and {} are shards of different sweeps: their number, tables, arch, subject, options "
           "and release must be the same",
@@ -117,7 +119,8 @@ void check_fresh(const std::vector<Part>& parts) {
   for (const auto& [source, report] : parts) {
     for (const auto& [name, file] : report.sources) {
       if (!seen.insert(file.path).second || !has_changed(file)) continue;
-      throw Error(fmt::format("{} is stale, since {} has changed: run it again", source, file.path));
+      throw Error(
+          fmt::format("{} is stale, since {} has changed: run it again", source, file.path));
     }
   }
 }
@@ -128,10 +131,11 @@ void check_distinct(const std::vector<Part>& parts) {
   for (const Part& part : parts) {
     const Report& report = part.report;
     // A report of the first release states no contract, so only its twin is known to repeat it.
-    const uint64_t run = checksum(
-        report.scope.contract.empty()
-            ? report.to_json()
-            : fmt::format("{} {} {}", report.device, report.seed.value_or(0), report.scope.contract));
+    const uint64_t run =
+        checksum(report.scope.contract.empty()
+                     ? report.to_json()
+                     : fmt::format("{} {} {}", report.device, report.seed.value_or(0),
+                                   report.scope.contract));
     for (const Verdict& verdict : report.cases) {
       if (!verdict.method) continue;
       const std::string key = fmt::format("{} {} {}", run, verdict.arch, verdict.name);

@@ -86,12 +86,14 @@ std::vector<PlannedCase> probes_of(const TuningRow& row, Request request, bool a
   std::vector<PlannedCase> probes = plan(request);
   const auto at_shape = [&](const PlannedCase& probe) { return probe.shape == row.shape; };
   // An operation may have moved to the nearest shape that it has.
-  if (std::ranges::none_of(
-          probes, [&](const auto& probe) { return probe.probe == "realistic" && at_shape(probe); })) {
+  if (std::ranges::none_of(probes, [&](const auto& probe) {
+        return probe.probe == "realistic" && at_shape(probe);
+      })) {
     throw Error(fmt::format("fp8check has no {} of this shape", request.kernel));
   }
   std::erase_if(probes, [&](const PlannedCase& probe) {
-    return waived.contains(probe.probe) || (!all && !(is_essential(probe.probe) && at_shape(probe)));
+    return waived.contains(probe.probe) ||
+           (!all && !(is_essential(probe.probe) && at_shape(probe)));
   });
   if (probes.empty()) throw Error("supports waives every probe of this row");
   return probes;
@@ -143,7 +145,8 @@ Verdict row_verdict(std::vector<Verdict> parts) {
   verdict.refused = refused;
   verdict.failures = failures;
   for (const Refused& one : refused) {
-    if (verdict.status != Status::pass || !is_essential(one.what) || judged.contains(one.what)) continue;
+    if (verdict.status != Status::pass || !is_essential(one.what) || judged.contains(one.what))
+      continue;
     verdict.status = Status::skipped;
     verdict.notes = {fmt::format("its probe {} was refused: {}", one.what, one.reason)};
   }
@@ -219,7 +222,9 @@ class Sweeper {
     bool has_failed = false;
     for (const PlannedCase& probe : probes) {
       // If the row's first kind of probe is refused throughout, so is the row.
-      const auto is_refusal = [](const Verdict& part) { return !part.method && !part.refused.empty(); };
+      const auto is_refusal = [](const Verdict& part) {
+        return !part.method && !part.refused.empty();
+      };
       if (probe.probe != probes.front().probe && is_essential(probes.front().probe) &&
           std::ranges::all_of(parts, is_refusal)) {
         break;
@@ -256,7 +261,8 @@ class Sweeper {
       if (part.status == Status::pass) part.notes.clear();  // they are about that probe's data
       if (part.status == Status::fail) part.notes.push_back("the probe was " + probe.name);
       has_failed = has_failed || part.status == Status::fail;
-      if (part.status == Status::not_run || std::ranges::count(part.failures, Names{kCrash}) > 0) break;
+      if (part.status == Status::not_run || std::ranges::count(part.failures, Names{kCrash}) > 0)
+        break;
     }
     Verdict verdict = row_verdict(parts);
     verdict.shape = row.shape;
@@ -330,7 +336,8 @@ Report sweep(const Options& given, PythonSide& python) {
   }
   Sweeper sweeper(options, subjects, recorder);
   for (const Job& job : plan.jobs) {
-    recorder.add(job.skipped.empty() ? sweeper.judge(job) : job.blank_verdict(options.request.arch));
+    recorder.add(job.skipped.empty() ? sweeper.judge(job)
+                                     : job.blank_verdict(options.request.arch));
     recorder.end_suite();
   }
   if (!options.impl.empty()) report.subject = options.impl;

@@ -68,7 +68,8 @@ void choose_probes(std::vector<Job>& jobs, Level level) {
     Job*& best = chosen[job.probe_group];
     if (best == nullptr || rank(job) < rank(*best)) best = &job;
     // Where a row names no kernel, the library picks one by its shape.
-    job.race_group = kernel.empty() ? row.name : fmt::format("{} {} {}", contract, kernel, column("splitK"));
+    job.race_group =
+        kernel.empty() ? row.name : fmt::format("{} {} {}", contract, kernel, column("splitK"));
     Job*& most = largest[job.race_group];
     if (most == nullptr || multiply_adds(row.shape) > multiply_adds(most->row.shape)) most = &job;
   }

@@ -7,7 +7,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -97,8 +96,14 @@ void save(Case saved, const std::string& path, Keys notes) {
 Request make_request(const std::string& kernel, const std::string& arch, const Names& shapes,
                      const Keys& keys, const std::string& level, uint64_t seed,
                      const std::string& checkpoint, const Keys& supports) {
-  return {kernel, arch, shapes, keys, static_cast<Level>(find_name("level", level, level_names())),
-          seed, checkpoint, parse_supports(supports)};
+  return {kernel,
+          arch,
+          shapes,
+          keys,
+          static_cast<Level>(find_name("level", level, level_names())),
+          seed,
+          checkpoint,
+          parse_supports(supports)};
 }
 
 // As bytes, since a message may have been cut inside a character.

@@ -62,7 +62,8 @@ TEST_F(Evidence, VerifyNoticesMissingFilesButJudgesOneAlone) {
   expect_status(0, "verify " + path("cases"));
 
   fs::remove_all(path("cases/sorted"));
-  const std::string missing = fmt::format("only {} of the {} files", files.size() - 1, files.size());
+  const std::string missing =
+      fmt::format("only {} of the {} files", files.size() - 1, files.size());
   EXPECT_THAT(expect_status(3, "verify " + path("cases")), HasSubstr(missing));
   expect_status(3, "verify " + path("cases") + "/*.safetensors");
   expect_status(0, "verify " + files[0].string());
@@ -73,7 +74,8 @@ TEST_F(Evidence, VerifyNoticesMissingFilesButJudgesOneAlone) {
 }
 
 TEST_F(Evidence, TheReferencesOwnOutputIsNamedAsSuch) {
-  expect_status(0, fmt::format("reference {} --out {}", saved(right_case()), path("r.safetensors")));
+  expect_status(0,
+                fmt::format("reference {} --out {}", saved(right_case()), path("r.safetensors")));
   EXPECT_THAT(expect_status(0, "verify " + path("r.safetensors")),
               AllOf(HasSubstr("Your own kernel was not tested"), Not(HasSubstr("elsewhere"))));
 }
@@ -100,11 +102,13 @@ TEST_F(Evidence, MergeRefusesAResultThatIsGivenTwice) {
 }
 
 TEST_F(Evidence, MergeRefusesShardsOfAnotherBuildOfAPlugin) {
-  const std::string table = written("a8w8_blockscale_untuned_gemm.csv", "M,N,K\n4,16,256\n8,16,256\n");
+  const std::string table =
+      written("a8w8_blockscale_untuned_gemm.csv", "M,N,K\n4,16,256\n8,16,256\n");
   fs::copy_file(build_dir() / "libfp8check-example.so", path("mine.so"));
   const auto shard = [&](int index) {
-    expect_status(0, fmt::format("sweep {0} --arch cpu --plugin {1} --shard {2}/2 --json {3}", table,
-                                 path("mine.so"), index, path(fmt::format("{}.json", index))));
+    expect_status(0,
+                  fmt::format("sweep {0} --arch cpu --plugin {1} --shard {2}/2 --json {3}", table,
+                              path("mine.so"), index, path(fmt::format("{}.json", index))));
   };
   const std::string merge = fmt::format("merge {} {}", path("1.json"), path("2.json"));
   shard(1);
@@ -119,9 +123,9 @@ TEST_F(Evidence, MergeRefusesShardsOfAnotherBuildOfAPlugin) {
 }
 
 TEST_F(Evidence, MergeGoesByItsOwnKnownFailures) {
-  expect_status(0, fmt::format("{} --known-failures {} --json {}", three_cases("wrong"),
-                               written("old.txt", "# CR alone ends a line\r*-5x16x256\r"),
-                               path("r.json")));
+  expect_status(
+      0, fmt::format("{} --known-failures {} --json {}", three_cases("wrong"),
+                     written("old.txt", "# CR alone ends a line\r*-5x16x256\r"), path("r.json")));
   expect_status(0, "merge " + path("r.json"));
   expect_status(1, fmt::format("merge {} --known-failures {}", path("r.json"),
                                written("new.txt", "version 1\n")));
@@ -171,7 +175,8 @@ TEST_F(Evidence, AReportReplacesOnlyAReport) {
   for (const std::string& file : {table, dump, written("package.json", R"({"name": "mine"})")}) {
     const std::string before = read_text(file);
     for (const char* option : {"--json", "--junit", "--html", "--summary"}) {
-      expect_refusal(fmt::format("verify {} {} {}", option, file, other), "will not write to " + file);
+      expect_refusal(fmt::format("verify {} {} {}", option, file, other),
+                     "will not write to " + file);
     }
     expect_refusal(fmt::format("sweep --list --json {} {}", file, table), "will not write");
     expect_refusal(fmt::format("verify --json {}", file), "paths");

@@ -16,8 +16,9 @@ class KnownFailures {
   // Throws an Error that gives the file and the line.
   KnownFailures(std::string_view text, const std::string& file);
 
-  // Sets `known` anew: on the failures that the entries list, and on the passes of an entry that names no
-  // failure. If the report is not `whole`, a pattern's failures may be among the missing cases.
+  // Sets `known` anew: on the failures that the entries list, and on the passes of an entry that
+  // names no failure. If the report is not `whole`, a pattern's failures may be among the missing
+  // cases.
   void apply(Report& report, bool whole) const;
 
  private:

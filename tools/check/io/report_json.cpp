@@ -104,12 +104,9 @@ Json scope_json(const Coverage& scope) {
   for (const auto& [name, min, max] : scope.dimensions) {
     dimensions.push_back({{"name", name}, {"min", min}, {"max", max}});
   }
-  return {{"level", text_or_null(scope.level)},
-          {"contract", scope.contract},
-          {"declared", scope.declared},
-          {"supports", scope.supports},
-          {"dimensions", dimensions},
-          {"chosen_cases", scope.chosen_cases}};
+  return {{"level", text_or_null(scope.level)}, {"contract", scope.contract},
+          {"declared", scope.declared},         {"supports", scope.supports},
+          {"dimensions", dimensions},           {"chosen_cases", scope.chosen_cases}};
 }
 
 // A value being read. One that is missing or null is empty, or zero.
@@ -284,7 +281,8 @@ Verdict read_case(const Field& field) {
   if (field["passing_gain"].present()) verdict.passing_gain = field["passing_gain"].number();
   verdict.probes = field["probes"].texts();
   for (const Field& one : field["refused"].items()) {
-    verdict.refused.push_back({one["what"].text(), one["reason"].text(), one["optional"].is_true()});
+    verdict.refused.push_back(
+        {one["what"].text(), one["reason"].text(), one["optional"].is_true()});
   }
   for (const Field& kinds : field["failures"].items()) verdict.failures.push_back(kinds.texts());
   infer_missing_fields(field, verdict);

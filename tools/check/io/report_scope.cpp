@@ -37,7 +37,8 @@ std::string extent_of(const Coverage& scope) {
   if (!ranges.empty()) parts.push_back(joined(ranges, ", "));
   if (!limits.empty()) parts.push_back("supports " + joined(limits, " "));
   if (!waived.empty()) parts.push_back("probes waived and not run: " + joined(waived, ", "));
-  if (scope.chosen_cases && !scope.level.empty()) parts.emplace_back("only the cases that were named");
+  if (scope.chosen_cases && !scope.level.empty())
+    parts.emplace_back("only the cases that were named");
   return joined(parts, "; ");
 }
 
@@ -59,8 +60,8 @@ std::string refusals_of(const Report& report, bool strides) {
   Names counts;
   for (const auto& [what, count] : count_refusals(report)) {
     if (!is_wanted(what)) continue;
-    counts.push_back(fmt::format("{} in {}", strides ? "gaps between rows" : what,
-                                 counted(count, "case")));
+    counts.push_back(
+        fmt::format("{} in {}", strides ? "gaps between rows" : what, counted(count, "case")));
   }
   for (const Verdict& verdict : report.cases) {
     const auto first = std::ranges::find_if(verdict.refused, is_wanted, &Refused::what);
@@ -102,13 +103,14 @@ std::string margin_of(const std::vector<const Verdict*>& passed) {
     if (verdict->passing_gain) gains.push_back(*verdict->passing_gain);
   }
   const std::string text = "every element is within its error bound";
-  if (gains.empty()) return used > 0 ? text + " (the worst uses " + percent(used) + " of it)" : text;
+  if (gains.empty())
+    return used > 0 ? text + " (the worst uses " + percent(used) + " of it)" : text;
   const auto [least, most] = std::ranges::minmax(gains);
-  return fmt::format(
-      "{} (the worst uses {} of it); outputs up to {} too large could have passed{}", text,
-      percent(used), percent(most),
-      percent(least) == percent(most) ? ""
-                                      : " the loosest case, and " + percent(least) + " the tightest");
+  return fmt::format("{} (the worst uses {} of it); outputs up to {} too large could have passed{}",
+                     text, percent(used), percent(most),
+                     percent(least) == percent(most)
+                         ? ""
+                         : " the loosest case, and " + percent(least) + " the tightest");
 }
 
 }  // namespace fp8check

@@ -13,7 +13,8 @@ namespace fp8check {
 void add_source(SourceFiles& sources, const std::string& name, const std::filesystem::path& path);
 
 // Adds the shared libraries that a process has loaded from the folder of `kernel_file` or from the
-// working directory. Those that the system, pip or conda installed, and those in caches, are left out.
+// working directory. Those that the system, pip or conda installed, and those in caches, are left
+// out.
 void add_loaded_libraries(SourceFiles& sources, pid_t process,
                           const std::filesystem::path& kernel_file);
 

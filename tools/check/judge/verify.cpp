@@ -82,7 +82,8 @@ Verdict verify(const Case& judged, Depth depth) {
 
 Case reference(const Case& inputs) {
   Case filled = with_blank_outputs(inputs);
-  filled.notes["source"] = fmt::format("{}: {}", kReferenceSource, find_operation(filled.kernel).reference(filled));
+  filled.notes["source"] =
+      fmt::format("{}: {}", kReferenceSource, find_operation(filled.kernel).reference(filled));
   filled.notes.erase("device");
   return filled;
 }

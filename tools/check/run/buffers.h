@@ -84,10 +84,10 @@ class Buffers {
   fp8check_plugin plugin_;
   std::string picked_;
   std::map<std::string, Shape> last_shapes_;
-  Case last_;                           // its outputs alone
-  std::map<std::string, Memory> kept_;  // between calls, so that stale results show
+  Case last_;                             // its outputs alone
+  std::map<std::string, Memory> kept_;    // between calls, so that stale results show
   std::map<std::string, Placed> placed_;  // for the last run
-  Memory staging_;                      // for one image at a time; kept, since new pages are slow
+  Memory staging_;                        // for one image at a time; kept, since new pages are slow
 };
 
 }  // namespace fp8check

@@ -64,8 +64,8 @@ std::string note_of(const Case& stored, const char* key) {
 std::string origin_of(const Case& stored) {
   const std::string source = note_of(stored, "source");
   const std::string origin = is_from_reference(stored) ? "fp8check's reference"
-                             : source.empty()                         ? "an unnamed kernel"
-                                                                      : source;
+                             : source.empty()          ? "an unnamed kernel"
+                                                       : source;
   return origin + (stored.notes.contains("device") ? " on a GPU" : "");
 }
 

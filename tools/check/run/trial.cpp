@@ -144,9 +144,10 @@ class Trial {
       }
       if (done > 2) note_damage(buffers_.check_inputs(again));
     } catch (const PluginError& error) {
-      note_error(error, error.status == FP8CHECK_FAILED && tight ? "out-of-bounds" : "",
-                 fmt::format("a later run{} ended with: {}",
-                             tight ? ", in which no memory follows the inputs," : "", error.what()));
+      note_error(
+          error, error.status == FP8CHECK_FAILED && tight ? "out-of-bounds" : "",
+          fmt::format("a later run{} ended with: {}",
+                      tight ? ", in which no memory follows the inputs," : "", error.what()));
     }
   }
 
@@ -172,7 +173,9 @@ class Trial {
       }
     } catch (const PluginError& error) {
       if (may_refuse && error.is_refusal(true)) return error.what();
-      const char* refusal = error.is_refusal(true) && !fault.empty() ? "the kernel refused, though strided is true: " : "";
+      const char* refusal = error.is_refusal(true) && !fault.empty()
+                                ? "the kernel refused, though strided is true: "
+                                : "";
       note_error(error, fault, fmt::format("{}{}; {}", refusal, error.what(), how));
     }
     return std::nullopt;
@@ -309,10 +312,11 @@ std::vector<Refused> vary_strides(Trial& trial, const Case& judged, bool may_ref
     return !reason;
   };
   const auto takes_gaps_in = [&](const Names& tensors) {
-    return takes({tensors}, "stride-ignored",
-                 fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
-                             "gaps, say supports={{\"strided\": False}} or --supports strided=false",
-                             fmt::join(tensors, ", ")));
+    return takes(
+        {tensors}, "stride-ignored",
+        fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
+                    "gaps, say supports={{\"strided\": False}} or --supports strided=false",
+                    fmt::join(tensors, ", ")));
   };
   // A kernel that refuses gaps in one tensor may still take them, wrongly, in another.
   const bool takes_all = padded.empty() || takes_gaps_in(padded);

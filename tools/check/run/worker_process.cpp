@@ -76,7 +76,8 @@ int spawn(const Names& command, int socket, pid_t& id) {
 
 SharedMemory* attach_memory(int id) {
   void* attached = shmat(id, nullptr, 0);
-  return reinterpret_cast<intptr_t>(attached) == -1 ? nullptr : static_cast<SharedMemory*>(attached);
+  return reinterpret_cast<intptr_t>(attached) == -1 ? nullptr
+                                                    : static_cast<SharedMemory*>(attached);
 }
 
 WorkerProcess::WorkerProcess(const Names& command) {

@@ -63,7 +63,7 @@ class SharedMemory:
             _LIBC.shmctl(self.id, _IPC_RMID, None)  # it lasts while a process has it attached
         memory = (ctypes.c_uint8 * size).from_address(address)
         weakref.finalize(memory, _LIBC.shmdt, ctypes.c_void_p(address))
-        self._bytes = np.frombuffer(memory, np.uint8)
+        self._bytes = np.frombuffer(memoryview(memory), np.uint8)
 
     def parts(self, sizes: Sequence[int]) -> list[Any]:
         """Arrays of bytes, which are the same in each process that asks for these sizes."""

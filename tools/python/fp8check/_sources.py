@@ -19,7 +19,6 @@ def _is_installed(file: str) -> bool:
     return "-packages/" in file or file.startswith(sysconfig.get_path("stdlib") + "/")
 
 
-
 class Sources:
     """Each file's checksum is taken just after it is loaded, since it may be edited later.
 

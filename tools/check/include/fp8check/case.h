@@ -45,7 +45,7 @@ struct Case {
   Keys notes;                             ///< Free text, such as "source", "device" and "seed".
   Keys tuning{};                          ///< The columns of a tuning table's row, for the kernel.
   std::string probe{};                    ///< The kind that made it, such as "realistic", if known.
-  std::string optional{};                 ///< Why a kernel may refuse it, if the contract allows that.
+  std::string optional{};  ///< Why a kernel may refuse it, if the contract allows that.
   Effort effort{};
   std::optional<Generated> generated{};
 };
