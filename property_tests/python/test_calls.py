@@ -110,7 +110,11 @@ def test_a_limit_on_the_size_of_files_does_not_stop_the_worker(shell):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("fn", [numpy_kernels.gemm, numpy_kernels.gemm_into, unruly.zeros])
+def names_torchs_methods(a, b, a_scale, b_scale, out):
+    out[...] = np.double(np.half(0))
+
+
+@pytest.mark.parametrize("fn", [numpy_kernels.gemm, unruly.zeros, names_torchs_methods])
 def test_importing_torch_does_not_change_the_framework(fn, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", sys.modules.get("torch", types.ModuleType("torch")))
     assert "numpy" in json.loads(fp8check.check(fn, **SMALL).to_json())["versions"]
@@ -139,6 +143,17 @@ def test_torch_code_gets_tensors_however_it_is_wrapped():
 
     holder = Holder()
     holder.inner = wrapper
-    for fn in (wrapper, methods_alone, functools.partial(wrapper), Layer(), holder):
+    class Kernels:
+        gemm = staticmethod(wrapper)
+
+    table = {"fp8": wrapper}
+
+    def by_class(a, b, a_scale, b_scale, out_dtype):
+        return np.prod(a.shape) and Kernels.gemm(a, b, a_scale, b_scale, out_dtype)
+
+    def by_table(a, b, a_scale, b_scale, out_dtype):
+        return np.prod(a.shape) and table["fp8"](a, b, a_scale, b_scale, out_dtype)
+
+    for fn in (wrapper, methods_alone, by_class, by_table, functools.partial(wrapper), Layer(), holder):
         report = fp8check.cases(fn, **SMALL)[0].check()
         assert "torch" in json.loads(report.to_json())["versions"], fn

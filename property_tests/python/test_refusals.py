@@ -137,6 +137,17 @@ def test_a_kernel_meets_every_probe_though_its_first_row_is_refused(shell):
     Path(TABLE).write_text("M,N,K\n32,16,256\n16,16,256\n")
     assert shell(f"{SWEEP} unruly_kernels:hides_nan {TABLE}").returncode == 1
 
+    Path("known.txt").write_text("*-16x16x256 fault=crash\n")
+    known = f"{SWEEP} unruly_kernels:hides_nan_or_crashes {TABLE} --known-failures known.txt"
+    result = shell(known)
+    assert result.returncode == 1 and "2 failed (1 known)" in result.stdout
+
+    # No shard holds both rows.
+    for i in (1, 2):
+        shell(f"{SWEEP} unruly_kernels:hides_nan {TABLE} --shard {i}/2 --json {i}.json")
+    result = shell("fp8check merge 1.json 2.json")
+    assert result.returncode == 3 and "met only the probes" in result.stdout
+
 
 @pytest.mark.parametrize("option", ["checkpoint", "profile"])
 def test_an_empty_path_is_refused(option):

@@ -85,6 +85,12 @@ def hides_nan(a, b, a_scale, b_scale, out):
     out[np.isnan(out)] = 0
 
 
+def hides_nan_or_crashes(a, b, a_scale, b_scale, out):
+    if len(a) == 16:
+        raise NameError("a bug")
+    hides_nan(a, b, a_scale, b_scale, out)
+
+
 def exits_on_one_row(a, b, a_scale, b_scale, out):
     if len(a) == 1:
         ctypes.CDLL(None).exit(0)

@@ -12,6 +12,7 @@
 #include "io/checksum.h"
 #include "io/file.h"
 #include "io/limits.h"
+#include "io/sources.h"
 #include "io/text.h"
 #include "judge/coverage.h"
 #include "judge/verify.h"
@@ -39,13 +40,15 @@ auto with_file(const fs::path& file, const Options& options, const Work& work) {
   }
 }
 
-// The files of a folder that `gen` wrote for one of these sets.
-std::vector<fs::path> members_in(const fs::path& folder, const std::set<std::string>& sets) {
+// The files of a folder that `gen` wrote for one of these sets; if `filled`, only with outputs.
+std::vector<fs::path> members_in(const fs::path& folder, const std::set<std::string>& sets,
+                                 bool filled) {
   std::vector<fs::path> files = safetensors_in(folder.empty() ? "." : folder);
   std::erase_if(files, [&](const fs::path& file) {
     try {
-      const std::optional<Generated> generated = load_case(file).generated;
-      return !generated || !sets.contains(generated->set);
+      const Case loaded = load_case(file);
+      return !loaded.generated || !sets.contains(loaded.generated->set) ||
+             (filled && std::ranges::none_of(loaded.tensors, [](const auto& one) { return is_output(one.first); }));
     } catch (const Error&) {
       return true;
     }
@@ -69,7 +72,7 @@ void check_room(const fs::path& folder, const std::set<fs::path>& files, const s
     if (old && old->generated && old->generated->set != set) replaced.insert(old->generated->set);
   }
   if (replaced.empty()) return;
-  for (const fs::path& member : members_in(folder, replaced)) {
+  for (const fs::path& member : members_in(folder, replaced, false)) {
     if (files.contains(member)) continue;
     throw Error(
         fmt::format("{} holds the cases of another `gen`. This one would replace some, and leave "
@@ -82,6 +85,8 @@ void check_room(const fs::path& folder, const std::set<fs::path>& files, const s
 struct FoundSet {
   fs::path first;
   int64_t written = 0;
+  bool is_chosen = true;  // by `gen --case`
+  std::set<fs::path> folders{};
   std::map<std::string, int64_t> copies{};  // of each case
 
   [[nodiscard]] int64_t found() const {
@@ -100,23 +105,31 @@ struct FoundSet {
 // By the folder that was given, which is empty for files that were named, and by the set.
 using FoundSets = std::map<std::pair<std::string, std::string>, FoundSet>;
 
-void report_missing_files(const FoundSets& sets, Report& report) {
+void report_missing_files(const FoundSets& sets, bool filled, Report& report) {
   for (const auto& [key, set] : sets) {
-    const auto& [given, name] = key;
+    const std::string& name = key.second;
+    const int64_t written = set.written;
+    if (set.is_chosen) report.scope.chosen_cases = true;
     if (set.found() >= set.expected()) continue;
     // A choice of files is deliberate if it is one alone, or if the rest are there. Otherwise the
     // shell may have listed all that there is.
-    const fs::path folder = given.empty() ? set.first.parent_path() : fs::path(given);
-    if (given.empty() &&
-        (std::ssize(set.copies) == 1 || std::ssize(members_in(folder, {name})) >= set.written)) {
+    const auto is_whole = [&](const fs::path& folder) {
+      return std::ssize(members_in(folder, {name}, filled)) >= written;
+    };
+    if (key.first.empty() && (set.copies.size() == 1 || std::ranges::all_of(set.folders, is_whole))) {
       report.scope.chosen_cases = true;
       continue;
     }
-    report.cases.push_back(not_run(
-        "missing-files",
-        fmt::format("only {} of the {} files that `gen` wrote with {} are here. Bring the rest, or "
-                    "leave them out with `gen --supports`; one file can also be judged alone",
-                    set.found(), set.expected(), set.first.string())));
+    const std::string why =
+        set.expected() > written
+            ? fmt::format("some of the {} cases that `gen` wrote with {} are here more often than "
+                          "others. Make each copy of the set whole, or take the spare files away",
+                          written, set.first.string())
+            : fmt::format("only {} of the {} files that `gen` wrote with {} are here. Bring the "
+                          "rest, or leave them out with `gen --supports`; one file can also be "
+                          "judged alone",
+                          set.found(), written, set.first.string());
+    report.cases.push_back(not_run("missing-files", why));
   }
 }
 
@@ -147,7 +160,7 @@ void generate(Options options) {
                       made.name,
                       options.request.level,
                       limits_of(options.request.supports),
-                      checksums};
+                      checksums, !options.only.empty()};
     save_case(made, file_of(cases[i]));
   }
   for (const std::string& warning : checkpoint_warnings(options.request)) {
@@ -179,6 +192,7 @@ Report check_files(const Options& options, PythonSide& python) {
   Report& report = recorder.report();
   report.scope.supports = limits_of(options.request.supports);
   report.scope.chosen_cases = files.size() == 1 && files[0].second.empty();
+  for (const std::string& path : options.paths) add_input(report.sources, path, false);
   SavedSubjects subjects(options, python);
   FoundSets sets;
   std::string suite;
@@ -188,6 +202,8 @@ Report check_files(const Options& options, PythonSide& python) {
       FoundSet& set = sets.try_emplace({given, generated->set}, FoundSet{file}).first->second;
       set.written = std::max(set.written, generated->count);
       ++set.copies[generated->name];
+      set.folders.insert(file.parent_path());
+      if (!generated->chosen_cases) set.is_chosen = false;
       add_scope(report.scope,
                 {.level = name_of(generated->level), .supports = generated->supports});
     }
@@ -208,7 +224,7 @@ Report check_files(const Options& options, PythonSide& python) {
   for (const auto& file : files) {
     with_file(file.first, options, [&](Case& loaded) { judge(file.first, file.second, loaded); });
   }
-  report_missing_files(sets, report);
+  report_missing_files(sets, options.command == Command::verify, report);
   if (from_reference == files.size()) {
     report.subject = "reference";
   } else if (from_reference > 0) {

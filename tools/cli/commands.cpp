@@ -57,6 +57,7 @@ Report judge(const Options& options, PythonSide& python) {
 Report heading(const Options& options) {
   Report report;
   report.shard = options.shard;
+  report.merged = options.command == Command::merge;
   if (options.command == Command::golden_check && !names_subject(options)) {
     report.subject = "golden";
   } else if (options.command != Command::verify && options.command != Command::merge) {
@@ -123,16 +124,20 @@ int perform(const Options& options, PythonSide& python) {
   }
 }
 
-// A shard whose command line is refused must not leave its last report for `merge` to pass.
+// A command line that is refused must not leave its last reports for `merge` or a CI job to pass.
+// What follows --json in a mistaken `merge` is likely to be one of its inputs.
 std::optional<Options> parse_or_withdraw(const std::vector<std::string>& arguments) {
   try {
     return parse_options(arguments);
   } catch (const Error& error) {
     if (std::ranges::count(arguments, "merge") > 0) throw;
     for (size_t i = 1; i < arguments.size(); ++i) {
-      if (arguments[i - 1] == "--json") withdraw_report(arguments[i], error.what());
-      if (arguments[i].starts_with("--json="))
-        withdraw_report(arguments[i].substr(7), error.what());
+      for (const std::string option : {"--json", "--junit", "--html"}) {
+        if (arguments[i - 1] == option) withdraw_report(arguments[i], error.what());
+        if (arguments[i].starts_with(option + '=')) {
+          withdraw_report(arguments[i].substr(option.size() + 1), error.what());
+        }
+      }
     }
     throw;
   }

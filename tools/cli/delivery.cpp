@@ -104,10 +104,12 @@ void Delivery::draft(Report report) const {
 
 void withdraw_report(const std::string& path, const std::string& why) {
   try {
-    const Report old = parse_report(bytes_of(map_file(path)));
     Report report;
-    report.shard = old.shard;
     report.cases = {not_run(std::string(kUnfinished), why)};
+    const Tensor file = map_file(path);
+    if (is_junit_report(bytes_of(file))) return write_file(path, {to_junit(report)});
+    if (is_html_report(bytes_of(file))) return write_file(path, {to_html(report)});
+    report.shard = parse_report(bytes_of(file)).shard;
     write_file(path, {report.to_json()});
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): then it is no report of ours
   }

@@ -41,7 +41,7 @@ class Delivery {
   int output_ = -1;
 };
 
-// If the file is a JSON report, replaces it by one that was not run.
+// If the file is a report, replaces it by one that was not run.
 void withdraw_report(const std::string& path, const std::string& why);
 
 }  // namespace fp8check::cli

@@ -125,16 +125,21 @@ void check_fresh(const std::vector<Part>& parts) {
   }
 }
 
-// Cases of the same name are the same, unless the arch, the GPU, the seed or the contract differs.
+// Cases of the same name are the same, unless the arch, the GPU, the seed, the contract or the
+// command's input files differ.
 void check_distinct(const std::vector<Part>& parts) {
   std::map<std::string, const Part*> first;
   for (const Part& part : parts) {
     const Report& report = part.report;
+    Names inputs;
+    for (const auto& entry : report.sources) {
+      if (is_input(entry.first)) inputs.push_back(entry.first);
+    }
     // A report of the first release states no contract, so only its twin is known to repeat it.
     const uint64_t run =
         checksum(report.scope.contract.empty()
                      ? report.to_json()
-                     : fmt::format("{} {} {}", report.device, report.seed.value_or(0),
+                     : fmt::format("{} {} {} {}", inputs, report.device, report.seed.value_or(0),
                                    report.scope.contract));
     for (const Verdict& verdict : report.cases) {
       if (!verdict.method) continue;
@@ -204,6 +209,7 @@ Report merge(const Options& options) {
   }
   Report whole = merged(parts);
   check_fresh(parts);
+  whole.merged = true;
   return whole;
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "contract.h"
 #include "fp8check/check.h"
@@ -39,8 +40,12 @@ auto read_as(const Read& read) -> std::optional<decltype(read())> {
   }
 }
 
+// Under whatever name.
 bool has_outputs(const Case& saved) {
-  return std::ranges::any_of(saved.tensors, [](const auto& one) { return is_output(one.first); });
+  const auto inputs = read_as([&] { return find_operation(saved.kernel).inputs(); });
+  return std::ranges::any_of(saved.tensors, [&](const auto& one) {
+    return inputs ? std::ranges::count(*inputs, one.first) == 0 : is_output(one.first);
+  });
 }
 
 void check_writable(const fs::path& path, const Options& options) {
@@ -71,7 +76,9 @@ void check_report_path(const fs::path& path, const Options& options) {
   const std::optional<Report> report = read_as([&] { return parse_report(text); });
   if (!report) refuse(path, "it is there already, and is no report of fp8check's");
   // As after `merge --json shard-*.json`.
-  if (report->shard && options.command == Command::merge) refuse(path, "it is a shard's report");
+  if (options.command == Command::merge && !report->merged) {
+    refuse(path, "it is the report of a run, and not of an earlier merge");
+  }
 }
 
 void check_summary_path(const fs::path& path, const Options& options) {

@@ -9,10 +9,10 @@
 #include "io/file.h"
 #include "io/sources.h"
 #include "io/text.h"
-#include "judge/tally.h"
 #include "overwrite.h"
 #include "plan.h"
 #include "recorder.h"
+#include "row_probes.h"
 #include "run/trial.h"
 #include "subjects.h"
 #include "sweep_plan.h"
@@ -77,28 +77,6 @@ Request request_for(const TuningRow& row, const Options& options, Request reques
   return request;
 }
 
-// Every row gets these, and is not judged without them.
-bool is_essential(const std::string& probe) { return probe == "positions" || probe == "realistic"; }
-
-// Throws Error if the row's shape is not taken.
-std::vector<PlannedCase> probes_of(const TuningRow& row, Request request, bool all) {
-  const std::set<std::string> waived = std::exchange(request.supports.waived, {});
-  std::vector<PlannedCase> probes = plan(request);
-  const auto at_shape = [&](const PlannedCase& probe) { return probe.shape == row.shape; };
-  // An operation may have moved to the nearest shape that it has.
-  if (std::ranges::none_of(probes, [&](const auto& probe) {
-        return probe.probe == "realistic" && at_shape(probe);
-      })) {
-    throw Error(fmt::format("fp8check has no {} of this shape", request.kernel));
-  }
-  std::erase_if(probes, [&](const PlannedCase& probe) {
-    return waived.contains(probe.probe) ||
-           (!all && !(is_essential(probe.probe) && at_shape(probe)));
-  });
-  if (probes.empty()) throw Error("supports waives every probe of this row");
-  return probes;
-}
-
 // Bad usage is reported before any row runs.
 void check_requests(const SweepPlan& plan, const Options& options, Subjects& subjects) {
   std::map<std::string, Request> by_kernel;
@@ -115,44 +93,6 @@ void check_requests(const SweepPlan& plan, const Options& options, Subjects& sub
   for (const std::string& kind : options.request.supports.waived) find_name("probe", kind, kinds);
 }
 
-// One verdict for a row. It shows the first probe that failed, and keeps the faults of them all.
-Verdict row_verdict(std::vector<Verdict> parts) {
-  std::set<std::string> judged;
-  std::vector<Refused> refused;
-  std::vector<Names> failures;
-  for (const Verdict& part : parts) {
-    judged.insert(part.probes.begin(), part.probes.end());
-    for (const Refused& one : part.refused) {
-      if (std::ranges::count(refused, one.what, &Refused::what) == 0) refused.push_back(one);
-    }
-    for (const Names& kinds : failures_of(part)) {
-      if (std::ranges::count(failures, kinds) == 0) failures.push_back(kinds);
-    }
-  }
-  if (const auto first = std::ranges::find(parts, Status::fail, &Verdict::status);
-      first != parts.end()) {
-    const auto later = std::ranges::stable_partition(
-        first + 1, parts.end(), [](const Verdict& part) { return part.status != Status::fail; });
-    if (!later.empty()) {
-      first->notes.push_back(fmt::format("{} failed too; the last: {}",
-                                         counted(later.size(), "later probe"),
-                                         fmt::join(later.back().notes, "; ")));
-    }
-    parts.erase(later.begin(), later.end());
-  }
-  Verdict verdict = combine(parts);
-  verdict.probes.assign(judged.begin(), judged.end());
-  verdict.refused = refused;
-  verdict.failures = failures;
-  for (const Refused& one : refused) {
-    if (verdict.status != Status::pass || !is_essential(one.what) || judged.contains(one.what))
-      continue;
-    verdict.status = Status::skipped;
-    verdict.notes = {fmt::format("its probe {} was refused: {}", one.what, one.reason)};
-  }
-  return verdict;
-}
-
 bool another_ran(const TuningRow& row, const Verdict& verdict) {
   const std::string& own = row.origin.kernel_name;
   return !own.empty() && !verdict.picked.empty() && verdict.picked != own;
@@ -167,8 +107,8 @@ class Sweeper {
     const TuningRow& row = job.row;
     // Our own back ends have one kernel, and take no freedom from a row.
     const bool may_pick = !options_.plugin.empty() || !options_.impl.empty();
-    // What a row was chosen for passes to its kernel's next row, if it is skipped.
-    const bool all_probes = job.all_probes || unprobed_.contains(job.probe_group);
+    // What a row was chosen for passes to its kernel's next row, if it is skipped or crashes.
+    const bool all_probes = job.all_probes || unprobed_.contains(row.origin.group);
     const bool thorough = options_.request.level == Level::thorough;
     const Effort effort{thorough || job.is_largest || !raced_.contains(job.race_group), thorough};
     Verdict verdict = run(job, may_pick, all_probes, effort);
@@ -181,11 +121,14 @@ class Sweeper {
     Options again = options_;
     if (all_probes && !job.all_probes) again.request.level = Level::thorough;
     verdict.repeat = again.repeating(row.name);
-    if (verdict.status != Status::skipped) {
+    const bool finished = verdict.method && verdict.status != Status::skipped &&
+                          std::ranges::count(verdict.failures, Names{kCrash}) == 0;
+    if (verdict.row) verdict.row->all_probes = finished && all_probes;
+    if (finished) {
       raced_.insert(job.race_group);
-      unprobed_.erase(job.probe_group);
+      unprobed_.erase(row.origin.group);
     } else if (all_probes) {
-      unprobed_.insert(job.probe_group);
+      unprobed_.insert(row.origin.group);
     }
     if (!row.origin.kernel_name.empty() && verdict.method && verdict.picked.empty()) {
       verdict.notes.emplace_back(kShapeAlone);
@@ -198,8 +141,8 @@ class Sweeper {
   }
 
  private:
-  // `effort` is for the realistic probe. Wrong values do not end a row, since they may be a known
-  // failure. A crash does, and so does a probe that another kernel ran.
+  // `effort` is for the realistic probe. A failure does not end a row, since it may be a known
+  // one. A probe that another kernel ran does.
   Verdict run(const Job& job, bool own_kernel, bool all_probes, const Effort& effort) {
     const TuningRow& row = job.row;
     auto& [subject, opened] = subjects_.of(row);
@@ -261,12 +204,12 @@ class Sweeper {
       if (part.status == Status::pass) part.notes.clear();  // they are about that probe's data
       if (part.status == Status::fail) part.notes.push_back("the probe was " + probe.name);
       has_failed = has_failed || part.status == Status::fail;
-      if (part.status == Status::not_run || std::ranges::count(part.failures, Names{kCrash}) > 0)
-        break;
+      if (part.status == Status::not_run) break;
     }
     Verdict verdict = row_verdict(parts);
     verdict.shape = row.shape;
     verdict.row = row.origin;
+    verdict.row->for_another_gpu = parts.front().row && parts.front().row->for_another_gpu;
     verdict.picked = picked;
     verdict.multiply_adds = multiply_adds;
     return verdict;
@@ -326,9 +269,7 @@ Report sweep(const Options& given, PythonSide& python) {
   Recorder recorder(options, plan.jobs.size());
   Report& report = recorder.report();
   recorder.describe(options.request);
-  for (const std::string& file : options.paths) {
-    add_source(report.sources, std::filesystem::path(file).filename(), file);
-  }
+  for (const std::string& file : options.paths) add_input(report.sources, file, true);
   report.warnings = plan.warnings;
   report.shard = plan.shard;
   if (options.impl.empty() && first != table.rows.end()) {

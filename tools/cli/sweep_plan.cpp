@@ -10,7 +10,7 @@
 
 #include "fp8check/check.h"
 #include "io/checksum.h"
-#include "operation.h"
+#include "plan.h"
 
 namespace fp8check::cli {
 namespace {
@@ -46,11 +46,13 @@ bool is_for_another_gpu(const TuningRow& row, const std::string& arch) {
 // Rounding and special values are a kernel's own whatever the shape, so each kernel meets every
 // probe once: at the least of its rows that fills a tile of 16. At `quick`, each contract does.
 // Races show under load, so each kernel's largest row is marked too.
-void choose_probes(std::vector<Job>& jobs, Level level) {
+void choose_probes(std::vector<Job>& jobs, Level level, const Supports& supports) {
   std::map<std::string, Job*> chosen;
   std::map<std::string, Job*> largest;
-  const auto rank = [](Job& job) {
-    return std::pair(job.row.m() < 16, multiply_adds(job.row.shape));
+  const auto rank = [&](Job& job) {
+    const Shape& shape = job.row.shape;
+    const bool fits = fit_shape(shape, find_operation(job.row.kernel).dimensions(), supports) == shape;
+    return std::tuple(!fits, job.row.m() < 16, multiply_adds(job.row.shape));
   };
   for (Job& job : jobs) {
     job.all_probes = level == Level::thorough;
@@ -64,8 +66,9 @@ void choose_probes(std::vector<Job>& jobs, Level level) {
         fmt::format("{} {} {} {} {}", row.kernel, row.keys, row.aiter_adapter, column("cu_num"),
                     row.atomic_splits);
     const std::string kernel = column("json").empty() ? row.origin.kernel_name : column("json");
-    job.probe_group = level == Level::quick ? contract : contract + kernel;
-    Job*& best = chosen[job.probe_group];
+    job.row.origin.group =
+        fmt::format("{:016x}", checksum(level == Level::quick ? contract : contract + kernel));
+    Job*& best = chosen[row.origin.group];
     if (best == nullptr || rank(job) < rank(*best)) best = &job;
     // Where a row names no kernel, the library picks one by its shape.
     job.race_group =
@@ -152,7 +155,9 @@ SweepPlan plan_sweep(const Options& options, Table table) {
             : row.unsupported;
     plan.jobs.push_back({std::move(row), skipped});
   }
-  choose_probes(plan.jobs, options.request.level);
+  Supports supports = options.request.supports;
+  for (auto& entry : supports.dimensions) entry.second = narrowed(entry.second, 1);
+  choose_probes(plan.jobs, options.request.level, supports);
   std::erase_if(plan.jobs, [&](const Job& job) {
     return !options.only.empty() && std::ranges::count(options.only, job.row.name) == 0;
   });

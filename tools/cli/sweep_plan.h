@@ -10,10 +10,7 @@ struct Job {
   TuningRow row;
   std::string skipped;      // why, if it is
   bool all_probes = false;  // otherwise "positions" and "realistic"
-  // Rows with the same `probe_group` need all probes only once, and those with the same
-  // `race_group` run the same kernel in the same way.
-  std::string probe_group{};
-  std::string race_group{};
+  std::string race_group{};  // the same in rows that run the same kernel in the same way
   bool is_largest = false;  // of its race group
 
   // With no outcome, unless it is skipped.

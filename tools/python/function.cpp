@@ -114,9 +114,9 @@ fp8check_status Function::run(const fp8check_call& call, char* message) {
   try {
     const auto [answer, reason] =
         nb::cast<std::pair<std::string, std::string>>(run_(call.arch, keys, tuning, tensors));
-    if (answer == "raised") {
-      throw PluginError(FP8CHECK_FAILED, reason, true);
-    }
+    using enum PluginError::Detail;
+    if (answer == "raised") throw PluginError(FP8CHECK_FAILED, reason, may_be_refusal);
+    if (answer == "other-gpu") throw PluginError(FP8CHECK_UNSUPPORTED, reason, for_another_gpu);
     std::snprintf(message, FP8CHECK_MESSAGE_BYTES, "%s", reason.c_str());
     return static_cast<fp8check_status>(
         find_name("answer", answer, {"ok", "unsupported", "failed", "no-device", "unavailable"}));

@@ -39,6 +39,11 @@ TEST_F(Evidence, AnEmptyOptionIsRefused) {
     expect_refusal(fmt::format("{} {} ''", kSmall, option), option);
   }
   expect_refusal("golden check --plugin ''", "--plugin is empty");
+
+  const std::string junit = fmt::format("{} --junit {}", kSmall, path("r.xml"));
+  expect_status(0, junit);
+  expect_refusal(junit + " --plugin ''", "--plugin is empty");
+  EXPECT_THAT(read_text(path("r.xml")), HasSubstr(R"(name="verdict" value="not-run")"));
 }
 
 TEST_F(Evidence, VerifyNoticesInputsThatWereChanged) {
@@ -71,6 +76,17 @@ TEST_F(Evidence, VerifyNoticesMissingFilesButJudgesOneAlone) {
   // Another kernel's whole set does not make up for it.
   EXPECT_FALSE(filled("cases/other").empty());
   expect_status(3, "verify " + path("cases"));
+  expect_status(3, fmt::format("verify {0}/other/*.safetensors {0}/*.safetensors", path("cases")));
+}
+
+TEST_F(Evidence, InputsDoNotStandInForOutputsThatAreMissing) {
+  expect_status(0, fmt::format("gen {} --out {}", kSmall, path("cases")));
+  const std::vector<fs::path> files = safetensors_in(path("cases"));
+  for (fs::path file : {files[0], files[1]}) {
+    const Case done = reference(load_case(file));
+    save_case(done, file.replace_extension(".out.safetensors"));
+  }
+  expect_status(3, "verify " + path("cases") + "/*.out.safetensors");
 }
 
 TEST_F(Evidence, TheReferencesOwnOutputIsNamedAsSuch) {
@@ -97,6 +113,18 @@ TEST_F(Evidence, MergeRefusesAResultThatIsGivenTwice) {
   expect_refusal("merge " + whole + whole, "give each result once");
   expect_refusal("merge " + whole + report("one.json", "--case blockscale-positions-4x16x256"),
                  "give each result once");
+  const std::string failed = path("failed.json");
+  expect_status(1, three_cases("wrong") + " --json " + failed);
+  expect_refusal("merge --json " + failed + ' ' + whole, "not of an earlier merge");
+  EXPECT_EQ(report_in("failed.json").status(), Status::fail);
+  for (int i = 0; i < 2; ++i) expect_status(0, "merge --json " + path("all.json") + ' ' + whole);
+
+  for (const char* folder : {"one", "two"}) {
+    fs::create_directory(path(folder));
+    const std::string dump = saved(right_case(), fmt::format("{}/dump", folder));
+    expect_status(0, fmt::format("verify {} --json {}.json", dump, path(folder)));
+  }
+  expect_status(0, fmt::format("merge {}.json {}.json", path("one"), path("two")));
   expect_status(0, "merge " + whole + report("f16.json", "--set out_dtype=f16") +
                        report("seed.json", "--seed 2"));
 }
@@ -211,6 +239,12 @@ TEST_F(Evidence, GenReplacesNoOutputAndNoPartOfAnotherSet) {
   expect_status(0, gen + " --shape 5x16x256");
   expect_status(0, gen + " --shape 5x16x256");
   expect_refusal(gen, "the cases of another `gen`");
+
+  const std::string first = safetensors_in(path("cases")).front();
+  Case renamed = load_case(first);
+  renamed.tensors["y"] = renamed.tensors.at("a");
+  save_case(renamed, first);
+  expect_refusal(gen + " --shape 5x16x256", "it holds a kernel's outputs");
 
   fs::remove_all(path("cases"));
   const auto files = filled("cases");

@@ -26,7 +26,8 @@ std::string write_generated(const Generated& generated, const std::string& probe
                         {"probe", probe},
                         {"level", name_of(generated.level)},
                         {"supports", generated.supports},
-                        {"checksums", generated.checksums}}
+                        {"checksums", generated.checksums},
+{"chosen_cases", generated.chosen_cases}}
       .dump();
 }
 
@@ -40,7 +41,8 @@ void read_generated(const std::string& text, Case& loaded) {
                         string("name"),
                         static_cast<Level>(find_name("level", string("level"), level_names())),
                         json.at("supports").get<Keys>(),
-                        json.at("checksums").get<Keys>()};
+                        json.at("checksums").get<Keys>(),
+json.at("chosen_cases").get<bool>()};
   } catch (const nlohmann::json::exception&) {
     throw Error(fmt::format("its metadata '{}' is not as `fp8check gen` wrote it", kGeneratedKey));
   }

@@ -70,6 +70,8 @@ Json case_json(const Verdict& verdict) {
           {"shape", verdict.shape},
           {"row", row},
           {"for_another_gpu", verdict.row && verdict.row->for_another_gpu},
+          {"probe_group", text_or_null(verdict.row ? verdict.row->group : "")},
+          {"all_probes", verdict.row && verdict.row->all_probes},
           {"picked", text_or_null(verdict.picked)},
           {"known", text_or_null(verdict.known)},
           {"method", text_or_null(verdict.method ? name_of(*verdict.method) : "")},
@@ -275,7 +277,7 @@ Verdict read_case(const Field& field) {
   verdict.ulp_histogram = field["ulp_histogram"].counts();
   if (const Field row = field["row"]; row.present()) {
     verdict.row = {row["file"].text(), row["line"].count(), row["kernel_name"].text(),
-                   field["for_another_gpu"].is_true()};
+                   field["for_another_gpu"].is_true(), field["probe_group"].text(), field["all_probes"].is_true()};
   }
   if (field["limit_used"].present()) verdict.limit_used = field["limit_used"].number();
   if (field["passing_gain"].present()) verdict.passing_gain = field["passing_gain"].number();
@@ -317,7 +319,8 @@ std::string Report::to_json() const {
                     {"version", version()},
                     {"versions", versions},
                     {"shard", part},
-                    {"scope", scope_json(scope)},
+                    {"merged", merged},
+{"scope", scope_json(scope)},
                     {"refused", count_refusals(*this)},
                     {"warnings", warnings},
                     {"seed", seed ? Json(*seed) : Json()},
@@ -347,6 +350,7 @@ Report parse_report(std::string_view json) {
     report.versions.try_emplace("fp8check", writer);
   }
   report.warnings = top["warnings"].texts();
+  report.merged = top["merged"].is_true();
   if (top["scope"].present()) report.scope = read_scope(top["scope"]);
   for (const std::string& name : top["sources"].keys()) {
     const Field file = top["sources"][name];

@@ -106,7 +106,7 @@ std::string margin_of(const std::vector<const Verdict*>& passed) {
   if (gains.empty())
     return used > 0 ? text + " (the worst uses " + percent(used) + " of it)" : text;
   const auto [least, most] = std::ranges::minmax(gains);
-  return fmt::format("{} (the worst uses {} of it); outputs up to {} too large could have passed{}",
+  return fmt::format("{} (the worst uses {} of it); outputs up to {} too large might have passed{}",
                      text, percent(used), percent(most),
                      percent(least) == percent(most)
                          ? ""

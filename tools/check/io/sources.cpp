@@ -35,6 +35,13 @@ void add_source(SourceFiles& sources, const std::string& name, const fs::path& p
   sources[name] = {fs::absolute(path).lexically_normal(), checksum_of(path)};
 }
 
+void add_input(SourceFiles& sources, const fs::path& path, bool is_table) {
+  const std::string whole = fs::absolute(path).lexically_normal();
+  sources[whole] = {whole, is_table ? checksum_of(path) : ""};
+}
+
+bool is_input(const std::string& name) { return name.starts_with('/'); }
+
 void add_loaded_libraries(SourceFiles& sources, pid_t process, const fs::path& kernel_file) {
   std::error_code ignored;
   const fs::path beside = fs::weakly_canonical(kernel_file, ignored).parent_path();
@@ -49,7 +56,7 @@ void add_loaded_libraries(SourceFiles& sources, pid_t process, const fs::path& k
 }
 
 bool has_changed(const SourceFile& source) {
-  return is_readable_file(source.path) && checksum_of(fs::path(source.path)) != source.checksum;
+  return !source.checksum.empty() && is_readable_file(source.path) && checksum_of(fs::path(source.path)) != source.checksum;
 }
 
 }  // namespace fp8check

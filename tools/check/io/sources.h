@@ -12,6 +12,10 @@ namespace fp8check {
 // Does nothing if the name is there already, or if the file cannot be read.
 void add_source(SourceFiles& sources, const std::string& name, const std::filesystem::path& path);
 
+// For a table, whose contents are checked, or a case file or folder, which is only named.
+void add_input(SourceFiles& sources, const std::filesystem::path& path, bool is_table);
+bool is_input(const std::string& name);
+
 // Adds the shared libraries that a process has loaded from the folder of `kernel_file` or from the
 // working directory. Those that the system, pip or conda installed, and those in caches, are left
 // out.

@@ -75,6 +75,28 @@ std::vector<Verdict> unjudged_tables(const std::vector<Verdict>& cases) {
   return gaps;
 }
 
+// Within a run, another row takes over from one that is skipped or crashes. It may have been in
+// another shard, though.
+std::vector<Verdict> unprobed_rows(const std::vector<Verdict>& cases) {
+  Keys passed;  // a row of each group
+  for (const Verdict& verdict : cases) {
+    if (verdict.status == Status::pass && verdict.row && !verdict.row->group.empty()) {
+      passed.try_emplace(verdict.row->group, verdict.name);
+    }
+  }
+  for (const Verdict& verdict : cases) {
+    if (verdict.row && verdict.row->all_probes) passed.erase(verdict.row->group);
+  }
+  std::vector<Verdict> gaps;
+  for (const auto& [group, name] : passed) {
+    gaps.push_back(not_run(name + "-other-probes",
+                           "this row's kernel met only the probes positions and realistic, since "
+                           "the row that was to get the others was skipped or crashed. State the "
+                           "kernel's shapes with --supports, or sweep with --level thorough"));
+  }
+  return gaps;
+}
+
 }  // namespace
 
 void measure_scope(Report& report) {
@@ -110,7 +132,7 @@ void add_scope(Coverage& scope, const Coverage& other) {
 
 void add_gaps(Report& report) {
   if (!report.is_whole()) return;
-  for (const auto& gaps : {refused_probes(report.cases), unjudged_tables(report.cases)}) {
+  for (const auto& gaps : {refused_probes(report.cases), unjudged_tables(report.cases), unprobed_rows(report.cases)}) {
     for (const Verdict& gap : gaps) {
       // A report that is merged has its gaps already.
       if (std::ranges::count(report.cases, gap.name, &Verdict::name) > 0) continue;

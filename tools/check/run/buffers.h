@@ -17,15 +17,18 @@ namespace fp8check {
 
 // A plug-in answered with something other than FP8CHECK_OK.
 struct PluginError : std::runtime_error {
-  PluginError(fp8check_status answer, const std::string& message, bool like_refusal = false)
-      : std::runtime_error(message), status(answer), may_be_refusal(like_refusal) {}
+  // What a Python function can say beyond its status. `may_be_refusal` goes with FP8CHECK_FAILED:
+  // it raised the sort of error that code raises for inputs that it does not take.
+  enum class Detail : uint8_t { none, may_be_refusal, for_another_gpu };
+
+  PluginError(fp8check_status answer, const std::string& message, Detail more = Detail::none)
+      : std::runtime_error(message), status(answer), detail(more) {}
   fp8check_status status;
-  // A function raised the sort of error that code raises for inputs that it does not take.
-  bool may_be_refusal;
+  Detail detail;
 
   // `optional` says that the kernel need not take this call.
   [[nodiscard]] bool is_refusal(bool optional) const {
-    return status == FP8CHECK_UNSUPPORTED || (optional && may_be_refusal);
+    return status == FP8CHECK_UNSUPPORTED || (optional && detail == Detail::may_be_refusal);
   }
 };
 

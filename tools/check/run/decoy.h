@@ -8,7 +8,7 @@ namespace fp8check {
 
 // Inputs as valid as these: the first is negated, so are the odd rows of the others, and f32 scales
 // are halved. No magnitude moves, since a probe puts large values only where every right kernel can
-// take them. Indices and lengths stay.
+// take them. Indices, lengths and tensors with no negative value, such as routing weights, stay.
 Case decoy_of(Case decoy);
 
 }  // namespace fp8check

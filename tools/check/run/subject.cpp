@@ -19,11 +19,14 @@ Verdict unjudged(const Case& tried, const PluginError& error) {
   verdict.notes = {error.what()};
   if (error.is_refusal(optional)) {
     verdict.status = Status::skipped;
+    if (error.detail == PluginError::Detail::for_another_gpu) {
+      verdict.row.emplace().for_another_gpu = true;
+    }
     if (!tried.probe.empty()) verdict.refused = {{tried.probe, error.what(), optional}};
   } else if (!absent) {
     verdict.status = Status::fail;
     verdict.failures = {{kCrash}};
-    if (error.may_be_refusal) {
+    if (error.detail == PluginError::Detail::may_be_refusal) {
       verdict.notes.emplace_back("if it does not take this case, state its limits with supports=");
     }
   }

@@ -8,6 +8,7 @@ _Buffer: TypeAlias = tuple[Any, ...]  # the fields of a _runner.Buffer
 # Takes the arch, the contract, a table's row and the buffers, whose pieces it changes. Returns "ok"
 # and any kernel that it picked; or "unsupported", "failed" or "unavailable", and the reason.
 # "raised" is "unsupported" where the call may be refused, and otherwise "failed".
+# "other-gpu" is "unsupported" for a row that was tuned on another GPU.
 _Run: TypeAlias = Callable[[str, dict[str, str], dict[str, str], list[_Buffer]], tuple[str, str]]
 
 class Error(ValueError):

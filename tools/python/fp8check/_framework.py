@@ -5,6 +5,7 @@ import dis
 import functools
 import importlib.util
 import inspect
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -16,11 +17,12 @@ _TORCH = {"torch", "triton"}
 _NUMPY = {"numpy", "ml_dtypes"}
 # What only one of the two kinds of array has.
 _TORCH_ATTRIBUTES = {
-    *("to", "float", "half", "double", "cuda", "cpu", "is_cuda", "numpy", "t", "dim"),
+    *("to", "float", "half", "double", "cuda", "cpu", "is_cuda", "t"),
     *("contiguous", "is_contiguous", "data_ptr", "stride", "numel", "clone", "copy_", "zero_"),
     *("unsqueeze", "unflatten", "repeat_interleave", "new_empty", "new_zeros"),
 }
 _NUMPY_ATTRIBUTES = {"astype", "ctypes", "flags", "strides", "tobytes"}
+_MOST_ENTRIES = 100
 _MOST_STEPS = 6  # from one function or object to another
 
 
@@ -35,11 +37,12 @@ def framework_of(fn: Kernel) -> str:
         own = [value for value in values if not _packages([value]) & _not_followed()]
         steps = [x for one in own if isinstance(one, FunctionType) for x in _steps(one.__code__)]
         packages |= {x.argval.partition(".")[0] for x in steps if x.opname == "IMPORT_NAME"}
-        attributes = {x.argval for x in steps if x.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-        if packages & _TORCH or attributes & _TORCH_ATTRIBUTES:
+        attributes = set(_attributes_of_locals(steps))
+        # Code that calls `.numpy()` has tensors, and may use either kind of method afterwards.
+        if packages & _TORCH or "numpy" in attributes:
             return "torch"
-        if attributes & _NUMPY_ATTRIBUTES:
-            return "numpy"
+        if attributes & (_NUMPY_ATTRIBUTES | _TORCH_ATTRIBUTES):
+            return "numpy" if attributes & _NUMPY_ATTRIBUTES else "torch"
         names_numpy = names_numpy or bool(packages & _NUMPY)
         values = [used for value in own for used in _used_by(value)]
     imported = _packages(getattr(inspect.unwrap(fn), "__globals__", {}).values())
@@ -72,11 +75,28 @@ def _steps(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _steps(inner)
 
 
+def _attributes_of_locals(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Those of what may be an array: not `np.double`, `config.flags` or `self.stride`."""
+    may_be_array = True
+    for step in steps:
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if may_be_array:
+                yield step.argval
+        else:
+            is_outer = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+            may_be_array = not is_outer and step.argval != "self"
+
+
 def _used_by(value: Any) -> list[Any]:
     if isinstance(value, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, dict | list | tuple):  # a table of kernels
+        entries = value.values() if isinstance(value, dict) else value
+        return [entry for entry in itertools.islice(entries, _MOST_ENTRIES) if callable(entry)]
     if isinstance(value, ModuleType | type):
         return []
     if not isinstance(value, FunctionType):
@@ -89,8 +109,8 @@ def _used_by(value: Any) -> list[Any]:
         with contextlib.suppress(ValueError):  # it has no value yet
             used.append(cell.cell_contents)
     # As in `kernels.gemm(a, b)`.
-    for module in used:
-        if isinstance(module, ModuleType) and not _packages([module]) & _not_followed():
-            members = (vars(module)[name] for name in names & vars(module).keys())
+    for holder in used:
+        if isinstance(holder, ModuleType | type) and not _packages([holder]) & _not_followed():
+            members = (vars(holder)[name] for name in names & vars(holder).keys())
             used += [new for new in members if all(new is not old for old in used)]
     return used

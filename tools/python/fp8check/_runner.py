@@ -37,6 +37,10 @@ class Unsupported(Exception):
     """Raised by a function under test for a case that it does not take, which is then skipped."""
 
 
+class ForAnotherGpu(Unsupported):
+    """Raised by an adapter for a table's row."""
+
+
 class _BadResult(Exception):
     pass
 
@@ -242,6 +246,8 @@ class Runner:
     def _answer(self, error: BaseException) -> tuple[str, str]:
         if isinstance(error, _core.Unavailable):
             return "unavailable", _one_line(error)
+        if isinstance(error, ForAnotherGpu):
+            return "other-gpu", _one_line(error)
         if isinstance(error, Unsupported):
             return "unsupported", _one_line(error) or "the function does not support it"
         if isinstance(error, _BadResult):

@@ -33,6 +33,7 @@ struct Generated {
   Level level = Level::standard;
   Keys supports;   ///< As --supports takes them.
   Keys checksums;  ///< Of each input.
+  bool chosen_cases = false;  ///< They were asked for by name.
 };
 
 /// One call of a kernel: what a case file holds. docs/kernels.md lists the tensors and keys.

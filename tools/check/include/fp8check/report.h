@@ -44,6 +44,8 @@ struct TableRow {
   int64_t line = 0;
   std::string kernel_name;  ///< The kernel that the row picks, if it names one.
   bool for_another_gpu = false;
+  std::string group{};        ///< The same in rows of which only one needs every kind of probe.
+  bool all_probes = false;    ///< This row got every kind, and none crashed.
 };
 
 /// Something that the kernel would not run.
@@ -121,10 +123,10 @@ struct Coverage {
   bool chosen_cases = false;  ///< It holds only cases that were asked for by name.
 };
 
-/// A file that the verdicts depend on: the kernel's code, or a tuning table.
+/// A file that the verdicts depend on: the kernel's code, or an input of the command.
 struct SourceFile {
   std::string path;
-  std::string checksum;
+  std::string checksum;  ///< Empty for case files.
 };
 using SourceFiles = std::map<std::string, SourceFile>;  ///< By a name that holds on any machine.
 
@@ -138,6 +140,7 @@ struct Report {
   std::optional<Shard> shard{};
   Coverage scope{};
   SourceFiles sources{};
+  bool merged = false;  ///< `fp8check merge` wrote it.
 
   /// False for a shard, and for cases that were chosen by name.
   [[nodiscard]] bool is_whole() const { return !shard && !scope.chosen_cases; }

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _core
-from .._runner import Unsupported
+from .._runner import ForAnotherGpu
 
 Tuning = dict[str, str]
 
@@ -73,7 +73,7 @@ def _need_rows_gpu(tuning: Tuning) -> None:
     from aiter.jit.utils.chip_info import get_cu_num
 
     if int(tuning.get("cu_num", get_cu_num())) != get_cu_num():
-        raise Unsupported(f"it is for {tuning['cu_num']} compute units, and not {get_cu_num()}")
+        raise ForAnotherGpu(f"it is for {tuning['cu_num']} compute units, and not {get_cu_num()}")
 
 
 @contextlib.contextmanager
