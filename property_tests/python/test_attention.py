@@ -3,6 +3,7 @@
 import sys
 import types
 
+import fp8check
 import pytest
 from in_process import check
 
@@ -127,3 +128,52 @@ def test_adapter_passes_what_its_library_expects(monkeypatch, impl, kernel, shap
     monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(_custom_ops=ops))
     report = check(impl, kernel, [shape], **keys)
     assert report.passed, report
+
+
+def lifted(lift, q, k, v, q_scale, k_scale, v_scale, softmax_scale):
+    """One KV head, in tiles of 32 keys. With no `lift`, each tile's largest weight goes to 448."""
+    x = torch.einsum("bihd,bjd->bihj", q.double(), k[:, :, 0].double())
+    x = x * (q_scale.double() * k_scale.double() * softmax_scale).view(-1, 1, 1, 1)
+    p = (x - x.amax(-1, keepdim=True)).exp()
+    cast = []
+    for tile in p.split(32, -1):
+        factor = lift or 448 / tile.amax(-1, keepdim=True).clamp(min=1e-30)
+        cast.append((tile * factor).float().to(torch.float8_e4m3fn).double() / factor)
+    out = torch.einsum("bihj,bjd->bihd", torch.cat(cast, -1), v[:, :, 0].double())
+    return (out * v_scale.view(-1, 1, 1, 1) / p.sum(-1, keepdim=True)).float().bfloat16()
+
+
+def check_lifted(fn, **keys):
+    options = {"arch": "cpu", "level": "quick", "framework": "torch", "scales": "sequence", **keys}
+    return fp8check.check(fn, kernel="attention", shapes=[(2, 3, 200, 2, 1, 64)], **options)
+
+
+def with_lift(lift):
+    def kernel(q, k, v, q_scale, k_scale, v_scale, softmax_scale):
+        return lifted(lift, q, k, v, q_scale, k_scale, v_scale, softmax_scale)
+
+    return kernel
+
+
+@pytest.mark.parametrize("lift", [128, 200, 240, 256, 448, None])
+def test_a_safe_lift_needs_no_key(lift):
+    report = check_lifted(with_lift(lift))
+    assert report.passed, report
+
+
+def test_unlifted_weights_must_be_declared():
+    report = check_lifted(with_lift(1))
+    assert report.verdict == "fail"
+    assert "p_scale=1" in str(report)
+    assert check_lifted(with_lift(1), p_scale=1).passed
+
+
+def test_a_function_that_takes_p_scale_gets_a_safe_one():
+    given = set()
+
+    def kernel(q, k, v, q_scale, k_scale, v_scale, softmax_scale, p_scale):
+        given.add(p_scale)
+        return lifted(p_scale, q, k, v, q_scale, k_scale, v_scale, softmax_scale)
+
+    assert check_lifted(kernel).passed
+    assert given == {256}

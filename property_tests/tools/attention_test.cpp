@@ -23,6 +23,7 @@ using ::testing::Contains;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
+const Keys kUnlifted{{"p_scale", "1"}};
 const Keys kLifted{{"p_scale", "256"}};
 const Keys kBf16{{"p_dtype", "bf16"}};
 
@@ -41,9 +42,10 @@ std::vector<Control> controls() {
   const Keys ragged{{"k_lens", "true"}, {"q_lens", "true"}};
   return {
       {{}, {.tile = 0, .natural = true}},
+      {kUnlifted, {.tile = 0, .natural = true}},
       {causal, {.tile = 32, .approximate = true}},
       {ragged, {.tile = 16, .descending = true, .narrow = true}},
-      {causal + ragged, {.tile = 128, .descending = true, .lazy = 8, .polynomial = true}},
+      {kUnlifted + causal + ragged, {.tile = 128, .descending = true, .lazy = 8, .polynomial = true}},
       {causal + Keys{{"window", "1"}, {"scales", "kv-head"}}, {.splits = 2, .merges_logs = true}},
       {{{"window", "45"}}, {.natural = true, .scales_first = true, .totals_casts = true}},
       {kLifted + causal, {.tile = 128, .descending = true, .fused = true, .narrow = true}},
@@ -188,7 +190,7 @@ TEST(Attention, QuickStaysUnderItsBudget) {
     for (const PlannedCase& planned : plan(request_for(kernel, "cpu"))) {
       work += find_operation(kernel).multiply_adds(planned.make());
     }
-    EXPECT_LT(work, 1'000'000'000) << kernel;
+    EXPECT_LT(work, 1'050'000'000) << kernel;
   }
 }
 
@@ -198,7 +200,7 @@ TEST(Attention, AnyOneDroppedKeyIsCaught) {
     const int64_t keys = draw_from({700, 4100, 9000});
     const int64_t key = draw(0, keys - 1);
     Request request = request_for("attention", "sm_90", {fmt::format("B=1,Sk={},Hq=1,D=64", keys)},
-                                  draw_from({Keys{}, kLifted, kBf16}));
+                                  draw_from({Keys{}, kUnlifted, kLifted, kBf16}));
     request.seed = draw_seed();
     return first_failure(cases_of(request, "census"), dropping(key))
                ? ""
@@ -211,7 +213,7 @@ TEST(Attention, AnyOneDroppedKeyIsCaught) {
 // `rescale`, `flat` and the dense probes cancel, and `deep` has logits that f32 barely holds.
 // The second pass of `run-precision` fills a unit with products. `end-peak` has the least weights.
 TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
-  for (const Keys& keys : {Keys{}, kLifted, kBf16}) {
+  for (const Keys& keys : {kUnlifted, kLifted, kBf16}) {
     for (const PlannedCase& planned :
          plan(request_for("attention", "sm_90", {"1x2x4069x2x1x128"}, keys))) {
       const auto is = [&](const char* kind) {
@@ -250,6 +252,7 @@ TEST(Attention, ReportsTheWeightsAndTheUnitApart) {
   EXPECT_EQ(judged("unit", {}, {}, "gfx1201").unit, "undetermined");
   EXPECT_EQ(judged("unit", {{"unit", "wgmma"}}, {.narrow = true}).status, Status::pass);
   EXPECT_THAT(judged("unit", {{"unit", "wgmma"}}, {}).diagnosis, Contains("silent-fallback"));
+  EXPECT_THAT(judged("unit", kUnlifted + Keys{{"unit", "wgmma"}}, {}).diagnosis, Contains("silent-fallback"));
   EXPECT_THAT(judged("unit", {{"unit", "mma.sync"}}, {.narrow = true}).diagnosis,
               Contains("silent-fallback"));
 }
@@ -295,6 +298,7 @@ TEST(Attention, TwoToIsAccurate) {
 Case draw_small_case() {
   const std::vector<Keys> roundings{
       {},
+      kUnlifted,
       kLifted,
       kBf16,
       {{"prescale", "q"}},

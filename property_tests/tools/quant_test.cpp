@@ -8,7 +8,7 @@
 
 #include "contract.h"
 #include "format_traits.h"
-#include "ops/quant/setting.h"
+#include "ops/quant/fit.h"
 #include "support/property.h"
 #include "tools/subjects.h"
 
@@ -208,7 +208,8 @@ TEST(QuantProbes, OneCaseSeparatesRecipesAsWellAsMuchRandomData) {
         made.keys["recipe"] = quantizer.recipe().name;
         made = reference(made);
         made.keys.erase("recipe");
-        return verify(made).recipes;
+        const QuantSetting open(made);
+        return names_of(fitting(QuantOutputs(open, made), open.all()));
       };
       EXPECT_THAT(fits(probe), Contains(quantizer.recipe().name));
       EXPECT_THAT(fits(probe), IsSubsetOf(fits(noise))) << quantizer.recipe().name;

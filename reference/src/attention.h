@@ -13,6 +13,9 @@
 
 namespace fp8check {
 
+// Under this lift, e4m3 holds a weight of 2^-16.
+constexpr double kLeastSafeLift = 128;
+
 struct AttentionContract {
   enum class Causal : uint8_t { none, bottom_right, top_left };
   enum class Prescale : uint8_t {
@@ -32,6 +35,12 @@ struct AttentionContract {
   Dtype weights = Dtype::e4m3fn;  // what they are cast to before they multiply v
   double lift = 1;                // multiplies them before the cast
   bool lift_per_tile = false;     // `lift` is then the format's largest value
+  // The kernel may lift by any factor from kLeastSafeLift up, or per tile. `lift` is then what a
+  // kernel gets if it asks.
+  bool any_lift = false;
+  // For the bound alone: the lift is unknown, but at least `lift`, and its cast moves it by at most
+  // this share.
+  std::optional<double> lift_rounding{};
   bool promoted = true;           // false: the sum over keys may stay in a narrow unit
   Dtype partials = Dtype::f32;    // the outputs of splits of the keys may be rounded to this
   Dtype out = Dtype::bf16;

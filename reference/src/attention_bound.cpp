@@ -46,7 +46,7 @@ struct Errors {
 bool has_exact_runs(const Head& head, const HeadFacts& facts) {
   if (facts.largest_value == 0) return true;
   const double weight = head.contract().lift;
-  if (round_to(head.contract().weights, weight) != weight) return false;
+  if (head.contract().lift_rounding || round_to(head.contract().weights, weight) != weight) return false;
   const double product = weight * Aligned(head, head.attention().v.dtype())(facts.largest_value);
   return static_cast<double>(facts.most_in_a_run) * product <
          pow2(lowest_bit_of(weight) + facts.lowest_value_bit + kUnitBits);
@@ -75,18 +75,6 @@ Errors errors_of(const Head& head, const HeadFacts& facts, const Logits& logits,
   }
   if (contract.partials != Dtype::f32) sum += roundoff(contract.partials) * (1 + sum);
   return {drift, roundoff(contract.weights), sum};
-}
-
-// The keys below the maximum, if each has the maximum on both sides; otherwise none.
-std::vector<int64_t> keys_between_maxima(const Logits& logits) {
-  const std::vector<double>& x = logits.values;
-  if (std::ssize(x) < kLeastTile || x.front() != 0 || x.back() != 0) return {};
-  std::vector<int64_t> keys;
-  for (int64_t j = 1; j < std::ssize(x); ++j) {
-    if (x[j] != 0 && x[j - 1] != 0) return {};
-    if (x[j] != 0) keys.push_back(j);
-  }
-  return keys;
 }
 
 // Whether the weights are spread over the steps of a cast, so that their errors are independent.
@@ -164,9 +152,9 @@ class WeightLimits {
         logits_(logits),
         x_(logits.values),
         fp8_(is_fp8(contract_.weights)),
-        faint_level_(-kFaint - 2 * logits.error()),
+        faint_level_(logits.faint_level()),
         strong_count_(count_from(x_, faint_level_)),
-        between_(keys_between_maxima(logits)) {
+        between_(logits.keys_between_maxima()) {
     // An error in a lone strong key's q.k is shared by the denominator, and so moves the others.
     const bool one_hot = strong_count_ == 1;
     const double strong_error = one_hot ? logits.scale_error : logits.error();
@@ -179,7 +167,8 @@ class WeightLimits {
     const double cast_lift = round_to(contract_.weights, lift);
     const double spread =
         one_hot || !between_.empty() ? 2 * strong_error : logits.spread() + tile_spread;
-    const double off = (1 + std::abs(cast_lift / lift - 1)) * two_to(spread) * (1 + kExpError);
+    const double rounding = contract_.lift_rounding.value_or(std::abs(cast_lift / lift - 1));
+    const double off = (1 + rounding) * two_to(spread) * (1 + kExpError);
     strong_.cast = std::min(off - 1, faint_.cast);
 
     // An FP8 cast then gives lift * 2^n itself, so the exponential's error is gone.
@@ -189,7 +178,9 @@ class WeightLimits {
     snapped_drift_ = (1 + strong_.drift) / std::exp(kExpError);
 
     const double least_step = ulp_at(contract_.weights, 0);
-    lowest_level_ = exponent_of(least_step) - lowest_bit_of(cast_lift) - 0.5;
+    const int lowest_bit = contract_.lift_rounding ? exponent_of(ulp_at(contract_.weights, lift))
+                                                   : lowest_bit_of(cast_lift);
+    lowest_level_ = exponent_of(least_step) - lowest_bit - 0.5;
     underflow_ = std::max(least_step / 2 / lift, 2.0 * FLT_MIN);
     least_normal_ = pow2(format_of(contract_.weights).min_exponent()) / lift * (1 + faint_.drift);
     // 16-bit weights may be divided by their sum before the cast. Two may then stay near values.
@@ -219,7 +210,8 @@ class WeightLimits {
 
   // A pinned key alone in a ragged tile is its own reference, so its exact weight stays legal.
   void pin(Weights& weights) const {
-    const double leeway = two_to(2 * logits_.error()) * (1 + kExpError);
+    if (contract_.lift_rounding) return;  // no cast is known
+    const double leeway = logits_.leeway();
     const Dtype narrow = fp8_ ? contract_.weights : Dtype::e4m3fn;
     for (const int64_t j : between_) {
       const double weight = weights.exact[j];
@@ -439,6 +431,21 @@ double Logits::spread() const {
   const auto [low, high] = residues();
   return finite ? std::min(high - low + 2 * error(), 0.5) : 0.5;
 }
+
+std::vector<int64_t> Logits::keys_between_maxima() const {
+  const std::vector<double>& x = values;
+  if (std::ssize(x) < kLeastTile || x.front() != 0 || x.back() != 0) return {};
+  std::vector<int64_t> keys;
+  for (int64_t j = 1; j < std::ssize(x); ++j) {
+    if (x[j] != 0 && x[j - 1] != 0) return {};
+    if (x[j] != 0) keys.push_back(j);
+  }
+  return keys;
+}
+
+double Logits::leeway() const { return two_to(2 * error()) * (1 + kExpError); }
+
+double Logits::faint_level() const { return -kFaint - 2 * error(); }
 
 Weights::Weights(const Head& head, const HeadFacts& facts, const Logits& logits, double tile_spread)
     : exact(logits.values.size()), radii(exact.size()) {

@@ -60,6 +60,12 @@ struct Logits {
   [[nodiscard]] std::pair<double, double> residues() const;
   // The most that a difference of two of them, as a kernel has them, can be from an integer.
   [[nodiscard]] double spread() const;
+  // The keys below the maximum, if each has the maximum on both sides; otherwise none.
+  [[nodiscard]] std::vector<int64_t> keys_between_maxima() const;
+  // The factor by which such a key's weight can be off before its cast.
+  [[nodiscard]] double leeway() const;
+  // A key under this level is faint.
+  [[nodiscard]] double faint_level() const;
 };
 
 // One row's weights, and how far a kernel's can be from them.

@@ -92,6 +92,12 @@ Case with_blank_outputs(Case partial) {
   return complete;
 }
 
+Keys keys_for_kernel(const Case& contract) {
+  Case settled{"", contract.kernel, contract.arch, contract.keys, {}, {}};
+  find_operation(contract.kernel).settle_keys(settled);
+  return settled.keys;
+}
+
 const Tensor& tensor_of(const Case& from, const std::string& name) {
   const auto found = from.tensors.find(name);
   if (found == from.tensors.end()) {

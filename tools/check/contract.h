@@ -16,6 +16,9 @@ Case with_complete_contract(Case partial);
 // The same, with its inputs checked too, and zeroed outputs in place of any that it held.
 Case with_blank_outputs(Case partial);
 
+// The keys of a complete contract as a kernel is handed them: see Operation::settle_keys().
+Keys keys_for_kernel(const Case& contract);
+
 // These throw an Error that names the tensor and what it should be.
 const Tensor& tensor_of(const Case& from, const std::string& name);
 const Tensor& expect_tensor(const Case& from, const std::string& name,

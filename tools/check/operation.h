@@ -74,6 +74,9 @@ class Operation {
   // Sets the defaults that depend on other keys or on tensors, before the plain ones are set.
   virtual void infer_keys(Case& /*partial*/) const {}
 
+  // Chooses a value for each key that a complete contract leaves open, but that a kernel may read.
+  virtual void settle_keys(Case& /*contract*/) const {}
+
   // Throws Error for a contract that makes no sense. The case may have no tensors.
   virtual void check_keys(const Case& /*contract*/) const {}
 

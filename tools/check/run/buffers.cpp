@@ -156,7 +156,8 @@ Names Buffers::run(Case& call, const Placement& placement) {
                        buffer + frame.first_element()});
   }
 
-  const std::vector<fp8check_setting> keys = settings_of(call.keys);
+  const Keys handed = keys_for_kernel(call);
+  const std::vector<fp8check_setting> keys = settings_of(handed);
   const std::vector<fp8check_setting> tuning = settings_of(call.tuning);
   const fp8check_call arguments{call.kernel.c_str(), call.arch.c_str(), tensors.size(),
                                 tensors.data(),      keys.size(),       keys.data(),

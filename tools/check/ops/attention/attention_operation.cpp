@@ -8,6 +8,7 @@
 #include "contract.h"
 #include "fast/parallel.h"
 #include "format_traits.h"
+#include "ops/attention/any_lift.h"
 #include "ops/attention/judge.h"
 #include "ops/attention/keys.h"
 #include "ops/attention/tensors.h"
@@ -43,6 +44,8 @@ std::vector<Key> AttentionOperation::keys(const Arch& arch) const {
 }
 
 void AttentionOperation::infer_keys(Case& partial) const { infer_attention_keys(partial); }
+
+void AttentionOperation::settle_keys(Case& contract) const { settle_attention_keys(contract); }
 
 void AttentionOperation::check_keys(const Case& contract) const {
   attention_contract(contract, 1);
@@ -118,6 +121,7 @@ int64_t AttentionOperation::multiply_adds(const Case& inputs) const {
 }
 
 std::string AttentionOperation::reference(Case& filled) const {
+  settle_attention_keys(filled);
   const Attention attention = read(filled);
   std::optional<Unit> unit = logit_units(filled).demanded;
   if (unit && !is_narrow(*unit)) unit.reset();
@@ -132,7 +136,9 @@ std::string AttentionOperation::reference(Case& filled) const {
 }
 
 Verdict AttentionOperation::judge(const Case& judged) const {
-  return judge_attention(read(judged), judged.tensors.at("out"), logit_units(judged));
+  const Attention attention = read(judged);
+  const auto judge = attention.contract.any_lift ? judge_any_lift : judge_attention;
+  return judge(attention, judged.tensors.at("out"), logit_units(judged));
 }
 
 bool AttentionOperation::agrees_with_oracle(const Case& computed) const {

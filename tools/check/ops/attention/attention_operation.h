@@ -16,6 +16,7 @@ class AttentionOperation : public Operation {
   void default_lengths(Shape& partial) const override;
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override;
   void infer_keys(Case& partial) const override;
+  void settle_keys(Case& contract) const override;
   void check_keys(const Case& contract) const override;
   [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override;
   [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override;

@@ -24,7 +24,7 @@ std::vector<Entry> entries(Level level) {
                                    "dense-qk", "late-peak", "stairs"};
   // Libraries have separate code for decode.
   std::set<std::string> own_code{"subsets", "dense-v", "offset", "faint",
-                                 "weights", "ramp",    "flat",   "end-peak"};
+                                 "weights", "ramp",    "flat",   "end-peak", "lift"};
   own_code.insert(edge.begin(), edge.end());
   const std::set<std::string> small{"census", "offset"};
   const std::set<std::string> model{"census", "realistic"};

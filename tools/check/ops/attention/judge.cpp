@@ -162,14 +162,16 @@ class Judge {
   }
 
   void report_weights(const std::vector<Signs>& heads, const Signs& all, Verdict& verdict) const {
-    constexpr const char* kWider = "wider than e4m3";
+    // The casts of another lift can look like none, but they are also beyond this one's limits.
+    verdict.weights = "undetermined";
+    if (attention_.contract.any_lift && verdict.wrong > 0) return;
     verdict.weights = all.mostly(all.cast)       ? "e4m3"
-                      : all.mostly(all.not_cast) ? kWider
+                      : all.mostly(all.not_cast) ? kWiderWeights
                                                  : "undetermined";
     if (!is_fp8(attention_.contract.weights)) return;
     for (size_t head = 0; head < heads.size(); ++head) {
       if (!heads[head].mostly(heads[head].not_cast)) continue;
-      verdict.weights = kWider;
+      verdict.weights = kWiderWeights;
       blame(verdict, [&](int64_t i) {
         const Signs& own = heads[head_of(i / attention_.d())];
         return blames_[i] == Blame::not_cast && own.mostly(own.not_cast);

@@ -7,6 +7,8 @@
 
 namespace fp8check {
 
+constexpr const char* kWiderWeights = "wider than e4m3";  // in Verdict::weights
+
 // `out` is [B, Sq, Hq, D].
 Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units);
 

@@ -24,6 +24,11 @@ void read_weights(const Case& from, AttentionContract& contract) {
   const Dtype e4m3 = fnuz ? Dtype::e4m3fnuz : Dtype::e4m3fn;
   contract.weights = from.keys.at("p_dtype") == "e4m3" ? e4m3 : dtype_key(from, "p_dtype");
   const std::optional<double> lift = number_key(from, "p_scale");
+  if (from.keys.at("p_scale") == "any") {
+    contract.any_lift = true;
+    contract.lift = pow2(exponent_of(largest(e4m3)));
+    return;
+  }
   // Nothing is gained by lifting 16-bit weights tile by tile.
   contract.lift_per_tile = !lift && is_fp8(contract.weights);
   contract.lift = lift.value_or(contract.lift_per_tile ? largest(e4m3) : 1);
@@ -47,7 +52,7 @@ std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const st
           {"causal", kCausal},
           {"window", {"0", "none", "-1"}, "", true},
           {"p_dtype", {"e4m3", "bf16", "f16"}},
-          {"p_scale", {"1", "per-tile"}, "", true},
+          {"p_scale", {"any", "per-tile"}, "", true},
           {"dequantize", {"none", "bf16", "f16"}},
           {"prescale", kPrescale},
           {"score_dtype", {"f32", "bf16", "f16"}},
@@ -69,6 +74,9 @@ void infer_attention_keys(Case& partial) {
   if (keys.contains("dequantize") && keys.at("dequantize") != "none") {
     for (const char* key : {"p_dtype", "out_dtype"}) keys.try_emplace(key, keys.at("dequantize"));
   }
+  // 16-bit weights have the range to need no lift.
+  std::string& lift = keys.try_emplace("p_scale", "any").first->second;
+  if (lift == "any" && keys.contains("p_dtype") && keys.at("p_dtype") != "e4m3") lift = "1";
   if (keys.contains("window") && integer_key(partial, "window").value_or(0) <= 0) {
     keys["window"] = "0";
   }
@@ -116,6 +124,11 @@ AttentionContract attention_contract(const Case& from, int64_t d) {
                             name_of(contract.scores)));
   }
   return contract;
+}
+
+void settle_attention_keys(Case& contract) {
+  const AttentionContract read = attention_contract(contract, 1);
+  if (read.any_lift) contract.keys["p_scale"] = fmt::to_string(read.lift);
 }
 
 LogitUnits logit_units(const Case& contract) {

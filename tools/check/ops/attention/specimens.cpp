@@ -40,6 +40,8 @@ Keys legal_keys(const Arch& arch, bool paged, Random& random) {
       random,
       {{},
        {},
+       {},
+       {{"p_scale", "1"}},
        {{"p_scale", lift}},
        {{"p_scale", lift}},
        {{"p_scale", "per-tile"}},
@@ -61,6 +63,31 @@ Keys legal_keys(const Arch& arch, bool paged, Random& random) {
   if (sometimes(8)) keys["partials"] = half;
   if (paged) keys["cache_layout"] = pick(random, {"nhd", "hnd", "classic"});
   return keys;
+}
+
+// What a kernel may do under p_scale=any: a power of two, a value of e4m3, a tie of its cast, any
+// other number, or a lift for each tile.
+AttentionContract with_safe_lift(AttentionContract contract, Random& random) {
+  if (!contract.any_lift) return contract;
+  const double most = largest(contract.weights);
+  const double any = kLeastSafeLift + (most - kLeastSafeLift) * random.uniform();
+  const double value = round_to(contract.weights, any);
+  const double tie = value + std::copysign(ulp_at(contract.weights, any) / 2, any - value);
+  const double near_a_power = std::exp2(std::round(std::log2(any)));
+  contract.lift_per_tile = random.below(6) == 0;
+  contract.lift = contract.lift_per_tile
+                      ? most
+                      : pick(random, {contract.lift, kLeastSafeLift, value, tie, any});
+  // One that is too near a power of two to be told from it has to be declared.
+  if (std::abs(contract.lift / near_a_power - 1) < 0x1p-9) contract.lift = near_a_power;
+  return contract;
+}
+
+AttentionFault lifting_by(double lift, bool per_tile) {
+  return {.kind = "", .how = "", .misread = [=](Attention& x) {
+            x.contract.lift = lift;
+            x.contract.lift_per_tile = per_tile;
+          }};
 }
 
 FlashSchedule legal_schedule(const AttentionContract& contract, Random& random, Names& words) {
@@ -110,7 +137,9 @@ std::vector<Specimen> AttentionOperation::mutants() const {
       const std::string shape = fmt::format("2x{}x{}x4x2x{}{}", queries, fault.context,
                                             fault.head_size, is_paged() ? "x4" : "");
       const char* arch = turn % 8 == 0 && fault.keys.empty() ? "gfx942" : "sm_90";
-      return Specimen{fault.kind, fault.how, request_of(name(), arch, {shape}, fault.keys),
+      Keys keys = fault.keys;
+      keys.try_emplace("p_scale", "1");
+      return Specimen{fault.kind, fault.how, request_of(name(), arch, {shape}, keys),
                       runner(schedule, fault)};
     };
     // The two operations share most faults and all their probes, so they share the forms too.
@@ -126,6 +155,20 @@ std::vector<Specimen> AttentionOperation::mutants() const {
                               : turn / 2 % gates.size();
       all.push_back(gated(mutant(gate == 0 ? 1 : 2, schedule), runner(schedule, {}), gates[gate]));
     }
+  }
+  // The default contract takes no lift under 128, and no other lift hides a fault.
+  const auto add = [&](const std::string& kind, const std::string& how, AttentionFault fault) {
+    const std::string shape = is_paged() ? "2x2x141x4x2x40x4" : "2x2x141x4x2x40";
+    all.push_back({kind, how + ", with no p_scale", request_of(name(), "sm_90", {shape}, {}),
+                   runner({}, fault)});
+  };
+  for (const double lift : {1, 16, 100}) {
+    add("p-underflow", fmt::format("the weights are lifted by {}", lift), lifting_by(lift, false));
+  }
+  for (const double lift : {200, 448}) {
+    AttentionFault fault = lifting_by(lift, false);
+    fault.fault = {FlashFault::What::truncates, 'p'};
+    add("ties-away", fmt::format("weights that are lifted by {} are truncated", lift), fault);
   }
   return all;
 }
@@ -145,8 +188,11 @@ std::optional<Specimen> AttentionOperation::legal_kernel(Random random) const {
                                      legal_keys(arch, is_paged(), random));
   const Case contract = with_complete_contract({"", name(), arch.name, request.keys, {}, {}});
   Names words;
-  const FlashSchedule schedule = legal_schedule(attention_contract(contract, 1), random, words);
-  return Specimen{"", fmt::to_string(fmt::join(words, ", ")), request, runner(schedule, {})};
+  const AttentionContract own = with_safe_lift(attention_contract(contract, 1), random);
+  const FlashSchedule schedule = legal_schedule(own, random, words);
+  words.push_back(own.lift_per_tile ? "a lift for each tile" : fmt::format("a lift of {}", own.lift));
+  return Specimen{"", fmt::to_string(fmt::join(words, ", ")), request,
+                  runner(schedule, lifting_by(own.lift, own.lift_per_tile))};
 }
 
 }  // namespace fp8check

@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "fast/parallel.h"
 #include "format_traits.h"
 #include "ops/quant/fit.h"
+#include "ops/quant/non_finite.h"
 
 namespace fp8check {
 namespace {
@@ -51,39 +51,13 @@ Verdict tallied(const QuantOutputs& outputs, const RecipeFit& fit) {
   return verdict;
 }
 
-// Where the first NaN or Inf among the codes comes from; empty if there is none.
-std::string origin_of_non_finite(const QuantOutputs& outputs) {
-  const Format& format = format_of(outputs.codes.dtype());
-  std::array<bool, 256> is_finite{};
-  for (size_t code = 0; code < is_finite.size(); ++code) {
-    is_finite[code] = std::isfinite(decode(outputs.codes.dtype(), code));
-  }
-  const auto* codes = reinterpret_cast<const uint8_t*>(outputs.codes.data());
-  const int64_t first = std::find_if_not(codes, codes + outputs.codes.size(),
-                                         [&](uint8_t code) { return is_finite[code]; }) -
-                        codes;
-  if (first == outputs.codes.size()) return "";
-  const double x = outputs.input(first);
-  const double scale =
-      outputs.given ? *outputs.given : outputs.scales.value(outputs.blocks.block_of(first));
-  const std::string cause =
-      !std::isfinite(x) ? fmt::format("because x is {} there", x)
-      : !std::isfinite(1.0F / static_cast<float>(scale)) || !std::isfinite(scale)
-          ? fmt::format("because its block's scale is {:g}", scale)
-      : std::abs(x / scale) > decode(outputs.codes.dtype(), format.largest_code)
-          ? fmt::format("because x/scale, {:g}, overflows {}", x / scale, format.name)
-          : fmt::format("inside the kernel: x is {:g}, and its scale {:g}", x, scale);
-  return fmt::format("the first NaN or Inf, out[{},{}], arose {}", first / outputs.blocks.columns,
-                     first % outputs.blocks.columns, cause);
-}
-
 bool has_finite_input(const QuantOutputs& outputs) {
   return std::ranges::none_of(outputs.amaxes,
                               [](const Amax& amax) { return amax.nan || std::isinf(amax.value); });
 }
 
-Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs) {
-  const std::vector<RecipeFit> fits = fitting(outputs, setting.allowed());
+Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs,
+                    const std::vector<RecipeFit>& fits) {
   if (!fits.empty()) {
     const RecipeFit& closest = *std::ranges::min_element(fits, {}, &RecipeFit::free_codes);
     Verdict verdict = tallied(outputs, closest);
@@ -115,7 +89,11 @@ Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs) {
 Verdict judge_quantizer(const Case& judged) {
   const QuantSetting setting(judged);
   const QuantOutputs outputs(setting, judged);
-  Verdict verdict = judge_codes(setting, outputs);
+  const std::vector<RecipeFit> fits = fitting(outputs, setting.allowed());
+  if (!setting.declared && !fits.empty()) {
+    if (auto failure = finite_input_failure(outputs, [&] { return names_of(fits); })) return *failure;
+  }
+  Verdict verdict = judge_codes(setting, outputs, fits);
   const std::string origin = origin_of_non_finite(outputs);
   if (!origin.empty()) verdict.notes.push_back(origin);
   return verdict;

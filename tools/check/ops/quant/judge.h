@@ -5,7 +5,7 @@
 
 namespace fp8check {
 
-// Against the declared recipe, or else against each recipe.
+// Against the declared recipe, or else against each recipe, and then finite input must stay finite.
 Verdict judge_quantizer(const Case& judged);
 
 }  // namespace fp8check

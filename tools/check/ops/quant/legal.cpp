@@ -11,6 +11,8 @@
 namespace fp8check {
 namespace {
 
+constexpr int kFiniteCodes = 0x7C;  // those below this are numbers in every FP8 format
+
 struct Freedoms {
   enum class Division : uint8_t { as_written, ieee, reciprocal } division;
   int error;  // of an approximate reciprocal, in ULPs
@@ -65,19 +67,28 @@ uint32_t code_with(const Freedoms& takes, const Quantizer& quantizer, float x,
          (recipe.nan_code == Recipe::NanCode::nan ? takes.any_code & 0x80 : 0);
 }
 
+// Whether it divides a block of zeros by a scale of zero, and keeps the NaN.
+bool makes_nan_of_zeros(const Recipe& recipe) {
+  return recipe.nan_code == Recipe::NanCode::nan && recipe.amax_floor + recipe.scale_floor == 0 &&
+         recipe.power == Recipe::Power::none && recipe.form != Recipe::Form::invert &&
+         recipe.least == Recipe::Least::nothing;
+}
+
 }  // namespace
 
-QuantFault random_freedoms(const Quantizer& quantizer, Random& random) {
+QuantFault random_freedoms(const Quantizer& quantizer, Keys& keys, Random& random) {
   const Recipe& recipe = quantizer.recipe();
+  const bool declares = random.below(3) > 0 || makes_nan_of_zeros(recipe);
+  if (!declares) keys.erase("recipe");
   const auto maybe = [&](bool allowed) { return random.below(2) == 0 && allowed; };
   const Freedoms takes{
       static_cast<Freedoms::Division>(recipe.approximate > 0 ? random.below(3) : 0),
       random.between(-recipe.approximate, recipe.approximate),
       maybe(recipe.flushes),
-      maybe(!recipe.clamps),
+      maybe(!recipe.clamps && declares),
       maybe(recipe.nan_amax == Recipe::NanAmax::unspecified),
       maybe(recipe.power == Recipe::Power::up_by_log),
-      static_cast<uint32_t>(random.below(256))};
+      static_cast<uint32_t>(random.below(declares ? 256 : kFiniteCodes))};
   return {
       "",
       fmt::format("recipe {}, division {} off by {}, flushing {}, overflowing {}, spreading NaN "
@@ -120,10 +131,9 @@ Specimen legal_quantizer(const std::string& kernel, Random random) {
   const Case contract = random_quantizer_contract(kernel, random);
   const QuantSetting setting(contract);
   const Quantizer quantizer = one_of(setting.allowed(), random);
-  const QuantFault freedoms = random_freedoms(quantizer, random);
   Target target{.arch = contract.arch, .keys = contract.keys};
+  const QuantFault freedoms = random_freedoms(quantizer, target.keys, random);
   target.shapes = {random_shape(&setting, random)};
-  if (random.below(3) == 0) target.keys.erase("recipe");
   return {"", freedoms.how, target.request(kernel),
           [quantizer, freedoms](Case& filled) { run_quantizer(filled, quantizer, freedoms); }};
 }

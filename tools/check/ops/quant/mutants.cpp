@@ -17,8 +17,8 @@ std::vector<Target> targets_of(const std::string& kernel) {
   // Under a dynamic scale of amax / F or more, nothing finite overflows.
   const Names hidden{"no-saturate"};
   // With no recipe declared, these are some library's own.
-  const Names recipes = hidden + Names{"reciprocal-multiply", "amax has no floor", "NaN",
-                                       "gets the scale 1", "only 8 bits"};
+  const Names recipes = hidden + Names{"reciprocal-multiply", "NaN", "gets the scale 1", "only 8 bits"};
+  const Target unguarded{"sm_90", {}, {"amax has no floor"}, {}, false, {}, "deepseek-v3.1"};
   const Names casts{"ties go away", "f16 first", "under the least normal", "every zero"};
   const Names spread = casts + Names{"the last element", "the first element",    "lane 29",
                                      "the next element", "only an amax of zero", "one ULP high"};
@@ -77,16 +77,20 @@ std::vector<Target> targets_of(const std::string& kernel) {
              {},
              true},
             {"cpu", recipe("fms-linear"), {"skip-intermediate-round", "misses NaN"}},
-            {"gfx950", {}, spread, {}, false, {}, "aiter-torch"}};
+            {"gfx950", {}, spread, {}, false, {}, "aiter-torch"},
+            unguarded};
   }
   if (kernel == "quant-block") {
     return {
         {"sm_90", recipe("deepgemm"),
          spread + Names{"the last row", "tail-scale", "scale-layout", "scale-rounded-late"}},
-        {"gfx942", {{"group", "32"}}, spread + Names{"fnuz-negative"}, {}, true, {}, "vllm-cuda"}};
+        {"gfx942", {{"group", "32"}}, spread + Names{"fnuz-negative"}, {}, true, {}, "vllm-cuda"},
+        unguarded};
   }
   return {{"sm_90", recipe("sglang-triton"), spread + Names{"lane", "vectors", "the last row"}},
-          {"gfx942", recipe("vllm-cuda", {{"static", "true"}}), {}, {}}};
+          {"gfx942", recipe("vllm-cuda", {{"static", "true"}}), {}, {}},
+          {"sm_90", {{"static", "true"}}, {"does not clamp"}, {}, false, {}, "vllm-cuda"},
+          unguarded};
 }
 
 // They take turns. A tile holds only codes, one row can show no misplaced scale, and only row-major

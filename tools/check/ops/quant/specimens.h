@@ -24,8 +24,9 @@ struct Target {
 // A contract of this quantizer with a recipe declared, and whichever other keys go with it.
 Case random_quantizer_contract(const std::string& kernel, Random& random);
 
-// A kernel that takes a random set of the freedoms that its recipe gives.
-QuantFault random_freedoms(const Quantizer& quantizer, Random& random);
+// A kernel that takes a random set of the freedoms that its recipe gives. Some keep finite input
+// finite, and for them the recipe is taken out of `keys`.
+QuantFault random_freedoms(const Quantizer& quantizer, Keys& keys, Random& random);
 
 // A small, and mostly ragged, shape that the contract allows.
 std::string random_shape(const QuantSetting* setting, Random& random);

@@ -2,9 +2,11 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <cfloat>
 #include <utility>
 
 #include "fast/parallel.h"
+#include "ops/quant/non_finite.h"
 #include "ops/rowwise/limits.h"
 
 namespace fp8check {
@@ -33,6 +35,30 @@ Verdict verdict_of(const RowOperation& operation, const Case& judged, const RowL
   return whole;
 }
 
+// What the quantizer is given. A value that any legal kernel can hold as NaN or Inf is Inf here, so
+// a product that overflows counts as an infinite input.
+Tensor quantizer_input(const RowOperation& operation, const Case& judged) {
+  Tensor x(Dtype::f32, judged.tensors.at("out").shape());
+  fast::parallel_for(x.shape()[0], [&](int64_t row) {
+    for (const RowForm& form : forms_of(judged)) {
+      int64_t i = row * x.shape()[1];
+      for (const Span& y : operation.row(judged, form, row)) {
+        const bool finite = y.low >= -FLT_MAX && y.high <= FLT_MAX && std::isfinite(x.value(i));
+        x.set_value(i++, finite ? y.value : INFINITY);
+      }
+    }
+  });
+  return x;
+}
+
+Names fitting_recipes(const RowOperation& operation, const Case& judged, const RowLimits& limits) {
+  Names names = recipe_names();
+  std::erase_if(names, [&](const std::string& name) {
+    return !first_fit(operation, judged, limits, limits.ways(forms_of(judged), {name}));
+  });
+  return names;
+}
+
 }  // namespace
 
 std::optional<Verdict> first_fit(const RowOperation& operation, const Case& judged,
@@ -47,10 +73,19 @@ std::optional<Verdict> first_fit(const RowOperation& operation, const Case& judg
 Verdict RowOperation::judge(const Case& judged) const {
   const RowLimits limits(judged, setting_of(judged));
   const std::vector<Way> usual = limits.ways(forms_of(judged), limits.usual());
-  if (auto fit = first_fit(*this, judged, limits, usual)) return *fit;
-  if (limits.setting && !limits.setting->declared) {
-    if (auto fit = first_fit(*this, judged, limits, limits.ways(forms_of(judged), {}))) return *fit;
+  const bool any_recipe = limits.setting && !limits.setting->declared;
+  std::optional<Verdict> fit = first_fit(*this, judged, limits, usual);
+  if (!fit && any_recipe) fit = first_fit(*this, judged, limits, limits.ways(forms_of(judged), {}));
+  if (fit && any_recipe && has_non_finite(limits.out)) {
+    Case part = quantizer_case(judged);
+    part.tensors["x"] = quantizer_input(*this, judged);
+    const auto recipes = [&] { return fitting_recipes(*this, judged, limits); };
+    if (auto failure = finite_input_failure({*limits.setting, part}, recipes)) {
+      failure->method = Method::bound;
+      return *failure;
+    }
   }
+  if (fit) return *fit;
 
   std::vector<Verdict> failures;
   failures.reserve(usual.size());

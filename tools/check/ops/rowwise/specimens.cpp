@@ -42,6 +42,7 @@ std::vector<Target> targets_of(bool norm) {
        {},
        false,
        {"4x1024"}},
+      {"sm_90", {{"quant", "static"}}, {"does not clamp"}, {}, false, {"4x1024"}},
       {"sm_90",
        with({{"recipe", "vllm-cuda"}, {"quant", "group"}}),
        {"ties go away", "column 29"},
@@ -145,11 +146,10 @@ std::optional<Specimen> RowOperation::legal_kernel(Random random) const {
   } else {
     const QuantSetting setting(quantizer_case(contract));
     const Quantizer quantizer = one_of(setting.allowed(), random);
-    const QuantFault freedoms = random_freedoms(quantizer, random);
+    const QuantFault freedoms = random_freedoms(quantizer, target.keys, random);
     quantize = [quantizer, freedoms](Case& part) { run_quantizer(part, quantizer, freedoms); };
     how += ", " + freedoms.how;
     target.shapes = {random_shape(&setting, random)};
-    if (random.below(4) == 0) target.keys.erase("recipe");
   }
   return Specimen{"", how, target.request(name()), [this, form, kernel, quantize](Case& filled) {
                     run(filled, form, kernel, quantize);

@@ -13,6 +13,8 @@ _AITER_KEYS = {
     "causal": ["false", "true"],
     "scales": ["kv-head", "sequence", "tensor"],
 }
+# These kernels cast their softmax weights with no lift, so they fail any other `p_scale`.
+_UNLIFTED = {"p_scale": ["1", "128", "256"]}
 _FMS_KEYS = {key: _HALF for key in ("q_dtype", "dequantize", "p_dtype", "out_dtype")}
 _FMS_PAGE = range(64, 65, 64)
 
@@ -39,7 +41,7 @@ def _window_size(window: int, causal: bool) -> tuple[int, int]:
     "aiter-triton",
     "attention",
     AITER,
-    keys={**_AITER_KEYS, "p_scale": ["1", "256"]},
+    keys={**_AITER_KEYS, **_UNLIFTED},
     supports={"strided": False},
     run_on="H200, its Triton files alone: passes; never on AMD",
 )
@@ -111,7 +113,7 @@ def aiter_mha(
     "aiter-triton",
     "paged-attention",
     AITER,
-    keys={**_AITER_KEYS, "prescale": ["q", "none"]},
+    keys={**_AITER_KEYS, **_UNLIFTED, "prescale": ["q", "none"]},
     supports={"strided": False},
     run_on="H200, its Triton files alone: passes; never on AMD",
 )

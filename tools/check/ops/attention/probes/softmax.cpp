@@ -179,12 +179,10 @@ void read_out_between(Draft& draft, Random random) {
                  [&](const DraftHead& head, int64_t key) { return is_read_out(draft, head, key); });
 }
 
-// Weights on either side of a tie of their cast, or of one of its values. The first pass is
-// finer and covers two binades. The others take every tie in turn, down to the one above zero.
-void weights(Draft& draft, Random random) {
-  const bool fine = draft.pass == 0;
+// Weights on either side of a tie of their cast, for logits from `deepest` to `highest`. If `fine`,
+// they are nearer to it, and some are beside a value instead. Otherwise the ties take turns.
+void weights_beside_ties(Draft& draft, bool fine, double deepest, double highest, Random random) {
   const double quantum = (fine ? 0x1p-11 : 0x1p-9) * (1 - random.uniform() / 8);
-  const double deepest = fine ? -6 : -normal_depth(draft.contract) - 5;
   std::vector<int> edges;  // the level just above each
   for (const Rounding rounding : {Rounding::nearest_even, Rounding::toward_zero}) {
     if (!fine && rounding == Rounding::toward_zero) break;
@@ -192,7 +190,7 @@ void weights(Draft& draft, Random random) {
       const double lifted = two_to(level * quantum) * draft.contract.lift;
       return encode(draft.contract.weights, lifted, rounding, Overflow::saturate);
     };
-    for (int level = static_cast<int>(deepest / quantum); level * quantum < (fine ? -4 : -0.01);
+    for (int level = static_cast<int>(deepest / quantum); level * quantum < highest;
          ++level) {
       if (code(level) != code(level - 1)) edges.push_back(level);
     }
@@ -211,6 +209,26 @@ void weights(Draft& draft, Random random) {
                        }
                      }
                    });
+  read_out_between(draft, random.fork(1));
+}
+
+// The first pass covers two binades. The others take every tie, down to the one above zero.
+void weights(Draft& draft, Random random) {
+  if (draft.pass == 0) return weights_beside_ties(draft, true, -6, -4, random);
+  weights_beside_ties(draft, false, -normal_depth(draft.contract) - 5, -0.01, random);
+}
+
+// An error in the logits' scale looks like another lift at any one depth. So these weights are
+// beside the ties just under the maximum, and then of every size.
+void lift(Draft& draft, Random random) {
+  if (draft.pass == 0) return weights_beside_ties(draft, true, -1, -0.01, random);
+  const double quantum = 0x1p-9 * (1 - random.uniform() / 8);
+  const auto deepest = static_cast<int>((normal_depth(draft.contract) + 3) / quantum);
+  draft.set_logits(quantum, 5, random.fork(0), [&](DraftHead& head, int64_t, std::span<int> levels) {
+    for (int64_t key = 0; key < draft.keys; ++key) {
+      if (is_between(head, key)) levels[key] = -head.random.between(1, deepest);
+    }
+  });
   read_out_between(draft, random.fork(1));
 }
 
@@ -312,6 +330,7 @@ AttentionProbes softmax_probes(const Draft& outline, bool fp8_logits) {
   const int64_t sides = 2 * 8 * (normal_depth(contract) + 1);  // of all the ties of an FP8 cast
   const int64_t coarse = outline.profile_passes(ceil_div(sides, weights_in_a_row(outline)));
   probes.push_back({"weights", weights, is_fp8(contract.weights) ? 1 + coarse : 1});
+  if (contract.any_lift) probes.push_back({"lift", lift, 2});
   if (fp8_logits && outline.d >= 32) probes.push_back({"unit", unit});
   if (visible > 16) {
     probes.push_back({"trough", trough});
