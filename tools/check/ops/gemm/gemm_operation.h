@@ -22,7 +22,7 @@ struct GemmTraits {
   std::vector<Dtype> operands;  // the default is the arch's e4m3 if that is here, or else the first
   bool scaled = true;
   bool batches = false;  // whether `a` and `b` may have leading dimensions
-  bool fast = false;     // the default of `accumulate`
+  bool fast = false;     // the default of `accumulate`, where the unit applies block scales
   int64_t k_multiple = 1;
   std::vector<Shape> model_shapes{};  // for the level `standard`, beside those of every GEMM
   Shape golden_shape{5, 40, 288};
