@@ -117,7 +117,8 @@ TEST(SlowAnyLift, ARunCatchesEveryFaultOfAKernelThatLiftsByAPowerOfTwo) {
 TEST(SlowAnyLift, AnUnknownLiftHidesOnlyFineFaults) {
   using ::testing::ContainsRegex;
   using ::testing::Each;
-  const std::string fine = "(rescaling|sum|products|split's output).* in b?f16|0.003 is added|tie at";
+  const std::string fine =
+      "(rescaling|sum|products|split's output).* in b?f16|0.003 is added|tie at";
   EXPECT_THAT(faults_that_pass(256, true), Each(ContainsRegex(fine)));
   EXPECT_THAT(faults_that_pass(448, false), Each(ContainsRegex(fine)));
   EXPECT_THAT(faults_that_pass(200, false),
@@ -130,9 +131,26 @@ TEST(AnyLift, ARunIsHeldToTheLiftThatItsWeightsShow) {
   EXPECT_EQ(status_of_run(run_with_lift(small(), 256, {}, epsilon)), Status::fail);
 }
 
+// A lift that e4m3 rounds may hide a wrong unit, but never fails the right one.
+TEST(AnyLift, TheDemandedUnitIsChecked) {
+  for (const double lift : {128., 136., 200., 256., 448., kPerTile}) {
+    for (const std::string unit : {"wgmma", "mma.sync"}) {
+      const Request request =
+          request_for("attention", "sm_90", {"1x1x40x1x1x64"}, {{"unit", unit}});
+      for (const bool narrow : {false, true}) {
+        if (narrow != (unit == "wgmma") && round_to(Dtype::e4m3fn, lift) != lift) continue;
+        EXPECT_EQ(status_of_run(run_with_lift(request, lift, {.narrow = narrow})),
+                  narrow == (unit == "wgmma") ? Status::pass : Status::fail)
+            << lift << ' ' << unit << ' ' << narrow;
+      }
+    }
+  }
+}
+
 // One key in 32 is 3% of an element, which is less than the cast of a lift can move it.
 TEST(AnyLift, OneCaseAloneShowsADroppedKey) {
-  const Case census = case_of_kind(request_for("attention", "sm_90", {"1x1x1280x1x1x40"}), "census");
+  const Case census =
+      case_of_kind(request_for("attention", "sm_90", {"1x1x1280x1x1x40"}), "census");
   EXPECT_TRUE(fails(run({.fault = {.what = FlashFault::What::drops_key, .amount = 700}}, census)));
 }
 

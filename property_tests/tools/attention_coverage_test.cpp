@@ -107,8 +107,8 @@ TEST(AttentionCoverage, EachCode) {
 // A legal exponential hides the later bits.
 TEST(AttentionCoverage, TheLeadingBitsOfEachScale) {
   for (const char* scales : {"head", "kv-head"}) {
-    const Request request =
-        request_for("attention", "sm_90", {"2x2x70x4x2x32"}, {{"scales", scales}, {"p_scale", "256"}});
+    const Request request = request_for("attention", "sm_90", {"2x2x70x4x2x32"},
+                                        {{"scales", scales}, {"p_scale", "256"}});
     for (const char* name : {"q_scale", "k_scale", "v_scale"}) {
       EXPECT_GE(deciding_bits(request, name), 11) << name << " by " << scales;
     }

@@ -45,7 +45,8 @@ std::vector<Control> controls() {
       {kUnlifted, {.tile = 0, .natural = true}},
       {causal, {.tile = 32, .approximate = true}},
       {ragged, {.tile = 16, .descending = true, .narrow = true}},
-      {kUnlifted + causal + ragged, {.tile = 128, .descending = true, .lazy = 8, .polynomial = true}},
+      {kUnlifted + causal + ragged,
+       {.tile = 128, .descending = true, .lazy = 8, .polynomial = true}},
       {causal + Keys{{"window", "1"}, {"scales", "kv-head"}}, {.splits = 2, .merges_logs = true}},
       {{{"window", "45"}}, {.natural = true, .scales_first = true, .totals_casts = true}},
       {kLifted + causal, {.tile = 128, .descending = true, .fused = true, .narrow = true}},
@@ -252,7 +253,8 @@ TEST(Attention, ReportsTheWeightsAndTheUnitApart) {
   EXPECT_EQ(judged("unit", {}, {}, "gfx1201").unit, "undetermined");
   EXPECT_EQ(judged("unit", {{"unit", "wgmma"}}, {.narrow = true}).status, Status::pass);
   EXPECT_THAT(judged("unit", {{"unit", "wgmma"}}, {}).diagnosis, Contains("silent-fallback"));
-  EXPECT_THAT(judged("unit", kUnlifted + Keys{{"unit", "wgmma"}}, {}).diagnosis, Contains("silent-fallback"));
+  EXPECT_THAT(judged("unit", kUnlifted + Keys{{"unit", "wgmma"}}, {}).diagnosis,
+              Contains("silent-fallback"));
   EXPECT_THAT(judged("unit", {{"unit", "mma.sync"}}, {.narrow = true}).diagnosis,
               Contains("silent-fallback"));
 }

@@ -41,8 +41,8 @@ struct AttentionContract {
   // For the bound alone: the lift is unknown, but at least `lift`, and its cast moves it by at most
   // this share.
   std::optional<double> lift_rounding{};
-  bool promoted = true;           // false: the sum over keys may stay in a narrow unit
-  Dtype partials = Dtype::f32;    // the outputs of splits of the keys may be rounded to this
+  bool promoted = true;         // false: the sum over keys may stay in a narrow unit
+  Dtype partials = Dtype::f32;  // the outputs of splits of the keys may be rounded to this
   Dtype out = Dtype::bf16;
 };
 

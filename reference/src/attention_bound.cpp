@@ -46,7 +46,8 @@ struct Errors {
 bool has_exact_runs(const Head& head, const HeadFacts& facts) {
   if (facts.largest_value == 0) return true;
   const double weight = head.contract().lift;
-  if (head.contract().lift_rounding || round_to(head.contract().weights, weight) != weight) return false;
+  if (head.contract().lift_rounding || round_to(head.contract().weights, weight) != weight)
+    return false;
   const double product = weight * Aligned(head, head.attention().v.dtype())(facts.largest_value);
   return static_cast<double>(facts.most_in_a_run) * product <
          pow2(lowest_bit_of(weight) + facts.lowest_value_bit + kUnitBits);

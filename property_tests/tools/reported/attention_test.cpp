@@ -90,8 +90,9 @@ TEST(Reported, Row39_SmallWeightsRoundToZeroButStillCount) {
 
 // ROCm/aiter#5642
 TEST(Reported, Row40_WeightsAreNormalizedBeforeTheCast) {
-  expect_caught(request_for("attention", "gfx950", {"1x1x256x1x1x64"}, {{"p_scale", "1"}}), "subsets", "p-underflow",
-                flash({{.tile = 0, .normalizes = true}}), flash({{.tile = 0}}));
+  expect_caught(request_for("attention", "gfx950", {"1x1x256x1x1x64"}, {{"p_scale", "1"}}),
+                "subsets", "p-underflow", flash({{.tile = 0, .normalizes = true}}),
+                flash({{.tile = 0}}));
 }
 
 // Dao-AILab/flash-attention#2717

@@ -8,6 +8,7 @@
 
 #include "format_traits.h"
 #include "ops/attention/judge.h"
+#include "ops/attention/logit_unit.h"
 #include "ops/attention/shown_lift.h"
 
 namespace fp8check {
@@ -55,24 +56,15 @@ std::optional<std::set<Kind>> kinds_shown(const Attention& attention, const Tens
 }
 
 Names names_of(const AttentionContract& contract, const std::set<Kind>& kinds) {
-  const Names all{fmt::format("p_scale={}", contract.lift),
-                  fmt::format("p_scale={}", kLeastSafeLift),
-                  "a p_scale that is per-tile or close to a value of e4m3",
-                  "a p_scale that e4m3 rounds"};
+  const Names all{
+      fmt::format("p_scale={}", contract.lift), fmt::format("p_scale={}", kLeastSafeLift),
+      "a p_scale that is per-tile or close to a value of e4m3", "a p_scale that e4m3 rounds"};
   Names names;
   for (const Kind kind : kinds) names.push_back(all[static_cast<size_t>(kind)]);
   return names;
 }
 
-// No lift makes one unit's q.k look like another's, so wider limits could only hide this.
-bool shows_wrong_unit(const Verdict& verdict) {
-  return std::ranges::count(verdict.diagnosis, "silent-fallback") > 0 &&
-         verdict.weights != kWiderWeights;
-}
-
-}  // namespace
-
-Verdict judge_any_lift(const Attention& attention, const Tensor& out, const LogitUnits& units) {
+Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const LogitUnits& units) {
   const AttentionContract& contract = attention.contract;
   Verdict verdict = judge_attention(attention, out, units);
   if (verdict.status != Status::fail && verdict.weights != "e4m3") return verdict;
@@ -88,14 +80,15 @@ Verdict judge_any_lift(const Attention& attention, const Tensor& out, const Logi
       fmt::format("it fails with p_scale={}, and so was judged by wider limits", contract.lift);
   kinds.erase(Kind::handed);
   std::optional<double> most_rounding;
-  for (; !kinds.empty() && !shows_wrong_unit(verdict); kinds.erase(kinds.begin())) {
+  for (; !kinds.empty(); kinds.erase(kinds.begin())) {
     const Kind kind = *kinds.begin();
     if (kind == Kind::least) {
       verdict = judge_attention(with_lift(attention, kLeastSafeLift), out, units);
     } else {
       if (most_rounding && *most_rounding <= kNear) break;  // the same bound again
       if (!most_rounding) {
-        most_rounding = rounding_shown(with_unknown_lift(attention, 0), out).value_or(kMostRounding);
+        most_rounding =
+            rounding_shown(with_unknown_lift(attention, 0), out).value_or(kMostRounding);
       }
       const double rounding = std::min(*most_rounding, kind == Kind::other ? kMostRounding : kNear);
       verdict = judge_attention(with_unknown_lift(attention, rounding), out, units);
@@ -112,10 +105,26 @@ Verdict judge_any_lift(const Attention& attention, const Tensor& out, const Logi
                     kLeastSafeLift, contract.lift));
   }
   if (judge_attention(with_lift(attention, 1), out, units).status != Status::fail) {
-    add_fault(verdict, "p-underflow", fmt::format(
-        "this case passes with p_scale=1, which declares that faint weights are lost; with no "
-        "p_scale, the weights must be multiplied by {} or more before their cast",
-        kLeastSafeLift));
+    add_fault(
+        verdict, "p-underflow",
+        fmt::format(
+            "this case passes with p_scale=1, which declares that faint weights are lost; with no "
+            "p_scale, the weights must be multiplied by {} or more before their cast",
+            kLeastSafeLift));
+  }
+  return verdict;
+}
+
+}  // namespace
+
+Verdict judge_any_lift(const Attention& attention, const Tensor& out, const LogitUnits& units) {
+  Verdict verdict = judge_by_kinds(attention, out, {units.all, std::nullopt});
+  if (!units.demanded) return verdict;
+  // The wider bounds cannot tell units apart. Under these, a kernel with another lift fits its own
+  // unit or neither.
+  for (const double lift : {attention.contract.lift, largest(attention.contract.weights)}) {
+    identify_unit(with_lift(attention, lift), out, units, verdict);
+    if (verdict.unit != "undetermined") break;
   }
   return verdict;
 }

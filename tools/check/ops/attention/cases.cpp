@@ -23,8 +23,8 @@ std::vector<Entry> entries(Level level) {
   const std::set<std::string> edge{"census",   "lengths",   "lookup",
                                    "dense-qk", "late-peak", "stairs"};
   // Libraries have separate code for decode.
-  std::set<std::string> own_code{"subsets", "dense-v", "offset", "faint",
-                                 "weights", "ramp",    "flat",   "end-peak", "lift"};
+  std::set<std::string> own_code{"subsets", "dense-v", "offset",   "faint", "weights",
+                                 "ramp",    "flat",    "end-peak", "lift"};
   own_code.insert(edge.begin(), edge.end());
   const std::set<std::string> small{"census", "offset"};
   const std::set<std::string> model{"census", "realistic"};

@@ -46,8 +46,8 @@ struct RowReadings {
   std::vector<Reading> readings{};
 };
 
-// Whether every key from this logit up gives the same products with the query, and so has the same weight in
-// any kernel.
+// Whether every key from this logit up gives the same products with the query, and so has the same
+// weight in any kernel.
 bool has_equal_weights(const Head& head, const Query& query, const Logits& logits, double level) {
   std::vector<double> first;
   std::vector<double> k(query.values.size());
@@ -82,8 +82,11 @@ class HeadReader {
     const Query query = head_.query(row);
     const Logits logits(head_, facts_, query, head_.dots(query));
     const std::vector<int64_t> between = logits.keys_between_maxima();
-    RowReadings found{logits.leeway(), static_cast<double>(logits.values.size() - between.size()), 0};
-    if (between.empty() || !logits.finite || found.leeway > kMostLeeway || !has_equal_weights(head_, query, logits, 0)) return found;
+    RowReadings found{logits.leeway(), static_cast<double>(logits.values.size() - between.size()),
+                      0};
+    if (between.empty() || !logits.finite || found.leeway > kMostLeeway ||
+        !has_equal_weights(head_, query, logits, 0))
+      return found;
     for (const int64_t key : between) found.others += two_to(logits.values[key]);
     if (terms_.empty()) terms_ = terms_of(head_);
 
@@ -122,7 +125,8 @@ struct Candidate {
   int64_t uncast = 0;  // readings of this head that only a key alone in its tile explains
 
   // What a weight becomes, over the lift. The two differ if it lies on a tie.
-  [[nodiscard]] std::pair<Interval, Interval> casts(Dtype dtype, double weight, double leeway) const {
+  [[nodiscard]] std::pair<Interval, Interval> casts(Dtype dtype, double weight,
+                                                    double leeway) const {
     const auto cast = [&](double x) {
       const double y = decode(dtype, encode(dtype, x, Rounding::nearest_even, Overflow::saturate));
       return Interval{y / lift.high, y / lift.low};
@@ -219,7 +223,7 @@ std::optional<std::vector<double>> lifts_shown(const Attention& attention, const
 
 std::optional<double> rounding_shown(const Attention& attention, const Tensor& out) {
   if (row_step(attention) > 1) return std::nullopt;
-  Interval shared{0, INFINITY};  // the gains that every element allows
+  Interval shared{0, INFINITY};   // the gains that every element allows
   double least_reach = INFINITY;  // the least, over elements, of the farthest gain from 1
   for (int64_t index = 0; index < std::ssize(attention.k_scales); ++index) {
     const Head head(attention, index);
@@ -227,7 +231,8 @@ std::optional<double> rounding_shown(const Attention& attention, const Tensor& o
     for (int64_t row = 0; row < head.rows(); ++row) {
       const Query query = head.query(row);
       const Logits logits(head, facts, query, head.dots(query));
-      if (!logits.finite || !has_equal_weights(head, query, logits, logits.faint_level())) return std::nullopt;
+      if (!logits.finite || !has_equal_weights(head, query, logits, logits.faint_level()))
+        return std::nullopt;
       int64_t at = query.row * attention.d() - 1;
       for (const AttentionEstimate& x : estimate(head, facts, query, logits, 0).elements) {
         if (!std::isfinite(out.value(++at) + x.exact + x.high) || x.low * x.high <= 0) continue;

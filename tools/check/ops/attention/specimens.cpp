@@ -157,7 +157,8 @@ std::vector<Specimen> AttentionOperation::mutants() const {
     }
   }
   // The default contract takes no lift under 128, and no other lift hides a fault.
-  const auto add = [&](const std::string& kind, const std::string& how, AttentionFault fault) {
+  const auto add = [&](const std::string& kind, const std::string& how,
+                       const AttentionFault& fault) {
     const std::string shape = is_paged() ? "2x2x141x4x2x40x4" : "2x2x141x4x2x40";
     all.push_back({kind, how + ", with no p_scale", request_of(name(), "sm_90", {shape}, {}),
                    runner({}, fault)});
@@ -190,7 +191,8 @@ std::optional<Specimen> AttentionOperation::legal_kernel(Random random) const {
   Names words;
   const AttentionContract own = with_safe_lift(attention_contract(contract, 1), random);
   const FlashSchedule schedule = legal_schedule(own, random, words);
-  words.push_back(own.lift_per_tile ? "a lift for each tile" : fmt::format("a lift of {}", own.lift));
+  words.push_back(own.lift_per_tile ? "a lift for each tile"
+                                    : fmt::format("a lift of {}", own.lift));
   return Specimen{"", fmt::to_string(fmt::join(words, ", ")), request,
                   runner(schedule, lifting_by(own.lift, own.lift_per_tile))};
 }

@@ -91,7 +91,8 @@ Verdict judge_quantizer(const Case& judged) {
   const QuantOutputs outputs(setting, judged);
   const std::vector<RecipeFit> fits = fitting(outputs, setting.allowed());
   if (!setting.declared && !fits.empty()) {
-    if (auto failure = finite_input_failure(outputs, [&] { return names_of(fits); })) return *failure;
+    if (auto failure = finite_input_failure(outputs, [&] { return names_of(fits); }))
+      return *failure;
   }
   Verdict verdict = judge_codes(setting, outputs, fits);
   const std::string origin = origin_of_non_finite(outputs);

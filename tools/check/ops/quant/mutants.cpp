@@ -17,7 +17,8 @@ std::vector<Target> targets_of(const std::string& kernel) {
   // Under a dynamic scale of amax / F or more, nothing finite overflows.
   const Names hidden{"no-saturate"};
   // With no recipe declared, these are some library's own.
-  const Names recipes = hidden + Names{"reciprocal-multiply", "NaN", "gets the scale 1", "only 8 bits"};
+  const Names recipes =
+      hidden + Names{"reciprocal-multiply", "NaN", "gets the scale 1", "only 8 bits"};
   const Target unguarded{"sm_90", {}, {"amax has no floor"}, {}, false, {}, "deepseek-v3.1"};
   const Names casts{"ties go away", "f16 first", "under the least normal", "every zero"};
   const Names spread = casts + Names{"the last element", "the first element",    "lane 29",

@@ -80,7 +80,8 @@ std::optional<Verdict> finite_input_failure(const QuantOutputs& outputs,
   if (!first) return std::nullopt;
   tally.add_matches(codes.size() + outputs.scales.size() - tally.wrong());
   Verdict verdict = tally.verdict(Method::exact);
-  const bool unguarded = !outputs.given && !std::isnormal(static_cast<float>(scale_at(outputs, *first)));
+  const bool unguarded =
+      !outputs.given && !std::isnormal(static_cast<float>(scale_at(outputs, *first)));
   add_fault(verdict, unguarded ? "unguarded-amax" : "no-saturate",
             "finite input gave NaN or Inf, which only a declared recipe can allow");
   verdict.notes.push_back(origin_at(outputs, *first));

@@ -190,8 +190,7 @@ void weights_beside_ties(Draft& draft, bool fine, double deepest, double highest
       const double lifted = two_to(level * quantum) * draft.contract.lift;
       return encode(draft.contract.weights, lifted, rounding, Overflow::saturate);
     };
-    for (int level = static_cast<int>(deepest / quantum); level * quantum < highest;
-         ++level) {
+    for (int level = static_cast<int>(deepest / quantum); level * quantum < highest; ++level) {
       if (code(level) != code(level - 1)) edges.push_back(level);
     }
   }
@@ -224,11 +223,12 @@ void lift(Draft& draft, Random random) {
   if (draft.pass == 0) return weights_beside_ties(draft, true, -1, -0.01, random);
   const double quantum = 0x1p-9 * (1 - random.uniform() / 8);
   const auto deepest = static_cast<int>((normal_depth(draft.contract) + 3) / quantum);
-  draft.set_logits(quantum, 5, random.fork(0), [&](DraftHead& head, int64_t, std::span<int> levels) {
-    for (int64_t key = 0; key < draft.keys; ++key) {
-      if (is_between(head, key)) levels[key] = -head.random.between(1, deepest);
-    }
-  });
+  draft.set_logits(quantum, 5, random.fork(0),
+                   [&](DraftHead& head, int64_t, std::span<int> levels) {
+                     for (int64_t key = 0; key < draft.keys; ++key) {
+                       if (is_between(head, key)) levels[key] = -head.random.between(1, deepest);
+                     }
+                   });
   read_out_between(draft, random.fork(1));
 }
 
