@@ -151,6 +151,7 @@ void generate(Options options) {
     const Progress progress(i, cases.size(), cases[i].name);
     Case made = cases[i].make();
     work += static_cast<double>(find_operation(made.kernel).multiply_adds(made));
+    made.keys = keys_for_kernel(made);
     Keys checksums;
     for (const auto& [name, tensor] : made.tensors) {
       checksums[name] = checksum_of(tensor.contiguous());

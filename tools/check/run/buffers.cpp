@@ -149,7 +149,8 @@ void Buffers::launch(const Case& call) {
                        tensor.shape().data(), placed.frame.strides().data(),
                        placed.memory.start.get() + placed.frame.first_element()});
   }
-  const std::vector<fp8check_setting> keys = settings_of(call.keys);
+  const Keys settled = keys_for_kernel(call);
+  const std::vector<fp8check_setting> keys = settings_of(settled);
   const std::vector<fp8check_setting> tuning = settings_of(call.tuning);
   const fp8check_call arguments{call.kernel.c_str(), call.arch.c_str(), tensors.size(),
                                 tensors.data(),      keys.size(),       keys.data(),

@@ -71,7 +71,9 @@ class Judge {
     for (const fast::EstimatedRow& row : rows) {
       int64_t index = row.row * attention_.d();
       for (const AttentionEstimate& element : row.estimate.elements) {
-        part.add(index, allowed_codes(element, out_.dtype(), out_.code(index)));
+        const Allowed allowed = allowed_codes(element, out_.dtype(), out_.code(index));
+        part.add(index, allowed);
+        part.note_limit(allowed);
         if (std::isinf(element.high) && std::isfinite(element.exact)) ++unlimited_;
         if (element.cast != 0) note_cast(element, index);
         ++index;
@@ -91,6 +93,9 @@ class Judge {
     }
     const bool sees_zeros = all.precision > 0 && all.gain_limit() < 0.5;
     if (sees_zeros || aggregate_.sees_zeros()) tally_.mark_informative();
+    for (const Signs& head : heads) {
+      if (head.precision > 0) tally_.note_gain_limit(head.gain_limit() + ulp_at(out_.dtype(), 1) / 2);
+    }
     Verdict verdict = tally_.verdict(Method::bound);
     report_weights(heads, all, verdict);
     if (verdict.wrong == 0) report_statistics(heads, verdict);
@@ -162,14 +167,16 @@ class Judge {
   }
 
   void report_weights(const std::vector<Signs>& heads, const Signs& all, Verdict& verdict) const {
-    constexpr const char* kWider = "wider than e4m3";
+    // The casts of another lift can look like none, but they are also beyond this one's limits.
+    verdict.weights = "undetermined";
+    if (attention_.contract.any_lift && verdict.wrong > 0) return;
     verdict.weights = all.mostly(all.cast)       ? "e4m3"
-                      : all.mostly(all.not_cast) ? kWider
+                      : all.mostly(all.not_cast) ? kWiderWeights
                                                  : "undetermined";
     if (!is_fp8(attention_.contract.weights)) return;
     for (size_t head = 0; head < heads.size(); ++head) {
       if (!heads[head].mostly(heads[head].not_cast)) continue;
-      verdict.weights = kWider;
+      verdict.weights = kWiderWeights;
       blame(verdict, [&](int64_t i) {
         const Signs& own = heads[head_of(i / attention_.d())];
         return blames_[i] == Blame::not_cast && own.mostly(own.not_cast);

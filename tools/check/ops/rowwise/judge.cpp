@@ -2,9 +2,11 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <cfloat>
 #include <utility>
 
 #include "fast/parallel.h"
+#include "ops/quant/non_finite.h"
 #include "ops/rowwise/limits.h"
 
 namespace fp8check {
@@ -20,9 +22,12 @@ Verdict verdict_of(const RowOperation& operation, const Case& judged, const RowL
     if (stop) return;
     Tally own_codes = codes.part();
     Tally own_scales = scales.part();
-    limits.visit(way, row, operation.row(judged, way.form, row),
-                 std::bind_front(&Tally::add, &own_codes),
-                 std::bind_front(&Tally::add, &own_scales));
+    const auto add = [](Tally* tally, int64_t index, const Allowed& allowed) {
+      tally->add(index, allowed);
+      tally->note_limit(allowed);
+    };
+    limits.visit(way, row, operation.row(judged, way.form, row), std::bind_front(add, &own_codes),
+                 std::bind_front(add, &own_scales));
     if (!to_the_end && own_codes.wrong() + own_scales.wrong() > 0) stop = true;
     codes.merge(own_codes);
     scales.merge(own_scales);
@@ -31,6 +36,30 @@ Verdict verdict_of(const RowOperation& operation, const Case& judged, const RowL
   whole.schedule = describe(judged, way.form);
   if (way.quantizer) whole.schedule += fmt::format(", recipe={}", way.quantizer->recipe().name);
   return whole;
+}
+
+// What the quantizer is given. A value that any legal kernel can hold as NaN or Inf is Inf here, so
+// a product that overflows counts as an infinite input.
+Tensor quantizer_input(const RowOperation& operation, const Case& judged) {
+  Tensor x(Dtype::f32, judged.tensors.at("out").shape());
+  fast::parallel_for(x.shape()[0], [&](int64_t row) {
+    for (const RowForm& form : forms_of(judged)) {
+      int64_t i = row * x.shape()[1];
+      for (const Span& y : operation.row(judged, form, row)) {
+        const bool finite = y.low >= -FLT_MAX && y.high <= FLT_MAX && std::isfinite(x.value(i));
+        x.set_value(i++, finite ? y.value : INFINITY);
+      }
+    }
+  });
+  return x;
+}
+
+Names fitting_recipes(const RowOperation& operation, const Case& judged, const RowLimits& limits) {
+  Names names = recipe_names();
+  std::erase_if(names, [&](const std::string& name) {
+    return !first_fit(operation, judged, limits, limits.ways(forms_of(judged), {name}));
+  });
+  return names;
 }
 
 }  // namespace
@@ -47,10 +76,19 @@ std::optional<Verdict> first_fit(const RowOperation& operation, const Case& judg
 Verdict RowOperation::judge(const Case& judged) const {
   const RowLimits limits(judged, setting_of(judged));
   const std::vector<Way> usual = limits.ways(forms_of(judged), limits.usual());
-  if (auto fit = first_fit(*this, judged, limits, usual)) return *fit;
-  if (limits.setting && !limits.setting->declared) {
-    if (auto fit = first_fit(*this, judged, limits, limits.ways(forms_of(judged), {}))) return *fit;
+  const bool any_recipe = limits.setting && !limits.setting->declared;
+  std::optional<Verdict> fit = first_fit(*this, judged, limits, usual);
+  if (!fit && any_recipe) fit = first_fit(*this, judged, limits, limits.ways(forms_of(judged), {}));
+  if (fit && any_recipe && has_non_finite(limits.out)) {
+    Case part = quantizer_case(judged);
+    part.tensors["x"] = quantizer_input(*this, judged);
+    const auto recipes = [&] { return fitting_recipes(*this, judged, limits); };
+    if (auto failure = finite_input_failure({*limits.setting, part}, recipes)) {
+      failure->method = Method::bound;
+      return *failure;
+    }
   }
+  if (fit) return *fit;
 
   std::vector<Verdict> failures;
   failures.reserve(usual.size());
