@@ -17,13 +17,14 @@ constexpr int64_t kLeastPercentNamed = 90;
 using Counts = std::array<int64_t, kBaselines.size()>;
 
 struct Row {
-  int64_t mutants = 0, caught = 0, named = 0;
+  int64_t mutants = 0, caught = 0, named = 0, wrong_confirmations = 0;
   Counts rejected{};
 
   void add(const Specimen& mutant, const MutantScore& scored) {
     ++mutants;
     caught += scored.caught ? 1 : 0;
     named += !scored.diagnosis.empty() && scored.diagnosis.front() == mutant.fault ? 1 : 0;
+    wrong_confirmations += std::ssize(scored.wrong_confirmations);
     std::ranges::transform(rejected, scored.rejected, rejected.begin(), std::plus());
   }
   void print(const std::string& title) const {
@@ -41,6 +42,9 @@ void print_exception(const Specimen& mutant, const MutantScore& scored) {
     fmt::print("not named: {}\n", title);
   } else if (scored.diagnosis.front() != mutant.fault) {
     fmt::print("taken for {}: {}\n", scored.diagnosis.front(), title);
+  }
+  for (const std::string& wrong : scored.wrong_confirmations) {
+    fmt::print("WRONGLY CONFIRMED {}, of {}\n", wrong, title);
   }
 }
 
@@ -103,10 +107,11 @@ int selftest(const Options& options) {
                legal.realistic);
   }
   const bool passed = legal.cases >= options.legal_cases && all.caught == all.mutants &&
-                      legal.false_alarms.empty() &&
+                      legal.false_alarms.empty() && all.wrong_confirmations == 0 &&
                       100 * all.named >= kLeastPercentNamed * all.mutants;
-  fmt::print("{}: of {} mutants, {} were caught and {} named first; {} false alarms; seed {}\n",
-             passed ? "PASS" : "FAIL", all.mutants, all.caught, all.named,
+  fmt::print("{}: of {} mutants, {} were caught and {} named first; {} wrong confirmations; "
+             "{} false alarms; seed {}\n",
+             passed ? "PASS" : "FAIL", all.mutants, all.caught, all.named, all.wrong_confirmations,
              legal.false_alarms.size(), options.request.seed);
   return passed ? 0 : 1;
 }

@@ -80,6 +80,13 @@ MutantScore score_one(const Mutant& mutant, const Suite& suite) {
   hold_to_one_recipe(report.cases);
   result.caught = report.status() == Status::fail;
   result.diagnosis = likeliest_faults(report);
+  for (const Verdict& verdict : report.cases) {
+    Names others = verdict.confirmed;
+    std::erase(others, mutant.specimen.fault);
+    if (others.empty()) continue;
+    result.wrong_confirmations.push_back(
+        fmt::format("{} in {}", fmt::join(others, " and "), verdict.name));
+  }
   return result;
 }
 

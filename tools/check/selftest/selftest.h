@@ -28,6 +28,8 @@ struct MutantScore {
   bool caught = false;
   Names diagnosis;  // the likeliest first
   Rejections rejected{};
+  // Each failing case that confirms another kind than the mutant's, even beside its own.
+  Names wrong_confirmations;
 };
 
 // Runs each mutant on the cases of its request at the level `quick`, from the smallest up, until
