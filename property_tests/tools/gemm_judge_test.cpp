@@ -259,7 +259,7 @@ TEST(GemmJudge, NamesAnIllegalScheduleOnRealisticData) {
   GemmKernel truncating{wgmma()};
   truncating.rounding = Rounding::toward_zero;
   EXPECT_THAT(verify(filled_by(truncating, realistic_case("sm_90"))).diagnosis,
-              ElementsAre("ties-away"));
+              ElementsAre("truncation"));
 
   Case narrow =
       realistic_case("sm_90", {{"partials", "bf16"}, {"splits", "4"}, {"deterministic", "true"}});

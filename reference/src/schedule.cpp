@@ -110,7 +110,8 @@ std::string fault_of(const Gemm& gemm, const Schedule& schedule) {
   if (schedule.partials != Dtype::f32 && (schedule.partials != contract.partials || too_many)) {
     return "splitk-narrow-partials";
   }
-  return schedule.rounding == Rounding::nearest_even ? "" : "ties-away";
+  if (schedule.rounding == Rounding::nearest_even) return "";
+  return schedule.rounding == Rounding::nearest_away ? "ties-away" : "truncation";
 }
 
 std::string describe(const Gemm& gemm, const Schedule& schedule) {

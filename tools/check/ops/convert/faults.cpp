@@ -146,8 +146,8 @@ std::vector<Specimen> convert_mutants() {
   const std::vector<Target> targets{
       {"sm_90", {}, {}, {}, true},
       {"gfx942", {}, {}, {"does not clamp", "only from above"}, false, {"3x50"}},
-      {"sm_89", casting("f16", "e5m2"), {"ties-away", "carry-lost", "no-saturate"}},
-      {"gfx950", casting("f32", "bf16"), {"ties-away", "flush-subnormal", "nan-miscast"}},
+      {"sm_89", casting("f16", "e5m2"), {"ties-", "truncation", "carry-lost", "no-saturate"}},
+      {"gfx950", casting("f32", "bf16"), {"ties-", "truncation", "flush-subnormal", "nan-miscast"}},
       {"gfx950", casting("e4m3fn", "f32"), {}, {}, true},
       {"gfx942", casting("e5m2fnuz", "f16")},
       {"sm_100", casting("e8m0", "f32"), {}, {}, true},

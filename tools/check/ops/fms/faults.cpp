@@ -92,7 +92,7 @@ std::vector<Specimen> bmm_mutants() {
                                       {"2x5x24x168"},
                                       {{"dequantize", "bf16"}},
                                       1,
-                                      {"k-tail-dropped", "operand-layout", "ties-away"}}});
+                                      {"k-tail-dropped", "operand-layout", "ties-away", "truncation"}}});
 }
 
 std::vector<Specimen> linear_mutants() {

@@ -23,7 +23,7 @@ std::vector<ActivationFault> activation_faults(Dtype x_dtype, bool fixed) {
   std::vector<ActivationFault> faults{
       casting("ties-away", "ties go away from zero",
               [](Q q, float x) { return clamped(q, x, Rounding::nearest_away); }),
-      casting("ties-away", "the codes are truncated",
+      casting("truncation", "the codes are truncated",
               [](Q q, float x) { return clamped(q, x, Rounding::toward_zero); }),
       casting("flush-subnormal", "subnormal codes become zero",
               [](Q q, float x) {

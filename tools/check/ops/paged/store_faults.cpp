@@ -75,7 +75,7 @@ std::vector<StoreFault> cast_faults() {
   return {
       {"ties-away", "ties round away from zero",
        [](Job& x) { x.cast.rounding = Rounding::nearest_away; }},
-      {"ties-away", "the cast truncates", [](Job& x) { x.cast.rounding = Rounding::toward_zero; }},
+      {"truncation", "the cast truncates", [](Job& x) { x.cast.rounding = Rounding::toward_zero; }},
       {"double-round", "the cast goes through f16", [](Job& x) { x.cast.through = Dtype::f16; }},
       {"double-round", "the cast goes through bf16", [](Job& x) { x.cast.through = Dtype::bf16; }},
       {"skip-intermediate-round",

@@ -28,21 +28,20 @@ std::vector<CastFault> cast_faults(Dtype out) {
     faults.push_back(
         {kind, how, [code](double x, double limit) { return code(std::clamp(x, -limit, limit)); }});
   };
-  const char* kind = "ties-away";
-  add(kind, "ties go away from zero", [=](double x) { return cast(x, nearest_away); });
-  add(kind, "it truncates", [=](double x) { return cast(x, toward_zero); });
-  add(kind, "ties go toward zero", tie_down);
-  add(kind, "ties go up", [=](double x) { return x > 0 ? cast(x, nearest_away) : tie_down(x); });
-  add(kind, "subnormal ties go away from zero",
+  add("ties-away", "ties go away from zero", [=](double x) { return cast(x, nearest_away); });
+  add("truncation", "it truncates", [=](double x) { return cast(x, toward_zero); });
+  add("ties-toward-zero", "ties go toward zero", tie_down);
+  add("ties-up", "ties go up", [=](double x) { return x > 0 ? cast(x, nearest_away) : tie_down(x); });
+  add("ties-away", "subnormal ties go away from zero",
       [=](double x) { return cast(x, std::abs(x) < least_normal ? nearest_away : nearest_even); });
-  add(kind, "subnormals are truncated",
+  add("truncation", "subnormals are truncated",
       [=](double x) { return cast(x, std::abs(x) < least_normal ? toward_zero : nearest_even); });
   add("carry-lost", "rounding never reaches the next binade", [=](double x) {
     const uint32_t cut = cast(x, toward_zero);
     return (cast(x) ^ cut) >> bits != 0 ? cut : cast(x);
   });
 
-  kind = "double-round";
+  const char* kind = "double-round";
   if (is_fp8(out)) {
     add(kind, "it rounds to f16 first", [=](double x) { return cast(round_to(Dtype::f16, x)); });
     add(kind, "it rounds to bf16 first", [=](double x) { return cast(round_to(Dtype::bf16, x)); });

@@ -32,7 +32,7 @@ std::vector<Target> targets_of(const std::string& kernel) {
         {"sm_90", recipe("vllm-cuda"), {}, hidden, true},
         {"gfx950", {}, {}, recipes, true, {}, "aiter-hip"},
         {"sm_90", recipe("vllm-cuda"), {}, hidden, false, {"6x384"}},
-        {"sm_90", recipe("vllm-triton", f32), {"ties-away", "double-round: it", "narrow-", "ULP"}},
+        {"sm_90", recipe("vllm-triton", f32), {"ties-", "truncation", "double-round: it", "narrow-", "ULP"}},
         {"gfx942", recipe("vllm-cuda"), {"fnuz", "range-wrong", "ties go"}, {}, true},
         {"gfx942",
          recipe("aiter-hip", {{"group", "64"}, {"out_scale_layout", "transposed"}}),

@@ -55,7 +55,7 @@ std::vector<Target> targets_of(bool norm) {
 std::vector<RowFault> RowOperation::all_faults(const Case& contract) const {
   std::vector<RowFault> all = faults(contract);
   if (is_quantized(contract)) return all;
-  all.push_back({"ties-away", "it truncates", plain_kernel(), Rounding::toward_zero});
+  all.push_back({"truncation", "it truncates", plain_kernel(), Rounding::toward_zero});
   all.push_back({"ties-away", "ties go away from zero", plain_kernel(), Rounding::nearest_away});
   return all;
 }

@@ -30,12 +30,12 @@ void add_rounding_faults(FaultList& list) {
   add(
       true, "nan-dropped", "NaN is stored as zero", [](double x) { return std::isnan(x) ? 0 : x; },
       Use::whole);
-  const auto add_mode = [&](const char* how, Rounding rounding) {
-    list.add(shown && out != Dtype::f32, "ties-away", how,
+  const auto add_mode = [&](const char* kind, const char* how, Rounding rounding) {
+    list.add(shown && out != Dtype::f32, kind, how,
              [rounding](GemmKernel& kernel) { kernel.rounding = rounding; });
   };
-  add_mode("the output's ties go away from zero", Rounding::nearest_away);
-  add_mode("the output is truncated", Rounding::toward_zero);
+  add_mode("ties-away", "the output's ties go away from zero", Rounding::nearest_away);
+  add_mode("truncation", "the output is truncated", Rounding::toward_zero);
   add(shown && out != Dtype::f16, "double-round", "the output passes through f16",
       [](double x) { return round_to(Dtype::f16, x); });
   add(shown && out != Dtype::bf16, "double-round", "the output passes through bf16",
