@@ -2,15 +2,23 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "contract.h"
 #include "io/file.h"
 #include "judge/tally.h"
 
 namespace fp8check {
+namespace {
 
 // A few zeros are what many faults give.
 constexpr int64_t kLeastTelling = 16;
+
+std::string described(const Suspect& suspect) {
+  return suspect.how + (suspect.near + suspect.far > 0 ? ", in part of the output" : "");
+}
+
+}  // namespace
 
 bool all_wrong_elements(const Case& judged, const Verdict& verdict,
                         const std::function<bool(const std::string&, int64_t)>& holds) {
@@ -24,14 +32,45 @@ bool all_wrong_elements(const Case& judged, const Verdict& verdict,
   return !verdict.maps.empty();
 }
 
-void diagnose_blanks(const Case& failed, Verdict& verdict) {
-  if (verdict.wrong < kLeastTelling || !verdict.confirmed.empty()) return;
-  if (std::ranges::all_of(failed.tensors, [](const auto& entry) {
-        return !is_output(entry.first) ||
-               bytes_of(entry.second).find_first_not_of('\0') == std::string_view::npos;
-      })) {
-    return confirm(verdict, "all-zero", "every output is zero");
+void name_suspects(std::vector<Suspect> suspects, const std::vector<uint64_t>& codes,
+                   Verdict& verdict) {
+  constexpr size_t kMostHypotheses = 4;
+  constexpr size_t kLeastValues = 3;
+  if (suspects.empty()) return;
+  const auto doubt = [](const Suspect& suspect) { return std::pair(suspect.near, suspect.far); };
+  std::ranges::stable_sort(suspects, {}, doubt);
+  const Suspect& best = suspects.front();
+  // A fault may be on in only a part of the output, so right elements far away clear no suspect.
+  std::vector<Suspect> kinds;
+  for (const Suspect& suspect : suspects) {
+    const bool cleared = best.near == 0 && suspect.near > 0;
+    if (cleared || std::ranges::count(kinds, suspect.kind, &Suspect::kind) > 0) continue;
+    kinds.push_back(suspect);
   }
+  const auto is_other = [&](const std::string& kind) { return kind != best.kind; };
+  const bool alone = kinds.size() == 1 && std::ranges::none_of(verdict.diagnosis, is_other);
+  // Such a fault has more freedom to fit, so its wrong elements must also differ among themselves.
+  const bool varied = std::set(codes.begin(), codes.end()).size() >= kLeastValues;
+  if (alone && codes.size() >= kLeastWrong && best.near == 0 && (best.far == 0 || varied)) {
+    return confirm(verdict, best.kind, "the wrong elements are as if " + described(best));
+  }
+  if (!alone) verdict.confirmed.clear();
+  // What so many kinds give equally well says nothing about which it was.
+  if (kinds.size() > kMostHypotheses && doubt(kinds[kMostHypotheses]) == doubt(best)) return;
+  for (size_t i = 0; i < std::min(kinds.size(), kMostHypotheses); ++i) {
+    add_fault(verdict, kinds[i].kind, "this case cannot tell, but perhaps " + described(kinds[i]));
+  }
+}
+
+void diagnose_blanks(const Case& failed, Verdict& verdict) {
+  // Lost precision gives this too, where a probe's sums cancel. So it confirms nothing.
+  const bool blank = std::ranges::all_of(failed.tensors, [](const auto& entry) {
+    return !is_output(entry.first) ||
+           bytes_of(entry.second).find_first_not_of('\0') == std::string_view::npos;
+  });
+  if (blank) verdict.confirmed.clear();
+  if (verdict.wrong < kLeastTelling || !verdict.confirmed.empty()) return;
+  if (blank) return add_fault(verdict, "all-zero", "every output is zero");
   if (all_wrong_elements(failed, verdict, [&](const std::string& name, int64_t i) {
         return failed.tensors.at(name).code(i) == 0;
       })) {
@@ -53,10 +92,9 @@ Names likeliest_faults(const Report& report) {
     double rank = 0;
     for (const std::string& kind : verdict.diagnosis) {
       if (!weights.contains(kind)) kinds.push_back(kind);
-      const bool confirmed =
-          std::ranges::count(verdict.confirmed, kind) > 0 && (only_zeros || kind != "all-zero");
-      weights[kind] +=
-          (confirmed ? 1.0 / verdict.confirmed.size() : kHypothesis) * (1 + 0.125 / ++rank);
+      const bool firm = std::ranges::count(verdict.confirmed, kind) > 0 ||
+                        (only_zeros && kind == "all-zero");
+      weights[kind] += (firm ? 1 : kHypothesis / verdict.diagnosis.size()) * (1 + 0.125 / ++rank);
     }
   }
   std::ranges::stable_sort(kinds, std::greater(), [&](const auto& kind) { return weights[kind]; });

@@ -12,11 +12,27 @@ namespace fp8check {
 bool all_wrong_elements(const Case& judged, const Verdict& verdict,
                         const std::function<bool(const std::string&, int64_t)>& holds);
 
+// Fewer wrong elements fit some fault by chance.
+constexpr size_t kLeastWrong = 4;
+
+// A fault whose mutant gives every wrong element that was sampled.
+struct Suspect {
+  std::string kind, how;
+  // Right elements that the mutant would have made wrong: beside the wrong ones, and anywhere.
+  int64_t near = 0, far = 0;
+};
+
+// Names the suspects, the least contradicted first. `codes` are those of the sampled wrong
+// elements. A kind is confirmed only if no other explains them, and if they are too many for chance.
+// Otherwise it is a hypothesis. The kinds that the verdict already names count as other ones.
+void name_suspects(std::vector<Suspect> suspects, const std::vector<uint64_t>& codes,
+                   Verdict& verdict);
+
 // Names an output that is all zero, or whose wrong elements look as if they were never written.
 void diagnose_blanks(const Case& failed, Verdict& verdict);
 
-// The kinds of fault that a report's failures name, the likeliest first. A case in which several
-// mutants give the same bits counts for less, and a hypothesis for less still.
+// The kinds of fault that a report's failures name, the likeliest first. A hypothesis counts for
+// little, and for less still among several.
 Names likeliest_faults(const Report& report);
 
 }  // namespace fp8check

@@ -9,9 +9,11 @@
 #include "fast/parallel.h"
 #include "format_traits.h"
 #include "io/file.h"
+#include "judge/diagnosis.h"
 #include "judge/tally.h"
 #include "ops/attention/attention_operation.h"
 #include "ops/attention/faults.h"
+#include "ops/quant/suspects.h"
 
 namespace fp8check {
 namespace {
@@ -165,7 +167,7 @@ std::string sources_of(const std::vector<WrongRow>& rows, const Attention& atten
   return from == to ? text + fmt::format(" (block {})", sequence.blocks[from]) : text;
 }
 
-struct Suspect {
+struct Candidate {
   const AttentionFault* fault;
   FlashKernel kernel;
   bool same = true;
@@ -216,39 +218,41 @@ void AttentionOperation::diagnose(const Case& failed, Verdict& verdict) const {
     return;
   }
   const AttentionFault dropped = dropped_key(rows);
-  std::vector<Suspect> suspects;
+  std::vector<Candidate> candidates;
   for (const AttentionFault& listed : attention_faults(is_paged())) {
     const AttentionFault& fault = listed.kind == dropped.kind ? dropped : listed;
     for (const FlashSchedule& schedule : fault.schedules()) {
-      suspects.push_back({&fault, {schedule, fault.fault}});
+      candidates.push_back({&fault, {schedule, fault.fault}});
     }
   }
   double right = 0;
   for (const WrongRow& row : rows) {
-    if (suspects.empty()) return;
+    if (candidates.empty()) return;
     const std::array position{row.position()};
     right += row.distance(FlashKernel{}.rows(attention, position));
-    fast::parallel_for(std::ssize(suspects), [&](int64_t i) {
-      const std::vector<uint32_t> codes = suspects[i].run(attention, position);
-      suspects[i].same &= reproduces(codes, position, out, map);
-      suspects[i].distance += row.distance(codes);
+    fast::parallel_for(std::ssize(candidates), [&](int64_t i) {
+      const std::vector<uint32_t> codes = candidates[i].run(attention, position);
+      candidates[i].same &= reproduces(codes, position, out, map);
+      candidates[i].distance += row.distance(codes);
     });
-    std::erase_if(suspects,
-                  [&](const Suspect& x) { return !x.same && !(x.distance < kMostLeft * right); });
+    std::erase_if(candidates,
+                  [&](const Candidate& x) { return !x.same && !(x.distance < kMostLeft * right); });
   }
 
-  std::ranges::stable_sort(suspects, {},
-                           [](const Suspect& x) { return std::pair(!x.same, x.distance); });
+  std::ranges::stable_sort(candidates, {},
+                           [](const Candidate& x) { return std::pair(!x.same, x.distance); });
   const std::vector<int64_t> more = sampled_rows(map, attention.d(), kConfirmingRows);
-  for (const Suspect& suspect : suspects) {
-    const AttentionFault& fault = *suspect.fault;
-    if (!suspect.same || std::ranges::count(verdict.confirmed, fault.kind) > 0) continue;
-    if (more.size() == rows.size() || reproduces(suspect.run(attention, more), more, out, map)) {
-      confirm(verdict, fault.kind, "a kernel gives these wrong rows if " + fault.how);
+  std::vector<Suspect> suspects;
+  for (const Candidate& candidate : candidates) {
+    const AttentionFault& fault = *candidate.fault;
+    if (!candidate.same || std::ranges::count(suspects, fault.kind, &Suspect::kind) > 0) continue;
+    if (more.size() == rows.size() || reproduces(candidate.run(attention, more), more, out, map)) {
+      suspects.push_back({fault.kind, fault.how});
     }
   }
-  if (suspects.empty() || !verdict.confirmed.empty()) return;
-  const AttentionFault& nearest = *suspects.front().fault;
+  name_suspects(suspects, wrong_codes(failed, verdict), verdict);
+  if (candidates.empty() || !suspects.empty()) return;
+  const AttentionFault& nearest = *candidates.front().fault;
   add_fault(verdict, nearest.kind, "a kernel comes near these wrong rows if " + nearest.how);
 }
 

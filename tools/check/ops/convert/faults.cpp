@@ -129,7 +129,7 @@ void diagnose_convert(const Case& failed, Verdict& verdict) {
                         std::ranges::count_if(beside(wrong, columns), contradicts),
                         std::ranges::count_if(spread(x.size(), 4096), contradicts)});
   }
-  accuse(verdict, std::move(suspects), std::ssize(wrong));
+  name_suspects(std::move(suspects), wrong_codes(failed, verdict), verdict);
 
   const std::vector<int64_t> scales = wrong_in(verdict, "out_scale");
   if (!scales.empty() && std::ranges::all_of(scales, [&](int64_t i) {

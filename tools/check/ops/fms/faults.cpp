@@ -1,11 +1,10 @@
 #include "ops/fms/faults.h"
 
-#include <utility>
-
 #include "contract.h"
+#include "judge/diagnosis.h"
 #include "ops/fms/lowering.h"
-#include "ops/gemm/diagnose.h"
 #include "ops/gemm/specimens.h"
+#include "ops/quant/suspects.h"
 #include "selftest/gate.h"
 
 namespace fp8check {
@@ -63,16 +62,14 @@ bool overlap(const Verdict& x, const Verdict& y) {
 
 // A fault outside the product explains a failure if the wrong elements are right under it.
 void diagnose_operands(const Case& failed, Verdict& verdict) {
-  Fit best = Fit::gated;
-  std::vector<FittingFault> suspects;
+  std::vector<Suspect> suspects;
   bool same_bits = true;
-  const auto weigh = [&](const FittingFault& fault, const Verdict& found) {
+  const auto weigh = [&](Suspect suspect, const Verdict& found) {
     const bool explains = found.method == Method::exact && !overlap(found, verdict);
-    const Fit fit = found.status == Status::pass ? Fit::whole : explains ? Fit::gated : Fit::none;
-    if (fit < best) return;
-    if (std::exchange(best, fit) < fit) suspects.clear();
-    suspects.push_back(fault);
-    same_bits = found.method != Method::bound;
+    if (found.status != Status::pass && !explains) return;
+    suspect.far = found.wrong;
+    suspects.push_back(suspect);
+    same_bits = same_bits && found.method != Method::bound;
   };
   if (const std::optional<Case> other = dequantizing_otherwise(failed)) {
     weigh({"skip-intermediate-round", "the contract is dequantize=" + other->keys.at("dequantize")},
@@ -81,7 +78,7 @@ void diagnose_operands(const Case& failed, Verdict& verdict) {
   for (const ActivationFault& fault : quantizer_faults(failed)) {
     weigh({fault.kind, fault.how + ", in the quantizer"}, judge_lowered(failed, &fault).verdict);
   }
-  name_suspects(suspects, same_bits && verdict.wrong >= int64_t{kLeastWrong}, verdict);
+  name_suspects(suspects, same_bits ? wrong_codes(failed, verdict) : std::vector<uint64_t>{}, verdict);
 }
 
 }  // namespace
@@ -137,9 +134,7 @@ void diagnose_fms(const Case& failed, Verdict& verdict) {
   const Case gemm = gemms.size() == 1 ? gemms.front() : judge_lowered(failed).product;
   const Operation& product = find_operation(gemm.kernel);
   product.diagnose(gemm, verdict);
-  if (verdict.confirmed.empty() && product.multiply_adds(gemm) <= kMostMultiplyAdds) {
-    diagnose_operands(failed, verdict);
-  }
+  if (product.multiply_adds(gemm) <= kMostMultiplyAdds) diagnose_operands(failed, verdict);
 }
 
 }  // namespace fp8check

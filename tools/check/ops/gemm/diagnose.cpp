@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "arch.h"
-#include "judge/tally.h"
+#include "judge/diagnosis.h"
 #include "ops/gemm/judge.h"
 
 namespace fp8check {
@@ -55,7 +54,8 @@ class Trial {
     }
   }
 
-  [[nodiscard]] Fit fit_of(const GemmFault& fault) const {
+  // Empty unless the mutant gives the wrong elements.
+  [[nodiscard]] std::optional<Suspect> suspect_of(const GemmFault& fault) const {
     GemmKernel kernel{exact_stand_in()};
     fault.inject(kernel);
     std::optional<Gemm> borrowed;
@@ -67,8 +67,8 @@ class Trial {
     for (size_t i = 0; i < sample_.wrong.size(); ++i) {
       const Match match = match_at(kernel, gemm, sample_.wrong[i]);
       const bool telling = !(std::abs(match.got - right_[i]) <= 4 * match.noise);
-      if (!match.near) return Fit::none;
-      if (!telling && !(failed_.exact && match.same) && spare-- == 0) return Fit::none;
+      if (!match.near) return std::nullopt;
+      if (!telling && !(failed_.exact && match.same) && spare-- == 0) return std::nullopt;
     }
     const auto reproduces = [&](const std::vector<int64_t>& right) {
       size_t moved = right.size() / 16;
@@ -77,8 +77,8 @@ class Trial {
         return match.near && (match.same || !failed_.exact || moved-- > 0);
       });
     };
-    if (!reproduces(sample_.beside)) return Fit::none;
-    return reproduces(sample_.elsewhere) ? Fit::whole : Fit::gated;
+    if (!reproduces(sample_.beside)) return std::nullopt;
+    return Suspect{fault.kind, fault.how, 0, reproduces(sample_.elsewhere) ? 0 : 1};
   }
 
  private:
@@ -103,44 +103,27 @@ class Trial {
 
 void name_fault(const FailedMatrix& failed, const Sample& sample, Verdict& verdict) {
   const Tensor& out = failed.output.out;
-  std::set<uint64_t> values;
-  for (const int64_t index : sample.wrong) values.insert(out.code(index));
-  // Too many faults give nothing but zeros.
-  if (values.size() == 1 && out.value(sample.wrong[0]) == 0 && sample.elsewhere.empty()) return;
+  std::vector<uint64_t> codes;
+  for (const int64_t index : sample.wrong) codes.push_back(out.code(index));
+  // Too many faults give nothing but zeros, or nothing but NaN.
+  const bool uniform = std::ranges::count(codes, codes[0]) == std::ssize(codes);
+  if (uniform && sample.elsewhere.empty()) {
+    if (out.value(sample.wrong[0]) == 0) return;
+    codes.resize(1);
+  }
 
   const Trial trial(failed, sample);
   const std::vector<GemmFault> faults = gemm_faults(failed.site);
-  std::vector<Fit> fits(faults.size());
-  fast::parallel_for(std::ssize(faults), [&](int64_t i) { fits[i] = trial.fit_of(faults[i]); });
-  const Fit best = std::ranges::max(fits);
-  const bool varied = values.size() >= kLeastValues || sample.beside.size() == kSampled;
-  if (best == Fit::none || (best == Fit::gated && !varied)) return;
-
-  std::vector<FittingFault> found;
-  for (size_t i = 0; i < faults.size(); ++i) {
-    if (fits[i] == best) found.push_back({faults[i].kind, faults[i].how});
+  std::vector<std::optional<Suspect>> tried(faults.size());
+  fast::parallel_for(std::ssize(faults), [&](int64_t i) { tried[i] = trial.suspect_of(faults[i]); });
+  std::vector<Suspect> suspects;
+  for (const std::optional<Suspect>& suspect : tried) {
+    if (suspect) suspects.push_back(*suspect);
   }
-  name_suspects(found, sample.wrong.size() >= kLeastWrong && (varied || !sample.elsewhere.empty()),
-                verdict);
+  name_suspects(suspects, codes, verdict);
 }
 
 }  // namespace
-
-void name_suspects(const std::vector<FittingFault>& suspects, bool telling, Verdict& verdict) {
-  constexpr size_t kMostHypotheses = 4;
-  std::vector<FittingFault> firsts;
-  for (const FittingFault& fault : suspects) {
-    if (std::ranges::count(firsts, fault.kind, &FittingFault::kind) == 0) firsts.push_back(fault);
-  }
-  if (firsts.size() == 1 && telling) {
-    return confirm(verdict, firsts[0].kind,
-                   "the wrong elements are those of a kernel in which " + firsts[0].how);
-  }
-  if (firsts.size() > kMostHypotheses) return;
-  for (const FittingFault& fault : firsts) {
-    add_fault(verdict, fault.kind, "this case cannot tell, but perhaps " + fault.how);
-  }
-}
 
 double likely_noise(const FailedMatrix& failed, double value, double size) {
   const Gemm& gemm = failed.output.gemm;

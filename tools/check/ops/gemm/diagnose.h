@@ -21,22 +21,6 @@ struct FailedMatrix {
 // no bound: it decides a name, and never a verdict.
 double likely_noise(const FailedMatrix& failed, double value, double size);
 
-// Fewer wrong elements fit some fault by chance. A fault that is on in only a part of the output
-// has more freedom to fit, so they must also differ among themselves, or lie among right ones.
-constexpr size_t kLeastWrong = 4;
-constexpr size_t kLeastValues = 3;
-
-// How well a mutant reproduces the output, from worst to best.
-enum class Fit : uint8_t { none, gated, whole };
-
-// A fault whose mutant gives the wrong elements.
-struct FittingFault {
-  std::string kind, how;
-};
-
-// Confirms their kind if they all have one and the case is `telling`. A few kinds are hypotheses.
-void name_suspects(const std::vector<FittingFault>& suspects, bool telling, Verdict& verdict);
-
 // Tries each of gemm_faults() on a sample of the elements, and then looks for a part of K.
 void diagnose_gemm(const FailedMatrix& failed, Verdict& verdict);
 

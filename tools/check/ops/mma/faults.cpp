@@ -8,8 +8,8 @@
 #include "contract.h"
 #include "format_traits.h"
 #include "judge/diagnosis.h"
-#include "judge/tally.h"
 #include "ops/mma/operands.h"
+#include "ops/quant/suspects.h"
 #include "selftest/gate.h"
 #include "selftest/specimen.h"
 
@@ -102,18 +102,21 @@ void diagnose_mma(const Case& failed, Verdict& verdict) {
   if (!verdict.confirmed.empty() || out.size() * MmaOperands(failed).k > kMostDiagnosed) return;
   std::vector<Unit> units = units_of(failed);
   if (units.front().evidence == Evidence::assumed) units = {exact_stand_in(), narrow_stand_in()};
-  const auto reproduces = [&](const Fault& fault) {
-    return std::ranges::any_of(units, [&](const Unit& unit) {
+  std::vector<Suspect> suspects;
+  const auto consider = [&](const Fault& fault) {
+    for (const Unit& unit : units) {
       const Tensor mutant = output_of(failed, unit, fault);
-      return all_wrong_elements(failed, verdict, [&](const std::string&, int64_t i) {
-        return ulp_distance(out.dtype(), out.code(i), mutant.code(i)) == 0;
-      });
-    });
+      const auto differs = [&](int64_t i) {
+        return ulp_distance(out.dtype(), out.code(i), mutant.code(i)) != 0;
+      };
+      if (!all_wrong_elements(failed, verdict, [&](const auto&, int64_t i) { return !differs(i); })) continue;
+      suspects.push_back({fault.kind, fault.how, 0, std::ranges::count_if(spread(out.size(), 512), differs)});
+    }
   };
-  if (reproduces({})) return;  // then so would every fault that has no effect here
-  for (const Fault& fault : faults_of(failed)) {
-    if (reproduces(fault)) confirm(verdict, fault.kind, fault.how);
-  }
+  consider({});
+  if (!suspects.empty()) return;  // then every fault that has no effect here would fit too
+  std::ranges::for_each(faults_of(failed), consider);
+  name_suspects(suspects, wrong_codes(failed, verdict), verdict);
 }
 
 std::vector<Specimen> mma_mutants() {

@@ -6,7 +6,8 @@
 #include <set>
 
 #include "contract.h"
-#include "ops/gemm/diagnose.h"
+#include "fast/parallel.h"
+#include "judge/diagnosis.h"
 #include "ops/gemm/gemm_operation.h"
 #include "ops/moe/kernel.h"
 #include "ops/moe/tensors.h"
@@ -126,7 +127,7 @@ std::function<void(Case&)> running(MoeKernel kernel) {
 }
 
 // Where a bound leaves an element several codes, a mutant need not give the kernel's.
-Fit fit_of(const Tensor& row, const Tensor& out, int64_t first, const std::vector<bool>& wrong) {
+std::optional<Suspect> suspect_of(const MoeFault& fault, const Tensor& row, const Tensor& out, int64_t first, const std::vector<bool>& wrong) {
   std::array<int64_t, 2> counts{};  // of the right elements, and of the wrong
   std::array<int64_t, 2> missed{};
   for (int64_t j = 0; j < row.size(); ++j) {
@@ -134,9 +135,8 @@ Fit fit_of(const Tensor& row, const Tensor& out, int64_t first, const std::vecto
     ++counts[sort];
     missed[sort] += ulp_distance(out.dtype(), row.code(j), out.code(first + j)) == 0 ? 0 : 1;
   }
-  return missed[1] > counts[1] / 8   ? Fit::none
-         : missed[0] > counts[0] / 8 ? Fit::gated
-                                     : Fit::whole;
+  if (missed[1] > counts[1] / 8) return std::nullopt;
+  return Suspect{fault.kind, fault.how, missed[0] > counts[0] / 8 ? 1 : 0};
 }
 
 }  // namespace
@@ -199,23 +199,21 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
 
   const GemmKernel product{default_unit(moe_product_contract(failed))};
   const std::vector<MoeFault> faults = moe_faults(failed, shape);
-  std::vector<Fit> fits(faults.size());
+  std::vector<std::optional<Suspect>> tried(faults.size());
   fast::parallel_for(std::ssize(faults), [&](int64_t i) {
     MoeKernel kernel{{product, product}};
     faults[i].inject(kernel);
-    fits[i] = fit_of(kernel.run(layer, token, 1), out, token * hidden, wrong);
+    tried[i] = suspect_of(faults[i], kernel.run(layer, token, 1), out, token * hidden, wrong);
   });
-  const Fit best = std::ranges::max(fits);
-  std::vector<FittingFault> found;
-  for (size_t i = 0; i < faults.size() && best != Fit::none; ++i) {
-    if (fits[i] == best) found.push_back({faults[i].kind, faults[i].how});
+  std::vector<Suspect> suspects;
+  for (const std::optional<Suspect>& suspect : tried) {
+    if (suspect) suspects.push_back(*suspect);
   }
-  std::set<uint64_t> values;
+  std::vector<uint64_t> codes;
   for (int64_t i = token * hidden; i < (token + 1) * hidden; ++i) {
-    if (wrong[i] || best == Fit::whole) values.insert(out.code(i));
+    if (wrong[i]) codes.push_back(out.code(i));
   }
-  name_suspects(found, counts[token] >= int64_t{kLeastWrong} && values.size() >= kLeastValues,
-                verdict);
+  name_suspects(suspects, codes, verdict);
 }
 
 }  // namespace fp8check

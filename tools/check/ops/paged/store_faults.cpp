@@ -8,9 +8,10 @@
 #include <set>
 
 #include "format_traits.h"
-#include "judge/tally.h"
+#include "judge/diagnosis.h"
 #include "ops/attention/specimens.h"
 #include "ops/paged/store_inputs.h"
+#include "ops/quant/suspects.h"
 #include "selftest/gate.h"
 
 namespace fp8check {
@@ -192,22 +193,22 @@ std::vector<WrongSlot> wrong_slots(const Cache& cache, const ErrorMap& map) {
   return found;
 }
 
-// How much of the wrong slots a mutant gives.
-enum class Fit : uint8_t { nothing, wrong_bytes, every_byte };
-
-Fit fit_of(const Tensor& own, const Tensor& got, const Cache& cache, const ErrorMap& map,
-           const std::vector<WrongSlot>& slots) {
-  Fit fit = Fit::every_byte;
+// Whether a mutant gives every wrong byte. The right ones that it does not give count against it.
+bool reproduces(const Tensor& own, const Tensor& got, const Cache& cache, const ErrorMap& map,
+           const std::vector<WrongSlot>& slots, Suspect& suspect) {
+  const auto differs = [&](int64_t i) {
+    return own.code(i) != got.code(i) && !(std::isnan(own.value(i)) && std::isnan(got.value(i)));
+  };
   for (const auto [slot, head] : slots) {
     for (int64_t d = 0; d < cache.size().d; ++d) {
       const int64_t i = cache.start_of(slot, head) + cache.place_of(d);
-      if (own.code(i) == got.code(i) || (std::isnan(own.value(i)) && std::isnan(got.value(i))))
-        continue;
-      if (map.wrong[i]) return Fit::nothing;
-      fit = Fit::wrong_bytes;
+      if (!differs(i)) continue;
+      if (map.wrong[i]) return false;
+      ++suspect.near;
     }
   }
-  return fit;
+  suspect.far += std::ranges::count_if(spread(got.size(), 4096), differs);
+  return true;
 }
 
 std::string tokens_in(const Store& store, const std::vector<WrongSlot>& wrong) {
@@ -272,31 +273,28 @@ Specimen legal_store(Random random) {
 
 void diagnose_store(const Case& failed, Verdict& verdict) {
   const std::map<std::string, Store> stores = read_stores(failed);
-  const std::vector<StoreFault> faults = all_faults();
-  std::vector<Fit> fits(faults.size(), verdict.maps.empty() ? Fit::nothing : Fit::every_byte);
+  if (verdict.maps.empty()) return;
+  std::vector<StoreFault> faults = all_faults();
+  std::vector<Suspect> suspects;
+  for (const StoreFault& fault : faults) suspects.push_back({fault.kind, fault.how});
+  std::vector<uint64_t> codes;
   for (const ErrorMap& map : verdict.maps) {
     const std::string name = map.tensor == output_of("k") ? "k" : "v";
     const Store& store = stores.at(name);
     const std::vector<WrongSlot> slots = wrong_slots(store.cache, map);
     if (verdict.where.empty()) verdict.where = tokens_in(store, slots);
-    for (size_t i = 0; i < faults.size(); ++i) {
-      if (fits[i] == Fit::nothing) continue;
+    const Tensor& got = failed.tensors.at(map.tensor);
+    for (const int64_t i : wrong_in(verdict, map.tensor)) codes.push_back(got.code(i));
+    for (size_t i = faults.size(); i-- > 0;) {
       Job job(stores, name);
       faults[i].change(job);
-      fits[i] = std::min(fits[i], fit_of(job.run(failed.tensors.at(name + "_cache")),
-                                         failed.tensors.at(map.tensor), store.cache, map, slots));
+      const Tensor own = job.run(failed.tensors.at(name + "_cache"));
+      if (reproduces(own, got, store.cache, map, slots, suspects[i])) continue;
+      faults.erase(faults.begin() + static_cast<ptrdiff_t>(i));
+      suspects.erase(suspects.begin() + static_cast<ptrdiff_t>(i));
     }
   }
-  const Fit best = std::ranges::max(fits);
-  for (size_t i = 0; i < faults.size(); ++i) {
-    if (fits[i] != best) continue;
-    if (best == Fit::every_byte) {
-      confirm(verdict, faults[i].kind, "a kernel gives these wrong slots if " + faults[i].how);
-    } else if (best == Fit::wrong_bytes) {
-      add_fault(verdict, faults[i].kind,
-                "a kernel gives these wrong bytes, and others, if " + faults[i].how);
-    }
-  }
+  name_suspects(suspects, codes, verdict);
 }
 
 }  // namespace fp8check

@@ -176,10 +176,14 @@ bool from_another(const QuantCall& call, int64_t block) {
   });
 }
 
-// For faults that no mutant has the details of.
-void add_hypotheses(const QuantCall& call, const Symptoms& symptoms, Verdict& verdict) {
+}  // namespace
+
+void guess_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outputs,
+                           const Symptoms& symptoms, Verdict& verdict) {
   const std::vector<int64_t>& scales = symptoms.scales;
   if (scales.size() < 2) return;
+  const Quantizer nearest = by_nearness(outputs, setting.allowed()).front();
+  const QuantCall call{setting, outputs, nearest};
   if (symptoms.codes.empty() && only_misplaced(call)) {
     add_fault(verdict, "scale-layout", "every right scale is stored, but some in other places");
   } else if (std::ranges::all_of(
@@ -195,22 +199,23 @@ void add_hypotheses(const QuantCall& call, const Symptoms& symptoms, Verdict& ve
   }
 }
 
-}  // namespace
-
 Symptoms::Symptoms(const Verdict& verdict)
     : codes(wrong_in(verdict, "out")), scales(wrong_in(verdict, "out_scale")) {}
 
-bool name_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outputs,
-                          const Symptoms& symptoms, Verdict& verdict) {
-  constexpr size_t kMostRecipes = 6;
-  const int64_t evidence = std::ssize(symptoms.codes) + std::ssize(symptoms.scales);
-  if (evidence == 0) return false;
+std::vector<uint64_t> Symptoms::held_in(const Tensor& out, const Tensor& out_scale) const {
+  std::vector<uint64_t> held;
+  for (const int64_t index : codes) held.push_back(out.code(index));
+  for (const int64_t block : scales) held.push_back(out_scale.code(block));
+  return held;
+}
+
+std::vector<Suspect> quantizer_suspects(const QuantSetting& setting, const QuantOutputs& outputs,
+                                        const Symptoms& symptoms) {
   const Clues clues = outputs.given ? Clues{} : clues_in(outputs, symptoms.scales);
-  const std::vector<Quantizer> ranked = by_nearness(outputs, setting.allowed());
   std::vector<Suspect> suspects;
-  for (size_t i = 0; i < std::min(ranked.size(), kMostRecipes); ++i) {
-    const QuantCall call{setting, outputs, ranked[i]};
-    for (const QuantFault& fault : quant_faults(setting, ranked[i], clues)) {
+  for (const Quantizer& quantizer : by_nearness(outputs, setting.allowed())) {
+    const QuantCall call{setting, outputs, quantizer};
+    for (const QuantFault& fault : quant_faults(setting, quantizer, clues)) {
       // Where a scale may be off anyway, only these would explain it.
       if (symptoms.slack > 0 &&
           (fault.kind == "scale-off-by-ulp" || fault.kind == "reciprocal-multiply")) {
@@ -218,24 +223,32 @@ bool name_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outpu
       }
       if (auto suspect = suspect_of(call, fault, symptoms)) suspects.push_back(*suspect);
     }
-    if (std::ranges::any_of(suspects, [](const Suspect& s) { return s.near + s.far == 0; })) break;
   }
-  if (suspects.empty() && !outputs.given) {
-    add_hypotheses({setting, outputs, ranked.front()}, symptoms, verdict);
-  }
-  return accuse(verdict, std::move(suspects), evidence);
+  return suspects;
+}
+
+void name_other_recipe(const std::string& note, bool alone, Verdict& verdict) {
+  if (alone) return confirm(verdict, "other-recipe", note);
+  add_fault(verdict, verdict.confirmed.empty() ? "other-recipe" : "", note);
 }
 
 void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   const QuantSetting setting(failed);
   const QuantOutputs outputs(setting, failed);
-  const bool named = name_quantizer_fault(setting, outputs, Symptoms(verdict), verdict);
-  if (!setting.declared) return;
-  const Names others = names_of(fitting(outputs, setting.all()));
-  if (others.empty()) return add_fault(verdict, "", "no other recipe fits either");
-  const std::string note = fmt::format("it matches recipe {}, not the declared {}",
-                                       fmt::join(others, " or "), *setting.declared);
-  named ? add_fault(verdict, "", note) : confirm(verdict, "other-recipe", note);
+  const Symptoms symptoms(verdict);
+  const std::vector<uint64_t> codes = symptoms.held_in(outputs.codes, outputs.scales);
+  const std::vector<Suspect> suspects = quantizer_suspects(setting, outputs, symptoms);
+  name_suspects(suspects, codes, verdict);
+  if (setting.declared) {
+    const Names others = names_of(fitting(outputs, setting.all()));
+    if (!others.empty()) {
+      return name_other_recipe(fmt::format("it matches recipe {}, not the declared {}",
+                                           fmt::join(others, " or "), *setting.declared),
+                               suspects.empty() && codes.size() >= kLeastWrong, verdict);
+    }
+    add_fault(verdict, "", "no other recipe fits either");
+  }
+  if (suspects.empty()) guess_quantizer_fault(setting, outputs, symptoms, verdict);
 }
 
 }  // namespace fp8check

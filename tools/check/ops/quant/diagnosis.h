@@ -1,6 +1,7 @@
 // Naming what is wrong with a quantizer, by replaying known faults.
 #pragma once
 
+#include "judge/diagnosis.h"
 #include "ops/quant/fit.h"
 
 namespace fp8check {
@@ -14,11 +15,22 @@ struct Symptoms {
   std::function<bool(int64_t)> is_unsure = [](int64_t) { return false; };
 
   explicit Symptoms(const Verdict& verdict);
+
+  // What the wrong elements hold, given the codes and the unpacked scales.
+  [[nodiscard]] std::vector<uint64_t> held_in(const Tensor& out, const Tensor& out_scale) const;
 };
 
-// Returns whether a fault is confirmed.
-bool name_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outputs,
-                          const Symptoms& symptoms, Verdict& verdict);
+// The faults that give these symptoms, under any recipe that the contract allows.
+std::vector<Suspect> quantizer_suspects(const QuantSetting& setting, const QuantOutputs& outputs,
+                                        const Symptoms& symptoms);
+
+// For a fault that no mutant has the details of.
+void guess_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outputs,
+                           const Symptoms& symptoms, Verdict& verdict);
+
+// For an output that an undeclared recipe allows. Many faults keep to a looser recipe, so this is
+// confirmed only `alone`: if no fault gives the wrong elements, and they are enough to tell.
+void name_other_recipe(const std::string& note, bool alone, Verdict& verdict);
 
 void diagnose_quantizer(const Case& failed, Verdict& verdict);
 

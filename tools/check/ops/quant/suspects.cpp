@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "judge/tally.h"
 #include "random.h"
 
 namespace fp8check {
@@ -40,29 +39,10 @@ std::vector<int64_t> beside(const std::vector<int64_t>& positions, int64_t colum
   return all;
 }
 
-bool accuse(Verdict& verdict, std::vector<Suspect> suspects, int64_t evidence) {
-  if (suspects.empty()) return false;
-  const auto doubt = [](const Suspect& suspect) { return std::pair(suspect.near, suspect.far); };
-  const auto [near, far] = doubt(std::ranges::min(suspects, {}, doubt));
-  std::vector<Suspect> best;
-  for (Suspect& suspect : suspects) {
-    if (suspect.near != near || suspect.far != far) continue;
-    if (std::ranges::count(best, suspect.kind, &Suspect::kind) > 0) continue;
-    best.push_back(std::move(suspect));
-  }
-  // What any of several kinds would give says nothing about which it was.
-  if (best.size() > 2) return false;
-  // A fault that is on only in places could give a few wrong elements by chance.
-  const bool firm = evidence >= (near > 0 ? 64 : far > 0 ? 4 : 1);
-  for (const Suspect& suspect : best) {
-    const std::string note = suspect.how + (near + far > 0 ? ", in part of the output" : "");
-    if (firm) {
-      confirm(verdict, suspect.kind, "the wrong elements are as if " + note);
-    } else if (near == 0 || evidence >= 8) {
-      add_fault(verdict, suspect.kind, "perhaps " + note);
-    }
-  }
-  return firm;
+std::vector<uint64_t> wrong_codes(const Case& failed, const Verdict& verdict) {
+  std::vector<uint64_t> codes;
+  for (const int64_t i : wrong_in(verdict, "out")) codes.push_back(failed.tensors.at("out").code(i));
+  return codes;
 }
 
 }  // namespace fp8check

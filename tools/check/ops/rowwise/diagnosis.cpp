@@ -29,9 +29,6 @@ class RowDiagnosis {
     for (const int64_t i : wrong_in(verdict, "out_scale", 2)) {
       rows_.insert(i * rows / limits.scales.size());
     }
-    for (int64_t i = 0; i < std::ssize(codes_); ++i)
-      evidence += codes_[i] && rows_.contains(i / length_);
-    evidence = std::max(evidence, std::ssize(rows_));
   }
 
   // Empty unless the mutant gives every wrong element of the sampled rows.
@@ -45,8 +42,6 @@ class RowDiagnosis {
     }
     return rows_.empty() ? std::nullopt : std::optional(suspect);
   }
-
-  int64_t evidence = 0;  // wrong elements in the sampled rows
 
  private:
   static std::vector<bool> map_of(const Verdict& verdict, const char* output) {
@@ -113,8 +108,8 @@ class RowDiagnosis {
 };
 
 // Hands a fused quantizer the reference's values, as one on its own would have had them.
-bool name_in_quantizer(const RowOperation& operation, const Case& failed, Case part,
-                       const RowForm& form, Verdict& verdict) {
+std::vector<Suspect> suspects_in_quantizer(const RowOperation& operation, const Case& failed, Case part,
+                       const RowForm& form, const Verdict& verdict) {
   Tensor& x = part.tensors["x"] = Tensor(Dtype::f32, failed.tensors.at("out").shape());
   std::vector<char> unsure(x.size());
   fast::parallel_for(x.shape()[0], [&](int64_t row) {
@@ -129,7 +124,7 @@ bool name_in_quantizer(const RowOperation& operation, const Case& failed, Case p
   symptoms.is_unsure = [&](int64_t i) { return unsure[i] != 0; };
   std::erase_if(symptoms.codes, symptoms.is_unsure);
   const QuantSetting setting(part);
-  return name_quantizer_fault(setting, QuantOutputs(setting, part), symptoms, verdict);
+  return quantizer_suspects(setting, QuantOutputs(setting, part), symptoms);
 }
 
 }  // namespace
@@ -139,20 +134,18 @@ void RowOperation::diagnose(const Case& failed, Verdict& verdict) const {
   const RowLimits limits(failed, setting_of(failed));
   const std::vector<RowForm> forms = forms_of(failed);
   const std::vector<Way> forbidden = limits.ways(forbidden_forms(failed), limits.usual());
-  const auto in_quantizer = [&](const RowForm& form) {
-    return limits.setting &&
-           name_in_quantizer(*this, failed, quantizer_case(failed), form, verdict);
-  };
+  std::vector<Suspect> suspects;
+  for (size_t i = 0; i < forms.size() && limits.setting; ++i) {
+    std::ranges::move(suspects_in_quantizer(*this, failed, quantizer_case(failed), forms[i], verdict),
+                      std::back_inserter(suspects));
+  }
   if (const auto other = first_fit(*this, failed, limits, forbidden)) {
-    // An f32 value may lie on either side of a tie, so that form also fits a cast that errs there.
-    std::ignore = std::ranges::any_of(forms, in_quantizer);
-    return confirm(verdict, "skip-intermediate-round",
-                   fmt::format("it matches {}, not the declared {}", other->schedule,
-                               describe(failed, forms.front())));
+    suspects.push_back({"skip-intermediate-round",
+                        fmt::format("it has {}, not the declared {}", other->schedule,
+                                    describe(failed, forms.front()))});
   }
 
   RowDiagnosis rows(*this, failed, limits, verdict);
-  std::vector<Suspect> suspects;
   const auto consider = [&](const RowFault& fault, const Way& way) {
     if (auto suspect = rows.suspect_of(fault, way)) suspects.push_back(*suspect);
   };
@@ -168,13 +161,13 @@ void RowOperation::diagnose(const Case& failed, Verdict& verdict) const {
     if (rows.suspect_of({"", "", plain_kernel()}, way)) continue;
     for (const RowFault& fault : all_faults(failed)) consider(fault, way);
   }
-  const bool named = accuse(verdict, std::move(suspects), rows.evidence) ||
-                     std::ranges::any_of(forms, in_quantizer);
+  const std::vector<uint64_t> codes = Symptoms(verdict).held_in(limits.out, limits.scales);
+  name_suspects(suspects, codes, verdict);
   if (!limits.setting || !limits.setting->declared) return;
   if (const auto other = first_fit(*this, failed, limits, limits.ways(forms, {}))) {
     const std::string note = fmt::format("it matches {}, not the declared recipe {}",
                                          other->schedule, *limits.setting->declared);
-    named ? add_fault(verdict, "", note) : confirm(verdict, "other-recipe", note);
+    name_other_recipe(note, suspects.empty() && codes.size() >= kLeastWrong, verdict);
   }
 }
 
