@@ -35,6 +35,7 @@ bool all_wrong_elements(const Case& judged, const Verdict& verdict,
 void name_suspects(std::vector<Suspect> suspects, const std::vector<uint64_t>& codes,
                    Verdict& verdict) {
   constexpr size_t kMostHypotheses = 4;
+  constexpr size_t kLeastWrong = 4;  // fewer fit some fault by chance
   constexpr size_t kLeastValues = 3;
   if (suspects.empty()) return;
   const auto doubt = [](const Suspect& suspect) { return std::pair(suspect.near, suspect.far); };

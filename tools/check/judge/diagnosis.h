@@ -12,9 +12,6 @@ namespace fp8check {
 bool all_wrong_elements(const Case& judged, const Verdict& verdict,
                         const std::function<bool(const std::string&, int64_t)>& holds);
 
-// Fewer wrong elements fit some fault by chance.
-constexpr size_t kLeastWrong = 4;
-
 // A fault whose mutant gives every wrong element that was sampled.
 struct Suspect {
   std::string kind, how;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "attention_bound.h"
 #include "fast/parallel.h"
@@ -250,7 +251,10 @@ void AttentionOperation::diagnose(const Case& failed, Verdict& verdict) const {
       suspects.push_back({fault.kind, fault.how});
     }
   }
-  name_suspects(suspects, wrong_codes(failed, verdict), verdict);
+  // Rows and heads repeat a probe's few values, and a repeat adds no evidence.
+  const std::vector<uint64_t> codes = wrong_codes(failed, verdict);
+  const std::set distinct(codes.begin(), codes.end());
+  name_suspects(suspects, {distinct.begin(), distinct.end()}, verdict);
   if (candidates.empty() || !suspects.empty()) return;
   const AttentionFault& nearest = *candidates.front().fault;
   add_fault(verdict, nearest.kind, "a kernel comes near these wrong rows if " + nearest.how);

@@ -26,7 +26,6 @@ using Slip = MoeKernel::Slip;
 struct MoeFault {
   std::string kind, how;
   std::function<void(MoeKernel&)> inject;
-  bool tested = true;  // otherwise only the diagnosis tries it
 };
 
 void add_slips(std::vector<MoeFault>& faults) {
@@ -47,8 +46,8 @@ void add_slips(std::vector<MoeFault>& faults) {
 
 void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
   const auto add = [&](const char* kind, const std::string& how,
-                       const decltype(MoeKernel::reroute)& change, bool tested = true) {
-    faults.push_back({kind, how, [change](MoeKernel& kernel) { kernel.reroute = change; }, tested});
+                       const decltype(MoeKernel::reroute)& change) {
+    faults.push_back({kind, how, [change](MoeKernel& kernel) { kernel.reroute = change; }});
   };
   add("routing-weight", "the weights count as 1",
       [](Route& route, const auto&...) { route.weight = 1; });
@@ -62,13 +61,12 @@ void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
       [](Route& route, const Moe&, int64_t, int64_t, int64_t place) {
         if (place >= kCapacity) route.weight = 0;
       });
-  for (int64_t chosen = 0; chosen < topk; ++chosen) {
+  for (int64_t chosen = topk - 1; chosen >= 0; --chosen) {
     add(
         "expert-dropped", fmt::format("a token's choice {} is left out", chosen),
         [chosen](Route& route, const Moe&, int64_t, int64_t slot, int64_t) {
           if (slot == chosen) route.weight = 0;
-        },
-        chosen + 1 == topk);
+        });
     for (const int step : {1, -1}) {
       add(
           "wrong-expert",
@@ -77,8 +75,7 @@ void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
           [=](Route& route, const Moe& layer, int64_t, int64_t slot, int64_t) {
             const int64_t experts = std::ssize(layer.w1);
             if (slot == chosen) route = {(route.expert + experts + step) % experts, route.weight};
-          },
-          chosen == 0 && step > 0);
+          });
     }
   }
 }
@@ -100,12 +97,9 @@ void add_product_faults(std::vector<MoeFault>& faults, const Case& contract, siz
          [stage, inject = fault.inject](MoeKernel& kernel) { inject(kernel.products[stage]); }});
   }
   for (const ActivationFault& fault : activation_faults(dtype_key(contract, "x_dtype"), false)) {
-    // The probes choose the activation's values only for the first quantizer.
-    const bool shown =
-        stage == 0 || (fault.kind != "reciprocal-multiply" && fault.kind != "unguarded-amax");
     faults.push_back({fault.kind,
                       fmt::format("{}, in the quantizer before w{}", fault.how, stage + 1),
-                      [=](MoeKernel& kernel) { kernel.quantizers[stage] = fault; }, shown});
+                      [=](MoeKernel& kernel) { kernel.quantizers[stage] = fault; }});
   }
 }
 
@@ -148,7 +142,6 @@ std::vector<Specimen> moe_mutants() {
   const GemmKernel product{exact_stand_in()};
   const MoeKernel right{{product, product}};
   for (const MoeFault& fault : moe_faults(contract_of(request), shape)) {
-    if (!fault.tested) continue;
     MoeKernel wrong = right;
     fault.inject(wrong);
     Specimen mutant{fault.kind, fault.how, request, running(wrong)};

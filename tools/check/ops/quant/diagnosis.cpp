@@ -176,14 +176,10 @@ bool from_another(const QuantCall& call, int64_t block) {
   });
 }
 
-}  // namespace
-
-void guess_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outputs,
-                           const Symptoms& symptoms, Verdict& verdict) {
+// For faults that no mutant has the details of.
+void add_hypotheses(const QuantCall& call, const Symptoms& symptoms, Verdict& verdict) {
   const std::vector<int64_t>& scales = symptoms.scales;
   if (scales.size() < 2) return;
-  const Quantizer nearest = by_nearness(outputs, setting.allowed()).front();
-  const QuantCall call{setting, outputs, nearest};
   if (symptoms.codes.empty() && only_misplaced(call)) {
     add_fault(verdict, "scale-layout", "every right scale is stored, but some in other places");
   } else if (std::ranges::all_of(
@@ -198,6 +194,8 @@ void guess_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outp
     add_fault(verdict, "amax-wrong-set", "each wrong scale is that of another element nearby");
   }
 }
+
+}  // namespace
 
 Symptoms::Symptoms(const Verdict& verdict)
     : codes(wrong_in(verdict, "out")), scales(wrong_in(verdict, "out_scale")) {}
@@ -227,28 +225,22 @@ std::vector<Suspect> quantizer_suspects(const QuantSetting& setting, const Quant
   return suspects;
 }
 
-void name_other_recipe(const std::string& note, bool alone, Verdict& verdict) {
-  if (alone) return confirm(verdict, "other-recipe", note);
-  add_fault(verdict, verdict.confirmed.empty() ? "other-recipe" : "", note);
-}
-
 void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   const QuantSetting setting(failed);
   const QuantOutputs outputs(setting, failed);
   const Symptoms symptoms(verdict);
-  const std::vector<uint64_t> codes = symptoms.held_in(outputs.codes, outputs.scales);
-  const std::vector<Suspect> suspects = quantizer_suspects(setting, outputs, symptoms);
-  name_suspects(suspects, codes, verdict);
-  if (setting.declared) {
-    const Names others = names_of(fitting(outputs, setting.all()));
-    if (!others.empty()) {
-      return name_other_recipe(fmt::format("it matches recipe {}, not the declared {}",
-                                           fmt::join(others, " or "), *setting.declared),
-                               suspects.empty() && codes.size() >= kLeastWrong, verdict);
-    }
+  std::vector<Suspect> suspects = quantizer_suspects(setting, outputs, symptoms);
+  const Names others = setting.declared ? names_of(fitting(outputs, setting.all())) : Names{};
+  if (!others.empty()) {
+    suspects.push_back({"other-recipe", "it follows recipe " + others.front()});
+    add_fault(verdict, "", fmt::format("it matches recipe {}, not the declared {}",
+                                       fmt::join(others, " or "), *setting.declared));
+  } else if (setting.declared) {
     add_fault(verdict, "", "no other recipe fits either");
   }
-  if (suspects.empty()) guess_quantizer_fault(setting, outputs, symptoms, verdict);
+  name_suspects(suspects, symptoms.held_in(outputs.codes, outputs.scales), verdict);
+  if (!suspects.empty()) return;
+  add_hypotheses({setting, outputs, by_nearness(outputs, setting.allowed()).front()}, symptoms, verdict);
 }
 
 }  // namespace fp8check

@@ -24,14 +24,6 @@ struct Symptoms {
 std::vector<Suspect> quantizer_suspects(const QuantSetting& setting, const QuantOutputs& outputs,
                                         const Symptoms& symptoms);
 
-// For a fault that no mutant has the details of.
-void guess_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outputs,
-                           const Symptoms& symptoms, Verdict& verdict);
-
-// For an output that an undeclared recipe allows. Many faults keep to a looser recipe, so this is
-// confirmed only `alone`: if no fault gives the wrong elements, and they are enough to tell.
-void name_other_recipe(const std::string& note, bool alone, Verdict& verdict);
-
 void diagnose_quantizer(const Case& failed, Verdict& verdict);
 
 }  // namespace fp8check

@@ -161,14 +161,13 @@ void RowOperation::diagnose(const Case& failed, Verdict& verdict) const {
     if (rows.suspect_of({"", "", plain_kernel()}, way)) continue;
     for (const RowFault& fault : all_faults(failed)) consider(fault, way);
   }
-  const std::vector<uint64_t> codes = Symptoms(verdict).held_in(limits.out, limits.scales);
-  name_suspects(suspects, codes, verdict);
-  if (!limits.setting || !limits.setting->declared) return;
-  if (const auto other = first_fit(*this, failed, limits, limits.ways(forms, {}))) {
-    const std::string note = fmt::format("it matches {}, not the declared recipe {}",
-                                         other->schedule, *limits.setting->declared);
-    name_other_recipe(note, suspects.empty() && codes.size() >= kLeastWrong, verdict);
+  const bool declared = limits.setting && limits.setting->declared;
+  if (const auto other = declared ? first_fit(*this, failed, limits, limits.ways(forms, {})) : std::nullopt) {
+    suspects.push_back({"other-recipe", "it has " + other->schedule});
+    add_fault(verdict, "", fmt::format("it matches {}, not the declared recipe {}",
+                                         other->schedule, *limits.setting->declared));
   }
+  name_suspects(suspects, Symptoms(verdict).held_in(limits.out, limits.scales), verdict);
 }
 
 }  // namespace fp8check
