@@ -6,6 +6,7 @@
 #include "moe.h"
 #include "ops/gemm/answers.h"
 #include "ops/moe/faults.h"
+#include "ops/moe/oracle.h"
 #include "ops/moe/probes.h"
 #include "ops/moe/tensors.h"
 #include "ops/rowwise/row_operation.h"
@@ -21,16 +22,12 @@ void check_ids(const Tensor& ids, int64_t experts) {
   }
 }
 
-// The layer on the arch's default schedule. `inspect` sees each product.
-std::vector<MoeElement> by_default_schedule(
-    const Case& inputs,
-    const std::function<void(const Gemm&, const Unit&, const Tensor&, const std::string&)>&
-        inspect) {
+// The layer on the arch's default schedule, which `how` then describes.
+std::vector<MoeElement> by_default_schedule(const Case& inputs, std::string& how) {
   const Unit unit = default_unit(moe_product_contract(inputs));
   return moe(layer_of(inputs), [&](const Gemm& gemm) {
     Tensor sums(Dtype::f32, {gemm.m(), gemm.n()});
-    const std::string how = compute_gemm(gemm, unit, sums);
-    inspect(gemm, unit, sums, how);
+    how = compute_gemm(gemm, unit, sums);
     std::vector<ProductSum> points;
     points.reserve(sums.size());
     for (int64_t i = 0; i < sums.size(); ++i) points.push_back({{sums.value(i)}});
@@ -114,8 +111,7 @@ class MoeOperation final : public Operation {
 
   std::string reference(Case& filled) const override {
     std::string schedule = "no product";
-    const auto elements = by_default_schedule(
-        filled, [&](const Gemm&, const Unit&, const Tensor&, const auto& how) { schedule = how; });
+    const auto elements = by_default_schedule(filled, schedule);
     Tensor& out = filled.tensors.at("out");
     for (int64_t i = 0; i < out.size(); ++i) {
       const double value = elements[i].out.value;
@@ -175,14 +171,8 @@ class MoeOperation final : public Operation {
 
   [[nodiscard]] Shape golden_shape() const override { return {3, 128, 128, 2, 2}; }
 
-  // The steps between the products have golden files of their own.
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
-    bool agrees = true;
-    by_default_schedule(computed,
-                        [&](const Gemm& gemm, const Unit& unit, const Tensor& sums, const auto&) {
-                          agrees = agrees && gemm_agrees_with_oracle(gemm, unit, sums);
-                        });
-    return agrees;
+    return moe_agrees_with_oracle(computed);
   }
 };
 

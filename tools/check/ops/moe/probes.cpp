@@ -192,6 +192,12 @@ void add_readouts(const Case& contract, const Shape& shape, const Size& size,
                    route_to_one(made, size, random.fork(1));
                    fill_quantizer_probe(made, shape, random);
                  }});
+  for (const int64_t turn : {0, 1}) {
+    all.push_back({"second-quantizer", shape, [=](Case& made, Random random) {
+                     route_to_one(made, size, random.fork(1));
+                     fill_second_quantizer_probe(made, shape, turn, random);
+                   }});
+  }
 }
 
 }  // namespace

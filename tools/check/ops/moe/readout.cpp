@@ -49,22 +49,27 @@ void set_columns(Tensor& matrix, int64_t place, double value) {
   for (int64_t i = place; i < matrix.size(); i += kMoeBlock) matrix.set_value(i, value);
 }
 
+// Each row of w2 picks one activation.
+void pick_activations(Case& made, const Shape& shape, Random& random) {
+  const int64_t inner = shape[2];
+  Operand down = blank_product(made, product_shape(shape, 1)).b;
+  std::ranges::fill(down.scales, 1.25F);
+  const int64_t start = random.below(inner);
+  for (int64_t row = 0; row < shape[3] * shape[1]; ++row) {
+    down.codes.set_value(row * inner + (start + row * 127) % inner, random.sign() * 0x1p-4);
+  }
+  store_weights(made, "w2", shape[3], {down});
+}
+
 // Given x and the rows of `up`: the gate is a constant at which the SiLU changes nothing, taken
 // from the anchor of x, and each row of w2 picks one activation.
 void read_out_first(Case& made, const Shape& shape, const Operand& up, int64_t anchor,
                     Random& random) {
   const int64_t hidden = shape[1];
-  const int64_t inner = shape[2];
   Operand gate = blank_product(made, product_shape(shape, 0)).b;
   for (int64_t i = anchor; i < gate.codes.size(); i += hidden) gate.codes.set_value(i, 0x1p-3);
   store_weights(made, "w1", shape[3], {gate, up});
-  Operand down = blank_product(made, product_shape(shape, 1)).b;
-  std::ranges::fill(down.scales, 1.25F);
-  const int64_t start = random.below(inner);
-  for (int64_t row = 0; row < shape[3] * hidden; ++row) {
-    down.codes.set_value(row * inner + (start + row * 127) % inner, random.sign() * 0x1p-4);
-  }
-  store_weights(made, "w2", shape[3], {down});
+  pick_activations(made, shape, random);
 }
 
 // Given the codes that the activations are to have: each token's x picks a column of w1 that holds
@@ -147,6 +152,35 @@ void fill_quantizer_probe(Case& made, const Shape& shape, Random random) {
     up.codes.set_value(row * hidden + random.below(hidden), 0x1p-2);
   }
   read_out_first(made, shape, up, kAnchor, random);
+}
+
+// A token picks two columns of w1, under a gate of 32. They hold neighbouring codes, whose mean is a
+// tie. Even and odd tokens pick different ones.
+void fill_second_quantizer_probe(Case& made, const Shape& shape, int64_t turn, Random random) {
+  const int64_t hidden = shape[1];
+  const Quantizer quantizer = moe_quantizers(made).front();
+  const int64_t top = nearest_code(quantizer.out(), quantizer.range());
+  Tensor& x = made.tensors["x"] = Tensor(dtype_key(made, "x_dtype"), {shape[0], hidden});
+  set_columns(x, kMoeBlock - 1, quantizer.range());
+  for (int64_t token = 0; token < shape[0]; ++token) {
+    for (const int64_t side : {0, 1}) x.set_value(token * hidden + token % 2 * 2 + side, 1);
+  }
+  Operand gate = blank_product(made, product_shape(shape, 0)).b;
+  Operand up = blank_product(made, product_shape(shape, 0)).b;
+  std::ranges::fill(up.scales, static_cast<float>(kTieScale / 64));
+  const int64_t start = random.below(top);
+  for (int64_t row = 0; row < shape[3] * shape[2]; ++row) {
+    const int64_t first = row * hidden + (row % shape[2] / kMoeBlock + turn) % 2 * 2;
+    const bool last = row % kMoeBlock == kMoeBlock - 1;
+    const double sign = random.sign();
+    for (const int64_t side : {0, 1}) {
+      gate.codes.set_value(first + side, 16);
+      const int64_t code = last ? top : (start + row) % top + side;
+      up.codes.set_value(first + side, sign * decode(quantizer.out(), code));
+    }
+  }
+  store_weights(made, "w1", shape[3], {gate, up});
+  pick_activations(made, shape, random);
 }
 
 }  // namespace fp8check

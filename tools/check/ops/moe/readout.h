@@ -1,4 +1,4 @@
-// Probes that carry one product's own outputs, or single codes of x, through the rest of the layer.
+// Probes that carry one product's own outputs, or a quantizer's codes, through the rest of the layer.
 // They fill in x and the weights, for any routing in which each token has one weight that is not 0.
 #pragma once
 
@@ -20,5 +20,9 @@ void fill_readout(Case& made, const Shape& shape, const Readout& readout, Random
 
 // x lies on and beside the ties of its codes. Some groups have their amax last, and some are zero.
 void fill_quantizer_probe(Case& made, const Shape& shape, Random random);
+
+// The activations lie on the ties of their codes, with each group's amax last. Every other group of
+// a token is zero, and the turns 0 and 1 differ in which.
+void fill_second_quantizer_probe(Case& made, const Shape& shape, int64_t turn, Random random);
 
 }  // namespace fp8check

@@ -187,12 +187,18 @@ class Rmsnorm final : public RowOperation {
     const auto constant = [](auto...) { return 4; };
     fill(made, shape, random, constant, constant);
     Tensor& weight = made.tensors.at("weight");
+    Tensor& x = made.tensors.at("x");
     if (values.shape()[0] == 1) {
-      weight = values.view(values.dtype(), weight.shape());
+      const std::vector<double> z = sums_in(made, 0, false);
+      for (int64_t k = 0; k < weight.size(); ++k) {
+        weight.set_value(k, z[k] < 0 ? -values.value(k) : values.value(k));
+      }
       return;
     }
     for (int64_t k = 0; k < weight.size(); ++k) weight.set_value(k, random.sign());
-    made.tensors["x"] = values;
+    for (int64_t i = 0; i < x.size(); ++i) {
+      x.set_value(i, values.value(i) * weight.value(i % shape[1]));
+    }
     if (has_residual(made)) made.tensors["residual"] = Tensor(values.dtype(), shape);
   }
 

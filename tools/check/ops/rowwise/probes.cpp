@@ -32,8 +32,8 @@ std::vector<Probe> RowOperation::quantizer_probes(QuantSetting setting, Dtype dt
                                                   const Shape& shape, int64_t most) const {
   setting.in = dtype;
   std::vector<Probe> all;
-  const auto add = [&](const char* kind, const Blocks& blocks, const Motifs& motifs) {
-    const int64_t cases = std::min(ceil_div(std::ssize(motifs), blocks.count()), most);
+  const auto add = [&](const char* kind, const Blocks& blocks, const Motifs& motifs, int64_t limit) {
+    const int64_t cases = std::min(ceil_div(std::ssize(motifs), blocks.count()), limit);
     const auto deck = std::make_shared<const Motifs>(motifs);
     for (int64_t number = 0; number < cases; ++number) {
       const Picker pick = [deck, blocks, number](int64_t i, int64_t j) {
@@ -47,12 +47,14 @@ std::vector<Probe> RowOperation::quantizer_probes(QuantSetting setting, Dtype dt
   };
   const Blocks row = setting.blocks(1, shape[1]);
   const int64_t width = std::min(row.width, shape[1]);
-  add("ties", row, cut(ties(setting, setting.variants_of(setting.usual)), width, INT32_MAX));
+  add("ties", row, cut(ties(setting, setting.variants_of(setting.usual)), width, INT32_MAX), most);
   if (setting.is_static) return all;
   const Blocks blocks = setting.blocks(shape[0], shape[1]);
-  add("positions", blocks, positions(1, width, most * blocks.count()));
+  // Where amax can visit every column, it does so with both signs.
+  const int64_t limit = most * blocks.count() >= width ? 2 * most : most;
+  add("positions", blocks, positions(1, width, limit * blocks.count()), limit);
   for (const Place& end : {Place{0, 0}, Place{-1, -1}}) {
-    add("ends", blocks, {Motif{.amax = {}, .place = end}});
+    add("ends", blocks, {Motif{.amax = {}, .place = end}}, 1);
   }
   return all;
 }

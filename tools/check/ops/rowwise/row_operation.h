@@ -55,8 +55,8 @@ class RowOperation : public Operation {
   };
   [[nodiscard]] virtual std::vector<Kind> kinds() const = 0;
 
-  // Gives a case inputs whose rows of values are in proportion to those of `values`. If that has
-  // one row, they all round to it, but for their signs.
+  // Gives a case inputs whose rows of values are positive multiples of those of `values`. If that
+  // has one row, they all round to it, but for the signs of those after the first.
   virtual void carry(Case& made, const Shape& shape, const Tensor& values,
                      Random& random) const = 0;
 
@@ -75,7 +75,7 @@ class RowOperation : public Operation {
   [[nodiscard]] virtual std::vector<RowFault> faults(const Case& contract) const = 0;
 
  private:
-  // Ties and positions of amax, in values of `dtype`: at most `most` cases of each.
+  // Ties and positions of amax, in values of `dtype`: at most `most` cases for each sign.
   [[nodiscard]] std::vector<Probe> quantizer_probes(QuantSetting setting, Dtype dtype,
                                                     const Shape& shape, int64_t most) const;
 
