@@ -139,7 +139,7 @@ TEST(Attention, ADroppedKeyIsNamed) {
   const Request request = request_for("attention", "sm_90", {"2x1x2000x1x1x64"}, kLifted);
   const Verdict verdict = verify(run(dropping(1571), case_of_kind(request, "census")));
   EXPECT_EQ(verdict.wrong, 2);  // one in each sequence
-  EXPECT_THAT(verdict.confirmed, ::testing::ElementsAre("key-dropped"));
+  EXPECT_THAT(verdict.diagnosis, ::testing::ElementsAre("key-dropped"));
 }
 
 TEST(PagedAttention, AFailureNamesItsHeadAndPage) {

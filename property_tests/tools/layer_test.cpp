@@ -8,6 +8,7 @@
 
 #include "contract.h"
 #include "format_traits.h"
+#include "operation.h"
 #include "oracle/layer.h"
 #include "tools/subjects.h"
 
@@ -335,6 +336,28 @@ TEST(LayerModels, AgreeWithTheOracleAndLeaveFewCodesOpen) {
 TEST(LayerModels, TorchsNormOnAnH200RoundsOnce) {
   EXPECT_EQ(verify(capture("rmsnorm-torch-7x1024")).schedule, "rounds=last");
   EXPECT_EQ(verify(capture("rmsnorm-torch-7x1024", {{"rounds", "each"}})).status, Status::fail);
+}
+
+TEST(MoeOracle, RefusesAWrongSumAndWrongRouting) {
+  const Operation& moe = find_operation("moe");
+  for (const char* weight_at : {"output", "input"}) {
+    const Request request =
+        request_for("moe", "sm_90", {"3x128x128x3x2"}, {{"weight_at", weight_at}});
+    const Case inputs = case_of_kind(request, "realistic");
+    Case computed = reference(inputs);
+    EXPECT_TRUE(moe.agrees_with_oracle(computed));
+    Tensor& out = computed.tensors.at("out");
+    out.set_code(out.size() - 1, out.code(out.size() - 1) ^ 1);
+    EXPECT_FALSE(moe.agrees_with_oracle(computed));
+
+    // The last token's two experts take each other's weights.
+    Case rerouted = inputs;
+    const Tensor& right = inputs.tensors.at("topk_ids");
+    Tensor& ids = rerouted.tensors["topk_ids"] = clone(right);
+    for (const int64_t i : {4, 5}) ids.set_code(i, right.code(i ^ 1));
+    out = reference(rerouted).tensors.at("out");
+    EXPECT_FALSE(moe.agrees_with_oracle(computed));
+  }
 }
 
 TEST(MoeProbes, AreExactAndHaveEmptyAndOverfullExperts) {

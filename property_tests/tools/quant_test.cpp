@@ -44,9 +44,9 @@ uint32_t cast(const std::string& fault, Dtype out, double x, double limit) {
   if (fault == "double-round/bf16") x = round_to(Dtype::bf16, x);
   if (fault == "flush-subnormal" && std::abs(x) < pow2(format_of(out).min_exponent())) x *= 0;
   if (fault != "no-saturate") x = std::clamp(x, -limit, limit);
-  const Rounding rounding = fault == "ties-away"       ? Rounding::nearest_away
-                            : fault == "ties-away/cut" ? Rounding::toward_zero
-                                                       : Rounding::nearest_even;
+  const Rounding rounding = fault == "ties-away"    ? Rounding::nearest_away
+                            : fault == "truncation" ? Rounding::toward_zero
+                                                    : Rounding::nearest_even;
   const uint32_t code = encode(fault == "fn-fnuz-swap" ? Dtype::e4m3fnuz : out, x, rounding,
                                fault == "fn-fnuz-swap" ? Overflow::saturate : Overflow::ieee);
   return fault == "fnuz-negative-zero" && code == 0 && std::signbit(x) ? 0x80 : code;
@@ -159,7 +159,7 @@ void expect_named(const std::string& kernel, const Names& shapes, const Keys& ke
 }
 
 Names cast_faults() {
-  return {"ties-away", "ties-away/cut", "double-round/f16", "double-round/bf16", "flush-subnormal"};
+  return {"ties-away", "truncation", "double-round/f16", "double-round/bf16", "flush-subnormal"};
 }
 
 TEST(QuantProbes, CatchAndNameCastFaultsEvenUnderAnApproximateRecipe) {

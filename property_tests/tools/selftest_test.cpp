@@ -14,9 +14,14 @@ namespace fp8check::testing {
 namespace {
 
 using ::testing::AllOf;
+using ::testing::Contains;
 using ::testing::ContainsRegex;
+using ::testing::Each;
 using ::testing::ElementsAre;
+using ::testing::Field;
 using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Not;
 
 Mutant scaled_by(double gain) {
   return {{"gain", "", request_for("blockscale", "sm_90", {"9x40x256"}), [gain](Case& filled) {
@@ -37,10 +42,41 @@ TEST(Selftest, ScoresTheCheckerAndTheBaselinesApart) {
   EXPECT_THAT(scores[3].rejected, ElementsAre(true, true, true));
 }
 
+std::vector<Mutant> mutants_where(const char* kernel, const std::string& kind,
+                                  const std::string& how) {
+  std::vector<Mutant> mutants = mutants_of(find_operation(kernel));
+  std::erase_if(mutants, [&](const Mutant& mutant) {
+    return mutant.specimen.fault != kind || mutant.specimen.how.find(how) == std::string::npos;
+  });
+  return mutants;
+}
+
+TEST(Selftest, CountsAConfirmationOfAnotherKindAsWrong) {
+  Mutant mutant = mutants_where("mma", "c-ignored", "").at(0);
+  EXPECT_THAT(score({mutant}, 1)[0].wrong_confirmations, IsEmpty());
+  mutant.specimen.fault = "k-tail-dropped";
+  EXPECT_THAT(score({mutant}, 1)[0].wrong_confirmations, Contains(HasSubstr("c-ignored in mma-")));
+}
+
+// Other probes catch these with some seeds only, or with none.
+TEST(Selftest, CatchesMutantsThatNeedAProbeOfTheirOwn) {
+  for (const auto& [kernel, kind, how, seed] :
+       {std::tuple("moe", "reciprocal-multiply", "before w2", 1),
+        {"moe", "unguarded-amax", "before w2", 1},
+        {"moe", "amax-wrong-set", "before w2", 103},
+        {"rmsnorm", "amax-wrong-set", "a negative value in column", 101},
+        {"a8w8", "no-promotion", "every 256", 17},
+        {"blockscale", "narrow-accumulator", "result is rounded to bf16", 1184}}) {
+    const std::vector<MutantScore> scores = score(mutants_where(kernel, kind, how), seed);
+    EXPECT_THAT(scores, AllOf(Not(IsEmpty()), Each(Field(&MutantScore::caught, true))))
+        << kernel << ' ' << kind;
+  }
+}
+
 TEST_F(Command, SelftestPrintsItsScores) {
-  EXPECT_THAT(
-      expect_status(0, "selftest --kernel mma --fault c-ignored --legal 20"),
-      AllOf(ContainsRegex("c-ignored +6 +6 +6 "), HasSubstr("false alarms: 0 in 20 cases")));
+  EXPECT_THAT(expect_status(0, "selftest --kernel mma --fault c-ignored --legal 20"),
+              AllOf(ContainsRegex("c-ignored +6 +6 +6 "), HasSubstr("false alarms: 0 in 20 cases"),
+                    HasSubstr("; 0 wrong confirmations;")));
   expect_refusal("selftest --kernel mma --fault c-ignord", "c-ignored");
 }
 

@@ -109,10 +109,11 @@ int selftest(const Options& options) {
   const bool passed = legal.cases >= options.legal_cases && all.caught == all.mutants &&
                       legal.false_alarms.empty() && all.wrong_confirmations == 0 &&
                       100 * all.named >= kLeastPercentNamed * all.mutants;
-  fmt::print("{}: of {} mutants, {} were caught and {} named first; {} wrong confirmations; "
-             "{} false alarms; seed {}\n",
-             passed ? "PASS" : "FAIL", all.mutants, all.caught, all.named, all.wrong_confirmations,
-             legal.false_alarms.size(), options.request.seed);
+  fmt::print(
+      "{}: of {} mutants, {} were caught and {} named first; {} wrong confirmations; "
+      "{} false alarms; seed {}\n",
+      passed ? "PASS" : "FAIL", all.mutants, all.caught, all.named, all.wrong_confirmations,
+      legal.false_alarms.size(), options.request.seed);
   return passed ? 0 : 1;
 }
 

@@ -93,8 +93,8 @@ Names likeliest_faults(const Report& report) {
     double rank = 0;
     for (const std::string& kind : verdict.diagnosis) {
       if (!weights.contains(kind)) kinds.push_back(kind);
-      const bool firm = std::ranges::count(verdict.confirmed, kind) > 0 ||
-                        (only_zeros && kind == "all-zero");
+      const bool firm =
+          std::ranges::count(verdict.confirmed, kind) > 0 || (only_zeros && kind == "all-zero");
       weights[kind] += (firm ? 1 : kHypothesis / verdict.diagnosis.size()) * (1 + 0.125 / ++rank);
     }
   }

@@ -20,8 +20,9 @@ struct Suspect {
 };
 
 // Names the suspects, the least contradicted first. `codes` are those of the sampled wrong
-// elements. A kind is confirmed only if no other explains them, and if they are too many for chance.
-// Otherwise it is a hypothesis. The kinds that the verdict already names count as other ones.
+// elements. A kind is confirmed only if no other explains them, and if they are too many for
+// chance. Otherwise it is a hypothesis. The kinds that the verdict already names count as other
+// ones.
 void name_suspects(std::vector<Suspect> suspects, const std::vector<uint64_t>& codes,
                    Verdict& verdict);
 

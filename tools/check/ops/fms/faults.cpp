@@ -78,18 +78,20 @@ void diagnose_operands(const Case& failed, Verdict& verdict) {
   for (const ActivationFault& fault : quantizer_faults(failed)) {
     weigh({fault.kind, fault.how + ", in the quantizer"}, judge_lowered(failed, &fault).verdict);
   }
-  name_suspects(suspects, same_bits ? wrong_codes(failed, verdict) : std::vector<uint64_t>{}, verdict);
+  name_suspects(suspects, same_bits ? wrong_codes(failed, verdict) : std::vector<uint64_t>{},
+                verdict);
 }
 
 }  // namespace
 
 std::vector<Specimen> bmm_mutants() {
-  return mutants_of_products("bmm", {{"sm_90", {"2x6x24x168"}, {{"b_scale_per", "channel"}}, 4},
-                                     {"gfx942",
-                                      {"2x5x24x168"},
-                                      {{"dequantize", "bf16"}},
-                                      1,
-                                      {"k-tail-dropped", "operand-layout", "ties-away", "truncation"}}});
+  return mutants_of_products("bmm",
+                             {{"sm_90", {"2x6x24x168"}, {{"b_scale_per", "channel"}}, 4},
+                              {"gfx942",
+                               {"2x5x24x168"},
+                               {{"dequantize", "bf16"}},
+                               1,
+                               {"k-tail-dropped", "operand-layout", "ties-away", "truncation"}}});
 }
 
 std::vector<Specimen> linear_mutants() {

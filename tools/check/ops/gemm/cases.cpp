@@ -8,6 +8,7 @@
 #include "ops/gemm/large.h"
 #include "ops/gemm/realistic.h"
 #include "plan.h"
+#include "staged.h"
 
 namespace fp8check {
 namespace {
@@ -121,6 +122,10 @@ class Planner {
                   [kind = scale_kind()](Gemm& gemm, Case&, Random random) {
                     fill_realistically(gemm, kind, nullptr, random);
                   });
+    if (may_hide_late_promotion(fitted(wanted))) {
+      add_repeating("promotion", fitted(wanted), Data::realistic,
+                    [](Gemm& gemm, Case&, Random random) { fill_to_show_promotion(gemm, random); });
+    }
     const std::optional<Unit> unit = demanded_unit(plan_.blank);
     if (!unit || unit->evidence == Evidence::assumed || !is_fp8(dtype_key(plan_.blank, "a_dtype")))
       return;
@@ -164,6 +169,17 @@ class Planner {
 
  private:
   [[nodiscard]] ScaleKind scale_kind() const { return operation_.scale_blocks(plan_.blank).kind; }
+  // No exact probe shows a narrow unit that is emptied every 256, and a few realistic outputs may
+  // not either. Only a unit that has a model can be replayed to show it.
+  [[nodiscard]] bool may_hide_late_promotion(const Shape& shape) const {
+    constexpr int64_t kFewOutputs = 4096;
+    const ProbeSetting setting = probe_setting(plan_.blank, shape, false);
+    const Unit unit = default_unit(plan_.blank);
+    return is_fp8(setting.operands) && needs_promotion(unit) &&
+           unit.evidence != Evidence::assumed && setting.contract.promoted &&
+           setting.contract.partials == Dtype::f32 && setting.groups == 1 &&
+           setting.k > 2 * kPromotion && setting.m * setting.n <= kFewOutputs;
+  }
   // A batched contract gives a batch to a shape that has none.
   [[nodiscard]] Shape fitted(Shape shape, int64_t batch = 3) const {
     if (is_batched() && shape.size() == 3) shape.insert(shape.begin(), batch);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "arch.h"
+#include "format_traits.h"
 #include "judge/diagnosis.h"
 #include "ops/gemm/judge.h"
 
@@ -103,19 +104,21 @@ class Trial {
 
 void name_fault(const FailedMatrix& failed, const Sample& sample, Verdict& verdict) {
   const Tensor& out = failed.output.out;
+  const auto is_zero = [&](int64_t index) { return out.value(index) == 0; };
+  // Too many faults give nothing but zeros.
+  if (sample.elsewhere.empty() && std::ranges::all_of(sample.wrong, is_zero)) return;
+  // Signs are random in most probes. And where all is wrong, a repeated value adds no evidence.
   std::vector<uint64_t> codes;
-  for (const int64_t index : sample.wrong) codes.push_back(out.code(index));
-  // Too many faults give nothing but zeros, or nothing but NaN.
-  const bool uniform = std::ranges::count(codes, codes[0]) == std::ssize(codes);
-  if (uniform && sample.elsewhere.empty()) {
-    if (out.value(sample.wrong[0]) == 0) return;
-    codes.resize(1);
+  for (const int64_t index : sample.wrong) {
+    const uint64_t size = out.code(index) & (format_of(out.dtype()).sign_bit() - 1);
+    if (!sample.elsewhere.empty() || std::ranges::count(codes, size) == 0) codes.push_back(size);
   }
 
   const Trial trial(failed, sample);
   const std::vector<GemmFault> faults = gemm_faults(failed.site);
   std::vector<std::optional<Suspect>> tried(faults.size());
-  fast::parallel_for(std::ssize(faults), [&](int64_t i) { tried[i] = trial.suspect_of(faults[i]); });
+  fast::parallel_for(std::ssize(faults),
+                     [&](int64_t i) { tried[i] = trial.suspect_of(faults[i]); });
   std::vector<Suspect> suspects;
   for (const std::optional<Suspect>& suspect : tried) {
     if (suspect) suspects.push_back(*suspect);

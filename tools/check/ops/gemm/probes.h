@@ -45,4 +45,8 @@ ProbeSetting probe_setting(const Case& contract, const Shape& shape, bool nan);
 // The first is "positions", which alone finds faults of indexing.
 std::vector<ExactProbe> exact_probes(const ProbeSetting& setting);
 
+// For K over 256 under one scale: faint terms that a narrow unit loses unless it is emptied after
+// the first 128 products. Every legal schedule is exact here, but `Exactness` cannot prove that.
+void fill_to_show_promotion(Gemm& gemm, Random random);
+
 }  // namespace fp8check

@@ -109,8 +109,10 @@ void diagnose_mma(const Case& failed, Verdict& verdict) {
       const auto differs = [&](int64_t i) {
         return ulp_distance(out.dtype(), out.code(i), mutant.code(i)) != 0;
       };
-      if (!all_wrong_elements(failed, verdict, [&](const auto&, int64_t i) { return !differs(i); })) continue;
-      suspects.push_back({fault.kind, fault.how, 0, std::ranges::count_if(spread(out.size(), 512), differs)});
+      if (!all_wrong_elements(failed, verdict, [&](const auto&, int64_t i) { return !differs(i); }))
+        continue;
+      suspects.push_back(
+          {fault.kind, fault.how, 0, std::ranges::count_if(spread(out.size(), 512), differs)});
     }
   };
   consider({});

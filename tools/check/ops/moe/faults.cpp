@@ -62,14 +62,12 @@ void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
         if (place >= kCapacity) route.weight = 0;
       });
   for (int64_t chosen = topk - 1; chosen >= 0; --chosen) {
-    add(
-        "expert-dropped", fmt::format("a token's choice {} is left out", chosen),
+    add("expert-dropped", fmt::format("a token's choice {} is left out", chosen),
         [chosen](Route& route, const Moe&, int64_t, int64_t slot, int64_t) {
           if (slot == chosen) route.weight = 0;
         });
     for (const int step : {1, -1}) {
-      add(
-          "wrong-expert",
+      add("wrong-expert",
           fmt::format("a token's choice {} goes to the expert {}", chosen,
                       step > 0 ? "after" : "before"),
           [=](Route& route, const Moe& layer, int64_t, int64_t slot, int64_t) {
@@ -121,7 +119,8 @@ std::function<void(Case&)> running(MoeKernel kernel) {
 }
 
 // Where a bound leaves an element several codes, a mutant need not give the kernel's.
-std::optional<Suspect> suspect_of(const MoeFault& fault, const Tensor& row, const Tensor& out, int64_t first, const std::vector<bool>& wrong) {
+std::optional<Suspect> suspect_of(const MoeFault& fault, const Tensor& row, const Tensor& out,
+                                  int64_t first, const std::vector<bool>& wrong) {
   std::array<int64_t, 2> counts{};  // of the right elements, and of the wrong
   std::array<int64_t, 2> missed{};
   for (int64_t j = 0; j < row.size(); ++j) {

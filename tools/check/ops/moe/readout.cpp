@@ -154,8 +154,8 @@ void fill_quantizer_probe(Case& made, const Shape& shape, Random random) {
   read_out_first(made, shape, up, kAnchor, random);
 }
 
-// A token picks two columns of w1, under a gate of 32. They hold neighbouring codes, whose mean is a
-// tie. Even and odd tokens pick different ones.
+// A token picks two columns of w1, under a gate of 32. They hold neighbouring codes, whose mean is
+// a tie. Even and odd tokens pick different ones.
 void fill_second_quantizer_probe(Case& made, const Shape& shape, int64_t turn, Random random) {
   const int64_t hidden = shape[1];
   const Quantizer quantizer = moe_quantizers(made).front();

@@ -1,5 +1,6 @@
-// Probes that carry one product's own outputs, or a quantizer's codes, through the rest of the layer.
-// They fill in x and the weights, for any routing in which each token has one weight that is not 0.
+// Probes that carry one product's own outputs, or a quantizer's codes, through the rest of the
+// layer. They fill in x and the weights, for any routing in which each token has one weight that is
+// not 0.
 #pragma once
 
 #include "operation.h"

@@ -195,7 +195,7 @@ std::vector<WrongSlot> wrong_slots(const Cache& cache, const ErrorMap& map) {
 
 // Whether a mutant gives every wrong byte. The right ones that it does not give count against it.
 bool reproduces(const Tensor& own, const Tensor& got, const Cache& cache, const ErrorMap& map,
-           const std::vector<WrongSlot>& slots, Suspect& suspect) {
+                const std::vector<WrongSlot>& slots, Suspect& suspect) {
   const auto differs = [&](int64_t i) {
     return own.code(i) != got.code(i) && !(std::isnan(own.value(i)) && std::isnan(got.value(i)));
   };

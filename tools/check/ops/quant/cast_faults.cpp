@@ -31,7 +31,8 @@ std::vector<CastFault> cast_faults(Dtype out) {
   add("ties-away", "ties go away from zero", [=](double x) { return cast(x, nearest_away); });
   add("truncation", "it truncates", [=](double x) { return cast(x, toward_zero); });
   add("ties-toward-zero", "ties go toward zero", tie_down);
-  add("ties-up", "ties go up", [=](double x) { return x > 0 ? cast(x, nearest_away) : tie_down(x); });
+  add("ties-up", "ties go up",
+      [=](double x) { return x > 0 ? cast(x, nearest_away) : tie_down(x); });
   add("ties-away", "subnormal ties go away from zero",
       [=](double x) { return cast(x, std::abs(x) < least_normal ? nearest_away : nearest_even); });
   add("truncation", "subnormals are truncated",

@@ -233,14 +233,16 @@ void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   const Names others = setting.declared ? names_of(fitting(outputs, setting.all())) : Names{};
   if (!others.empty()) {
     suspects.push_back({"other-recipe", "it follows recipe " + others.front()});
-    add_fault(verdict, "", fmt::format("it matches recipe {}, not the declared {}",
-                                       fmt::join(others, " or "), *setting.declared));
+    add_fault(verdict, "",
+              fmt::format("it matches recipe {}, not the declared {}", fmt::join(others, " or "),
+                          *setting.declared));
   } else if (setting.declared) {
     add_fault(verdict, "", "no other recipe fits either");
   }
   name_suspects(suspects, symptoms.held_in(outputs.codes, outputs.scales), verdict);
   if (!suspects.empty()) return;
-  add_hypotheses({setting, outputs, by_nearness(outputs, setting.allowed()).front()}, symptoms, verdict);
+  add_hypotheses({setting, outputs, by_nearness(outputs, setting.allowed()).front()}, symptoms,
+                 verdict);
 }
 
 }  // namespace fp8check

@@ -28,26 +28,27 @@ std::vector<Target> targets_of(const std::string& kernel) {
   };
   const Keys f32{{"x_dtype", "f32"}};
   if (kernel == "quant-group") {
-    return {
-        {"sm_90", recipe("vllm-cuda"), {}, hidden, true},
-        {"gfx950", {}, {}, recipes, true, {}, "aiter-hip"},
-        {"sm_90", recipe("vllm-cuda"), {}, hidden, false, {"6x384"}},
-        {"sm_90", recipe("vllm-triton", f32), {"ties-", "truncation", "double-round: it", "narrow-", "ULP"}},
-        {"gfx942", recipe("vllm-cuda"), {"fnuz", "range-wrong", "ties go"}, {}, true},
-        {"gfx942",
-         recipe("aiter-hip", {{"group", "64"}, {"out_scale_layout", "transposed"}}),
-         {"fnuz", "range-wrong", "reciprocal-multiply", "scale-layout"}},
-        {"sm_90",
-         recipe("deepgemm", {{"out_scale_layout", "tma-aligned"}, {"x_dtype", "f16"}}),
-         {"amax-wrong-set", "tail", "scale-layout", "nan-miscast"},
-         {},
-         false,
-         {"5x300"}},
-        {"sm_100",
-         recipe("deepgemm-ue8m0", {{"out_scale_layout", "packed-ue8m0"}}),
-         {"e8m0-", "scale-rounded-late", "scale-layout", "unrounded scales", "tail-scale"}},
-        {"sm_90", recipe("transformer-engine", {{"out_dtype", "e5m2"}, {"x_dtype", "f32"}}),
-         casts + Names{"may overflow", "reciprocal-multiply"}}};
+    return {{"sm_90", recipe("vllm-cuda"), {}, hidden, true},
+            {"gfx950", {}, {}, recipes, true, {}, "aiter-hip"},
+            {"sm_90", recipe("vllm-cuda"), {}, hidden, false, {"6x384"}},
+            {"sm_90",
+             recipe("vllm-triton", f32),
+             {"ties-", "truncation", "double-round: it", "narrow-", "ULP"}},
+            {"gfx942", recipe("vllm-cuda"), {"fnuz", "range-wrong", "ties go"}, {}, true},
+            {"gfx942",
+             recipe("aiter-hip", {{"group", "64"}, {"out_scale_layout", "transposed"}}),
+             {"fnuz", "range-wrong", "reciprocal-multiply", "scale-layout"}},
+            {"sm_90",
+             recipe("deepgemm", {{"out_scale_layout", "tma-aligned"}, {"x_dtype", "f16"}}),
+             {"amax-wrong-set", "tail", "scale-layout", "nan-miscast"},
+             {},
+             false,
+             {"5x300"}},
+            {"sm_100",
+             recipe("deepgemm-ue8m0", {{"out_scale_layout", "packed-ue8m0"}}),
+             {"e8m0-", "scale-rounded-late", "scale-layout", "unrounded scales", "tail-scale"}},
+            {"sm_90", recipe("transformer-engine", {{"out_dtype", "e5m2"}, {"x_dtype", "f32"}}),
+             casts + Names{"may overflow", "reciprocal-multiply"}}};
   }
   if (kernel == "quant-mx") {
     return {{"gfx950", recipe("mx-floor", f32), {}, {"without its last bit"}, false},

@@ -41,7 +41,8 @@ std::vector<int64_t> beside(const std::vector<int64_t>& positions, int64_t colum
 
 std::vector<uint64_t> wrong_codes(const Case& failed, const Verdict& verdict) {
   std::vector<uint64_t> codes;
-  for (const int64_t i : wrong_in(verdict, "out")) codes.push_back(failed.tensors.at("out").code(i));
+  for (const int64_t i : wrong_in(verdict, "out"))
+    codes.push_back(failed.tensors.at("out").code(i));
   return codes;
 }
 

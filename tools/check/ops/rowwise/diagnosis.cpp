@@ -108,8 +108,8 @@ class RowDiagnosis {
 };
 
 // Hands a fused quantizer the reference's values, as one on its own would have had them.
-std::vector<Suspect> suspects_in_quantizer(const RowOperation& operation, const Case& failed, Case part,
-                       const RowForm& form, const Verdict& verdict) {
+std::vector<Suspect> suspects_in_quantizer(const RowOperation& operation, const Case& failed,
+                                           Case part, const RowForm& form, const Verdict& verdict) {
   Tensor& x = part.tensors["x"] = Tensor(Dtype::f32, failed.tensors.at("out").shape());
   std::vector<char> unsure(x.size());
   fast::parallel_for(x.shape()[0], [&](int64_t row) {
@@ -136,13 +136,14 @@ void RowOperation::diagnose(const Case& failed, Verdict& verdict) const {
   const std::vector<Way> forbidden = limits.ways(forbidden_forms(failed), limits.usual());
   std::vector<Suspect> suspects;
   for (size_t i = 0; i < forms.size() && limits.setting; ++i) {
-    std::ranges::move(suspects_in_quantizer(*this, failed, quantizer_case(failed), forms[i], verdict),
-                      std::back_inserter(suspects));
+    std::ranges::move(
+        suspects_in_quantizer(*this, failed, quantizer_case(failed), forms[i], verdict),
+        std::back_inserter(suspects));
   }
   if (const auto other = first_fit(*this, failed, limits, forbidden)) {
-    suspects.push_back({"skip-intermediate-round",
-                        fmt::format("it has {}, not the declared {}", other->schedule,
-                                    describe(failed, forms.front()))});
+    suspects.push_back(
+        {"skip-intermediate-round", fmt::format("it has {}, not the declared {}", other->schedule,
+                                                describe(failed, forms.front()))});
   }
 
   RowDiagnosis rows(*this, failed, limits, verdict);
@@ -162,10 +163,12 @@ void RowOperation::diagnose(const Case& failed, Verdict& verdict) const {
     for (const RowFault& fault : all_faults(failed)) consider(fault, way);
   }
   const bool declared = limits.setting && limits.setting->declared;
-  if (const auto other = declared ? first_fit(*this, failed, limits, limits.ways(forms, {})) : std::nullopt) {
+  if (const auto other =
+          declared ? first_fit(*this, failed, limits, limits.ways(forms, {})) : std::nullopt) {
     suspects.push_back({"other-recipe", "it has " + other->schedule});
-    add_fault(verdict, "", fmt::format("it matches {}, not the declared recipe {}",
-                                         other->schedule, *limits.setting->declared));
+    add_fault(verdict, "",
+              fmt::format("it matches {}, not the declared recipe {}", other->schedule,
+                          *limits.setting->declared));
   }
   name_suspects(suspects, Symptoms(verdict).held_in(limits.out, limits.scales), verdict);
 }

@@ -32,7 +32,8 @@ std::vector<Probe> RowOperation::quantizer_probes(QuantSetting setting, Dtype dt
                                                   const Shape& shape, int64_t most) const {
   setting.in = dtype;
   std::vector<Probe> all;
-  const auto add = [&](const char* kind, const Blocks& blocks, const Motifs& motifs, int64_t limit) {
+  const auto add = [&](const char* kind, const Blocks& blocks, const Motifs& motifs,
+                       int64_t limit) {
     const int64_t cases = std::min(ceil_div(std::ssize(motifs), blocks.count()), limit);
     const auto deck = std::make_shared<const Motifs>(motifs);
     for (int64_t number = 0; number < cases; ++number) {

@@ -103,3 +103,8 @@ void add_precision_probes(const ProbeSetting& setting, ProbeList& list) {
 }
 
 }  // namespace fp8check::gemm_probes
+
+void fp8check::fill_to_show_promotion(Gemm& gemm, Random random) {
+  gemm_probes::add_faint_terms(gemm, kPromotion, kPromotion + kCut - 1, gemm.k(), random);
+  gemm_probes::add_cancelling_pair(gemm, 1, 2 * kPromotion, 20, random);
+}

@@ -94,6 +94,13 @@ void sum_ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
   });
 }
 
+// One block's result has no other to cancel against. But if it is rounded like the output before a
+// scale of 3, it moves by up to 3/4 of the output's step.
+void tripled_sum_ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
+  sum_ties(gemm, setting, random);
+  std::ranges::fill(gemm.a.scales, 3);
+}
+
 // Each output is a product of two scales at an end of the output's range: one that just overflows
 // or just does not, or the least that no legal kernel may flush.
 void output_range(Gemm& gemm, const ProbeSetting& setting, Random random) {
@@ -150,8 +157,11 @@ void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
   add_ties("ties-a", kA, ties<kA, kB>);
   add_ties("ties-b", kB, ties<kB, kA>);
   list.add(whole, "ties-all", all_ties, 2, 2);
-  list.add(!is_integer(setting.operands) && setting.k >= kDigits, "ties-sum", sum_ties,
-           ceil_div(kPlainSorts, setting.n));
+  const bool digits = !is_integer(setting.operands) && setting.k >= kDigits;
+  list.add(digits, "ties-sum", sum_ties, ceil_div(kPlainSorts, setting.n));
+  list.add(digits && setting.blocks == 1 && setting.scales == ScaleKind::any &&
+               sum_bits(setting.contract) == 24,
+           "result-precision", tripled_sum_ties, ceil_div(kPlainSorts, setting.n));
   list.add(whole, "output-range", output_range,
            setting.a_scale_rows == 1 ? 4
            : setting.groups == 1     ? 2
