@@ -50,7 +50,7 @@ void name_suspects(std::vector<Suspect> suspects, const std::vector<uint64_t>& c
   }
   const auto is_other = [&](const std::string& kind) { return kind != best.kind; };
   const bool alone = kinds.size() == 1 && std::ranges::none_of(verdict.diagnosis, is_other);
-  // Such a fault has more freedom to fit, so its wrong elements must also differ among themselves.
+  // A fault that is on only in places has more freedom to fit, so it must give several values.
   const bool varied = std::set(codes.begin(), codes.end()).size() >= kLeastValues;
   if (alone && codes.size() >= kLeastWrong && best.near == 0 && (best.far == 0 || varied)) {
     return confirm(verdict, best.kind, "the wrong elements are as if " + described(best));

@@ -20,9 +20,8 @@ struct Suspect {
 };
 
 // Names the suspects, the least contradicted first. `codes` are those of the sampled wrong
-// elements. A kind is confirmed only if no other explains them, and if they are too many for
-// chance. Otherwise it is a hypothesis. The kinds that the verdict already names count as other
-// ones.
+// elements. A kind is confirmed only if they are too many for chance, and no other kind explains
+// them, here or already in the verdict. Otherwise it is a hypothesis.
 void name_suspects(std::vector<Suspect> suspects, const std::vector<uint64_t>& codes,
                    Verdict& verdict);
 
