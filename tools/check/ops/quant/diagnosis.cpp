@@ -230,14 +230,14 @@ void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   const QuantOutputs outputs(setting, failed);
   const Symptoms symptoms(verdict);
   std::vector<Suspect> suspects = quantizer_suspects(setting, outputs, symptoms);
-  const Names others = setting.declared ? names_of(fitting(outputs, setting.all())) : Names{};
-  if (!others.empty()) {
-    suspects.push_back({"other-recipe", "it follows recipe " + others.front()});
+  if (const auto& declared = setting.declared) {
+    const Names others = names_of(fitting(outputs, setting.all()));
+    if (!others.empty())
+      suspects.push_back({"other-recipe", "it follows recipe " + others.front()});
     add_fault(verdict, "",
-              fmt::format("it matches recipe {}, not the declared {}", fmt::join(others, " or "),
-                          *setting.declared));
-  } else if (setting.declared) {
-    add_fault(verdict, "", "no other recipe fits either");
+              others.empty() ? "no other recipe fits either"
+                             : fmt::format("it matches recipe {}, not the declared {}",
+                                           fmt::join(others, " or "), *declared));
   }
   name_suspects(suspects, symptoms.held_in(outputs.codes, outputs.scales), verdict);
   if (!suspects.empty()) return;

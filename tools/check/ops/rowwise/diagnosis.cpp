@@ -162,13 +162,13 @@ void RowOperation::diagnose(const Case& failed, Verdict& verdict) const {
     if (rows.suspect_of({"", "", plain_kernel()}, way)) continue;
     for (const RowFault& fault : all_faults(failed)) consider(fault, way);
   }
-  const bool declared = limits.setting && limits.setting->declared;
-  if (const auto other =
-          declared ? first_fit(*this, failed, limits, limits.ways(forms, {})) : std::nullopt) {
-    suspects.push_back({"other-recipe", "it has " + other->schedule});
-    add_fault(verdict, "",
-              fmt::format("it matches {}, not the declared recipe {}", other->schedule,
-                          *limits.setting->declared));
+  if (limits.setting && limits.setting->declared) {
+    if (const auto other = first_fit(*this, failed, limits, limits.ways(forms, {}))) {
+      suspects.push_back({"other-recipe", "it has " + other->schedule});
+      add_fault(verdict, "",
+                fmt::format("it matches {}, not the declared recipe {}", other->schedule,
+                            *limits.setting->declared));
+    }
   }
   name_suspects(suspects, Symptoms(verdict).held_in(limits.out, limits.scales), verdict);
 }
