@@ -243,16 +243,24 @@ void AttentionOperation::diagnose(const Case& failed, Verdict& verdict) const {
   std::ranges::stable_sort(candidates, {},
                            [](const Candidate& x) { return std::pair(!x.same, x.distance); });
   const std::vector<int64_t> more = sampled_rows(map, attention.d(), kConfirmingRows);
+  // Faults that are on only in places mimic one another, so a mutant must give right rows too.
+  const std::vector<int64_t> others = spread(out.size() / attention.d(), kConfirmingRows);
   std::vector<Suspect> suspects;
+  bool whole = false;
   for (const Candidate& candidate : candidates) {
     const AttentionFault& fault = *candidate.fault;
-    if (!candidate.same || std::ranges::count(suspects, fault.kind, &Suspect::kind) > 0) continue;
-    if (more.size() == rows.size() || reproduces(candidate.run(attention, more), more, out, map)) {
-      suspects.push_back({fault.kind, fault.how});
-    }
+    const auto gives = [&](const std::vector<int64_t>& sample) {
+      return reproduces(candidate.run(attention, sample), sample, out, map);
+    };
+    const bool named = std::ranges::count(suspects, fault.kind, &Suspect::kind) > 0;
+    if (!candidate.same || (named && whole) || !(more.size() == rows.size() || gives(more)))
+      continue;
+    suspects.push_back({fault.kind, fault.how});
+    whole = whole || gives(others);
   }
   // Rows and heads repeat a probe's few values, and a repeat adds no evidence.
-  const std::vector<uint64_t> codes = wrong_codes(failed, verdict);
+  const std::vector<uint64_t> codes =
+      whole ? wrong_codes(failed, verdict) : std::vector<uint64_t>{};
   const std::set distinct(codes.begin(), codes.end());
   name_suspects(suspects, {distinct.begin(), distinct.end()}, verdict);
   if (candidates.empty() || !suspects.empty()) return;

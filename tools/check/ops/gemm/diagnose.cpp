@@ -107,11 +107,13 @@ void name_fault(const FailedMatrix& failed, const Sample& sample, Verdict& verdi
   const auto is_zero = [&](int64_t index) { return out.value(index) == 0; };
   // Too many faults give nothing but zeros.
   if (sample.elsewhere.empty() && std::ranges::all_of(sample.wrong, is_zero)) return;
-  // Signs are random in most probes. And where all is wrong, a repeated value adds no evidence.
+  // Signs are random in most probes. A repeated value adds no evidence where all is wrong, nor
+  // if it is NaN or Inf, since the schedule decides which of those an overflow gives.
   std::vector<uint64_t> codes;
   for (const int64_t index : sample.wrong) {
     const uint64_t size = out.code(index) & (format_of(out.dtype()).sign_bit() - 1);
-    if (!sample.elsewhere.empty() || std::ranges::count(codes, size) == 0) codes.push_back(size);
+    const bool counts = !sample.elsewhere.empty() && std::isfinite(out.value(index));
+    if (counts || std::ranges::count(codes, size) == 0) codes.push_back(size);
   }
 
   const Trial trial(failed, sample);

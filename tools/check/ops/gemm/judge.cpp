@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "arch.h"
+#include "judge/diagnosis.h"
 #include "judge/tally.h"
 #include "names.h"
 #include "ops/gemm/bound.h"
@@ -98,7 +99,13 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
     if (verdict.status != Status::fail && could_be_legal(gemm, search, *fit)) return;
     verdict.schedule = describe(gemm, *fit);
     add_fault(verdict, "", "a schedule that the contract forbids reproduces every element");
-    return confirm(verdict, fault_of(gemm, *fit), "");
+    const std::string kind = fault_of(gemm, *fit);
+    if (kind != "splitk-narrow-partials" || fit->slice > kPromotion)
+      return confirm(verdict, kind, "");
+    // So short a slice may as well be one run of the unit.
+    return name_suspects({{kind, "the slices are rounded to 16 bits"},
+                          {"narrow-accumulator", "the unit's results are rounded to 16 bits"}},
+                         {}, verdict);
   }
 }
 
