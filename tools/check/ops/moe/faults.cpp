@@ -6,7 +6,8 @@
 #include <set>
 
 #include "contract.h"
-#include "ops/gemm/diagnose.h"
+#include "fast/parallel.h"
+#include "judge/diagnosis.h"
 #include "ops/gemm/gemm_operation.h"
 #include "ops/moe/kernel.h"
 #include "ops/moe/tensors.h"
@@ -25,7 +26,6 @@ using Slip = MoeKernel::Slip;
 struct MoeFault {
   std::string kind, how;
   std::function<void(MoeKernel&)> inject;
-  bool tested = true;  // otherwise only the diagnosis tries it
 };
 
 void add_slips(std::vector<MoeFault>& faults) {
@@ -46,8 +46,8 @@ void add_slips(std::vector<MoeFault>& faults) {
 
 void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
   const auto add = [&](const char* kind, const std::string& how,
-                       const decltype(MoeKernel::reroute)& change, bool tested = true) {
-    faults.push_back({kind, how, [change](MoeKernel& kernel) { kernel.reroute = change; }, tested});
+                       const decltype(MoeKernel::reroute)& change) {
+    faults.push_back({kind, how, [change](MoeKernel& kernel) { kernel.reroute = change; }});
   };
   add("routing-weight", "the weights count as 1",
       [](Route& route, const auto&...) { route.weight = 1; });
@@ -61,23 +61,19 @@ void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
       [](Route& route, const Moe&, int64_t, int64_t, int64_t place) {
         if (place >= kCapacity) route.weight = 0;
       });
-  for (int64_t chosen = 0; chosen < topk; ++chosen) {
-    add(
-        "expert-dropped", fmt::format("a token's choice {} is left out", chosen),
+  for (int64_t chosen = topk - 1; chosen >= 0; --chosen) {
+    add("expert-dropped", fmt::format("a token's choice {} is left out", chosen),
         [chosen](Route& route, const Moe&, int64_t, int64_t slot, int64_t) {
           if (slot == chosen) route.weight = 0;
-        },
-        chosen + 1 == topk);
+        });
     for (const int step : {1, -1}) {
-      add(
-          "wrong-expert",
+      add("wrong-expert",
           fmt::format("a token's choice {} goes to the expert {}", chosen,
                       step > 0 ? "after" : "before"),
           [=](Route& route, const Moe& layer, int64_t, int64_t slot, int64_t) {
             const int64_t experts = std::ssize(layer.w1);
             if (slot == chosen) route = {(route.expert + experts + step) % experts, route.weight};
-          },
-          chosen == 0 && step > 0);
+          });
     }
   }
 }
@@ -99,12 +95,9 @@ void add_product_faults(std::vector<MoeFault>& faults, const Case& contract, siz
          [stage, inject = fault.inject](MoeKernel& kernel) { inject(kernel.products[stage]); }});
   }
   for (const ActivationFault& fault : activation_faults(dtype_key(contract, "x_dtype"), false)) {
-    // The probes choose the activation's values only for the first quantizer.
-    const bool shown =
-        stage == 0 || (fault.kind != "reciprocal-multiply" && fault.kind != "unguarded-amax");
     faults.push_back({fault.kind,
                       fmt::format("{}, in the quantizer before w{}", fault.how, stage + 1),
-                      [=](MoeKernel& kernel) { kernel.quantizers[stage] = fault; }, shown});
+                      [=](MoeKernel& kernel) { kernel.quantizers[stage] = fault; }});
   }
 }
 
@@ -126,7 +119,8 @@ std::function<void(Case&)> running(MoeKernel kernel) {
 }
 
 // Where a bound leaves an element several codes, a mutant need not give the kernel's.
-Fit fit_of(const Tensor& row, const Tensor& out, int64_t first, const std::vector<bool>& wrong) {
+std::optional<Suspect> suspect_of(const MoeFault& fault, const Tensor& row, const Tensor& out,
+                                  int64_t first, const std::vector<bool>& wrong) {
   std::array<int64_t, 2> counts{};  // of the right elements, and of the wrong
   std::array<int64_t, 2> missed{};
   for (int64_t j = 0; j < row.size(); ++j) {
@@ -134,9 +128,8 @@ Fit fit_of(const Tensor& row, const Tensor& out, int64_t first, const std::vecto
     ++counts[sort];
     missed[sort] += ulp_distance(out.dtype(), row.code(j), out.code(first + j)) == 0 ? 0 : 1;
   }
-  return missed[1] > counts[1] / 8   ? Fit::none
-         : missed[0] > counts[0] / 8 ? Fit::gated
-                                     : Fit::whole;
+  if (missed[1] > counts[1] / 8) return std::nullopt;
+  return Suspect{fault.kind, fault.how, missed[0] > counts[0] / 8 ? 1 : 0};
 }
 
 }  // namespace
@@ -148,7 +141,6 @@ std::vector<Specimen> moe_mutants() {
   const GemmKernel product{exact_stand_in()};
   const MoeKernel right{{product, product}};
   for (const MoeFault& fault : moe_faults(contract_of(request), shape)) {
-    if (!fault.tested) continue;
     MoeKernel wrong = right;
     fault.inject(wrong);
     Specimen mutant{fault.kind, fault.how, request, running(wrong)};
@@ -199,23 +191,21 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
 
   const GemmKernel product{default_unit(moe_product_contract(failed))};
   const std::vector<MoeFault> faults = moe_faults(failed, shape);
-  std::vector<Fit> fits(faults.size());
+  std::vector<std::optional<Suspect>> tried(faults.size());
   fast::parallel_for(std::ssize(faults), [&](int64_t i) {
     MoeKernel kernel{{product, product}};
     faults[i].inject(kernel);
-    fits[i] = fit_of(kernel.run(layer, token, 1), out, token * hidden, wrong);
+    tried[i] = suspect_of(faults[i], kernel.run(layer, token, 1), out, token * hidden, wrong);
   });
-  const Fit best = std::ranges::max(fits);
-  std::vector<FittingFault> found;
-  for (size_t i = 0; i < faults.size() && best != Fit::none; ++i) {
-    if (fits[i] == best) found.push_back({faults[i].kind, faults[i].how});
+  std::vector<Suspect> suspects;
+  for (const std::optional<Suspect>& suspect : tried) {
+    if (suspect) suspects.push_back(*suspect);
   }
-  std::set<uint64_t> values;
+  std::vector<uint64_t> codes;
   for (int64_t i = token * hidden; i < (token + 1) * hidden; ++i) {
-    if (wrong[i] || best == Fit::whole) values.insert(out.code(i));
+    if (wrong[i]) codes.push_back(out.code(i));
   }
-  name_suspects(found, counts[token] >= int64_t{kLeastWrong} && values.size() >= kLeastValues,
-                verdict);
+  name_suspects(suspects, codes, verdict);
 }
 
 }  // namespace fp8check

@@ -200,17 +200,20 @@ void add_hypotheses(const QuantCall& call, const Symptoms& symptoms, Verdict& ve
 Symptoms::Symptoms(const Verdict& verdict)
     : codes(wrong_in(verdict, "out")), scales(wrong_in(verdict, "out_scale")) {}
 
-bool name_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outputs,
-                          const Symptoms& symptoms, Verdict& verdict) {
-  constexpr size_t kMostRecipes = 6;
-  const int64_t evidence = std::ssize(symptoms.codes) + std::ssize(symptoms.scales);
-  if (evidence == 0) return false;
+std::vector<uint64_t> Symptoms::held_in(const Tensor& out, const Tensor& out_scale) const {
+  std::vector<uint64_t> held;
+  for (const int64_t index : codes) held.push_back(out.code(index));
+  for (const int64_t block : scales) held.push_back(out_scale.code(block));
+  return held;
+}
+
+std::vector<Suspect> quantizer_suspects(const QuantSetting& setting, const QuantOutputs& outputs,
+                                        const Symptoms& symptoms) {
   const Clues clues = outputs.given ? Clues{} : clues_in(outputs, symptoms.scales);
-  const std::vector<Quantizer> ranked = by_nearness(outputs, setting.allowed());
   std::vector<Suspect> suspects;
-  for (size_t i = 0; i < std::min(ranked.size(), kMostRecipes); ++i) {
-    const QuantCall call{setting, outputs, ranked[i]};
-    for (const QuantFault& fault : quant_faults(setting, ranked[i], clues)) {
+  for (const Quantizer& quantizer : by_nearness(outputs, setting.allowed())) {
+    const QuantCall call{setting, outputs, quantizer};
+    for (const QuantFault& fault : quant_faults(setting, quantizer, clues)) {
       // Where a scale may be off anyway, only these would explain it.
       if (symptoms.slack > 0 &&
           (fault.kind == "scale-off-by-ulp" || fault.kind == "reciprocal-multiply")) {
@@ -218,24 +221,28 @@ bool name_quantizer_fault(const QuantSetting& setting, const QuantOutputs& outpu
       }
       if (auto suspect = suspect_of(call, fault, symptoms)) suspects.push_back(*suspect);
     }
-    if (std::ranges::any_of(suspects, [](const Suspect& s) { return s.near + s.far == 0; })) break;
   }
-  if (suspects.empty() && !outputs.given) {
-    add_hypotheses({setting, outputs, ranked.front()}, symptoms, verdict);
-  }
-  return accuse(verdict, std::move(suspects), evidence);
+  return suspects;
 }
 
 void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   const QuantSetting setting(failed);
   const QuantOutputs outputs(setting, failed);
-  const bool named = name_quantizer_fault(setting, outputs, Symptoms(verdict), verdict);
-  if (!setting.declared) return;
-  const Names others = names_of(fitting(outputs, setting.all()));
-  if (others.empty()) return add_fault(verdict, "", "no other recipe fits either");
-  const std::string note = fmt::format("it matches recipe {}, not the declared {}",
-                                       fmt::join(others, " or "), *setting.declared);
-  named ? add_fault(verdict, "", note) : confirm(verdict, "other-recipe", note);
+  const Symptoms symptoms(verdict);
+  std::vector<Suspect> suspects = quantizer_suspects(setting, outputs, symptoms);
+  if (const auto& declared = setting.declared) {
+    const Names others = names_of(fitting(outputs, setting.all()));
+    if (!others.empty())
+      suspects.push_back({"other-recipe", "it follows recipe " + others.front()});
+    add_fault(verdict, "",
+              others.empty() ? "no other recipe fits either"
+                             : fmt::format("it matches recipe {}, not the declared {}",
+                                           fmt::join(others, " or "), *declared));
+  }
+  name_suspects(suspects, symptoms.held_in(outputs.codes, outputs.scales), verdict);
+  if (!suspects.empty()) return;
+  add_hypotheses({setting, outputs, by_nearness(outputs, setting.allowed()).front()}, symptoms,
+                 verdict);
 }
 
 }  // namespace fp8check
