@@ -209,7 +209,7 @@ Report merge(const Options& options) {
   }
   Report whole = merged(parts);
   check_fresh(parts);
-  whole.merged = true;
+  whole.merged = !parts.front().report.shard;
   return whole;
 }
 

@@ -75,8 +75,10 @@ void check_report_path(const fs::path& path, const Options& options) {
   if (is_junit_report(text) || is_html_report(text)) return;
   const std::optional<Report> report = read_as([&] { return parse_report(text); });
   if (!report) refuse(path, "it is there already, and is no report of fp8check's");
-  // As after `merge --json shard-*.json`.
-  if (options.command == Command::merge && !report->merged) {
+  if (options.command != Command::merge || report->merged) return;
+  // After `merge --json *.json`, it is one more of the reports that were to be merged.
+  const auto first = read_as([&] { return parse_report(bytes_of(map_file(options.paths.at(0)))); });
+  if (report->shard || (first && !first->shard)) {
     refuse(path, "it is the report of a run, and not of an earlier merge");
   }
 }

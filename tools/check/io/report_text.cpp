@@ -146,7 +146,10 @@ void add_recipes(Lines& lines, const Cases& passed) {
   for (const auto& [recipe, count] : fits) {
     if (count == most) best.push_back(recipe);
   }
-  if (most == cases) lines.add("recipes that fit every passing case: {}", fmt::join(best, ", "));
+  if (most < cases) return;
+  const bool are_recipes = passed.front()->weights.empty();  // attention's are kinds of p_scale
+  lines.add("{} that fit every passing case: {}", are_recipes ? "recipes" : "choices",
+            fmt::join(best, ", "));
 }
 
 void add_units(Lines& lines, const Report& report) {

@@ -25,11 +25,15 @@ void hold_to_one_recipe(std::span<Verdict> cases) {
         std::count(verdict.recipes.begin(), verdict.recipes.end(), best->first) > 0) {
       continue;
     }
-    add_fault(
-        verdict, "",
-        fmt::format("no one recipe fits every case: {} others follow {}, and this one does not",
-                    best->second, best->first));
-    if (!verdict.repeat.empty()) verdict.repeat += " --set recipe=" + best->first;
+    // Attention lists kinds of p_scale: a value with its key, or else a phrase.
+    const std::string& name = best->first;
+    const bool is_recipe = name.find("p_scale") == std::string::npos;
+    add_fault(verdict, "",
+              fmt::format("no one {} fits every case: {} others follow {}, and this one does not",
+                          is_recipe ? "recipe" : "p_scale", best->second, name));
+    if (!verdict.repeat.empty() && name.find(' ') == std::string::npos) {
+      verdict.repeat += (is_recipe ? " --set recipe=" : " --set ") + name;
+    }
   }
 }
 

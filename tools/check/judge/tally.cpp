@@ -65,13 +65,16 @@ void Tally::add(int64_t index, const Allowed& allowed) {
   max_ulp_ = std::max(max_ulp_, ulps);
   ++histogram_[std::bit_width(static_cast<uint64_t>(std::min(ulps, 0x1p32)))];
   if (!allowed.contains(dtype, got)) return reject(index, allowed);
-  // Each end stands for all the values that round to it, which adds half an ULP.
+  // The limit runs from the expected value, or else from the middle, to the end on this side. Each
+  // end stands for all the values that round to it, which adds half an ULP.
   const double low = decode(dtype, allowed.low);
   const double high = decode(dtype, allowed.high);
   const double value = decode(dtype, got);
   if (!std::isfinite(high - low + value)) return;
-  limit_used_ =
-      std::max(limit_used_, std::abs(2 * value - low - high) / (high - low + ulp_at(dtype, value)));
+  const double expected = decode(dtype, allowed.expected);
+  const double start = low <= expected && expected <= high ? expected : (low + high) / 2;
+  const double limit = std::abs((value < start ? low : high) - start) + ulp_at(dtype, value) / 2;
+  limit_used_ = std::max(limit_used_, std::abs(value - start) / limit);
 }
 
 void Tally::note_limit(const Allowed& allowed) {

@@ -22,7 +22,7 @@ namespace {
 constexpr int kEnoughFailures = 6;  // of one mutant, to rank its diagnoses
 constexpr int64_t kCasesOfOneLegalKernel = 4;
 
-bool is_realistic(const Case& made) { return made.name.starts_with(made.kernel + "-realistic-"); }
+bool is_realistic(const Case& made) { return made.probe == "realistic"; }
 
 std::string describe(const Request& request) {
   std::string text = fmt::format("--kernel {} --arch {}", request.kernel, request.arch);

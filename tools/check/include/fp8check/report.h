@@ -74,7 +74,7 @@ struct Verdict {
   int64_t multiply_adds = 0;
   std::string repeat;  ///< A command that repeats the case.
   std::vector<std::string>
-      recipes;          ///< The quantizer recipes that fit finite inputs, if none was declared.
+      recipes;          ///< The recipes, or the kinds of p_scale, that fit if none was declared.
   std::string weights;  ///< The precision that attention's weights show, or "undetermined".
   Shape shape;          ///< In the order of the kernel's dimensions, such as M, N, K.
   /// The kinds in `diagnosis` whose mutant reproduces the wrong output. The rest are hypotheses.
@@ -140,7 +140,7 @@ struct Report {
   std::optional<Shard> shard{};
   Coverage scope{};
   SourceFiles sources{};
-  bool merged = false;  ///< `fp8check merge` wrote it.
+  bool merged = false;  ///< It joins several runs, and not the shards of one.
 
   /// False for a shard, and for cases that were chosen by name.
   [[nodiscard]] bool is_whole() const { return !shard && !scope.chosen_cases; }

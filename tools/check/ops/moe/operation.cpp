@@ -128,9 +128,14 @@ class MoeOperation final : public Operation {
     int64_t free = 0;
     for (int64_t i = 0; i < out.size(); ++i) {
       const Span& span = elements[i].out;
-      tally.add(i, codes_of(out.dtype(), span));
+      const Allowed allowed = codes_of(out.dtype(), span);
+      tally.add(i, allowed);
+      tally.note_limit(allowed);
       tokens[i / out.shape()[1]].add(elements[i], out.value(i));
       free += span.low == span.high ? 0 : 1;
+    }
+    for (const TokenErrors& token : tokens) {
+      if (token.signal > 0) tally.note_gain_limit(std::sqrt(token.noise / token.signal));
     }
     if (std::ranges::any_of(tokens, [](const auto& token) { return token.signal > token.noise; })) {
       tally.mark_informative();
