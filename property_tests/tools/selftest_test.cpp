@@ -58,6 +58,20 @@ TEST(Selftest, CountsAConfirmationOfAnotherKindAsWrong) {
   EXPECT_THAT(score({mutant}, 1)[0].wrong_confirmations, Contains(HasSubstr("c-ignored in mma-")));
 }
 
+// With these seeds, a mutant of another kind gives the wrong elements of some case.
+TEST(Selftest, ConfirmsNoKindThatOnlyMimicsTheFault) {
+  for (const auto& [kernel, kind, how, seed] :
+       {std::tuple("blockscale", "scale-precision", "two scales is rounded to f16", 4),
+        {"a8w8", "narrow-accumulator", "result is rounded to f16", 4},
+        {"attention", "mask-edge", "misses its own key", 3},
+        {"quant-group", "scale-off-by-ulp", "one ULP low", 1}}) {
+    const std::vector<MutantScore> scores = score(mutants_where(kernel, kind, how), seed);
+    EXPECT_THAT(scores,
+                AllOf(Not(IsEmpty()), Each(Field(&MutantScore::wrong_confirmations, IsEmpty()))))
+        << kernel << ' ' << kind;
+  }
+}
+
 // Other probes catch these with some seeds only, or with none.
 TEST(Selftest, CatchesMutantsThatNeedAProbeOfTheirOwn) {
   for (const auto& [kernel, kind, how, seed] :
