@@ -134,12 +134,14 @@ class Trial {
   void repeat(int runs, bool tight) {
     if (is_unsteady_) return;
     Case again = judged_;
+    const Placement placement{{}, true, tight};
     try {
-      note_damage(buffers_.run(again, {{}, true, tight}));
+      note_damage(buffers_.run(again, placement));
       compare(again);
       int done = 2;
       for (; done < runs && !is_unsteady_ && (is_deterministic(again) || !has_failed()); ++done) {
-        note_damage(buffers_.rerun(again));
+        // A kernel that spoils its inputs needs them anew, or it would look flaky as well.
+        note_damage(damage_.empty() ? buffers_.rerun(again) : buffers_.run(again, placement));
         compare(again);
       }
       if (done > 2) note_damage(buffers_.check_inputs(again));
@@ -241,7 +243,7 @@ class Trial {
     if (same_outputs(judged_, again)) return;
     const Differences found(without_padding(judged_), without_padding(again));
     const bool first_was_wrong = verdict_.status == Status::fail;
-    if (found.unwritten > 0) {
+    if (found.unwritten > found.changed) {  // wrong values match the poison now and then
       if (std::ranges::count(verdict_.confirmed, "output-unwritten") > 0) return;
       return explain("output-unwritten",
                      fmt::format("{} elements were never written", found.unwritten));

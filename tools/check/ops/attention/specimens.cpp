@@ -169,7 +169,7 @@ std::vector<Specimen> AttentionOperation::mutants() const {
   for (const double lift : {200, 448}) {
     AttentionFault fault = lifting_by(lift, false);
     fault.fault = {FlashFault::What::truncates, 'p'};
-    add("ties-away", fmt::format("weights that are lifted by {} are truncated", lift), fault);
+    add("truncation", fmt::format("weights that are lifted by {} are truncated", lift), fault);
   }
   return all;
 }
