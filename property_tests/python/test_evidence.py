@@ -63,16 +63,28 @@ def test_shards_with_other_libraries_are_refused(shell, shard):
         ("wrong_tail_and_overrun", 1),
         ("wrong_tail_and_crash", 1),
         ("wrong_tail_and_stride", 1),
+        ("wrong_tail_and_nan", 1),
+        ("wrong_tail_and_truncation", 1),
     ],
 )
 def test_a_known_failure_excuses_no_other_fault(shell, kernel, status):
     Path(TABLE).write_text("M,N,K\n16,128,320\n16,128,256\n")
     Path("known.txt").write_text("a8w8_blockscale-16x128x320 fault=tail-scale\n")
-    sweep = f"{SWEEP} --impl unruly_kernels:{kernel}"
+    sweep = f"{SWEEP} --level thorough --impl unruly_kernels:{kernel}"
     result = shell(f"{sweep} --known-failures known.txt")
     assert result.returncode == status, result.stdout
     assert shell(f"{sweep} --json r.json").returncode == 1
     assert shell("fp8check merge r.json --known-failures known.txt").returncode == status
+
+
+def test_a_failure_with_no_diagnosis_must_be_listed_as_such(shell):
+    Path(TABLE).write_text("M,N,K\n1,64,192\n16,128,256\n")
+    sweep = f"{SWEEP} --level thorough --impl unruly_kernels:wrong_tail --known-failures known.txt"
+    Path("known.txt").write_text("*x192 fault=tail-scale fault=all-zero\n")
+    result = shell(sweep)
+    assert result.returncode == 1 and "does not list fault=undiagnosed" in result.stdout
+    Path("known.txt").write_text("*x192 fault=tail-scale,all-zero,undiagnosed\n")
+    assert shell(sweep).returncode == 0
 
 
 def test_a_pass_states_its_scope():

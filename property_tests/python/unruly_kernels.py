@@ -6,7 +6,7 @@ import time
 
 import fp8check
 import numpy as np
-from numpy_kernels import gemm_into
+from numpy_kernels import gemm_into, truncates_output
 
 calls = {}
 
@@ -42,12 +42,12 @@ def takes_wide_weights(a, b, a_scale, b_scale, out):
     gemm_into(a, b, a_scale, b_scale, out)
 
 
-def wrong_tail(a, b, a_scale, b_scale, out):
+def wrong_tail(a, b, a_scale, b_scale, out, gemm=gemm_into):
     """A partial last block takes the scales of the one before."""
     a_scale, b_scale = a_scale.copy(), b_scale.copy()
     if a.shape[1] % 128:
         a_scale[:, -1], b_scale[:, -1] = a_scale[:, -2], b_scale[:, -2]
-    gemm_into(a, b, a_scale, b_scale, out)
+    gemm(a, b, a_scale, b_scale, out)
 
 
 def wrong_tail_and_overrun(a, b, a_scale, b_scale, out):
@@ -67,6 +67,16 @@ def wrong_tail_and_stride(a, b, a_scale, b_scale, out):
         dense = np.lib.stride_tricks.as_strided(a.view(np.uint8), a.shape, (a.shape[1], 1))
         a = dense.view(a.dtype)
     wrong_tail(a, b, a_scale, b_scale, out)
+
+
+def wrong_tail_and_nan(a, b, a_scale, b_scale, out):
+    wrong_tail(a, b, a_scale, b_scale, out)
+    if a.shape[1] % 128:
+        out[np.isnan(out)] = 0
+
+
+def wrong_tail_and_truncation(a, b, a_scale, b_scale, out):
+    wrong_tail(a, b, a_scale, b_scale, out, truncates_output if a.shape[1] % 128 else gemm_into)
 
 
 def races_in_one_kernel(a, b, a_scale, b_scale, out, tuning):

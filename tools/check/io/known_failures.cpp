@@ -98,6 +98,7 @@ KnownFailures::KnownFailures(std::string_view text, const std::string& file) {
 // Each separate thing that went wrong must be listed, by any of the entries that name the case.
 void KnownFailures::excuse(Verdict& failed) const {
   std::vector<Names> unlisted = failures_of(failed);
+  std::ranges::replace(unlisted, Names(), Names{"undiagnosed"});
   Names labels;
   for (const Entry& entry : entries_) {
     if (!entry.names(failed)) continue;
@@ -108,10 +109,8 @@ void KnownFailures::excuse(Verdict& failed) const {
     if (std::erase_if(unlisted, lists) > 0 && unlisted.empty()) failed.known = entry.label;
   }
   if (labels.empty() || unlisted.empty()) return;
-  const std::string fault = fmt::to_string(fmt::join(unlisted.front(), " or "));
-  const std::string note =
-      fmt::format("{} names this case, but does not list {}", labels.front(),
-                  fault.empty() ? "a failure that has no diagnosis" : "the fault " + fault);
+  const std::string note = fmt::format("{} names this case, but does not list fault={}",
+                                       labels.front(), fmt::join(unlisted.front(), " or "));
   if (std::ranges::count(failed.notes, note) == 0) failed.notes.push_back(note);
 }
 

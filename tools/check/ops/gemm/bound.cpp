@@ -112,10 +112,11 @@ Allowed allowed_loosely(const Element& element, bool informative) {
   return element.allowed(around(exact.sum, exact.wide));
 }
 
-// Whether the finite products alone can reach an infinity, which may cancel another into NaN.
+// Whether the bias and the finite products alone can reach an infinity, which may cancel another into NaN.
 bool can_overflow(const Element& element) {
   const Gemm& gemm = element.gemm;
-  double most = 0;
+  const bool has_bias = !gemm.bias.empty() && std::isfinite(gemm.bias[element.column]);
+  double most = has_bias ? std::abs(gemm.bias[element.column]) : 0;
   for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
     const Block block = block_at(gemm, element.row, element.column, k);
     most += block.magnitude * std::max(1.0, std::abs(block.a_scale)) *
