@@ -142,6 +142,7 @@ def test_aiter_is_pointed_at_the_table_and_its_pick_is_recorded(sweep, libraries
     assert cases[1]["row"] == {"file": str(table), "line": 3, "kernel_name": "wrong"}
     assert "its default ck kernel, in place of the row's flydsl one" in cases[2]["notes"][0]
     assert "128 compute units" in cases[3]["notes"][0]
+    assert [i for i, case in enumerate(cases) if case["for_another_gpu"]] == [3, 4]
     assert cases[5]["picked"] == "right kernelId=0"
 
 

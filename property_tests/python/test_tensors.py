@@ -118,6 +118,16 @@ def test_watch_explains_an_overflow_that_the_contract_allows(shell):
     assert "out[4,0], arose because its sum" in result.stdout
 
 
+def test_watch_replaces_no_file():
+    inputs = random_inputs()
+    inputs["a_scale"][4] = 1e9
+    Path("nan.safetensors").write_text("an earlier capture")
+    watched = fp8check.watch(kernels.gemm_into, path="nan.safetensors", **H100)
+    with pytest.warns(RuntimeWarning, match=r"nan-\d+\.safetensors"):
+        watched(**inputs, out=np.empty((6, 40), np.float16))
+    assert Path("nan.safetensors").read_text() == "an earlier capture"
+
+
 def test_watch_reports_a_wrong_set_up_at_the_first_call():
     watched = fp8check.watch(lambda x, w, xs, ws: kernels.accumulate(x, w, xs, ws), **H100)
     with pytest.raises(fp8check.Error, match="'a' is missing.*inputs="):
