@@ -143,6 +143,7 @@ def test_torch_code_gets_tensors_however_it_is_wrapped():
 
     holder = Holder()
     holder.inner = wrapper
+
     class Kernels:
         gemm = staticmethod(wrapper)
 
@@ -154,6 +155,14 @@ def test_torch_code_gets_tensors_however_it_is_wrapped():
     def by_table(a, b, a_scale, b_scale, out_dtype):
         return np.prod(a.shape) and table["fp8"](a, b, a_scale, b_scale, out_dtype)
 
-    for fn in (wrapper, methods_alone, by_class, by_table, functools.partial(wrapper), Layer(), holder):
+    for fn in (
+        wrapper,
+        methods_alone,
+        by_class,
+        by_table,
+        functools.partial(wrapper),
+        Layer(),
+        holder,
+    ):
         report = fp8check.cases(fn, **SMALL)[0].check()
         assert "torch" in json.loads(report.to_json())["versions"], fn

@@ -26,6 +26,9 @@ def test_torch_keeps_the_contract(kernel, x_dtype):
     assert report.passed, report
 
 
+NEED_F32_SCALES = ["realistic", "scale-bits-b", "special-scales", "ties-all", "ties-b"]
+
+
 @pytest.mark.parametrize(
     ("kernel", "keys"),
     [
@@ -36,7 +39,7 @@ def test_torch_keeps_the_contract(kernel, x_dtype):
         ("linear", {"x_dtype": "f16", "dequantize": "f16", "bias": True}),
         ("linear", {"quant": "tensor", "b_scale_per": "tensor", "bias": True}),
         ("linear", {"quant": "static", "b_scale_per": "tensor"}),
-        ("linear", {"quant": "none"}),
+        ("linear", {"quant": "none", "waived": NEED_F32_SCALES}),
     ],
 )
 def test_fms_keeps_the_contract(fms, kernel, keys):

@@ -20,7 +20,10 @@ TEST(LegalNan, AnAccumulatorThatOverflowsCancelsAnInfiniteProduct) {
     std::vector<double> a(64);
     a.front() = -0x1p120;
     a.back() = INFINITY;
-    return verify({"", "mma", "gfx950", {},
+    return verify({"",
+                   "mma",
+                   "gfx950",
+                   {},
                    {{"a", holding(Dtype::bf16, {1, 64}, a)},
                     {"b", holding(Dtype::bf16, {1, 64}, std::vector(64, 1.0))},
                     {"c", holding(Dtype::f32, {1, 1}, {c})},
@@ -34,7 +37,10 @@ TEST(LegalNan, AnAccumulatorThatOverflowsCancelsAnInfiniteProduct) {
 
 TEST(LegalNan, AFlushedInputMeetsAScaleThatUnderflowed) {
   const auto status_under = [](const char* recipe) {
-    return verify({"", "quant-token", "sm_90", {{"recipe", recipe}},
+    return verify({"",
+                   "quant-token",
+                   "sm_90",
+                   {{"recipe", recipe}},
                    {{"x", holding(Dtype::f32, {1, 2}, {0x1p-147, -0x1p-147})},
                     {"out", holding(Dtype::e4m3fn, {1, 2}, {448, 448})},  // NaN, clamped
                     {"out_scale", holding(Dtype::f32, {1, 1}, {0})}},

@@ -19,14 +19,16 @@ Case realistic(const std::string& kernel, const std::string& arch, const std::st
 
 TEST(Margin, ALargerGainThanTheStatedOneFails) {
   for (const Case& right :
-       {realistic("blockscale", "gfx950", "32x256x1024"), realistic("blockscale", "cpu", "4x16x256"),
+       {realistic("blockscale", "gfx950", "32x256x1024"),
+        realistic("blockscale", "cpu", "4x16x256"),
         realistic("attention", "sm_90", "1x1x4096x8x2x128"), realistic("rmsnorm", "sm_90", "4x512"),
         realistic("silu-mul", "sm_90", "4x512"), realistic("moe", "sm_90", "4x256x128x4x2")}) {
     const Verdict verdict = verify(right);
     ASSERT_EQ(verdict.method, Method::bound) << right.name;
     ASSERT_TRUE(verdict.passing_gain.has_value()) << right.name;
     // The outputs are rounded again, which may take back half an ULP.
-    EXPECT_EQ(with_gain(right, verdict.passing_gain.value_or(0) * 1.1 + 0x1p-8).status, Status::fail)
+    EXPECT_EQ(with_gain(right, verdict.passing_gain.value_or(0) * 1.1 + 0x1p-8).status,
+              Status::fail)
         << right.name;
   }
 }

@@ -146,7 +146,8 @@ LegalCodes Quantizer::legal_codes(float x, const Scaling& scaling) const {
   // A flushed input is zero, which a scale of zero turns into NaN.
   const bool may_be_nan = recipe_.flushes && is_subnormal(x) && std::isnan(scaling.apply(0));
   // Under an e8m0 NaN, every element is NaN whatever its code.
-  if (scaling.any_codes || may_be_nan || (std::isnan(scaling.scale) && recipe_.power != Power::none) ||
+  if (scaling.any_codes || may_be_nan ||
+      (std::isnan(scaling.scale) && recipe_.power != Power::none) ||
       (std::isnan(scaled) && recipe_.nan_code == Recipe::NanCode::unspecified) ||
       (recipe_.flushes && is_subnormal(scaling.scale))) {
     const bool infinite = format_of(out_).specials == Specials::ieee;

@@ -48,7 +48,8 @@ std::vector<fs::path> members_in(const fs::path& folder, const std::set<std::str
     try {
       const Case loaded = load_case(file);
       return !loaded.generated || !sets.contains(loaded.generated->set) ||
-             (filled && std::ranges::none_of(loaded.tensors, [](const auto& one) { return is_output(one.first); }));
+             (filled && std::ranges::none_of(loaded.tensors,
+                                             [](const auto& one) { return is_output(one.first); }));
     } catch (const Error&) {
       return true;
     }
@@ -116,19 +117,22 @@ void report_missing_files(const FoundSets& sets, bool filled, Report& report) {
     const auto is_whole = [&](const fs::path& folder) {
       return std::ssize(members_in(folder, {name}, filled)) >= written;
     };
-    if (key.first.empty() && (set.copies.size() == 1 || std::ranges::all_of(set.folders, is_whole))) {
+    if (key.first.empty() &&
+        (set.copies.size() == 1 || std::ranges::all_of(set.folders, is_whole))) {
       report.scope.chosen_cases = true;
       continue;
     }
     const std::string why =
         set.expected() > written
-            ? fmt::format("some of the {} cases that `gen` wrote with {} are here more often than "
-                          "others. Make each copy of the set whole, or take the spare files away",
-                          written, set.first.string())
-            : fmt::format("only {} of the {} files that `gen` wrote with {} are here. Bring the "
-                          "rest, or leave them out with `gen --supports`; one file can also be "
-                          "judged alone",
-                          set.found(), written, set.first.string());
+            ? fmt::format(
+                  "some of the {} cases that `gen` wrote with {} are here more often than "
+                  "others. Make each copy of the set whole, or take the spare files away",
+                  written, set.first.string())
+            : fmt::format(
+                  "only {} of the {} files that `gen` wrote with {} are here. Bring the "
+                  "rest, or leave them out with `gen --supports`; one file can also be "
+                  "judged alone",
+                  set.found(), written, set.first.string());
     report.cases.push_back(not_run("missing-files", why));
   }
 }
@@ -161,7 +165,8 @@ void generate(Options options) {
                       made.name,
                       options.request.level,
                       limits_of(options.request.supports),
-                      checksums, !options.only.empty()};
+                      checksums,
+                      !options.only.empty()};
     save_case(made, file_of(cases[i]));
   }
   for (const std::string& warning : checkpoint_warnings(options.request)) {
@@ -208,7 +213,6 @@ Report check_files(const Options& options, PythonSide& python) {
       add_scope(report.scope,
                 {.level = name_of(generated->level), .supports = generated->supports});
     }
-    if (options.request.supports.waived.contains(loaded.probe)) return;
     // Files that `gen` wrote together are one suite. Any other may be from any kernel.
     const fs::path origin = loaded.notes.contains("seed") ? file.parent_path() : file;
     const std::string own_suite =
@@ -217,6 +221,7 @@ Report check_files(const Options& options, PythonSide& python) {
     const std::string repeat = options.repeating(file);
     if (options.command == Command::run) {
       auto& [subject, supports] = subjects.of(loaded);
+      if (supports.waived.contains(loaded.probe)) return;
       return recorder.add(recorder.run(subject, loaded, supports, repeat), repeat);
     }
     from_reference += is_from_reference(loaded) ? 1 : 0;

@@ -90,9 +90,10 @@ void check_summary_path(const fs::path& path, const Options& options) {
   const std::string_view text = bytes_of(file);
   // Other programs write to a job's summary too, and GitHub's has no extension.
   const char* of_job = std::getenv("GITHUB_STEP_SUMMARY");
-  const bool is_markdown = (of_job != nullptr && path == of_job) || std::ranges::count(Names{".md", ".markdown"},
-                                              lower_case(path.extension().string())) > 0 ||
-                           text.find("\n## fp8check: ") != std::string_view::npos;
+  const bool is_markdown =
+      (of_job != nullptr && path == of_job) ||
+      std::ranges::count(Names{".md", ".markdown"}, lower_case(path.extension().string())) > 0 ||
+      text.find("\n## fp8check: ") != std::string_view::npos;
   if (!is_markdown || text.find('\0') != std::string_view::npos) {
     refuse(path, "it is there already, and is no Markdown file");
   }

@@ -209,7 +209,7 @@ class Sweeper {
     Verdict verdict = row_verdict(parts);
     verdict.shape = row.shape;
     verdict.row = row.origin;
-    verdict.row->for_another_gpu = parts.front().row && parts.front().row->for_another_gpu;
+    verdict.row->for_another_gpu = parts.front().row.value_or(TableRow()).for_another_gpu;
     verdict.picked = picked;
     verdict.multiply_adds = multiply_adds;
     return verdict;

@@ -51,7 +51,8 @@ void choose_probes(std::vector<Job>& jobs, Level level, const Supports& supports
   std::map<std::string, Job*> largest;
   const auto rank = [&](Job& job) {
     const Shape& shape = job.row.shape;
-    const bool fits = fit_shape(shape, find_operation(job.row.kernel).dimensions(), supports) == shape;
+    const bool fits =
+        fit_shape(shape, find_operation(job.row.kernel).dimensions(), supports) == shape;
     return std::tuple(!fits, job.row.m() < 16, multiply_adds(job.row.shape));
   };
   for (Job& job : jobs) {

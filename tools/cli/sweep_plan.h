@@ -8,10 +8,10 @@ namespace fp8check::cli {
 
 struct Job {
   TuningRow row;
-  std::string skipped;      // why, if it is
-  bool all_probes = false;  // otherwise "positions" and "realistic"
+  std::string skipped;       // why, if it is
+  bool all_probes = false;   // otherwise "positions" and "realistic"
   std::string race_group{};  // the same in rows that run the same kernel in the same way
-  bool is_largest = false;  // of its race group
+  bool is_largest = false;   // of its race group
 
   // With no outcome, unless it is skipped.
   [[nodiscard]] Verdict blank_verdict(const std::string& arch) const;

@@ -27,7 +27,7 @@ std::string write_generated(const Generated& generated, const std::string& probe
                         {"level", name_of(generated.level)},
                         {"supports", generated.supports},
                         {"checksums", generated.checksums},
-{"chosen_cases", generated.chosen_cases}}
+                        {"chosen_cases", generated.chosen_cases}}
       .dump();
 }
 
@@ -42,7 +42,7 @@ void read_generated(const std::string& text, Case& loaded) {
                         static_cast<Level>(find_name("level", string("level"), level_names())),
                         json.at("supports").get<Keys>(),
                         json.at("checksums").get<Keys>(),
-json.at("chosen_cases").get<bool>()};
+                        json.at("chosen_cases").get<bool>()};
   } catch (const nlohmann::json::exception&) {
     throw Error(fmt::format("its metadata '{}' is not as `fp8check gen` wrote it", kGeneratedKey));
   }

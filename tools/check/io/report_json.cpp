@@ -276,8 +276,9 @@ Verdict read_case(const Field& field) {
   verdict.shape = field["shape"].counts();
   verdict.ulp_histogram = field["ulp_histogram"].counts();
   if (const Field row = field["row"]; row.present()) {
-    verdict.row = {row["file"].text(), row["line"].count(), row["kernel_name"].text(),
-                   field["for_another_gpu"].is_true(), field["probe_group"].text(), field["all_probes"].is_true()};
+    verdict.row = {row["file"].text(),          row["line"].count(),
+                   row["kernel_name"].text(),   field["for_another_gpu"].is_true(),
+                   field["probe_group"].text(), field["all_probes"].is_true()};
   }
   if (field["limit_used"].present()) verdict.limit_used = field["limit_used"].number();
   if (field["passing_gain"].present()) verdict.passing_gain = field["passing_gain"].number();
@@ -320,7 +321,7 @@ std::string Report::to_json() const {
                     {"versions", versions},
                     {"shard", part},
                     {"merged", merged},
-{"scope", scope_json(scope)},
+                    {"scope", scope_json(scope)},
                     {"refused", count_refusals(*this)},
                     {"warnings", warnings},
                     {"seed", seed ? Json(*seed) : Json()},

@@ -56,7 +56,8 @@ void add_loaded_libraries(SourceFiles& sources, pid_t process, const fs::path& k
 }
 
 bool has_changed(const SourceFile& source) {
-  return !source.checksum.empty() && is_readable_file(source.path) && checksum_of(fs::path(source.path)) != source.checksum;
+  return !source.checksum.empty() && is_readable_file(source.path) &&
+         checksum_of(fs::path(source.path)) != source.checksum;
 }
 
 }  // namespace fp8check

@@ -132,7 +132,8 @@ void add_scope(Coverage& scope, const Coverage& other) {
 
 void add_gaps(Report& report) {
   if (!report.is_whole()) return;
-  for (const auto& gaps : {refused_probes(report.cases), unjudged_tables(report.cases), unprobed_rows(report.cases)}) {
+  for (const auto& gaps :
+       {refused_probes(report.cases), unjudged_tables(report.cases), unprobed_rows(report.cases)}) {
     for (const Verdict& gap : gaps) {
       // A report that is merged has its gaps already.
       if (std::ranges::count(report.cases, gap.name, &Verdict::name) > 0) continue;

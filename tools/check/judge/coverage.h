@@ -12,7 +12,8 @@ void measure_scope(Report& report);
 void add_scope(Coverage& scope, const Coverage& other);
 
 // Unless the report is only a part of a run, adds a case that was not run for the kinds of probe
-// that were always refused, for each table of this GPU in which no row was judged, and for each kernel of a sweep that passed without meeting every probe.
+// that were always refused, for each table of this GPU in which no row was judged, and for each
+// kernel of a sweep that passed without meeting every probe.
 void add_gaps(Report& report);
 
 // A case that stands for something that was not run.

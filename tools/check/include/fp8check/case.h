@@ -31,8 +31,8 @@ struct Generated {
   int64_t count = 0;  ///< Of the files that were written together.
   std::string name;   ///< The case's, whatever its file is called now.
   Level level = Level::standard;
-  Keys supports;   ///< As --supports takes them.
-  Keys checksums;  ///< Of each input.
+  Keys supports;              ///< As --supports takes them.
+  Keys checksums;             ///< Of each input.
   bool chosen_cases = false;  ///< They were asked for by name.
 };
 

@@ -44,8 +44,8 @@ struct TableRow {
   int64_t line = 0;
   std::string kernel_name;  ///< The kernel that the row picks, if it names one.
   bool for_another_gpu = false;
-  std::string group{};        ///< The same in rows of which only one needs every kind of probe.
-  bool all_probes = false;    ///< This row got every kind, and none crashed.
+  std::string group{};      ///< The same in rows of which only one needs every kind of probe.
+  bool all_probes = false;  ///< This row got every kind, and none crashed.
 };
 
 /// Something that the kernel would not run.

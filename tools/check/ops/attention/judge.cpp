@@ -94,7 +94,8 @@ class Judge {
     const bool sees_zeros = all.precision > 0 && all.gain_limit() < 0.5;
     if (sees_zeros || aggregate_.sees_zeros()) tally_.mark_informative();
     for (const Signs& head : heads) {
-      if (head.precision > 0) tally_.note_gain_limit(head.gain_limit() + ulp_at(out_.dtype(), 1) / 2);
+      if (head.precision > 0)
+        tally_.note_gain_limit(head.gain_limit() + ulp_at(out_.dtype(), 1) / 2);
     }
     Verdict verdict = tally_.verdict(Method::bound);
     report_weights(heads, all, verdict);

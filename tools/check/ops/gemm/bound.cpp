@@ -112,7 +112,8 @@ Allowed allowed_loosely(const Element& element, bool informative) {
   return element.allowed(around(exact.sum, exact.wide));
 }
 
-// Whether the bias and the finite products alone can reach an infinity, which may cancel another into NaN.
+// Whether the bias and the finite products alone can reach an infinity, which may cancel another
+// into NaN.
 bool can_overflow(const Element& element) {
   const Gemm& gemm = element.gemm;
   const bool has_bias = !gemm.bias.empty() && std::isfinite(gemm.bias[element.column]);

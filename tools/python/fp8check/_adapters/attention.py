@@ -260,7 +260,8 @@ def fms_math(
     FMS,
     archs=["cpu"],
     keys={**_FMS_MATH_KEYS, "scales": ["tensor"]},
-    supports={"B": range(1, 2)},
+    # It refuses a q that is not exact in FP8, as that of these two probes never is.
+    supports={"B": range(1, 2), "codes-q": False, "realistic": False},
     run_on="CPU",
 )
 def fms_math_scaled_bmm(
