@@ -13,20 +13,14 @@ namespace {
 using ::testing::Contains;
 using ::testing::HasSubstr;
 
-Tensor filled_with(Dtype dtype, const Shape& shape, double value) {
-  Tensor tensor(dtype, shape);
-  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, value);
-  return tensor;
-}
-
 // Zeros, quantized by s = amax / 448 and x / s.
 Case nan_from_zeros(const std::string& kernel) {
   const int64_t length = kernel == "silu-mul" ? 256 : 128;
   Case made{"", kernel, "cpu", {}, {{"x", Tensor(Dtype::bf16, {2, length})}}, {}};
   if (!kernel.starts_with("quant")) made.keys["quant"] = "group";
-  if (kernel == "rmsnorm") made.tensors["weight"] = filled_with(Dtype::bf16, {128}, 1);
+  if (kernel == "rmsnorm") made.tensors["weight"] = tensor_with(Dtype::bf16, {128}, {1});
   made = with_blank_outputs(made);
-  made.tensors["out"] = filled_with(Dtype::e4m3fn, {2, 128}, NAN);
+  made.tensors["out"] = tensor_with(Dtype::e4m3fn, {2, 128}, {NAN});
   return made;
 }
 
@@ -61,9 +55,9 @@ TEST(FiniteInput, AStaticScaleMustSaturate) {
                 "quant-tensor",
                 "cpu",
                 {},
-                {{"x", filled_with(Dtype::f32, {1, 4}, 1e6)},
-                 {"scale", filled_with(Dtype::f32, {1}, 1)},
-                 {"out", filled_with(dtype, {1, 4}, overflow)}},
+                {{"x", tensor_with(Dtype::f32, {1, 4}, {1e6})},
+                 {"scale", tensor_with(Dtype::f32, {1}, {1})},
+                 {"out", tensor_with(dtype, {1, 4}, {overflow})}},
                 {}};
     EXPECT_THAT(verify(judged).diagnosis, Contains("no-saturate"));
     judged.keys["recipe"] = "aiter-triton";
@@ -77,9 +71,9 @@ TEST(FiniteInput, AFusedProductThatOverflowsIsNoFiniteInput) {
                     "silu-mul",
                     "cpu",
                     {{"quant", "token"}},
-                    {{"x", filled_with(Dtype::f16, {1, 8}, 300)},
-                     {"out", filled_with(Dtype::e4m3fn, {1, 4}, NAN)},
-                     {"out_scale", filled_with(Dtype::f32, {1, 1}, INFINITY)}},
+                    {{"x", tensor_with(Dtype::f16, {1, 8}, {300})},
+                     {"out", tensor_with(Dtype::e4m3fn, {1, 4}, {NAN})},
+                     {"out_scale", tensor_with(Dtype::f32, {1, 1}, {INFINITY})}},
                     {}};
   EXPECT_EQ(verify(judged).status, Status::pass) << text_of(verify(judged));
 }

@@ -9,12 +9,6 @@
 namespace fp8check::testing {
 namespace {
 
-Tensor holding(Dtype dtype, const Shape& shape, const std::vector<double>& first_values) {
-  Tensor tensor(dtype, shape);
-  for (int64_t i = 0; i < std::ssize(first_values); ++i) tensor.set_value(i, first_values[i]);
-  return tensor;
-}
-
 TEST(LegalNan, AnAccumulatorThatOverflowsCancelsAnInfiniteProduct) {
   const auto status_from = [](double c) {
     std::vector<double> a(64);
@@ -24,10 +18,10 @@ TEST(LegalNan, AnAccumulatorThatOverflowsCancelsAnInfiniteProduct) {
                    "mma",
                    "gfx950",
                    {},
-                   {{"a", holding(Dtype::bf16, {1, 64}, a)},
-                    {"b", holding(Dtype::bf16, {1, 64}, std::vector(64, 1.0))},
-                    {"c", holding(Dtype::f32, {1, 1}, {c})},
-                    {"out", holding(Dtype::f32, {1, 1}, {NAN})}},
+                   {{"a", tensor_with(Dtype::bf16, {1, 64}, a)},
+                    {"b", tensor_with(Dtype::bf16, {1, 64}, {1})},
+                    {"c", tensor_with(Dtype::f32, {1, 1}, {c})},
+                    {"out", tensor_with(Dtype::f32, {1, 1}, {NAN})}},
                    {}})
         .status;
   };
@@ -41,9 +35,9 @@ TEST(LegalNan, AFlushedInputMeetsAScaleThatUnderflowed) {
                    "quant-token",
                    "sm_90",
                    {{"recipe", recipe}},
-                   {{"x", holding(Dtype::f32, {1, 2}, {0x1p-147, -0x1p-147})},
-                    {"out", holding(Dtype::e4m3fn, {1, 2}, {448, 448})},  // NaN, clamped
-                    {"out_scale", holding(Dtype::f32, {1, 1}, {0})}},
+                   {{"x", tensor_with(Dtype::f32, {1, 2}, {0x1p-147, -0x1p-147})},
+                    {"out", tensor_with(Dtype::e4m3fn, {1, 2}, {448, 448})},  // NaN, clamped
+                    {"out_scale", tensor_with(Dtype::f32, {1, 1}, {0})}},
                    {}})
         .status;
   };

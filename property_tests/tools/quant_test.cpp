@@ -23,12 +23,6 @@ Names quantizers() {
   return {"quant-group", "quant-token", "quant-tensor", "quant-block", "quant-mx"};
 }
 
-Tensor tensor_with(Dtype dtype, const Shape& shape, const std::vector<double>& values) {
-  Tensor tensor(dtype, shape);
-  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, values[i % values.size()]);
-  return tensor;
-}
-
 std::string error_of(const std::function<void()>& work) {
   try {
     work();

@@ -34,6 +34,12 @@ Tensor tensor_in(const fp8check_call& call, const std::string& name) {
   return tensor_of(views_of(call), name);
 }
 
+Tensor tensor_with(Dtype dtype, const Shape& shape, const std::vector<double>& values) {
+  Tensor tensor(dtype, shape);
+  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, values[i % values.size()]);
+  return tensor;
+}
+
 Tensor clone(const Tensor& tensor) {
   return Tensor::copy_of(tensor.dtype(), tensor.shape(), tensor.contiguous().data());
 }

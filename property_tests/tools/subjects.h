@@ -30,6 +30,9 @@ class Tampered {
 // A view of one of a call's tensors, in host memory.
 Tensor tensor_in(const fp8check_call& call, const std::string& name);
 
+// The values are repeated until it is full.
+Tensor tensor_with(Dtype dtype, const Shape& shape, const std::vector<double>& values);
+
 // A copy that shares no storage.
 Tensor clone(const Tensor& tensor);
 

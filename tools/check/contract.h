@@ -16,6 +16,12 @@ Case with_complete_contract(Case partial);
 // The same, with its inputs checked too, and zeroed outputs in place of any that it held.
 Case with_blank_outputs(Case partial);
 
+// Whether the kernel must give the same bits in every run.
+inline bool is_deterministic(const Case& contract) {
+  const auto promise = contract.keys.find("deterministic");
+  return promise == contract.keys.end() || promise->second != "false";
+}
+
 // The keys of a complete contract as a kernel is handed them: see Operation::settle_keys().
 Keys keys_for_kernel(const Case& contract);
 

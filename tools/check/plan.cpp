@@ -16,6 +16,8 @@
 namespace fp8check {
 namespace {
 
+Names level_names() { return {"quick", "standard", "thorough"}; }
+
 // "6x576x7168" or "M=6,N=576,K=7168".
 Shape parse_shape(const std::string& text, const Operation& operation) {
   Names dimensions = operation.dimensions();
@@ -114,7 +116,9 @@ void make_optional(Probe& probe, const std::string& why) {
   };
 }
 
-Names level_names() { return {"quick", "standard", "thorough"}; }
+Level parse_level(const std::string& name) {
+  return static_cast<Level>(find_name("level", name, level_names()));
+}
 
 std::string name_of(Level level) { return level_names().at(static_cast<size_t>(level)); }
 

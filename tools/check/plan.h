@@ -11,7 +11,7 @@ void make_optional(Probe& probe, const std::string& why);
 // The kinds of probe that `supports` can waive for this kernel, arch and contract.
 Names probe_kinds(const Request& request);
 
-Names level_names();
+Level parse_level(const std::string& name);  // throws Error
 std::string name_of(Level level);
 
 // Why a case with a batch is optional.

@@ -35,16 +35,22 @@ Range parse_range(const std::string& name, const std::string& text) {
       name, text));
 }
 
+bool is_flag(const std::string& name) { return name == "strided" || name == "nan"; }
+
 }  // namespace
+
+bool is_waiver(const std::string& name, const std::string& text) {
+  return text == "false" && !is_flag(name);
+}
 
 Supports parse_supports(const Keys& limits) {
   Supports supports;
   for (const auto& [name, text] : limits) {
-    if (name == "strided" || name == "nan") {
+    if (is_flag(name)) {
       const bool takes = find_name("value of " + name, text, {"false", "true"}) == 1;
       (name == "nan" ? supports.nan : supports.strided) = takes;
       if (name == "strided") supports.promises_strides = takes;
-    } else if (text == "false") {
+    } else if (is_waiver(name, text)) {
       supports.waived.insert(name);
     } else {
       supports.dimensions[name] = parse_range(name, text);

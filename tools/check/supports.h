@@ -9,7 +9,10 @@ namespace fp8check {
 // and a kind of probe that is waived is false. Throws Error.
 Supports parse_supports(const Keys& limits);
 
-// The inverse.
+// Whether this entry of the limits waives a kind of probe.
+bool is_waiver(const std::string& name, const std::string& text);
+
+// The inverse of parse_supports().
 Keys limits_of(const Supports& supports);
 
 }  // namespace fp8check

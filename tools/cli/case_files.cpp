@@ -45,14 +45,10 @@ std::vector<fs::path> members_in(const fs::path& folder, const std::set<std::str
                                  bool filled) {
   std::vector<fs::path> files = safetensors_in(folder.empty() ? "." : folder);
   std::erase_if(files, [&](const fs::path& file) {
-    try {
-      const Case loaded = load_case(file);
-      return !loaded.generated || !sets.contains(loaded.generated->set) ||
-             (filled && std::ranges::none_of(loaded.tensors,
-                                             [](const auto& one) { return is_output(one.first); }));
-    } catch (const Error&) {
-      return true;
-    }
+    const std::optional<Case> loaded = read_as([&] { return load_case(file); });
+    if (!loaded || !loaded->generated || !sets.contains(loaded->generated->set)) return true;
+    return filled && std::ranges::none_of(loaded->tensors,
+                                          [](const auto& one) { return is_output(one.first); });
   });
   return files;
 }

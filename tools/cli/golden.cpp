@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "contract.h"
 #include "io/limits.h"
 #include "io/text.h"
 #include "judge/tally.h"
@@ -43,8 +44,7 @@ std::string rerunning(Options options, const fs::path& file) {
 
 // Fails a right result whose bits have moved.
 void compare(const Case& stored, const Case& again, const Report& report, Verdict& verdict) {
-  const auto promise = again.keys.find("deterministic");
-  if (promise != again.keys.end() && promise->second == "false") return;
+  if (!is_deterministic(again)) return;
   const std::string moved = differences(stored, again);
   if (moved.empty()) return;
   add_fault(verdict, "", moved);

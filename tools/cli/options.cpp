@@ -326,7 +326,7 @@ class Parser {
     if (options_.command == Command::reference && options_.paths.size() > 1) {
       throw Error("reference takes one file");
     }
-    request.level = static_cast<Level>(find_name("level", level_, level_names()));
+    request.level = parse_level(level_);
     request.checkpoint = checkpoint_;
     const char* end = seed_.data() + seed_.size();
     if (const auto read = std::from_chars(seed_.data(), end, request.seed);

@@ -30,16 +30,6 @@ bool has_contents(const fs::path& path) {
   return !is_stream(path) && fs::is_regular_file(path, ignored) && !fs::is_empty(path, ignored);
 }
 
-// Empty if the file is of another format.
-template <class Read>
-auto read_as(const Read& read) -> std::optional<decltype(read())> {
-  try {
-    return read();
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
-
 // Under whatever name.
 bool has_outputs(const Case& saved) {
   const auto inputs = read_as([&] { return find_operation(saved.kernel).inputs(); });

@@ -162,7 +162,6 @@ class Sweeper {
     std::vector<Verdict> parts;
     std::string picked;
     int64_t multiply_adds = 0;
-    bool has_failed = false;
     for (const PlannedCase& probe : probes) {
       // If the row's first kind of probe is refused throughout, so is the row.
       const auto is_refusal = [](const Verdict& part) {
@@ -172,6 +171,7 @@ class Sweeper {
           std::ranges::all_of(parts, is_refusal)) {
         break;
       }
+      const bool has_failed = std::ranges::count(parts, Status::fail, &Verdict::status) > 0;
       std::optional<Case> made;
       try {
         made = probe.make();
@@ -203,7 +203,6 @@ class Sweeper {
       if (part.method) picked = part.picked;
       if (part.status == Status::pass) part.notes.clear();  // they are about that probe's data
       if (part.status == Status::fail) part.notes.push_back("the probe was " + probe.name);
-      has_failed = has_failed || part.status == Status::fail;
       if (part.status == Status::not_run) break;
     }
     Verdict verdict = row_verdict(parts);

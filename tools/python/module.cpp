@@ -96,14 +96,8 @@ void save(Case saved, const std::string& path, Keys notes) {
 Request make_request(const std::string& kernel, const std::string& arch, const Names& shapes,
                      const Keys& keys, const std::string& level, uint64_t seed,
                      const std::string& checkpoint, const Keys& supports) {
-  return {kernel,
-          arch,
-          shapes,
-          keys,
-          static_cast<Level>(find_name("level", level, level_names())),
-          seed,
-          checkpoint,
-          parse_supports(supports)};
+  return {
+      kernel, arch, shapes, keys, parse_level(level), seed, checkpoint, parse_supports(supports)};
 }
 
 // As bytes, since a message may have been cut inside a character.

@@ -39,7 +39,7 @@ void read_generated(const std::string& text, Case& loaded) {
     loaded.generated = {string("set"),
                         json.at("count").get<int64_t>(),
                         string("name"),
-                        static_cast<Level>(find_name("level", string("level"), level_names())),
+                        parse_level(string("level")),
                         json.at("supports").get<Keys>(),
                         json.at("checksums").get<Keys>(),
                         json.at("chosen_cases").get<bool>()};

@@ -2,15 +2,27 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string_view>
 #include <vector>
 
+#include "fp8check/error.h"
 #include "fp8check/tensor.h"
 
 namespace fp8check {
 
 // The file's bytes as a uint8 tensor, read from disk only when they are used.
 Tensor map_file(const std::filesystem::path& path);
+
+// What `read` returns, or nothing if it throws Error, as for a damaged file or another format.
+template <class Read>
+auto read_as(const Read& read) -> std::optional<decltype(read())> {
+  try {
+    return read();
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
 
 // The bytes of a contiguous tensor.
 std::string_view bytes_of(const Tensor& tensor);
@@ -34,8 +46,9 @@ bool write_all(int descriptor, std::string_view text);
 // Whether a name from a file leads to something below the folder that it is taken from.
 bool stays_within(const std::filesystem::path& name);
 
-// The path itself if it is no folder, and otherwise the folder's safetensors files, sorted.
 enum class Subfolders : uint8_t { skip, search };
+
+// The path itself if it is no folder, and otherwise the folder's safetensors files, sorted.
 std::vector<std::filesystem::path> safetensors_in(const std::filesystem::path& path,
                                                   Subfolders subfolders = Subfolders::skip);
 

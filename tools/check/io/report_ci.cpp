@@ -8,6 +8,7 @@
 
 #include "io/report_scope.h"
 #include "io/text.h"
+#include "judge/coverage.h"
 
 namespace fp8check {
 namespace {
@@ -81,9 +82,7 @@ std::string to_junit(const Report& report) {
   std::ranges::for_each(report.cases, add);
   // To a JUnit reader, no cases or only skipped ones are a pass.
   if (report.status() == Status::not_run && counts["error"] == 0) {
-    Verdict nothing;
-    nothing.name = "nothing-judged";
-    nothing.notes = {"no case passed"};
+    Verdict nothing = not_run("nothing-judged", "no case passed");
     nothing.notes.insert(nothing.notes.end(), report.warnings.begin(), report.warnings.end());
     add(nothing);
   }

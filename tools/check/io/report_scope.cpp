@@ -7,6 +7,7 @@
 
 #include "io/text.h"
 #include "names.h"
+#include "supports.h"
 
 namespace fp8check {
 namespace {
@@ -26,7 +27,7 @@ std::string extent_of(const Coverage& scope) {
   Names limits;
   Names waived;
   for (const auto& [name, limit] : scope.supports) {
-    if (limit == "false" && name != "strided" && name != "nan") {
+    if (is_waiver(name, limit)) {
       waived.push_back(name);
     } else {
       limits.push_back(fmt::format("{}={}", name, limit));
@@ -102,12 +103,11 @@ std::string margin_of(const std::vector<const Verdict*>& passed) {
     used = std::max(used, verdict->limit_used);
     if (verdict->passing_gain) gains.push_back(*verdict->passing_gain);
   }
-  const std::string text = "every element is within its error bound";
-  if (gains.empty())
-    return used > 0 ? text + " (the worst uses " + percent(used) + " of it)" : text;
+  std::string text = "every element is within its error bound";
+  if (used > 0 || !gains.empty()) text += " (the worst uses " + percent(used) + " of it)";
+  if (gains.empty()) return text;
   const auto [least, most] = std::ranges::minmax(gains);
-  return fmt::format("{} (the worst uses {} of it); outputs up to {} too large might have passed{}",
-                     text, percent(used), percent(most),
+  return fmt::format("{}; outputs up to {} too large might have passed{}", text, percent(most),
                      percent(least) == percent(most)
                          ? ""
                          : " the loosest case, and " + percent(least) + " the tightest");

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "contract.h"
+#include "fast/parallel.h"
 #include "io/file.h"
 #include "judge/tally.h"
 
@@ -30,6 +31,17 @@ bool all_wrong_elements(const Case& judged, const Verdict& verdict,
     }
   }
   return !verdict.maps.empty();
+}
+
+std::vector<Suspect> find_suspects(
+    int64_t count, const std::function<std::optional<Suspect>(int64_t)>& try_fault) {
+  std::vector<std::optional<Suspect>> tried(count);
+  fast::parallel_for(count, [&](int64_t i) { tried[i] = try_fault(i); });
+  std::vector<Suspect> suspects;
+  for (const std::optional<Suspect>& suspect : tried) {
+    if (suspect) suspects.push_back(*suspect);
+  }
+  return suspects;
 }
 
 void name_suspects(std::vector<Suspect> suspects, const std::vector<uint64_t>& codes,

@@ -19,6 +19,10 @@ struct Suspect {
   int64_t near = 0, far = 0;
 };
 
+// Tries `count` faults in parallel, and keeps those that are suspects, in their order.
+std::vector<Suspect> find_suspects(int64_t count,
+                                   const std::function<std::optional<Suspect>(int64_t)>& try_fault);
+
 // Names the suspects, the least contradicted first. `codes` are those of the sampled wrong
 // elements. A kind is confirmed only if they are too many for chance, and no other kind explains
 // them, here or already in the verdict. Otherwise it is a hypothesis.

@@ -6,6 +6,31 @@
 #include "format_traits.h"
 
 namespace fp8check {
+namespace {
+
+// A 1 stays, since it may stand for a scale that the kernel does not take.
+void halve(Tensor& scales) {
+  for (int64_t i = 0; i < scales.size(); ++i) {
+    const double value = scales.value(i);
+    if (value != 1 && std::isnormal(static_cast<float>(value / 2))) scales.set_value(i, value / 2);
+  }
+}
+
+// Every row, or else the odd ones. A tensor with no negative value stays as it is.
+void negate(Tensor& tensor, bool every_row) {
+  bool is_signed = false;
+  for (int64_t i = 0; i < tensor.size() && !is_signed; ++i) is_signed = tensor.value(i) < 0;
+  if (!is_signed) return;
+  const int64_t columns = tensor.shape().empty() ? 1 : tensor.shape().back();
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    if (!every_row && i / columns % 2 == 0) continue;
+    const double value = tensor.value(i);
+    const bool has_opposite = tensor.dtype() != Dtype::int8 || value > -128;
+    if (std::isfinite(value) && value != 0 && has_opposite) tensor.set_value(i, -value);
+  }
+}
+
+}  // namespace
 
 Case decoy_of(Case decoy) {
   decoy.generated.reset();
@@ -18,18 +43,10 @@ Case decoy_of(Case decoy) {
       continue;
     }
     tensor = Tensor::copy_of(dtype, tensor.shape(), tensor.data());
-    bool is_signed = false;
-    for (int64_t i = 0; i < tensor.size() && !is_signed; ++i) is_signed = tensor.value(i) < 0;
-    const int64_t columns = tensor.shape().empty() ? 1 : tensor.shape().back();
-    for (int64_t i = 0; i < tensor.size(); ++i) {
-      const double value = tensor.value(i);
-      if (!std::isfinite(value) || value == 0) continue;
-      if (!is_scale) {
-        const bool has_opposite = is_signed && (dtype != Dtype::int8 || value > -128);
-        if (has_opposite && (name == first || i / columns % 2 == 1)) tensor.set_value(i, -value);
-      } else if (value != 1 && std::isnormal(static_cast<float>(value / 2))) {
-        tensor.set_value(i, value / 2);  // a 1 may stand for a scale that the kernel does not take
-      }
+    if (is_scale) {
+      halve(tensor);
+    } else {
+      negate(tensor, name == first);
     }
   }
   return decoy;

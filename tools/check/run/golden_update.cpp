@@ -48,14 +48,6 @@ void clear_padding(Case& stored) {
   }
 }
 
-std::optional<Case> load_unless_damaged(const fs::path& path) {
-  try {
-    return load_case(path);
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
-
 std::string note_of(const Case& stored, const char* key) {
   return stored.notes.contains(key) ? stored.notes.at(key) : "";
 }
@@ -124,7 +116,7 @@ void GoldenUpdate::adopt(const std::string& file) {
 
 void GoldenUpdate::put(const std::string& file, const Case& made) {
   const fs::path target = directory_ / file;
-  const std::optional<Case> old = load_unless_damaged(target);
+  const std::optional<Case> old = read_as([&] { return load_case(target); });
   if (old && origin_of(*old) != origin_of(made)) {
     throw Error(
         fmt::format("{} holds the outputs of {}, which those of {} never replace: move it, or use "

@@ -101,11 +101,6 @@ Verdict verify_after(const Case& judged, const Case& before) {
   return verdict;
 }
 
-bool is_deterministic(const Case& judged) {
-  const auto promise = judged.keys.find("deterministic");
-  return promise == judged.keys.end() || promise->second == "true";
-}
-
 // The calls of a kernel on one case. Every one is judged, and they go on after wrong values, since
 // a known failure must not hide a new one.
 class Trial {

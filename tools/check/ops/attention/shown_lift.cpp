@@ -7,6 +7,7 @@
 #include "attention_bound.h"
 #include "exp2.h"
 #include "gemm.h"
+#include "gemm_bound.h"
 
 namespace fp8check {
 namespace {
@@ -21,10 +22,6 @@ int64_t row_step(const Attention& attention) {
   for (const Sequence& sequence : attention.sequences) keys = std::max(keys, sequence.keys);
   return ceil_div(attention.q.size() * keys, kMostWork);
 }
-
-struct Interval {
-  double low, high;
-};
 
 // The values that round to an element, over `unit`.
 Interval before_rounding(const Tensor& out, int64_t index, double unit) {

@@ -118,14 +118,8 @@ void name_fault(const FailedMatrix& failed, const Sample& sample, Verdict& verdi
 
   const Trial trial(failed, sample);
   const std::vector<GemmFault> faults = gemm_faults(failed.site);
-  std::vector<std::optional<Suspect>> tried(faults.size());
-  fast::parallel_for(std::ssize(faults),
-                     [&](int64_t i) { tried[i] = trial.suspect_of(faults[i]); });
-  std::vector<Suspect> suspects;
-  for (const std::optional<Suspect>& suspect : tried) {
-    if (suspect) suspects.push_back(*suspect);
-  }
-  name_suspects(suspects, codes, verdict);
+  const auto try_fault = [&](int64_t i) { return trial.suspect_of(faults[i]); };
+  name_suspects(find_suspects(std::ssize(faults), try_fault), codes, verdict);
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "contract.h"
-#include "fast/parallel.h"
 #include "judge/diagnosis.h"
 #include "ops/gemm/gemm_operation.h"
 #include "ops/moe/kernel.h"
@@ -191,16 +190,11 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
 
   const GemmKernel product{default_unit(moe_product_contract(failed))};
   const std::vector<MoeFault> faults = moe_faults(failed, shape);
-  std::vector<std::optional<Suspect>> tried(faults.size());
-  fast::parallel_for(std::ssize(faults), [&](int64_t i) {
+  const std::vector<Suspect> suspects = find_suspects(std::ssize(faults), [&](int64_t i) {
     MoeKernel kernel{{product, product}};
     faults[i].inject(kernel);
-    tried[i] = suspect_of(faults[i], kernel.run(layer, token, 1), out, token * hidden, wrong);
+    return suspect_of(faults[i], kernel.run(layer, token, 1), out, token * hidden, wrong);
   });
-  std::vector<Suspect> suspects;
-  for (const std::optional<Suspect>& suspect : tried) {
-    if (suspect) suspects.push_back(*suspect);
-  }
   std::vector<uint64_t> codes;
   for (int64_t i = token * hidden; i < (token + 1) * hidden; ++i) {
     if (wrong[i]) codes.push_back(out.code(i));
