@@ -40,6 +40,7 @@ if(FP8CHECK_SANITIZE)
 endif()
 
 include(tools/cmake/dependencies.cmake)
+include(tools/cmake/groups.cmake)
 
 add_subdirectory(reference)
 add_subdirectory(device)

@@ -6,7 +6,7 @@ venv=$cache/lint-venv
 torch_python=$cache/torch/bin/python
 fms_path=$cache/torch/fms
 ray_path=$cache/torch/ray
-ci_options=(FP8CHECK_WERROR=ON FP8CHECK_BENCHMARKS=ON)
+ci_options=(FP8CHECK_WERROR=ON FP8CHECK_BENCHMARKS=ON FP8CHECK_GPU_TARGETS=all)
 
 # Formatters and linters change their minds between versions, so each is pinned.
 need_ci_packages() {

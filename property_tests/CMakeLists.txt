@@ -12,7 +12,8 @@ target_link_libraries(test_support PRIVATE GTest::gtest rapidcheck)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PRIVATE FP8CHECK_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
-# One program for each folder. Tests whose suite starts with "Slow" run only in `tools/test --slow`.
+# One program for each folder. Each file of tests has a namespace of its own, since they are compiled
+# together. Tests whose suite starts with "Slow" run only in `tools/test --slow`.
 function(fp8check_tests folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(NOT sources)
@@ -21,6 +22,7 @@ function(fp8check_tests folder)
   add_executable(${folder}_tests ${sources})
   target_link_libraries(${folder}_tests PRIVATE
     ${ARGN} test_support GTest::gtest_main GTest::gmock rapidcheck)
+  fp8check_compile_by_folder(${folder}_tests ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
   gtest_discover_tests(${folder}_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endfunction()
 

@@ -112,10 +112,40 @@ configure() {
 
 is_configured() { [[ -e $build/build.ninja || -e $build/Makefile ]]; }
 
-# The GPU compilers are optional, so they are sought once for each build folder. An installed CUDA
-# is used and never installed.
-want_gpu_compilers() {
-  is_configured || have_rocm || want "the AMD back end" "${hip_compiler[@]}"
+# The archs of this machine's GPUs. The AMD driver lists a version, in which 90500 is gfx950.
+gpus_present() {
+  local version
+  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
+    sed -n 's/^\([0-9]*\)\.\([0-9]\)$/sm_\1\2/p' || true
+  for version in $(awk '$1 == "gfx_target_version" && $2 > 0 { print $2 }' \
+    /sys/class/kfd/kfd/topology/nodes/*/properties 2>/dev/null); do
+    printf 'gfx%d%x%x\n' $((version / 10000)) $((version / 100 % 100)) $((version % 100))
+  done
+}
+
+# The value of a CMake option that the build folder remembers.
+cached() { sed -n "s/^$1:[A-Z]*=//p" "$build/CMakeCache.txt" 2>/dev/null || true; }
+
+# Configures with the options after the first argument. GPU code is built for the archs in that
+# argument, for those of the GPUs that are present, and for those that the folder had before.
+configure_for_gpus() {
+  local known before targets
+  known=$(sed -n 's/^set([a-z]*_archs \(.*\))$/\1/p' "$root/device/backends/gpu.cmake" | xargs -n1)
+  for targets in ${1//,/ }; do
+    grep -qxF -- "$targets" <<<"$known"$'\nall\nnone' ||
+      give_up "there is no GPU target '$targets'; there are:" $known "and all"
+  done
+  before=$(cached FP8CHECK_GPU_TARGETS)
+  targets=$({ gpus_present | grep -xF "$known"; tr , '\n' <<<"$before,$1"; } |
+    grep -vx 'none\|' | sort -u | paste -sd,) || true
+  [[ ,$targets, != *,all,* ]] || targets=all
+  # An installed CUDA is used and never installed. The HIP compiler is installed for a new target.
+  if [[ $targets != "$before" && $targets =~ gfx|all ]] && ! have_rocm; then
+    want "the AMD back end" "${hip_compiler[@]}"
+  fi
+  # A toolkit may have arrived since a back end was left out for want of it.
+  if grep -qs 'back ends\?: not built' "$build/configure.log"; then installed=1; fi
+  configure "FP8CHECK_GPU_TARGETS=${targets:-none}" "${@:2}"
 }
 
 # A build's output, without the lines that say nothing happened. A terminal gets one progress line.

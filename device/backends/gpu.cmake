@@ -1,8 +1,26 @@
-# The plug-ins that need a GPU compiler. Each is built if its toolkit is found. The compilers are
-# called directly, because CMake's HIP language needs a whole ROCm, and both take the same files.
-include(CMakeDependentOption)
-cmake_dependent_option(FP8CHECK_CUDA "Build the NVIDIA back ends" ON "NOT FP8CHECK_SANITIZE" OFF)
-cmake_dependent_option(FP8CHECK_HIP "Build the AMD back end" ON "NOT FP8CHECK_SANITIZE" OFF)
+# The plug-ins that need a GPU compiler. Each is built if one of its archs is wanted and its toolkit
+# is found. The compilers are called directly, because CMake's HIP language needs a whole ROCm, and
+# both take the same files.
+set(nvidia_archs sm_89 sm_90 sm_100 sm_120)
+set(amd_archs gfx942 gfx950 gfx1201)
+set(FP8CHECK_GPU_TARGETS all CACHE STRING
+  "The archs to build GPU code for: all, none, or a list such as sm_90,gfx950")
+
+string(REPLACE , ";" wanted "${FP8CHECK_GPU_TARGETS}")
+set(unknown ${wanted})
+list(REMOVE_ITEM unknown all none ${nvidia_archs} ${amd_archs})
+if(unknown)
+  string(JOIN ", " known ${nvidia_archs} ${amd_archs})
+  message(FATAL_ERROR "There is no GPU target '${unknown}'. There are: ${known}, all and none.")
+endif()
+if(FP8CHECK_SANITIZE)
+  set(wanted none)
+endif()
+if(NOT all IN_LIST wanted)
+  list(JOIN wanted | any_wanted)
+  list(FILTER nvidia_archs INCLUDE REGEX "^(${any_wanted})$")
+  list(FILTER amd_archs INCLUDE REGEX "^(${any_wanted})$")
+endif()
 
 # libfp8check-NAME.so, from DEVICE sources that the COMPILER command builds, and HOST sources.
 function(fp8check_gpu_module name)
@@ -28,15 +46,17 @@ endfunction()
 
 set(built_in backends/built_in.cpp backends/operations.cpp)
 
-if(FP8CHECK_CUDA)
+if(nvidia_archs)
   find_package(CUDAToolkit 12.9 QUIET)
 endif()
-if(FP8CHECK_CUDA AND CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+if(nvidia_archs AND CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
   message(STATUS "NVIDIA back ends: ${CUDAToolkit_NVCC_EXECUTABLE}")
   set(nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -x cu --fmad=false
     -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra)
-  foreach(arch 89 90a 100 120)
-    list(APPEND nvcc -gencode=arch=compute_${arch},code=sm_${arch})
+  foreach(arch IN LISTS nvidia_archs)
+    string(REPLACE sm_90 sm_90a arch ${arch})  # only this one has wgmma
+    string(REPLACE sm_ compute_ virtual ${arch})
+    list(APPEND nvcc -gencode=arch=${virtual},code=${arch})
   endforeach()
   if(FP8CHECK_WERROR)
     list(APPEND nvcc --Werror=all-warnings -Xcompiler=-Werror)
@@ -48,12 +68,12 @@ if(FP8CHECK_CUDA AND CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
       COMPILER ${nvcc} "-DFP8CHECK_CUDA_LIBRARIES=\"${CUDAToolkit_LIBRARY_DIR}\"")
     target_link_libraries(fp8check-cublaslt PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   endif()
-else()
-  message(STATUS "NVIDIA back ends: not built (they need FP8CHECK_CUDA and CUDA 12.9)")
+elseif(nvidia_archs)
+  message(STATUS "NVIDIA back ends: not built (they need CUDA 12.9)")
 endif()
 
 set(hip)
-if(FP8CHECK_HIP)
+if(amd_archs)
   set(roots ${ROCM_PATH} $ENV{ROCM_PATH} /opt/rocm)
   find_program(FP8CHECK_ROCM_CLANG amdclang++ PATHS ${roots} PATH_SUFFIXES bin NO_DEFAULT_PATH)
   find_program(FP8CHECK_CLANG clang++-22)
@@ -70,17 +90,16 @@ if(FP8CHECK_HIP)
       set(hip ${FP8CHECK_CLANG})
     endif()
     list(APPEND hip -x hip --rocm-path=${rocm} -fPIC -fvisibility=hidden -ffp-contract=off -Wall
-      -Wextra --offload-arch=gfx942 --offload-arch=gfx950 --offload-arch=gfx1201)
+      -Wextra)
     if(FP8CHECK_WERROR)
       list(APPEND hip -Werror)
     endif()
   endif()
 endif()
-if(hip)
+if(hip AND gfx950 IN_LIST amd_archs)
   # An older compiler lacks gfx950's instructions, and must not stop the rest from building.
   execute_process(COMMAND ${hip} -std=c++20 -fsyntax-only -Wno-error -I${CMAKE_CURRENT_SOURCE_DIR}
-    --offload-device-only --no-offload-arch=gfx942 --no-offload-arch=gfx1201
-    ${CMAKE_CURRENT_SOURCE_DIR}/arch/gfx950.h
+    --offload-device-only --offload-arch=gfx950 ${CMAKE_CURRENT_SOURCE_DIR}/arch/gfx950.h
     RESULT_VARIABLE too_old OUTPUT_QUIET ERROR_VARIABLE reason)
   if(too_old)
     message(WARNING "The HIP compiler cannot build for gfx950:\n${reason}")
@@ -90,10 +109,11 @@ endif()
 if(hip)
   list(GET hip 0 compiler)
   message(STATUS "AMD back end: ${compiler}")
-  fp8check_gpu_module(hip COMPILER ${hip} DEVICE ${kernels} HOST ${built_in})
+  list(TRANSFORM amd_archs PREPEND --offload-arch=)
+  fp8check_gpu_module(hip COMPILER ${hip} ${amd_archs} DEVICE ${kernels} HOST ${built_in})
   target_compile_definitions(fp8check-hip PRIVATE __HIP_PLATFORM_AMD__)
   target_include_directories(fp8check-hip SYSTEM PRIVATE ${FP8CHECK_HIP_INCLUDE})
   target_link_libraries(fp8check-hip PRIVATE ${FP8CHECK_HIP_LIBRARY})
-else()
-  message(STATUS "AMD back end: not built (it needs FP8CHECK_HIP, and ROCm 7 or clang-22 with HIP)")
+elseif(amd_archs)
+  message(STATUS "AMD back end: not built (it needs ROCm 7, or clang-22 with HIP)")
 endif()

@@ -1,6 +1,6 @@
 #include "device/expectations.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::emulated_test {
 namespace {
 
 TEST(Emulated, KernelsMatchTheScalarModelsOnEveryArch) {
@@ -39,4 +39,4 @@ TEST(Emulated, ReportsAnErrorOfTheMachine) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::emulated_test

@@ -5,11 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "arch.h"
 #include "backends/emulated.h"
 #include "fp8check/tensor.h"
-#include "random.h"
-#include "schedule.h"
+#include "gemm/schedule.h"
+#include "numerics/random.h"
+#include "units/arch.h"
 
 namespace fp8check::testing {
 

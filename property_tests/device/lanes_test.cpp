@@ -7,7 +7,7 @@
 #include "device/harness.h"
 #include "kernels/gemm.h"
 
-namespace fp8check::device {
+namespace fp8check::device::lanes_test {
 namespace {
 
 // In each of two rounds, every thread passes a number to the same lane of the other wave.
@@ -83,4 +83,4 @@ TEST(Lanes, ScalesReachTheirBlocksOnGfx950) {
 }
 
 }  // namespace
-}  // namespace fp8check::device
+}  // namespace fp8check::device::lanes_test

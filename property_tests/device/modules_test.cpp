@@ -6,12 +6,12 @@
 #include <filesystem>
 #include <numeric>
 
-#include "convert.h"
 #include "device/expectations.h"
 #include "fast/parallel.h"
+#include "quant/convert.h"
 #include "support/paths.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::modules_test {
 namespace {
 
 class Module : public ::testing::Test {
@@ -136,4 +136,4 @@ TEST_F(Module, ExampleIsAnIeeeSum) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::modules_test

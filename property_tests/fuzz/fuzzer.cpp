@@ -8,21 +8,21 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "contract.h"
+#include "core/checkpoint.h"
+#include "core/contract.h"
+#include "core/limits.h"
 #include "fp8check/check.h"
-#include "io/checkpoint.h"
+#include "identify/profile.h"
 #include "io/checksum.h"
 #include "io/file.h"
-#include "io/known_failures.h"
-#include "io/limits.h"
 #include "io/manifest.h"
 #include "io/model_files.h"
-#include "io/report_ci.h"
-#include "io/report_html.h"
-#include "io/report_json.h"
 #include "io/safetensors.h"
-#include "probe/profile.h"
-#include "tables/table.h"
+#include "report/ci.h"
+#include "report/html.h"
+#include "report/json.h"
+#include "report/known_failures.h"
+#include "sweep/tables/table.h"
 
 namespace fp8check {
 namespace {

@@ -12,7 +12,7 @@
 #include <regex>
 #include <set>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fp8check/check.h"
 #include "mutation/switch.h"
 

@@ -1,13 +1,13 @@
-#include "exact_sum.h"
+#include "numerics/exact_sum.h"
 
 #include <gtest/gtest.h>
 
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 #include "oracle/oracle.h"
 #include "reference/gemm_cases.h"
 #include "support/property.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::exact_sum_test {
 namespace {
 
 TEST(ExactSum, RoundsLikeTheOracleInEveryDirection) {
@@ -72,4 +72,4 @@ TEST(Oracle, SeesBitsThatADoubleLoses) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::exact_sum_test

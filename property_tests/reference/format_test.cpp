@@ -5,12 +5,12 @@
 #include <cmath>
 #include <set>
 
-#include "format_traits.h"
 #include "fp8check/error.h"
+#include "numerics/format_traits.h"
+#include "numerics/random.h"
 #include "oracle/oracle.h"
-#include "random.h"
 
-namespace fp8check {
+namespace fp8check::format_test {
 namespace {
 
 using enum Dtype;
@@ -141,4 +141,4 @@ TEST(Format, CountsUlpsAsTheValuesInBetween) {
 }
 
 }  // namespace
-}  // namespace fp8check
+}  // namespace fp8check::format_test

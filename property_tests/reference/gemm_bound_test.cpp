@@ -1,15 +1,14 @@
-#include "gemm_bound.h"
-
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
-#include "arch.h"
+#include "gemm/bound.h"
+#include "gemm/schedule.h"
 #include "oracle/oracle.h"
 #include "reference/gemm_cases.h"
-#include "schedule.h"
 #include "support/property.h"
+#include "units/arch.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::gemm_bound_test {
 namespace {
 
 using enum Dtype;
@@ -94,7 +93,7 @@ void attack_every_cut(int cases) {
     gemm.contract.promoted = true;
     gemm.contract.partials = f32;
     const Unit unit{"narrow", OneWindow{draw_from({32, 16}), 13, 13, -133}, Evidence::assumed};
-    const Interval cuts = every_cut(gemm, unit, 0, 0);
+    const MinMax cuts = every_cut(gemm, unit, 0, 0);
     if (cuts.low == -INFINITY && cuts.high == INFINITY) return "";
     tight += cuts.high - cuts.low < estimate(gemm, 0, 0).narrow / 4 ? 1 : 0;
     Random random(draw_seed());
@@ -219,11 +218,11 @@ TEST(GemmBound, IsNotExactWhereAProductBesideAnInfOverflows) {
 
 TEST(GemmBound, EveryCutTellsOneUnitFromAnother) {
   const Gemm gemm = crumbs(32, 1.75);
-  const Interval cuts = every_cut(gemm, narrow_stand_in(), 0, 0);
+  const MinMax cuts = every_cut(gemm, narrow_stand_in(), 0, 0);
   EXPECT_NEAR(cuts.low, 16384, 0.01);
   EXPECT_NEAR(cuts.high, 16384, 0.01);
   EXPECT_EQ(replay(gemm, with_unit(exact_stand_in()), 0, 0), 16384 + 31 * 1.75);
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::gemm_bound_test

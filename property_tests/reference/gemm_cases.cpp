@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 #include "support/property.h"
 
 namespace fp8check::testing {
@@ -134,13 +134,13 @@ Gemm draw_nearly_exact_gemm() {
 
   // A third of the cases sit near an end of the f32 range.
   const auto shift = [&] { return draw(0, 5) == 5 ? random.between(-125, 115) : 0; };
-  const int lift = dtype == bf16 ? shift() : 0;
+  const int p_scale = dtype == bf16 ? shift() : 0;
   std::vector<double> a(k);
   std::vector<double> b(k);
   for (int64_t i = 0; i < terms; ++i) {
     const int64_t at = random.below(k);
     const int low = dtype == int8 ? 0 : -3;
-    a[at] = std::ldexp(random.between(1, 3), lift + low + random.between(0, spread));
+    a[at] = std::ldexp(random.between(1, 3), p_scale + low + random.between(0, spread));
     b[at] = std::ldexp(signs ? random.sign() : 1, low + random.between(0, spread));
   }
   Gemm gemm = dot_product(dtype, a, b);

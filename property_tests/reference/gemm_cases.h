@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "gemm.h"
-#include "random.h"
+#include "gemm/gemm.h"
+#include "numerics/random.h"
 
 namespace fp8check::testing {
 

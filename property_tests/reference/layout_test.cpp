@@ -1,14 +1,14 @@
-#include "layout.h"
+#include "quant/layout.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 
 #include "fp8check/error.h"
-#include "random.h"
+#include "numerics/random.h"
 #include "support/property.h"
 
-namespace fp8check {
+namespace fp8check::layout_test {
 namespace {
 
 using testing::draw;
@@ -65,4 +65,4 @@ TEST(Layout, RefusesWhatItCannotHold) {
 }
 
 }  // namespace
-}  // namespace fp8check
+}  // namespace fp8check::layout_test

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <utility>
 
-#include "arch.h"
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 #include "reference/gemm_cases.h"
+#include "units/arch.h"
 
 namespace fp8check::testing {
 namespace {

@@ -1,11 +1,11 @@
-#include "names.h"
+#include "numerics/names.h"
 
 #include <gtest/gtest.h>
 
-#include "arch.h"
 #include "fp8check/error.h"
+#include "units/arch.h"
 
-namespace fp8check {
+namespace fp8check::names_test {
 namespace {
 
 std::string error_for(std::string_view name, const Names& valid) {
@@ -44,4 +44,4 @@ TEST(Names, ArchsTakeProductNames) {
 }
 
 }  // namespace
-}  // namespace fp8check
+}  // namespace fp8check::names_test

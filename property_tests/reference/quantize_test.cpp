@@ -1,4 +1,4 @@
-#include "quantize.h"
+#include "quant/quantize.h"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 #include "reference/fast/targets.h"
 #include "support/property.h"
 
-namespace fp8check {
+namespace fp8check::quantize_test {
 namespace {
 
 using testing::draw;
@@ -127,4 +127,4 @@ TEST(Quantize, TheFastPathHasTheModelsBits) {
 }
 
 }  // namespace
-}  // namespace fp8check
+}  // namespace fp8check::quantize_test

@@ -1,10 +1,10 @@
-#include "random.h"
+#include "numerics/random.h"
 
 #include <gtest/gtest.h>
 
 #include <set>
 
-namespace fp8check {
+namespace fp8check::random_test {
 namespace {
 
 // Golden files depend on these values, which were computed with Python's integers.
@@ -42,4 +42,4 @@ TEST(Random, NormalHasMeanZeroAndVarianceOne) {
 }
 
 }  // namespace
-}  // namespace fp8check
+}  // namespace fp8check::random_test

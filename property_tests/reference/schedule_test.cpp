@@ -1,15 +1,15 @@
-#include "schedule.h"
+#include "gemm/schedule.h"
 
 #include <gtest/gtest.h>
 
 #include <set>
 
-#include "arch.h"
-#include "gemm_bound.h"
+#include "gemm/bound.h"
 #include "reference/gemm_cases.h"
 #include "support/property.h"
+#include "units/arch.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::schedule_test {
 namespace {
 
 using Scaling = Schedule::Scaling;
@@ -179,4 +179,4 @@ TEST(Schedule, WithNoFaultKeepsTheBounds) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::schedule_test

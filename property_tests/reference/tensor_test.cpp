@@ -7,7 +7,7 @@
 
 #include "fp8check/error.h"
 
-namespace fp8check {
+namespace fp8check::tensor_test {
 namespace {
 
 using Values = std::vector<double>;
@@ -74,4 +74,4 @@ TEST(Tensor, RefusesImpossibleShapes) {
 }
 
 }  // namespace
-}  // namespace fp8check
+}  // namespace fp8check::tensor_test

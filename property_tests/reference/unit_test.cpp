@@ -1,17 +1,17 @@
-#include "unit.h"
+#include "units/unit.h"
 
 #include <gtest/gtest.h>
 
 #include <array>
 #include <cmath>
 
-#include "arch.h"
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 #include "oracle/oracle.h"
 #include "reference/gemm_cases.h"
 #include "support/property.h"
+#include "units/arch.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::unit_test {
 namespace {
 
 using enum Dtype;
@@ -176,4 +176,4 @@ TEST(Unit, StaysWithinItsPrecisionOfTheOracle) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::unit_test

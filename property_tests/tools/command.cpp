@@ -12,7 +12,7 @@
 #include <cstdlib>
 
 #include "io/file.h"
-#include "io/report_json.h"
+#include "report/json.h"
 
 namespace fp8check::testing {
 

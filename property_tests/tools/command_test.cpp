@@ -10,7 +10,7 @@
 #include "io/file.h"
 #include "run/gpus.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::command_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -167,4 +167,4 @@ TEST_F(Command, HoldsAQuantizerToOneRecipe) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::command_test

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "operation.h"
+#include "core/operation.h"
 #include "tools/subjects.h"
 
 namespace fp8check::testing {

@@ -1,7 +1,7 @@
 #include "tools/gemm_kernels.h"
 
-#include "contract.h"
-#include "ops/gemm/specimens.h"
+#include "core/contract.h"
+#include "ops/gemm/mutants.h"
 
 namespace fp8check::testing {
 

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "fp8check/check.h"
-#include "ops/gemm/kernel.h"
+#include "ops/gemm/cpu_kernel.h"
 
 namespace fp8check::testing {
 

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "selftest/memory_faults.h"
 #include "support/paths.h"
 

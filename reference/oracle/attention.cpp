@@ -94,7 +94,7 @@ std::vector<double> attention_row(const Attention& attention, int64_t row, bool 
     Real weight = exp(logit - top);
     total += weight;
     if (cast_weights)
-      weight = Real(rounded(contract.weights, weight * contract.lift)) / contract.lift;
+      weight = Real(rounded(contract.weights, weight * contract.p_scale)) / contract.p_scale;
     for (int64_t d = 0; d < size; ++d) sums[d] += weight * element(attention.v, key, d, v_scale);
   }
   std::vector<double> out(size);

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "attention.h"
-#include "gemm.h"
+#include "attention/attention.h"
+#include "gemm/gemm.h"
 
 namespace fp8check::oracle {
 

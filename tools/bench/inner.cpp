@@ -6,13 +6,13 @@
 #include <cstdlib>
 #include <map>
 
-#include "arch.h"
 #include "fast/attention.h"
 #include "fast/gemm.h"
 #include "fast/simd.h"
 #include "fp8check/check.h"
-#include "ops/gemm/realistic.h"
-#include "random.h"
+#include "numerics/random.h"
+#include "ops/gemm/probes/realistic.h"
+#include "units/arch.h"
 
 namespace fp8check {
 namespace {

@@ -3,6 +3,7 @@ list(FILTER sources EXCLUDE REGEX /main.cpp$)
 add_library(fp8check_cli STATIC ${sources})
 target_include_directories(fp8check_cli PUBLIC .)
 target_link_libraries(fp8check_cli PUBLIC fp8check_check PRIVATE CLI11::CLI11)
+fp8check_compile_by_folder(fp8check_cli ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_executable(fp8check main.cpp)
 target_link_libraries(fp8check PRIVATE fp8check_cli)

@@ -7,21 +7,21 @@
 #include <set>
 #include <utility>
 
-#include "contract.h"
-#include "io/checkpoint.h"
+#include "core/checkpoint.h"
+#include "core/contract.h"
+#include "core/limits.h"
+#include "core/plan.h"
+#include "core/supports.h"
 #include "io/checksum.h"
 #include "io/file.h"
-#include "io/limits.h"
 #include "io/sources.h"
 #include "io/text.h"
-#include "judge/coverage.h"
-#include "judge/verify.h"
 #include "overwrite.h"
-#include "plan.h"
 #include "progress.h"
 #include "recorder.h"
+#include "report/coverage.h"
+#include "run/verify.h"
 #include "subjects.h"
-#include "supports.h"
 
 namespace fp8check::cli {
 namespace {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "case_files.h"
-#include "contract.h"
+#include "core/contract.h"
 #include "delivery.h"
 #include "fp8check/check.h"
 #include "golden.h"

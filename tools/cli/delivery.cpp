@@ -10,12 +10,12 @@
 #include <functional>
 
 #include "io/file.h"
-#include "io/report_ci.h"
-#include "io/report_html.h"
-#include "io/report_json.h"
 #include "io/text.h"
-#include "judge/coverage.h"
 #include "overwrite.h"
+#include "report/ci.h"
+#include "report/coverage.h"
+#include "report/html.h"
+#include "report/json.h"
 
 namespace fp8check::cli {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "fp8check/report.h"
-#include "io/known_failures.h"
 #include "options.h"
+#include "report/known_failures.h"
 
 namespace fp8check::cli {
 

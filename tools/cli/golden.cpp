@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "contract.h"
-#include "io/limits.h"
+#include "core/contract.h"
+#include "core/limits.h"
+#include "core/operation.h"
 #include "io/text.h"
-#include "judge/tally.h"
-#include "operation.h"
+#include "judge/comparison.h"
 #include "progress.h"
 #include "recorder.h"
 #include "run/golden.h"
@@ -98,9 +98,9 @@ Report record_plan(const Options& typed, PythonSide& python, std::optional<Golde
   return recorder.judge_all(cases, options.request, [&](Case& made) {
     Verdict verdict =
         recorder.run(subject, made, options.request.supports, options.repeating(made.name));
-    const bool telling = verdict.method != Method::exact || !options.only.empty() ||
-                         made.probe == "realistic" || made.probe == "checkpoint";
-    if (verdict.status == Status::pass && telling) {
+    const bool discriminating = verdict.method != Method::exact || !options.only.empty() ||
+                                made.probe == "realistic" || made.probe == "checkpoint";
+    if (verdict.status == Status::pass && discriminating) {
       sign(made, recorder.report(), verdict);
       update->put(recorded_name(made, typed.request), made);
     }

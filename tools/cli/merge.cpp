@@ -8,9 +8,9 @@
 
 #include "io/checksum.h"
 #include "io/file.h"
-#include "io/report_json.h"
 #include "io/sources.h"
-#include "judge/coverage.h"
+#include "report/coverage.h"
+#include "report/json.h"
 #include "sweep.h"
 #include "sweep_plan.h"
 

@@ -7,10 +7,10 @@
 #include <cstring>
 #include <iostream>
 
+#include "core/plan.h"
+#include "core/supports.h"
 #include "fp8check/check.h"
-#include "names.h"
-#include "plan.h"
-#include "supports.h"
+#include "numerics/names.h"
 
 namespace fp8check::cli {
 namespace {

@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fp8check/check.h"
+#include "identify/profile.h"
 #include "io/file.h"
-#include "io/report_ci.h"
-#include "io/report_html.h"
-#include "io/report_json.h"
-#include "judge/verify.h"
-#include "probe/profile.h"
+#include "report/ci.h"
+#include "report/html.h"
+#include "report/json.h"
 #include "run/golden.h"
+#include "run/verify.h"
 
 namespace fp8check::cli {
 namespace {

@@ -5,15 +5,15 @@
 
 #include <cmath>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fast/parallel.h"
-#include "format_traits.h"
+#include "identify/describe.h"
+#include "identify/fit.h"
+#include "identify/samples.h"
 #include "io/file.h"
 #include "io/text.h"
+#include "numerics/format_traits.h"
 #include "overwrite.h"
-#include "probe/fit.h"
-#include "probe/samples.h"
-#include "probe/words.h"
 #include "progress.h"
 #include "subjects.h"
 
@@ -62,7 +62,7 @@ ProbedUnit accept(const Samples& samples, const Sample& sample, const Fit& found
     const bool may_be = known.name == sample.unit || !demanded_unit(sample.cases.front());
     if (!may_be || known.evidence == Evidence::assumed || !replays(known, sample.cases)) continue;
     fmt::print("  fp8check's model of {} gives the same bits.\n", known.name);
-    return {known.name, sample.forms, found.confirmed_on, staged(known)};
+    return {known.name, sample.forms, found.confirmed_on, as_parametric(known)};
   }
   return {sample.unit, sample.forms, found.confirmed_on, found.unit};
 }

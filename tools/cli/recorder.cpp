@@ -2,10 +2,10 @@
 
 #include <utility>
 
+#include "core/supports.h"
 #include "journal.h"
 #include "progress.h"
 #include "run/shrink.h"
-#include "supports.h"
 
 namespace fp8check::cli {
 

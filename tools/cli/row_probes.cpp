@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "io/text.h"
-#include "judge/tally.h"
+#include "judge/comparison.h"
 
 namespace fp8check::cli {
 

@@ -1,7 +1,7 @@
 // The probes of one row of a sweep, and the one verdict that they give.
 #pragma once
 
-#include "tables/table.h"
+#include "sweep/tables/table.h"
 
 namespace fp8check::cli {
 

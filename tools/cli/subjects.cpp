@@ -1,8 +1,8 @@
 #include "subjects.h"
 
-#include "operation.h"
+#include "core/operation.h"
+#include "core/supports.h"
 #include "run/worker.h"
-#include "supports.h"
 
 namespace fp8check::cli {
 

@@ -1,7 +1,7 @@
 // The kernel and the cases that a command line names.
 #pragma once
 
-#include "names.h"
+#include "numerics/names.h"
 #include "python_side.h"
 
 namespace fp8check::cli {

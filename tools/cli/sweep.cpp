@@ -5,15 +5,15 @@
 #include <algorithm>
 #include <set>
 
-#include "contract.h"
+#include "core/contract.h"
+#include "core/plan.h"
 #include "io/file.h"
 #include "io/sources.h"
 #include "io/text.h"
 #include "overwrite.h"
-#include "plan.h"
 #include "recorder.h"
 #include "row_probes.h"
-#include "run/trial.h"
+#include "run/case_runner.h"
 #include "subjects.h"
 #include "sweep_plan.h"
 

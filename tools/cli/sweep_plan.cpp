@@ -8,9 +8,9 @@
 #include <numeric>
 #include <tuple>
 
+#include "core/plan.h"
 #include "fp8check/check.h"
 #include "io/checksum.h"
-#include "plan.h"
 
 namespace fp8check::cli {
 namespace {

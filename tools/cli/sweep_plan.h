@@ -2,7 +2,7 @@
 #pragma once
 
 #include "options.h"
-#include "tables/table.h"
+#include "sweep/tables/table.h"
 
 namespace fp8check::cli {
 

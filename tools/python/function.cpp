@@ -11,7 +11,7 @@
 #include <cstring>
 #include <utility>
 
-#include "names.h"
+#include "numerics/names.h"
 #include "run/buffers.h"
 
 namespace fp8check::python {

@@ -13,19 +13,19 @@
 #include <chrono>
 
 #include "commands.h"
-#include "contract.h"
+#include "core/contract.h"
+#include "core/plan.h"
+#include "core/supports.h"
 #include "fast/parallel.h"
 #include "function.h"
-#include "io/report_ci.h"
-#include "io/report_html.h"
-#include "io/report_json.h"
+#include "identify/profile.h"
 #include "io/sources.h"
 #include "io/text.h"
-#include "plan.h"
-#include "probe/profile.h"
+#include "report/ci.h"
+#include "report/html.h"
+#include "report/json.h"
 #include "run/ledger.h"
 #include "run/shrink.h"
-#include "supports.h"
 
 namespace fp8check::python {
 namespace {

@@ -5,7 +5,7 @@
 #include "fast/parallel.h"
 #include "reference/fast/targets.h"
 
-namespace fp8check::fast {
+namespace fp8check::fast::attention_test {
 namespace {
 
 // Two blocks of rows, two tiles of keys, and a D that fills no panel.
@@ -64,7 +64,7 @@ void expect_scalar_figures(const Attention& attention) {
 TEST(FastAttention, HasTheScalarSumsAndNoSmallerLimits) {
   using Causal = AttentionContract::Causal;
   for (const Attention& attention :
-       {random_attention(Dtype::e4m3fn, {.lift = 256}),
+       {random_attention(Dtype::e4m3fn, {.p_scale = 256}),
         random_attention(Dtype::e4m3fn, {.causal = Causal::bottom_right, .window = 70}),
         random_attention(Dtype::bf16, {.causal = Causal::bottom_right, .weights = Dtype::bf16})}) {
     on_every_target([&] { expect_scalar_figures(attention); });
@@ -80,4 +80,4 @@ TEST(FastAttention, HasTheSameBitsOnAnyThreads) {
 }
 
 }  // namespace
-}  // namespace fp8check::fast
+}  // namespace fp8check::fast::attention_test

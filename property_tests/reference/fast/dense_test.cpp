@@ -6,7 +6,7 @@
 #include "fast/vectorised.h"
 #include "reference/fast/targets.h"
 
-namespace fp8check::fast {
+namespace fp8check::fast::dense_test {
 namespace {
 
 // Small integers, so that every sum is exact. Rows are padded, and the padding must stay.
@@ -80,4 +80,4 @@ TEST(FastVectorised, FoldsEveryTermWithTheSameBitsOnEveryTarget) {
 }
 
 }  // namespace
-}  // namespace fp8check::fast
+}  // namespace fp8check::fast::dense_test

@@ -2,12 +2,12 @@
 
 #include <fmt/format.h>
 
-#include "arch.h"
 #include "reference/fast/targets.h"
 #include "reference/gemm_cases.h"
 #include "support/property.h"
+#include "units/arch.h"
 
-namespace fp8check::fast {
+namespace fp8check::fast::gemm_test {
 namespace {
 
 using testing::draw;
@@ -296,4 +296,4 @@ TEST(FastGemm, VisitsEachElementOnceWithTheSameBitsOnAnyThreads) {
 }
 
 }  // namespace
-}  // namespace fp8check::fast
+}  // namespace fp8check::fast::gemm_test

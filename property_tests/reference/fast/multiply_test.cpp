@@ -6,10 +6,10 @@
 #include <bit>
 #include <vector>
 
-#include "arch.h"
 #include "reference/fast/targets.h"
+#include "units/arch.h"
 
-namespace fp8check::fast {
+namespace fp8check::fast::multiply_test {
 namespace {
 
 struct Side {
@@ -90,7 +90,7 @@ void check_every_unit(int cases) {
     for (const Dtype a : {arch.e4m3, arch.e5m2, Dtype::f16, Dtype::bf16}) {
       for (const Dtype b : {arch.e4m3, arch.e5m2, Dtype::f16, Dtype::bf16}) {
         for (const Unit& unit : units_for(arch, a, b)) {
-          for (int i = 0; i < cases && !testing::Test::HasFailure(); ++i) {
+          for (int i = 0; i < cases && !::testing::Test::HasFailure(); ++i) {
             check_random_case(unit, a, b, ++seed);
           }
         }
@@ -113,7 +113,7 @@ Unit random_unit(Random& random) {
 void check_random_units(uint64_t cases) {
   using enum Dtype;
   constexpr std::array kTypes{e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, f16, bf16};
-  for (uint64_t seed = 0; seed < cases && !testing::Test::HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < cases && !::testing::Test::HasFailure(); ++seed) {
     Random random(~seed);
     const Unit unit = random_unit(random);
     const Dtype a = kTypes[random.below(kTypes.size())];
@@ -176,4 +176,4 @@ TEST(FastMultiply, ExactStepRoundsOnce) {
 }
 
 }  // namespace
-}  // namespace fp8check::fast
+}  // namespace fp8check::fast::multiply_test

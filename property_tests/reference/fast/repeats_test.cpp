@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include "fast/outputs.h"
-#include "gemm_bound.h"
+#include "gemm/bound.h"
 #include "reference/fast/targets.h"
 #include "reference/gemm_cases.h"
 #include "support/property.h"
 
-namespace fp8check::fast {
+namespace fp8check::fast::repeats_test {
 namespace {
 
 using testing::draw;
@@ -135,4 +135,4 @@ TEST(FastOutputs, HaveTheScalarCodesAndFindEachDifference) {
 }
 
 }  // namespace
-}  // namespace fp8check::fast
+}  // namespace fp8check::fast::repeats_test

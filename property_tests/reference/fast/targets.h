@@ -7,9 +7,9 @@
 #include <string>
 
 #include "fast/simd.h"
-#include "format_traits.h"
 #include "fp8check/tensor.h"
-#include "random.h"
+#include "numerics/format_traits.h"
+#include "numerics/random.h"
 
 namespace fp8check::fast {
 

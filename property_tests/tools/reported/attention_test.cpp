@@ -3,11 +3,11 @@
 
 #include <cmath>
 
-#include "format_traits.h"
-#include "judge/diagnosis.h"
-#include "tools/attention_subjects.h"
+#include "faults/diagnosis.h"
+#include "numerics/format_traits.h"
+#include "tools/ops/attention_subjects.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::attention_test {
 namespace {
 
 using enum FlashFault::What;
@@ -133,4 +133,4 @@ TEST(Reported, Row45_UnusedSlotsAreMultipliedByZero) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::attention_test

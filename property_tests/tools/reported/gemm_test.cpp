@@ -4,15 +4,15 @@
 #include <bit>
 #include <cmath>
 
-#include "contract.h"
-#include "judge/diagnosis.h"
-#include "layout.h"
-#include "ops/moe/kernel.h"
+#include "core/contract.h"
+#include "faults/diagnosis.h"
+#include "ops/moe/cpu_kernel.h"
 #include "ops/moe/tensors.h"
+#include "quant/layout.h"
 #include "tools/gemm_kernels.h"
 #include "tools/subjects.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::gemm_test {
 namespace {
 
 using Kernel = std::function<Tensor(Case)>;
@@ -98,7 +98,7 @@ TEST(Reported, Row23_TheLastScaleBlockIsSkipped) {
 // ROCm/aiter#5286: each of 8 slices of 1,600 runs 13 whole tiles.
 TEST(Reported, Row24_SplitKSlicesAreNotWholeTiles) {
   GemmKernel kernel{exact_stand_in()};
-  kernel.defects.runs = [](const Gemm& gemm) {
+  kernel.hooks.runs = [](const Gemm& gemm) {
     std::vector<KRun> runs;
     for (int64_t begin = 0; begin < gemm.k(); begin += 1600) {
       for (const KRun& run : slice_of(gemm, begin, std::min<int64_t>(begin + 1664, gemm.k())))
@@ -192,7 +192,7 @@ TEST(Reported, Row33_WeightScalesMissTheirInterleave) {
 // ROCm/rocm-libraries#7920
 TEST(Reported, Row34_TheScaleIndexMovesWithEachTileOf32) {
   GemmKernel product{exact_stand_in()};
-  product.defects.runs = [](const Gemm& gemm) {
+  product.hooks.runs = [](const Gemm& gemm) {
     std::vector<KRun> runs;
     for (int64_t k = 0; k < gemm.k(); k += 32) runs.push_back({k, k + 32, 4 * k});
     return runs;
@@ -211,4 +211,4 @@ TEST(Reported, Row35_TheActivationScaleIsForcedToOne) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::gemm_test

@@ -3,12 +3,12 @@
 
 #include <cstring>
 
-#include "contract.h"
-#include "plan.h"
+#include "core/contract.h"
+#include "core/plan.h"
 #include "selftest/selftest.h"
 #include "tools/subjects.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::memory_test {
 namespace {
 
 using Kernel = Tampered::Kernel;
@@ -118,4 +118,4 @@ TEST(Reported, Row37_PaddedTokensAreRead) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::memory_test

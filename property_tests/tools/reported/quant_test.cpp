@@ -7,12 +7,12 @@
 #include <cmath>
 #include <span>
 
-#include "contract.h"
-#include "format_traits.h"
-#include "judge/diagnosis.h"
+#include "core/contract.h"
+#include "faults/diagnosis.h"
+#include "numerics/format_traits.h"
 #include "tools/subjects.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::quant_test {
 namespace {
 
 using enum Dtype;
@@ -344,4 +344,4 @@ TEST(Reported, Row20_ScalesAreReshapedAndNotTransposed) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::quant_test

@@ -4,10 +4,10 @@
 
 #include <set>
 
-#include "tables/table.h"
+#include "sweep/tables/table.h"
 #include "tools/command.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::model_test {
 namespace {
 
 using ::testing::AllOf;
@@ -239,4 +239,4 @@ TEST_F(ModelConfig, EachFamilyHasItsOwnShapes) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::model_test

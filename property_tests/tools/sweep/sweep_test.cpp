@@ -7,7 +7,7 @@
 #include "run/gpus.h"
 #include "tools/command.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::sweep_test {
 namespace {
 
 using nlohmann::json;
@@ -166,4 +166,4 @@ TEST_F(Sweep, MergeRefusesMissingAndMismatchedShards) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::sweep_test

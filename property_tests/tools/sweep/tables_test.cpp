@@ -10,10 +10,10 @@
 #include <sstream>
 
 #include "support/paths.h"
-#include "tables/table.h"
+#include "sweep/tables/table.h"
 #include "tools/subjects.h"
 
-namespace fp8check::testing {
+namespace fp8check::testing::tables_test {
 namespace {
 
 using ::testing::AllOf;
@@ -350,4 +350,4 @@ TEST(Tables, NoRowOfARealTableIsLost) {
 }
 
 }  // namespace
-}  // namespace fp8check::testing
+}  // namespace fp8check::testing::tables_test

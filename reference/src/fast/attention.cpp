@@ -7,7 +7,7 @@
 #include "fast/gemm.h"
 #include "fast/parallel.h"
 #include "fast/vectorised.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 namespace fp8check::fast {
 namespace {
@@ -18,7 +18,7 @@ constexpr int64_t kTile = 256;            // keys in one product
 
 // Radii and variances are summed in f32. This lifts them clear of its subnormals, and the floor and
 // the margin keep a sum from falling under the true one.
-constexpr double kLift = 0x1p60, kFloor = 0x1p-150, kMargin = 1 + 2 * kTile * 0x1p-24;
+constexpr double kPScale = 0x1p60, kFloor = 0x1p-150, kMargin = 1 + 2 * kTile * 0x1p-24;
 
 constexpr int64_t kPanel = Panels<double>::kWidth;
 
@@ -90,7 +90,7 @@ class Block {
   }
 
   static float lifted(double x, double floor) {
-    return static_cast<float>(std::max(x, floor) * kLift);
+    return static_cast<float>(std::max(x, floor) * kPScale);
   }
 
   // Where a row's own keys start in it.
@@ -172,9 +172,9 @@ class Block {
         });
       };
       add(dots_, values, wide_part, 1, sums.exact);
-      add(radii, magnitudes, narrow_part, unit * kMargin / kLift, sums.radius);
+      add(radii, magnitudes, narrow_part, unit * kMargin / kPScale, sums.radius);
       if (variances != nullptr) {
-        add(variances, squares, narrow_part, unit * unit / kLift, sums.variance);
+        add(variances, squares, narrow_part, unit * unit / kPScale, sums.variance);
       }
     }
     return sums;
@@ -197,7 +197,7 @@ void estimate(const Attention& attention,
     const int64_t rows = std::clamp<int64_t>(kMostLogits / (head.keys() + 1), 1, kMostRows);
     const int64_t blocks = ceil_div(head.rows(), rows);
     std::vector<double> spreads(blocks + 1);
-    if (attention.contract.lift_per_tile) {
+    if (attention.contract.p_scale_per_tile) {
       parallel_for(blocks,
                    [&](int64_t i) { spreads[i] = Block(head, i * rows, rows).spread(facts); });
     }

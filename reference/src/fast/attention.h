@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "attention_bound.h"
+#include "attention/bound.h"
 
 namespace fp8check::fast {
 

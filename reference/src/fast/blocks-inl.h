@@ -15,7 +15,7 @@
 #include <limits>
 
 #include "fast/strip_product-inl.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8check::fast::HWY_NAMESPACE {

@@ -6,8 +6,8 @@
 
 #include "fast/dense.h"
 #include "fast/parallel.h"
-#include "gemm_bound.h"
-#include "schedule.h"
+#include "gemm/bound.h"
+#include "gemm/schedule.h"
 
 namespace fp8check::fast {
 

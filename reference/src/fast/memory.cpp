@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "fast/parallel.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 namespace fp8check::fast {
 namespace {

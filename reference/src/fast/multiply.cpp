@@ -4,8 +4,8 @@
 #include <memory>
 #include <numeric>
 
+#include "fast/parametric_kernel.h"
 #include "fast/simd.h"
-#include "fast/staged_kernel.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "fast/multiply.cpp"
@@ -121,7 +121,8 @@ Panel Panel::part(int64_t row, int64_t count, int64_t k) const {
 }
 
 void multiply(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
-  if (const auto* staged = std::get_if<Staged>(&unit.family)) return multiply(*staged, a, b, k, c);
+  if (const auto* as_parametric = std::get_if<ParametricUnit>(&unit.family))
+    return multiply(*as_parametric, a, b, k, c);
   HWY_DYNAMIC_DISPATCH(multiply_panels)(unit, a, b, k, c);
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "unit.h"
+#include "units/unit.h"
 
 namespace fp8check::fast {
 

@@ -11,7 +11,7 @@
 #endif
 
 #include "fast/unpack-inl.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 #undef FP8CHECK_NARROW_KERNEL
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4

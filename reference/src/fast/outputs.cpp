@@ -5,7 +5,7 @@
 
 #include "fast/memory.h"
 #include "fast/simd.h"
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "fast/outputs.cpp"

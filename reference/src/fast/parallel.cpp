@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 namespace fp8check::fast {
 namespace {

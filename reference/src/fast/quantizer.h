@@ -2,7 +2,7 @@
 // bf16 or f16.
 #pragma once
 
-#include "quantize.h"
+#include "quant/quantize.h"
 
 namespace fp8check::fast {
 

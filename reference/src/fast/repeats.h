@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 namespace fp8check::fast {
 

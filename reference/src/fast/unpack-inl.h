@@ -13,7 +13,7 @@
 
 #include "fast/multiply.h"
 #include "fast/simd.h"
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8check::fast::HWY_NAMESPACE {

@@ -11,7 +11,7 @@
 #include <type_traits>
 
 #include "fast/steps-inl.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fp8check::fast::HWY_NAMESPACE {

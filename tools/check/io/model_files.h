@@ -8,7 +8,7 @@
 
 #include "fp8check/error.h"
 #include "io/file.h"
-#include "names.h"
+#include "numerics/names.h"
 
 namespace fp8check {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "judge/tally.h"
+#include "judge/comparison.h"
 
 namespace fp8check {
 

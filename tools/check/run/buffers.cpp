@@ -8,10 +8,10 @@
 #include <array>
 #include <cstring>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fast/memory.h"
-#include "format_traits.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
+#include "numerics/format_traits.h"
 #include "run/kernel_call.h"
 
 namespace fp8check {
@@ -39,9 +39,10 @@ std::shared_ptr<std::byte> fenced_memory(int64_t bytes) {
 }
 
 // Each tensor has a gap of its own, so that one's stride cannot stand in for another's.
-Frame frame_of(const std::string& name, const Tensor& tensor, const Placement& placement) {
+GuardedBuffer guarded_buffer_of(const std::string& name, const Tensor& tensor,
+                                const Placement& placement) {
   const uint8_t poison = poison_of(tensor.dtype(), placement.finite_poison && is_output(name));
-  if (name == placement.far) return Frame::far_apart(tensor, poison);
+  if (name == placement.far) return GuardedBuffer::far_apart(tensor, poison);
   const auto padded = std::ranges::find(placement.padded, name);
   return {tensor, poison,
           padded == placement.padded.end() ? 0 : kGap * (placement.padded.end() - padded),
@@ -61,7 +62,7 @@ std::vector<fp8check_setting> settings_of(const Keys& keys) {
 }
 
 // Takes an output from its image, or compares an input with it. Returns any damage, in words.
-std::string read_back(const std::string& name, Tensor& tensor, const Frame& frame,
+std::string read_back(const std::string& name, Tensor& tensor, const GuardedBuffer& frame,
                       const std::byte* image) {
   if (is_output(name)) {
     tensor = Tensor(tensor.dtype(), tensor.shape());
@@ -135,7 +136,7 @@ void Buffers::upload(const std::string& name, const Tensor& tensor) {
   const Placed& placed = placed_.at(name);
   std::byte* image = image_of(placed);
   placed.frame.fill(image, is_output(name) ? nullptr : tensor.data());
-  for (const Frame::Piece& piece : placed.frame.pieces()) {
+  for (const GuardedBuffer::Piece& piece : placed.frame.pieces()) {
     copy(plugin_.upload, placed.memory.start.get() + piece.in_buffer, image + piece.in_image,
          piece.bytes);
   }
@@ -170,7 +171,7 @@ Names Buffers::download(Case& call, bool outputs) {
     if (is_output(name) != outputs) continue;
     const Placed& placed = placed_.at(name);
     std::byte* image = image_of(placed);
-    for (const Frame::Piece& piece : placed.frame.pieces()) {
+    for (const GuardedBuffer::Piece& piece : placed.frame.pieces()) {
       copy(plugin_.download, image + piece.in_image, placed.memory.start.get() + piece.in_buffer,
            piece.bytes);
     }
@@ -184,7 +185,7 @@ Names Buffers::download(Case& call, bool outputs) {
 Names Buffers::run(Case& call, const Placement& placement) {
   placed_.clear();
   for (const auto& [name, tensor] : call.tensors) {
-    const Frame frame = frame_of(name, tensor, placement);
+    const GuardedBuffer frame = guarded_buffer_of(name, tensor, placement);
     const Memory memory = placement.tight && !is_output(name)
                               ? allocate(frame.buffer_bytes())
                               : kept(name == placement.far ? "" : name, frame.buffer_bytes());

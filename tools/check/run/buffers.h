@@ -10,8 +10,8 @@
 
 #include "fp8check/case.h"
 #include "fp8check/plugin.h"
-#include "names.h"
-#include "run/frame.h"
+#include "numerics/names.h"
+#include "run/guarded_buffer.h"
 
 namespace fp8check {
 
@@ -39,7 +39,7 @@ struct Placement {
   Names padded;                // tensors with gaps between their rows
   bool finite_poison = false;  // of the outputs, which otherwise start as NaN
   bool tight = false;          // each input ends where its memory does, as nearly as it is aligned
-  std::string far{};           // a tensor with offsets past 2^31: see Frame::far_apart
+  std::string far{};           // a tensor with offsets past 2^31: see GuardedBuffer::far_apart
 };
 
 // The byte that an output is filled with.
@@ -71,7 +71,7 @@ class Buffers {
     int64_t bytes = 0;
   };
   struct Placed {
-    Frame frame;
+    GuardedBuffer frame;
     Memory memory;
     std::string dtype;
   };

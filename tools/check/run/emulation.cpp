@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fast/multiply.h"
 #include "fast/parallel.h"
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "arch.h"
 #include "backends/emulated.h"
+#include "units/arch.h"
 
 namespace fp8check {
 

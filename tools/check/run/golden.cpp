@@ -5,13 +5,13 @@
 
 #include <algorithm>
 
-#include "contract.h"
+#include "core/contract.h"
+#include "core/limits.h"
 #include "fp8check/check.h"
 #include "io/checksum.h"
 #include "io/file.h"
-#include "io/limits.h"
-#include "judge/coverage.h"
-#include "judge/tally.h"
+#include "judge/comparison.h"
+#include "report/coverage.h"
 
 namespace fp8check {
 namespace {

@@ -7,7 +7,7 @@
 #include "fp8check/case.h"
 #include "fp8check/report.h"
 #include "io/manifest.h"
-#include "names.h"
+#include "numerics/names.h"
 
 namespace fp8check {
 

@@ -7,11 +7,11 @@
 #include <cmath>
 #include <optional>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "io/file.h"
 #include "io/text.h"
-#include "judge/verify.h"
 #include "run/golden.h"
+#include "run/verify.h"
 
 namespace fp8check {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <span>
 
-#include "io/checkpoint.h"
-#include "judge/coverage.h"
+#include "core/checkpoint.h"
+#include "core/plan.h"
+#include "core/supports.h"
 #include "judge/one_recipe.h"
-#include "plan.h"
-#include "supports.h"
+#include "report/coverage.h"
 
 namespace fp8check {
 

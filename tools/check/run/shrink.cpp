@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "contract.h"
+#include "core/contract.h"
+#include "core/plan.h"
 #include "io/checksum.h"
 #include "io/file.h"
-#include "plan.h"
 
 namespace fp8check {
 namespace {

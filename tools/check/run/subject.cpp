@@ -1,10 +1,10 @@
 #include <fmt/format.h>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fast/parallel.h"
+#include "run/case_runner.h"
 #include "run/ledger.h"
 #include "run/state.h"
-#include "run/trial.h"
 
 namespace fp8check {
 namespace {
@@ -45,7 +45,7 @@ Verdict Subject::run(Case& inputs, const Supports& supports) {
       throw PluginError(FP8CHECK_UNAVAILABLE, fmt::format("it is for {}, but the kernel runs on {}",
                                                           inputs.arch, state_->arch));
     }
-    verdict = run_trial(state_->buffers, state_->emulation.get(), state_->ran_on, inputs, supports);
+    verdict = run_case(state_->buffers, state_->emulation.get(), state_->ran_on, inputs, supports);
     verdict.picked = state_->buffers.picked();
   } catch (const PluginError& error) {
     verdict = unjudged(inputs, error);

@@ -8,7 +8,7 @@
 #include <sstream>
 #include <utility>
 
-#include "gemm.h"
+#include "gemm/gemm.h"
 #include "io/sources.h"
 #include "run/buffers.h"
 #include "run/worker_process.h"

@@ -9,7 +9,7 @@
 #include "fp8check/case.h"
 #include "fp8check/plugin.h"
 #include "fp8check/report.h"
-#include "names.h"
+#include "numerics/names.h"
 
 namespace fp8check {
 

@@ -12,7 +12,7 @@
 #include <cstring>
 #include <thread>
 
-#include "gemm.h"
+#include "gemm/gemm.h"
 #include "run/kernel_call.h"
 #include "run/library.h"
 #include "run/worker.h"

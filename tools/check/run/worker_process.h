@@ -9,7 +9,7 @@
 #include <string>
 
 #include "fp8check/plugin.h"
-#include "names.h"
+#include "numerics/names.h"
 
 namespace fp8check {
 

@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "selftest/selftest.h"
 
 namespace fp8check {

@@ -9,9 +9,9 @@
 #include <span>
 #include <utility>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fp8check/check.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 namespace fp8check {
 namespace {

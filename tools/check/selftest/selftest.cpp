@@ -8,12 +8,12 @@
 #include <map>
 #include <mutex>
 
-#include "contract.h"
+#include "core/contract.h"
 #include "fast/parallel.h"
+#include "faults/diagnosis.h"
 #include "io/checksum.h"
-#include "judge/diagnosis.h"
 #include "judge/one_recipe.h"
-#include "judge/verify.h"
+#include "run/verify.h"
 #include "selftest/memory_faults.h"
 
 namespace fp8check {
@@ -123,7 +123,8 @@ LegalScore score_kernel(const Specimen& kernel, int64_t wanted, Random random) {
 
 std::vector<Mutant> mutants_of(const Operation& operation) {
   std::vector<Mutant> mutants;
-  for (Specimen& specimen : operation.mutants()) mutants.push_back({std::move(specimen)});
+  for (Specimen& specimen : operation.faults().mutants(operation))
+    mutants.push_back({std::move(specimen)});
   for (Mutant& mutant : memory_mutants(operation)) mutants.push_back(std::move(mutant));
   return mutants;
 }
@@ -151,10 +152,9 @@ LegalScore score_legal(const Operation& operation, int64_t cases, uint64_t seed)
     std::vector<LegalScore> parts((wanted - 1) / kCasesOfOneLegalKernel + 1);
     fast::parallel_for(std::ssize(parts), [&](int64_t i) {
       const Random own = random.fork(first + i);
-      if (const std::optional<Specimen> kernel = operation.legal_kernel(own.fork(0))) {
-        const int64_t left = wanted - i * kCasesOfOneLegalKernel;
-        parts[i] = score_kernel(*kernel, std::min(left, kCasesOfOneLegalKernel), own.fork(1));
-      }
+      const Specimen kernel = operation.faults().legal_kernel(operation, own.fork(0));
+      const int64_t left = wanted - i * kCasesOfOneLegalKernel;
+      parts[i] = score_kernel(kernel, std::min(left, kCasesOfOneLegalKernel), own.fork(1));
     });
     first += std::ssize(parts);
     for (const LegalScore& part : parts) {

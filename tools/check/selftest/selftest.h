@@ -3,7 +3,8 @@
 
 #include <array>
 
-#include "operation.h"
+#include "core/operation.h"
+#include "faults/mutant.h"
 
 namespace fp8check {
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -18,6 +19,9 @@ namespace fp8check {
 using Keys = std::map<std::string, std::string>;
 
 enum class Level : uint8_t { quick, standard, thorough };
+
+/// What `fp8check probe` measured of a matrix unit: see docs/probe.md.
+struct Profile;
 
 /// How hard a kernel is tried on a case.
 struct Effort {
@@ -49,6 +53,7 @@ struct Case {
   std::string optional{};  ///< Why a kernel may refuse it, if the contract allows that.
   Effort effort{};
   std::optional<Generated> generated{};
+  std::shared_ptr<const Profile> profile{};  ///< Of its arch, or null. No file holds it.
 };
 
 /// `settings` override the file's metadata. Throws Error.
@@ -83,6 +88,7 @@ struct Request {
   uint64_t seed = 1;
   std::filesystem::path checkpoint;  ///< A safetensors file or model folder with real weights.
   Supports supports;
+  std::shared_ptr<const Profile> profile{};  ///< For each case.
 };
 
 /// A case whose tensors are not built yet.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/attention/attention_operation.h"
+#include "ops/attention/operation.h"
 
 namespace fp8check {
 

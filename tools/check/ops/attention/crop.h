@@ -1,7 +1,7 @@
 // Cutting the tensors of attention and its caches, to shrink a failure.
 #pragma once
 
-#include "operation.h"
+#include "core/operation.h"
 
 namespace fp8check {
 

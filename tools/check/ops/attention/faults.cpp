@@ -7,7 +7,7 @@
 #include <numbers>
 #include <utility>
 
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 namespace {
@@ -69,7 +69,7 @@ void add_casts(Faults& all) {
            "narrow-weights", "the weights are cast to FP8, as with p_dtype=e4m3",
            [](Attention& x) {
              x.contract.weights = Dtype::e4m3fn;
-             x.contract.lift = std::min(x.contract.lift, 256.0);
+             x.contract.p_scale = std::min(x.contract.p_scale, 256.0);
            },
            kBf16),
        misreading("silent-fallback", "the weights stay in 16 bits, as with p_dtype=bf16",
@@ -307,7 +307,7 @@ void add_softmax(Faults& all) {
         kLifted, with_tiles},
        {"p-underflow",
         "a tile's lift is multiplied by its largest weight, and not divided",
-        {lifts_by_peak},
+        {p_scale_times_peak},
         {{"p_scale", "per-tile"}},
         with_tiles},
        {"p-underflow", "the weights are divided by their sum before the cast", {normalizes_first}},
@@ -317,8 +317,8 @@ void add_softmax(Faults& all) {
         kLifted,
         with_tiles,
         [](Attention& x) {
-          x.contract.lift = 1;
-          x.contract.lift_per_tile = false;
+          x.contract.p_scale = 1;
+          x.contract.p_scale_per_tile = false;
         }}});
 }
 

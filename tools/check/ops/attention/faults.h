@@ -1,8 +1,9 @@
 // The ways in which attention goes wrong. The self-test runs them, and diagnosis tries them.
 #pragma once
 
+#include "faults/mutant.h"
 #include "fp8check/case.h"
-#include "ops/attention/flash_kernel.h"
+#include "ops/attention/cpu_kernel.h"
 
 namespace fp8check {
 
@@ -29,5 +30,10 @@ struct AttentionFault {
 
 // With `paged`, those of a block table too.
 const std::vector<AttentionFault>& attention_faults(bool paged);
+
+// A kernel on the CPU, as a Specimen holds it.
+std::function<void(Case&)> flash_runner(const FlashSchedule& schedule, const AttentionFault& fault);
+
+void diagnose_attention(const Case& failed, Verdict& verdict);
 
 }  // namespace fp8check

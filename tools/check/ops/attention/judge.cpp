@@ -16,7 +16,7 @@ namespace {
 constexpr double kGainDeviations = 6;
 
 // The precision of the weights is told by at least this many elements.
-constexpr int64_t kLeastTelling = 4;
+constexpr int64_t kLeastDiscriminating = 4;
 
 // What an element within its limit may still be blamed for, if a test of many elements fails.
 enum class Blame : uint8_t { nothing, not_cast, noise };
@@ -34,7 +34,7 @@ struct Signs {
              gain + other.gain,       shared_gain + other.shared_gain};
   }
   [[nodiscard]] bool mostly(int64_t count) const {
-    return count >= kLeastTelling && 2 * count > cast + not_cast + neither;
+    return count >= kLeastDiscriminating && 2 * count > cast + not_cast + neither;
   }
   [[nodiscard]] double gain_limit() const {
     return shared_gain / precision + kGainDeviations / std::sqrt(precision);
@@ -60,18 +60,18 @@ class Judge {
   Judge(const Attention& attention, const Tensor& out)
       : attention_(attention),
         out_(out),
-        tally_("out", out),
+        comparison_("out", out),
         aggregate_(groupings_of(out.shape())),
         signs_(out.size() / attention.d()),
         blames_(out.size()) {}
 
   void add(std::span<const fast::EstimatedRow> rows) {
-    Tally part = tally_.part();
+    Comparison part = comparison_.part();
     std::vector<ErrorSample> samples;
     for (const fast::EstimatedRow& row : rows) {
       int64_t index = row.row * attention_.d();
       for (const AttentionEstimate& element : row.estimate.elements) {
-        const Allowed allowed = allowed_codes(element, out_.dtype(), out_.code(index));
+        const AllowedCodes allowed = allowed_codes(element, out_.dtype(), out_.code(index));
         part.add(index, allowed);
         part.note_limit(allowed);
         if (std::isinf(element.high) && std::isfinite(element.exact)) ++unlimited_;
@@ -80,7 +80,7 @@ class Judge {
       }
       if (row.estimate.gain > 0) note_errors(row, samples);
     }
-    tally_.merge(part);
+    comparison_.merge(part);
     aggregate_.add(samples);
   }
 
@@ -92,12 +92,12 @@ class Judge {
       all.add(signs_[row]);
     }
     const bool sees_zeros = all.precision > 0 && all.gain_limit() < 0.5;
-    if (sees_zeros || aggregate_.sees_zeros()) tally_.mark_informative();
+    if (sees_zeros || aggregate_.sees_zeros()) comparison_.mark_informative();
     for (const Signs& head : heads) {
       if (head.precision > 0)
-        tally_.note_gain_limit(head.gain_limit() + ulp_at(out_.dtype(), 1) / 2);
+        comparison_.note_gain_limit(head.gain_limit() + ulp_at(out_.dtype(), 1) / 2);
     }
-    Verdict verdict = tally_.verdict(Method::bound);
+    Verdict verdict = comparison_.verdict(Method::bound);
     report_weights(heads, all, verdict);
     if (verdict.wrong == 0) report_statistics(heads, verdict);
     if (unlimited_ > 0) {
@@ -168,9 +168,9 @@ class Judge {
   }
 
   void report_weights(const std::vector<Signs>& heads, const Signs& all, Verdict& verdict) const {
-    // The casts of another lift can look like none, but they are also beyond this one's limits.
+    // The casts of another p_scale can look like none, but they are also beyond this one's limits.
     verdict.weights = "undetermined";
-    if (attention_.contract.any_lift && verdict.wrong > 0) return;
+    if (attention_.contract.any_p_scale && verdict.wrong > 0) return;
     verdict.weights = all.mostly(all.cast)       ? "e4m3"
                       : all.mostly(all.not_cast) ? kWiderWeights
                                                  : "undetermined";
@@ -213,7 +213,7 @@ class Judge {
 
   const Attention& attention_;
   const Tensor& out_;
-  Tally tally_;
+  Comparison comparison_;
   Aggregate aggregate_;
   std::vector<Signs> signs_;   // of each row
   std::vector<Blame> blames_;  // of each element
@@ -222,7 +222,7 @@ class Judge {
 
 }  // namespace
 
-Allowed allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got) {
+AllowedCodes allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got) {
   if (std::isnan(element.exact)) {
     return {std::isinf(decode(dtype, got)) ? static_cast<uint32_t>(got)
                                            : format_of(dtype).nan_code};
@@ -232,7 +232,7 @@ Allowed allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t go
 }
 
 Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units) {
-  if (out.size() == 0) return Tally("out", out).verdict(Method::bound);
+  if (out.size() == 0) return Comparison("out", out).verdict(Method::bound);
   Judge judge(attention, out);
   fast::estimate(attention, [&](std::span<const fast::EstimatedRow> rows) { judge.add(rows); });
   Verdict verdict = judge.finish();

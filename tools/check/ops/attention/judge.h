@@ -1,9 +1,9 @@
 #pragma once
 
-#include "attention_bound.h"
+#include "attention/bound.h"
 #include "fp8check/report.h"
-#include "judge/tally.h"
-#include "ops/attention/keys.h"
+#include "judge/comparison.h"
+#include "ops/attention/contract.h"
 
 namespace fp8check {
 
@@ -13,6 +13,6 @@ constexpr const char* kWiderWeights = "wider than e4m3";  // in Verdict::weights
 Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units);
 
 // The codes that an element may have. `got` matters only where the exact value is not finite.
-Allowed allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got);
+AllowedCodes allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got);
 
 }  // namespace fp8check

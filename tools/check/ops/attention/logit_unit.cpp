@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "arch.h"
+#include "judge/comparison.h"
 #include "ops/attention/judge.h"
-#include "ops/gemm/judge.h"
+#include "units/arch.h"
 
 namespace fp8check {
 namespace {
@@ -24,8 +24,9 @@ void identify_unit(const Attention& attention, const Tensor& out, const LogitUni
   const auto narrow = std::ranges::find_if(units.all, is_narrow);
   if (narrow == units.all.end()) return;
 
-  std::array<int64_t, 2> like{};  // telling elements that fit a wide unit, and the narrow one
-  int64_t telling = 0;
+  std::array<int64_t, 2>
+      like{};  // discriminating elements that fit a wide unit, and the narrow one
+  int64_t discriminating = 0;
   const int64_t heads = std::ssize(attention.k_scales);
   for (int64_t sample = 0; sample < std::min(heads, kSampledHeads); ++sample) {
     const Head head(attention, heads * sample / std::min(heads, kSampledHeads));
@@ -46,14 +47,14 @@ void identify_unit(const Attention& attention, const Tensor& out, const LogitUni
             codes[1].contains(out.dtype(), codes[0].expected)) {
           continue;
         }
-        ++telling;
+        ++discriminating;
         for (size_t i = 0; i < like.size(); ++i)
           like[i] += codes[i].contains(out.dtype(), got) ? 1 : 0;
       }
     }
   }
-  const bool is_wide = like[0] == telling;
-  if (is_wide == (like[1] == telling)) return;
+  const bool is_wide = like[0] == discriminating;
+  if (is_wide == (like[1] == discriminating)) return;
   std::vector<Unit> wide = units.all;
   std::erase_if(wide, is_narrow);
   verdict.unit = !is_wide       ? narrow->name

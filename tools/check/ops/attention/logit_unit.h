@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fp8check/report.h"
-#include "ops/attention/keys.h"
+#include "ops/attention/contract.h"
 
 namespace fp8check {
 

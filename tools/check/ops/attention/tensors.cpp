@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "contract.h"
+#include "core/contract.h"
 
 namespace fp8check {
 
@@ -37,12 +37,6 @@ std::vector<int64_t> read_lengths(const Case& from, const std::string& name, int
                             limit));
   }
   return lengths;
-}
-
-Tensor integer_tensor(Dtype dtype, const Shape& shape, const std::vector<int64_t>& values) {
-  Tensor tensor(dtype, shape);
-  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, static_cast<double>(values[i]));
-  return tensor;
 }
 
 void infer_presence(Case& partial, const std::string& name) {

@@ -2,8 +2,8 @@
 // that names the tensor, and the entry if one is at fault.
 #pragma once
 
-#include "operation.h"
-#include "ops/attention/draft.h"
+#include "core/operation.h"
+#include "ops/attention/probes/input_builder.h"
 
 namespace fp8check {
 
@@ -18,8 +18,6 @@ std::vector<int64_t> read_integers(const Case& from, const std::string& name, co
 // One integer from 0 to `most` for each sequence. `limit` names what `most` is.
 std::vector<int64_t> read_lengths(const Case& from, const std::string& name, int64_t batch,
                                   int64_t most, std::string_view limit);
-
-Tensor integer_tensor(Dtype dtype, const Shape& shape, const std::vector<int64_t>& values);
 
 // A key that says whether an optional tensor is there. The tensor, if given, sets it.
 void infer_presence(Case& partial, const std::string& name);

@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "contract.h"
-#include "format_traits.h"
-#include "ops/quant/cast_faults.h"
-#include "ops/quant/specimens.h"
-#include "ops/quant/suspects.h"
+#include "core/contract.h"
+#include "core/random_data.h"
+#include "faults/cast_faults.h"
+#include "faults/mutant.h"
+#include "faults/sampling.h"
+#include "numerics/format_traits.h"
+#include "ops/quant/mutants.h"
 
 namespace fp8check {
 namespace {
@@ -37,7 +39,7 @@ std::function<void(Case&)> kernel_of(const std::function<uint32_t(uint64_t)>& co
 
 Conversion conversion_of(const Case& contract) {
   const Dtype to = dtype_key(contract, "out_dtype");
-  return {converter_of(find_arch(contract.arch), to), dtype_key(contract, "x_dtype"), to,
+  return {converter_of(arch_of(contract), to), dtype_key(contract, "x_dtype"), to,
           contract.keys.at("saturate") == "true"};
 }
 
@@ -114,7 +116,7 @@ void diagnose_convert(const Case& failed, Verdict& verdict) {
   const Tensor& x = failed.tensors.at("x");
   const Tensor& out = failed.tensors.at("out");
   const std::vector<int64_t> wrong = wrong_in(verdict, "out");
-  std::vector<Suspect> suspects;
+  std::vector<Candidate> candidates;
   for (const ConvertFault& fault : convert_faults(conversion)) {
     const auto gives = [&](int64_t i) {
       return same_code(conversion.to, fault.code(x.code(i)), out.code(i));
@@ -125,11 +127,11 @@ void diagnose_convert(const Case& failed, Verdict& verdict) {
       return !gives(i) && !legal.contains(conversion.to, fault.code(x.code(i)));
     };
     const int64_t columns = x.shape().empty() ? 1 : x.shape().back();
-    suspects.push_back({fault.kind, fault.how,
-                        std::ranges::count_if(beside(wrong, columns), contradicts),
-                        std::ranges::count_if(spread(x.size(), 4096), contradicts)});
+    candidates.push_back({fault.kind, fault.how,
+                          std::ranges::count_if(beside(wrong, columns), contradicts),
+                          std::ranges::count_if(spread(x.size(), 4096), contradicts)});
   }
-  name_suspects(std::move(suspects), wrong_codes(failed, verdict), verdict);
+  rank_candidates(std::move(candidates), wrong_codes(failed, verdict), verdict);
 
   const std::vector<int64_t> scales = wrong_in(verdict, "out_scale");
   if (!scales.empty() && std::ranges::all_of(scales, [&](int64_t i) {
@@ -164,9 +166,9 @@ std::vector<Specimen> convert_mutants() {
       const Specimen mutant{fault.kind, fault.how + under, request, kernel_of(fault.code)};
       mutants.push_back(mutant);
       if (!target.gates) continue;
-      for (const Gate& gate :
-           {Gate::range("M", 1, 16), Gate::tile(1, 1, -1, -1), Gate::range("B", 2, INT32_MAX)}) {
-        mutants.push_back(gated(mutant, kernel_of(right), gate));
+      for (const Trigger& gate : {Trigger::range("M", 1, 16), Trigger::tile(1, 1, -1, -1),
+                                  Trigger::range("B", 2, INT32_MAX)}) {
+        mutants.push_back(triggered(mutant, kernel_of(right), gate));
       }
     }
     if (!conversion.keeps_bytes()) continue;
@@ -176,11 +178,11 @@ std::vector<Specimen> convert_mutants() {
 }
 
 Specimen legal_convert(Random random) {
-  const Arch arch = one_of(all_archs(), random);
+  const Arch arch = one_of(random, all_archs());
   Target target{.arch = arch.name, .keys = {}, .shapes = {random_shape(nullptr, random)}};
   if (random.below(4) == 0) target.shapes[0].insert(0, "2x");
   for (const Key& key : find_operation("convert").keys(arch)) {
-    if (!key.optional && random.below(3) > 0) target.keys[key.name] = one_of(key.choices, random);
+    if (!key.optional && random.below(3) > 0) target.keys[key.name] = one_of(random, key.choices);
   }
   const Request request = target.request("convert");
   const Conversion conversion = conversion_of(contract_of(request));
@@ -201,6 +203,16 @@ Specimen legal_convert(Random random) {
   };
   return {"", fmt::format("NaN as {}, and overflow where in doubt {}", nan, overflows), request,
           kernel_of(code)};
+}
+
+const FaultModel& convert_fault_model() {
+  static const FaultModel model{
+      []([[maybe_unused]] const Operation& operation) { return convert_mutants(); },
+      []([[maybe_unused]] const Operation& operation, Random random) {
+        return legal_convert(random);
+      },
+      diagnose_convert};
+  return model;
 }
 
 }  // namespace fp8check

@@ -1,8 +1,9 @@
 // Wrong and right casts, for the self-test and for diagnoses.
 #pragma once
 
-#include "convert.h"
-#include "operation.h"
+#include "core/operation.h"
+#include "faults/mutant.h"
+#include "quant/convert.h"
 
 namespace fp8check {
 
@@ -21,5 +22,7 @@ std::vector<ConvertFault> convert_faults(const Conversion& conversion);
 void diagnose_convert(const Case& failed, Verdict& verdict);
 std::vector<Specimen> convert_mutants();
 Specimen legal_convert(Random random);
+
+const FaultModel& convert_fault_model();
 
 }  // namespace fp8check

@@ -5,15 +5,15 @@
 #include <cmath>
 #include <cstring>
 
-#include "contract.h"
-#include "convert.h"
+#include "core/contract.h"
+#include "core/tensors.h"
 #include "fast/parallel.h"
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 #include "ops/convert/faults.h"
 #include "ops/convert/probes.h"
-#include "ops/gemm/gemm_operation.h"
 #include "ops/quant/fit.h"
 #include "oracle/oracle.h"
+#include "quant/convert.h"
 
 namespace fp8check {
 namespace {
@@ -66,7 +66,7 @@ class Convert final : public Operation {
   }
 
   void infer_keys(Case& partial) const override {
-    const Arch& arch = find_arch(partial.arch);
+    const Arch& arch = arch_of(partial);
     const std::string& to = partial.keys.try_emplace("out_dtype", name_of(arch.e4m3)).first->second;
     if (converter_of(arch, parse_dtype(to)).saturates) partial.keys.try_emplace("saturate", "true");
     if (partial.tensors.contains("scale")) partial.keys.try_emplace("with_scale", "true");
@@ -118,18 +118,18 @@ class Convert final : public Operation {
     const Conversion conversion = conversion_of(judged);
     const Tensor& x = judged.tensors.at("x");
     const Tensor& out = judged.tensors.at("out");
-    Tally codes("out", out);
+    Comparison codes("out", out);
     in_parts(x.size(), [&](int64_t first, int64_t end) {
-      Tally part = codes.part();
+      Comparison part = codes.part();
       for (int64_t i = first; i < end; ++i) {
-        tally_code(part, i, conversion.to, out.code(i), conversion.legal_codes(x.code(i)));
+        compare_code(part, i, conversion.to, out.code(i), conversion.legal_codes(x.code(i)));
       }
       codes.merge(part);
     });
     std::vector<Verdict> parts{codes.verdict(Method::exact)};
     if (has_scale(judged)) {
       const Tensor& scale = judged.tensors.at("scale");
-      Tally scales("out_scale", judged.tensors.at("out_scale"));
+      Comparison scales("out_scale", judged.tensors.at("out_scale"));
       for (int64_t i = 0; i < scale.size(); ++i) scales.add(i, {doubled(scale, i)});
       parts.push_back(scales.verdict(Method::exact));
     }
@@ -138,13 +138,7 @@ class Convert final : public Operation {
     return verdict;
   }
 
-  void diagnose(const Case& failed, Verdict& verdict) const override {
-    diagnose_convert(failed, verdict);
-  }
-  [[nodiscard]] std::vector<Specimen> mutants() const override { return convert_mutants(); }
-  [[nodiscard]] std::optional<Specimen> legal_kernel(Random random) const override {
-    return legal_convert(random);
-  }
+  [[nodiscard]] const FaultModel& faults() const override { return convert_fault_model(); }
 
   // Any dimensions before the last two are one batch.
   [[nodiscard]] Shape lengths(const Case& inputs) const override {

@@ -4,11 +4,11 @@
 #include <map>
 #include <numeric>
 
-#include "contract.h"
-#include "format_traits.h"
-#include "ops/quant/motifs.h"
+#include "core/contract.h"
+#include "core/plan.h"
+#include "numerics/format_traits.h"
 #include "ops/quant/probes.h"
-#include "plan.h"
+#include "ops/quant/probes/patterns.h"
 
 namespace fp8check {
 namespace {

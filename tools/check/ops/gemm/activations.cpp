@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 namespace {

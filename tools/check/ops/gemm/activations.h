@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "quantize.h"
-#include "random.h"
+#include "numerics/random.h"
+#include "quant/quantize.h"
 
 namespace fp8check {
 

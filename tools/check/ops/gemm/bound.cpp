@@ -7,23 +7,24 @@
 
 #include "fast/gemm.h"
 #include "judge/aggregate.h"
-#include "judge/tally.h"
+#include "judge/comparison.h"
 #include "ops/gemm/family.h"
 
 namespace fp8check {
 namespace {
 
-// A unit is identified by at least this many telling elements, of which all but 3% agree with it.
-constexpr int64_t kLeastTelling = 12;
+// A unit is identified by at least this many discriminating elements, of which all but 3% agree
+// with it.
+constexpr int64_t kLeastDiscriminating = 12;
 constexpr double kMostDissent = 0.03;
 
 // every_cut() is slow. Once a tile has failed this often, only its gross errors are counted.
 constexpr int64_t kEnoughFailures = 16;
 
-Interval around(double sum, double limit) { return {sum - limit, sum + limit}; }
+MinMax around(double sum, double limit) { return {sum - limit, sum + limit}; }
 
 // One element, with the two sums that it is compared with.
-struct Element {
+struct BoundedElement {
   const Gemm& gemm;
   int64_t row, column;
   uint64_t got;
@@ -31,33 +32,34 @@ struct Element {
   double narrow_sum;
 
   [[nodiscard]] int64_t index() const { return row * gemm.n() + column; }
-  [[nodiscard]] Allowed allowed(const Interval& sums) const {
+  [[nodiscard]] AllowedCodes allowed(const MinMax& sums) const {
     return {output_code(gemm, column, exact.sum), output_code(gemm, column, sums.low),
             output_code(gemm, column, sums.high)};
   }
-  [[nodiscard]] bool is_in(const Allowed& codes) const {
+  [[nodiscard]] bool is_in(const AllowedCodes& codes) const {
     return codes.contains(gemm.contract.out, got);
   }
 
   // Empty unless the two sums give different outputs, whatever f32 rounding does to them.
-  [[nodiscard]] std::optional<Likeness> likeness() const {
+  [[nodiscard]] std::optional<AccumulatorClass> accumulator_class() const {
     if (!std::isfinite(exact.sum + exact.narrow)) return std::nullopt;
     const auto outputs_near = [&](double sum) {
       const auto output = [&](double x) {
         return decode(gemm.contract.out, output_code(gemm, column, x));
       };
-      return Interval{output(sum - exact.slack), output(sum + exact.slack)};
+      return MinMax{output(sum - exact.slack), output(sum + exact.slack)};
     };
-    const Interval narrow = outputs_near(narrow_sum);
-    const Interval wide = outputs_near(exact.sum);
+    const MinMax narrow = outputs_near(narrow_sum);
+    const MinMax wide = outputs_near(exact.sum);
     if (narrow.low <= wide.high && wide.low <= narrow.high) return std::nullopt;
     const double value = decode(gemm.contract.out, got);
-    if (narrow.low <= value && value <= narrow.high) return Likeness::narrow;
-    return wide.low <= value && value <= wide.high ? Likeness::wide : Likeness::unknown;
+    if (narrow.low <= value && value <= narrow.high) return AccumulatorClass::narrow;
+    return wide.low <= value && value <= wide.high ? AccumulatorClass::wide
+                                                   : AccumulatorClass::unknown;
   }
 };
 
-bool holds_exact_sum(const Element& element) {
+bool holds_exact_sum(const BoundedElement& element) {
   const Estimate& exact = element.exact;
   return std::isfinite(exact.sum + exact.narrow) &&
          (element.got == output_code(element.gemm, element.column, exact.sum) ||
@@ -65,10 +67,11 @@ bool holds_exact_sum(const Element& element) {
 }
 
 // For a unit that is known to be wide, a tile needs no narrow sums if it holds the exact ones.
-std::vector<Element> elements_of(const GemmOutput& output, const Schedule& narrow,
-                                 const fast::Tile& tile, Likeness known = Likeness::unknown) {
+std::vector<BoundedElement> elements_of(const GemmOutput& output, const Schedule& narrow,
+                                        const fast::Tile& tile,
+                                        AccumulatorClass known = AccumulatorClass::unknown) {
   const std::vector<Estimate> estimates = fast::estimate(output.gemm, tile);
-  std::vector<Element> elements;
+  std::vector<BoundedElement> elements;
   elements.reserve(tile.size());
   for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
     for (int64_t column = tile.column; column < tile.column + tile.columns; ++column) {
@@ -77,14 +80,15 @@ std::vector<Element> elements_of(const GemmOutput& output, const Schedule& narro
                           exact, exact.sum});
     }
   }
-  if (known == Likeness::wide && std::ranges::all_of(elements, holds_exact_sum)) return elements;
+  if (known == AccumulatorClass::wide && std::ranges::all_of(elements, holds_exact_sum))
+    return elements;
   const std::vector<float> sums = fast::replay(output.gemm, narrow, tile);
   for (size_t i = 0; i < sums.size(); ++i) elements[i].narrow_sum = sums[i];
   return elements;
 }
 
 // Whether no legal unit loses a bit of this element's runs, so that its width does not matter.
-bool has_exact_runs(const Element& element) {
+bool has_exact_runs(const BoundedElement& element) {
   const Gemm& gemm = element.gemm;
   if (!gemm.contract.promoted) return false;
   if (std::abs(element.narrow_sum - element.exact.sum) > element.exact.slack) return false;
@@ -101,10 +105,10 @@ bool has_exact_runs(const Element& element) {
 
 // With no unit identified. The tighter limits cost more, so they are found only if the element is
 // in doubt, or no other has yet ruled out all-zero output.
-Allowed allowed_loosely(const Element& element, bool informative) {
+AllowedCodes allowed_loosely(const BoundedElement& element, bool informative) {
   const Gemm& gemm = element.gemm;
   const Estimate& exact = element.exact;
-  const Allowed loose = element.allowed(around(exact.sum, exact.narrow));
+  const AllowedCodes loose = element.allowed(around(exact.sum, exact.narrow));
   const bool in_doubt =
       element.got != loose.expected || (!informative && loose.contains(gemm.contract.out, 0));
   if (!in_doubt || !has_exact_runs(element)) return loose;
@@ -114,7 +118,7 @@ Allowed allowed_loosely(const Element& element, bool informative) {
 
 // Whether the bias and the finite products alone can reach an infinity, which may cancel another
 // into NaN.
-bool can_overflow(const Element& element) {
+bool can_overflow(const BoundedElement& element) {
   const Gemm& gemm = element.gemm;
   const bool has_bias = !gemm.bias.empty() && std::isfinite(gemm.bias[element.column]);
   double most = has_bias ? std::abs(gemm.bias[element.column]) : 0;
@@ -127,9 +131,9 @@ bool can_overflow(const Element& element) {
 }
 
 // Where the exact sum is NaN or Inf, or an intermediate can overflow.
-Allowed allowed_beyond_range(const Element& element, bool infinite_scale) {
+AllowedCodes allowed_beyond_range(const BoundedElement& element, bool infinite_scale) {
   const Dtype out = element.gemm.contract.out;
-  Allowed allowed = element.allowed({-INFINITY, INFINITY});
+  AllowedCodes allowed = element.allowed({-INFINITY, INFINITY});
   allowed.any_nan = true;
   if (std::isfinite(element.exact.sum)) return allowed;
   // An infinite scale gives Inf or NaN, as the rounded run sums happen to fall.
@@ -140,12 +144,12 @@ Allowed allowed_beyond_range(const Element& element, bool infinite_scale) {
 }
 
 // Whether another element of the same row or column, within the tile, shows this kind of unit.
-bool neighbour_shows(const std::vector<Element>& elements, const fast::Tile& tile,
-                     const Element& element, Likeness kind) {
+bool neighbour_shows(const std::vector<BoundedElement>& elements, const fast::Tile& tile,
+                     const BoundedElement& element, AccumulatorClass kind) {
   const int64_t i = element.row - tile.row;
   const int64_t j = element.column - tile.column;
-  const auto shows = [&](const Element& other) {
-    return &other != &element && other.likeness() == kind;
+  const auto shows = [&](const BoundedElement& other) {
+    return &other != &element && other.accumulator_class() == kind;
   };
   bool shown = false;
   for (int64_t x = 0; x < tile.columns && !shown; ++x)
@@ -154,11 +158,11 @@ bool neighbour_shows(const std::vector<Element>& elements, const fast::Tile& til
   return shown;
 }
 
-Allowed whole_limit(const Element& element, const Unit& unit, Likeness kind) {
+AllowedCodes whole_limit(const BoundedElement& element, const Unit& unit, AccumulatorClass kind) {
   const Estimate& exact = element.exact;
-  if (kind == Likeness::wide) return element.allowed(around(exact.sum, exact.wide));
+  if (kind == AccumulatorClass::wide) return element.allowed(around(exact.sum, exact.wide));
   const Gemm& gemm = element.gemm;
-  return element.allowed(kind == Likeness::narrow && gemm.contract.promoted
+  return element.allowed(kind == AccumulatorClass::narrow && gemm.contract.promoted
                              ? every_cut(gemm, unit, element.row, element.column)
                              : around(exact.sum, exact.narrow));
 }
@@ -166,20 +170,23 @@ Allowed whole_limit(const Element& element, const Unit& unit, Likeness kind) {
 // With the unit identified. A kernel may use the other kind for part of its output, such as its
 // last rows. So an element may always hold that kind's own sum, and gets that kind's whole limit
 // if a neighbour shows it too.
-Allowed allowed_tightly(const Element& element, const Unit& unit, Likeness likeness,
-                        const std::function<bool(Likeness)>& neighbour_shows) {
-  const Allowed own = whole_limit(element, unit, likeness);
+AllowedCodes allowed_tightly(const BoundedElement& element, const Unit& unit,
+                             AccumulatorClass accumulator_class,
+                             const std::function<bool(AccumulatorClass)>& neighbour_shows) {
+  const AllowedCodes own = whole_limit(element, unit, accumulator_class);
   if (element.is_in(own)) return own;
-  const Likeness other = likeness == Likeness::wide ? Likeness::narrow : Likeness::wide;
+  const AccumulatorClass other = accumulator_class == AccumulatorClass::wide
+                                     ? AccumulatorClass::narrow
+                                     : AccumulatorClass::wide;
   if (!neighbour_shows(other)) return own;
-  const Allowed others = whole_limit(element, unit, other);
+  const AllowedCodes others = whole_limit(element, unit, other);
   return element.is_in(others) ? others : own;
 }
 
 // The cheap part of that: the outputs near either sum. Empty if the element holds neither.
-std::optional<Allowed> allowed_near_a_sum(const Element& element) {
+std::optional<AllowedCodes> allowed_near_a_sum(const BoundedElement& element) {
   for (const double sum : {element.narrow_sum, element.exact.sum}) {
-    const Allowed near = element.allowed(around(sum, element.exact.slack));
+    const AllowedCodes near = element.allowed(around(sum, element.exact.slack));
     if (element.is_in(near)) return near;
   }
   return std::nullopt;
@@ -193,7 +200,7 @@ double flooring_allowance(const GemmOutput& output) {
   return may_floor ? std::max(1.0, std::sqrt(static_cast<double>(output.gemm.k())) / 2) : 1;
 }
 
-ErrorSample error_of(const Element& element, double downward_allowance) {
+ErrorSample error_of(const BoundedElement& element, double downward_allowance) {
   const Gemm& gemm = element.gemm;
   const Dtype out = gemm.contract.out;
   const Estimate& exact = element.exact;
@@ -225,7 +232,7 @@ std::vector<Grouping> groupings_of(int64_t m, int64_t n) {
 }
 
 // An element whose error is within its worst-case limit, but far beyond any legal noise.
-void reject_outlier(const GemmOutput& output, const Aggregate& aggregate, Tally& tally) {
+void reject_outlier(const GemmOutput& output, const Aggregate& aggregate, Comparison& comparison) {
   const auto outlier = aggregate.outlier();
   if (!outlier) return;
   const int64_t row = outlier->index / output.gemm.n();
@@ -233,8 +240,8 @@ void reject_outlier(const GemmOutput& output, const Aggregate& aggregate, Tally&
   const Estimate exact = estimate(output.gemm, row, column);
   const double allowance = outlier->error < 0 ? flooring_allowance(output) : 1;
   const double limit = exact.wide + aggregate.peak_limit() * allowance * exact.narrow;
-  const Element element{output.gemm, row, column, 0, exact, 0};
-  tally.reject(outlier->index, element.allowed(around(exact.sum, limit)));
+  const BoundedElement element{output.gemm, row, column, 0, exact, 0};
+  comparison.reject(outlier->index, element.allowed(around(exact.sum, limit)));
 }
 
 bool has_infinity(const std::vector<float>& values) {
@@ -243,52 +250,55 @@ bool has_infinity(const std::vector<float>& values) {
 
 }  // namespace
 
-Likeness identify(const GemmOutput& output, const Schedule& narrow) {
-  if (output.gemm.contract.partials != Dtype::f32) return Likeness::unknown;
-  std::atomic<int64_t> telling = 0;
+AccumulatorClass identify(const GemmOutput& output, const Schedule& narrow) {
+  if (output.gemm.contract.partials != Dtype::f32) return AccumulatorClass::unknown;
+  std::atomic<int64_t> discriminating = 0;
   std::atomic<int64_t> like_narrow = 0;
   std::atomic<int64_t> like_wide = 0;
   const std::vector<fast::Tile> tiles = output.spread_tiles();
   fast::parallel_for(std::ssize(tiles), [&](int64_t t) {
-    for (const Element& element : elements_of(output, narrow, tiles[t])) {
-      const std::optional<Likeness> shown = element.likeness();
-      telling += shown ? 1 : 0;
-      like_narrow += shown == Likeness::narrow ? 1 : 0;
-      like_wide += shown == Likeness::wide ? 1 : 0;
+    for (const BoundedElement& element : elements_of(output, narrow, tiles[t])) {
+      const std::optional<AccumulatorClass> shown = element.accumulator_class();
+      discriminating += shown ? 1 : 0;
+      like_narrow += shown == AccumulatorClass::narrow ? 1 : 0;
+      like_wide += shown == AccumulatorClass::wide ? 1 : 0;
     }
   });
-  if (telling < kLeastTelling) return Likeness::unknown;
-  const auto dissent = static_cast<int64_t>(kMostDissent * static_cast<double>(telling));
-  const int64_t needed = telling - std::max<int64_t>(dissent, 1);
-  if (like_narrow >= needed) return Likeness::narrow;
-  return like_wide >= needed ? Likeness::wide : Likeness::unknown;
+  if (discriminating < kLeastDiscriminating) return AccumulatorClass::unknown;
+  const auto dissent = static_cast<int64_t>(kMostDissent * static_cast<double>(discriminating));
+  const int64_t needed = discriminating - std::max<int64_t>(dissent, 1);
+  if (like_narrow >= needed) return AccumulatorClass::narrow;
+  return like_wide >= needed ? AccumulatorClass::wide : AccumulatorClass::unknown;
 }
 
-bool is_tight(const Gemm& gemm, Likeness likeness) {
-  return likeness == Likeness::wide || (likeness == Likeness::narrow && gemm.contract.promoted);
+bool is_tight(const Gemm& gemm, AccumulatorClass accumulator_class) {
+  return accumulator_class == AccumulatorClass::wide ||
+         (accumulator_class == AccumulatorClass::narrow && gemm.contract.promoted);
 }
 
-Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow, Likeness likeness) {
+Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
+                       AccumulatorClass accumulator_class) {
   const Gemm& gemm = output.gemm;
-  const bool tight = is_tight(gemm, likeness);
+  const bool tight = is_tight(gemm, accumulator_class);
   const bool infinite_scale = has_infinity(gemm.a.scales) || has_infinity(gemm.b.scales);
   Schedule schedule = tight ? narrow : default_schedule(gemm, narrow.unit);  // the noisiest
   schedule.bias = narrow.bias;
-  Tally tally("out", output.out);
+  Comparison comparison("out", output.out);
   Aggregate aggregate(groupings_of(gemm.m(), gemm.n()));
   std::atomic<int64_t> unlimited = 0;
   fast::for_each_tile(gemm.m(), gemm.n(), [&](const fast::Tile& tile) {
-    Tally part = tally.part();
+    Comparison part = comparison.part();
     std::vector<ErrorSample> errors;
-    const std::vector<Element> elements = elements_of(output, schedule, tile, likeness);
-    const auto allowed_for = [&](const Element& element) {
+    const std::vector<BoundedElement> elements =
+        elements_of(output, schedule, tile, accumulator_class);
+    const auto allowed_for = [&](const BoundedElement& element) {
       const Estimate& exact = element.exact;
       if (!std::isfinite(exact.sum + exact.narrow)) {
         unlimited += std::isfinite(exact.sum) ? 1 : 0;
         return allowed_beyond_range(element, infinite_scale);
       }
       if (!tight) {
-        const Allowed allowed = allowed_loosely(element, part.informative());
+        const AllowedCodes allowed = allowed_loosely(element, part.informative());
         if (element.is_in(allowed) && exact.narrow > 0 &&
             std::isfinite(output.out.value(element.index()))) {
           errors.push_back(error_of(element, flooring_allowance(output)));
@@ -296,31 +306,33 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow, Likenes
         return allowed;
       }
       // Once zeros are ruled out, the limits of an element that holds its exact sum tell nothing.
-      const Allowed only_exact{output_code(gemm, element.column, exact.sum)};
+      const AllowedCodes only_exact{output_code(gemm, element.column, exact.sum)};
       if (part.informative() && element.got == only_exact.expected) return only_exact;
       if (const auto near = allowed_near_a_sum(element)) return *near;
       if (part.wrong() >= kEnoughFailures) return element.allowed(around(exact.sum, exact.narrow));
-      return allowed_tightly(element, schedule.unit, likeness, [&](Likeness kind) {
+      return allowed_tightly(element, schedule.unit, accumulator_class, [&](AccumulatorClass kind) {
         return neighbour_shows(elements, tile, element, kind);
       });
     };
-    for (const Element& element : elements) part.add(element.index(), allowed_for(element));
+    for (const BoundedElement& element : elements) part.add(element.index(), allowed_for(element));
     // Whole limits are slow to find. The sum that cancels least has the tightest.
     if (!tight || (tile.row == 0 && tile.column == 0)) {
-      const Element& tightest = *std::ranges::max_element(elements, {}, [](const Element& one) {
-        return one.exact.narrow > 0 ? std::fmax(std::abs(one.exact.sum) / one.exact.narrow, 0) : 0;
-      });
+      const BoundedElement& tightest =
+          *std::ranges::max_element(elements, {}, [](const BoundedElement& one) {
+            return one.exact.narrow > 0 ? std::fmax(std::abs(one.exact.sum) / one.exact.narrow, 0)
+                                        : 0;
+          });
       if (std::isfinite(tightest.exact.sum + tightest.exact.narrow)) {
-        part.note_limit(whole_limit(tightest, schedule.unit, likeness));
+        part.note_limit(whole_limit(tightest, schedule.unit, accumulator_class));
       }
     }
-    tally.merge(part);
+    comparison.merge(part);
     aggregate.add(errors);
   });
 
-  if (aggregate.sees_zeros()) tally.mark_informative();
-  reject_outlier(output, aggregate, tally);
-  Verdict verdict = tally.verdict(Method::bound);
+  if (aggregate.sees_zeros()) comparison.mark_informative();
+  reject_outlier(output, aggregate, comparison);
+  Verdict verdict = comparison.verdict(Method::bound);
   for (const std::string& finding : aggregate.noisy_groups()) add_fault(verdict, "", finding);
   if (verdict.status == Status::fail && verdict.wrong == 0) {
     verdict.maps.front().wrong = aggregate.noisy_elements(output.out.size());

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "schedule.h"
+#include "gemm/schedule.h"
 
 namespace fp8check {
 

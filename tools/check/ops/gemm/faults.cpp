@@ -1,13 +1,11 @@
 #include "ops/gemm/faults.h"
 
 #include "ops/gemm/faults/parts.h"
+#include "ops/gemm/operation.h"
+#include "ops/gemm/subnormals.h"
+#include "quant/layout.h"
 
 namespace fp8check {
-
-Dtype sibling_format(Dtype fp8) {
-  using enum Dtype;
-  return fp8 == e4m3fn ? e4m3fnuz : fp8 == e4m3fnuz ? e4m3fn : fp8 == e5m2 ? e5m2fnuz : e5m2;
-}
 
 Unit too_narrow_unit() { return {"12-bit", OneWindow{32, 12, 12, -133}, Evidence::assumed}; }
 
@@ -18,6 +16,13 @@ std::vector<GemmFault> gemm_faults(const FaultSite& site) {
   add_sum_faults(list);
   add_code_faults(list);
   return std::move(list.faults);
+}
+
+FaultSite site_of(const Case& contract, const Gemm& gemm, bool batched) {
+  const bool shuffled = parse_layout(contract.keys.at("a_scale_layout")) == Layout::aiter_shuffle ||
+                        parse_layout(contract.keys.at("b_scale_layout")) == Layout::aiter_shuffle;
+  return {gemm, gemm_operation_of(contract).scale_blocks(contract).kind, batched,
+          shuffled && gemm.a.groups % 8 != 0, keeps_f32_subnormals(contract)};
 }
 
 }  // namespace fp8check

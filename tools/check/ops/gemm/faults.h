@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "ops/gemm/kernel.h"
-#include "ops/gemm/probes.h"
+#include "ops/gemm/cpu_kernel.h"
+#include "ops/gemm/probes/exact.h"
 
 namespace fp8check {
 
@@ -30,13 +30,12 @@ struct FaultSite {
   bool f32_subnormals = false;  // whether the contract says that they are kept
 };
 
-// The FP8 format with the same fields, but the other bias and special codes.
-Dtype sibling_format(Dtype fp8);
-
 // One bit short of a legal unit.
 Unit too_narrow_unit();
 
 // Of two faults that give the same output, the one that shows in fewer other cases comes first.
 std::vector<GemmFault> gemm_faults(const FaultSite& site);
+
+FaultSite site_of(const Case& contract, const Gemm& gemm, bool batched);
 
 }  // namespace fp8check

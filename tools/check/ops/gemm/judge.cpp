@@ -2,13 +2,13 @@
 
 #include <fmt/format.h>
 
-#include "arch.h"
-#include "judge/diagnosis.h"
-#include "judge/tally.h"
-#include "names.h"
+#include "faults/diagnosis.h"
+#include "judge/comparison.h"
+#include "numerics/names.h"
 #include "ops/gemm/bound.h"
 #include "ops/gemm/family.h"
 #include "ops/gemm/search.h"
+#include "units/arch.h"
 
 namespace fp8check {
 namespace {
@@ -37,9 +37,9 @@ Unit narrow_unit(const GemmOutput& output) {
 
 // For a legal schedule that reproduces every element.
 Verdict replayed(const GemmOutput& output, const ScheduleSearch& search, const Schedule& fit) {
-  Tally tally("out", output.out);
-  if (output.has_non_zero()) tally.mark_informative();
-  Verdict verdict = tally.verdict(Method::replay);
+  Comparison comparison("out", output.out);
+  if (output.has_non_zero()) comparison.mark_informative();
+  Verdict verdict = comparison.verdict(Method::replay);
   verdict.elements = output.out.size();
   verdict.schedule = describe(output.gemm, fit);
   verdict.evidence = name_of(fit.unit.evidence);
@@ -60,11 +60,12 @@ Verdict replayed(const GemmOutput& output, const ScheduleSearch& search, const S
   return verdict;
 }
 
-Verdict bounded(const GemmOutput& output, const Schedule& narrow, Likeness likeness) {
-  Verdict verdict = judge_by_bound(output, narrow, likeness);
+Verdict bounded(const GemmOutput& output, const Schedule& narrow,
+                AccumulatorClass accumulator_class) {
+  Verdict verdict = judge_by_bound(output, narrow, accumulator_class);
   verdict.unit = kUndetermined;
-  if (likeness == Likeness::unknown) return verdict;
-  const bool is_wide = likeness == Likeness::wide;
+  if (accumulator_class == AccumulatorClass::unknown) return verdict;
+  const bool is_wide = accumulator_class == AccumulatorClass::wide;
   const bool is_modelled = !is_wide && narrow.unit.evidence != Evidence::assumed;
   verdict.unit = is_modelled ? narrow.unit.name : is_wide ? "a wide one" : "a 13-bit one";
   const auto& demanded = output.demanded;
@@ -103,9 +104,9 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
     if (kind != "splitk-narrow-partials" || fit->slice > kPromotion)
       return confirm(verdict, kind, "");
     // So short a slice may as well be one run of the unit.
-    return name_suspects({{kind, "the slices are rounded to 16 bits"},
-                          {"narrow-accumulator", "the unit's results are rounded to 16 bits"}},
-                         {}, verdict);
+    return rank_candidates({{kind, "the slices are rounded to 16 bits"},
+                            {"narrow-accumulator", "the unit's results are rounded to 16 bits"}},
+                           {}, verdict);
   }
 }
 
@@ -164,9 +165,9 @@ Verdict judge_values(const GemmOutput& output) {
   ScheduleSearch search(output);
   if (const auto fit = legal_fit(output, search)) return replayed(output, search, *fit);
   const Schedule narrow = search.nearest(narrow_unit(output));
-  const Likeness likeness = identify(output, narrow);
-  Verdict verdict = bounded(output, narrow, likeness);
-  if (verdict.status != Status::fail && !is_tight(output.gemm, likeness)) {
+  const AccumulatorClass accumulator_class = identify(output, narrow);
+  Verdict verdict = bounded(output, narrow, accumulator_class);
+  if (verdict.status != Status::fail && !is_tight(output.gemm, accumulator_class)) {
     look_for_illegal_schedule(output, search, verdict);
   }
   return verdict;
@@ -190,11 +191,6 @@ Verdict judge_gemm(const GemmOutput& output) {
 void name_illegal_schedule(const GemmOutput& output, Verdict& verdict) {
   ScheduleSearch search(output);
   look_for_illegal_schedule(output, search, verdict);
-}
-
-std::string fallback_note(const std::string& demanded, const std::string& seen) {
-  return fmt::format("the contract demands the unit {}, but the output is that of {}", demanded,
-                     seen);
 }
 
 }  // namespace fp8check

@@ -16,7 +16,4 @@ void name_illegal_schedule(const GemmOutput& output, Verdict& verdict);
 // Where the output's first NaN or Inf arose, in words; empty if it has none.
 std::string origin_of_non_finite(const GemmOutput& output);
 
-// The note that goes with the diagnosis "silent-fallback".
-std::string fallback_note(const std::string& demanded, const std::string& seen);
-
 }  // namespace fp8check

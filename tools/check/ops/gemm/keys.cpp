@@ -1,11 +1,11 @@
 // A GEMM's contract.
 #include <fmt/format.h>
 
-#include "contract.h"
-#include "format_traits.h"
-#include "layout.h"
-#include "ops/gemm/gemm_operation.h"
+#include "core/contract.h"
+#include "numerics/format_traits.h"
+#include "ops/gemm/operation.h"
 #include "ops/gemm/subnormals.h"
+#include "quant/layout.h"
 
 namespace fp8check {
 

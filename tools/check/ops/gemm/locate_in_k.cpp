@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/gemm/diagnose.h"
+#include "ops/gemm/diagnosis.h"
 
 namespace fp8check {
 namespace {
@@ -13,14 +13,14 @@ namespace {
 constexpr size_t kMostElements = 48;
 constexpr size_t kLeastElements = 8;
 
-struct Element {
+struct ElementError {
   std::vector<double> terms;  // scaled
   double error, noise;
 };
 
-Element element_at(const FailedMatrix& failed, int64_t row, int64_t column) {
+ElementError element_at(const FailedMatrix& failed, int64_t row, int64_t column) {
   const Gemm& gemm = failed.output.gemm;
-  Element element{std::vector<double>(gemm.k()), 0, 0};
+  ElementError element{std::vector<double>(gemm.k()), 0, 0};
   double sum = gemm.bias.empty() ? 0 : gemm.bias[column];
   std::vector<double> magnitudes(ceil_div(gemm.k(), gemm.block()));
   for (int64_t k = 0; k < gemm.k(); ++k) {
@@ -41,7 +41,7 @@ Element element_at(const FailedMatrix& failed, int64_t row, int64_t column) {
 
 // The wrong elements from this one on, along its row or its column, under the same scales if many
 // rows share them.
-std::vector<Element> line_from(const FailedMatrix& failed, int64_t index, bool along_row) {
+std::vector<ElementError> line_from(const FailedMatrix& failed, int64_t index, bool along_row) {
   const Gemm& gemm = failed.output.gemm;
   const int64_t row = index / gemm.n();
   const int64_t column = index % gemm.n();
@@ -49,23 +49,23 @@ std::vector<Element> line_from(const FailedMatrix& failed, int64_t index, bool a
   const int64_t length = along_row ? gemm.n() : gemm.m();
   const int64_t first = shared < 32 ? 0 : (along_row ? column : row) / shared * shared;
   const int64_t end = shared < 32 ? length : std::min(first + shared, length);
-  std::vector<Element> line;
+  std::vector<ElementError> line;
   for (int64_t i = first, tried = 0; i < end && tried < int64_t{kMostElements}; ++i) {
     const auto [y, x] = along_row ? std::pair(row, i) : std::pair(i, column);
     if (!failed.is_wrong(y * gemm.n() + x)) continue;
     ++tried;
-    Element element = element_at(failed, y, x);
+    ElementError element = element_at(failed, y, x);
     if (element.noise > 0) line.push_back(std::move(element));
   }
   return line;
 }
 
 // How many times [begin, end) is counted, if that explains every error.
-std::optional<double> count_of(const std::vector<Element>& line, int64_t begin, int64_t end) {
+std::optional<double> count_of(const std::vector<ElementError>& line, int64_t begin, int64_t end) {
   std::vector<double> parts;
   double products = 0;
   double squares = 0;
-  for (const Element& element : line) {
+  for (const ElementError& element : line) {
     parts.push_back(
         std::accumulate(element.terms.begin() + begin, element.terms.begin() + end, 0.0));
     products += parts.back() / element.noise * (element.error / element.noise);
@@ -83,10 +83,11 @@ std::optional<double> count_of(const std::vector<Element>& line, int64_t begin, 
 void locate_in_k(const FailedMatrix& failed, int64_t index, Verdict& verdict) {
   const Gemm& gemm = failed.output.gemm;
   for (const bool along_row : {true, false}) {
-    const std::vector<Element> line = line_from(failed, index, along_row);
-    const auto telling = std::ranges::count_if(
-        line, [](const Element& element) { return std::abs(element.error) > 2 * element.noise; });
-    if (static_cast<size_t>(telling) < kLeastElements) continue;
+    const std::vector<ElementError> line = line_from(failed, index, along_row);
+    const auto discriminating = std::ranges::count_if(line, [](const ElementError& element) {
+      return std::abs(element.error) > 2 * element.noise;
+    });
+    if (static_cast<size_t>(discriminating) < kLeastElements) continue;
     const std::string place = along_row ? fmt::format("row {}", index / gemm.n())
                                         : fmt::format("column {}", index % gemm.n());
     // Where the whole sum is off by one factor, or only one part has data, no part is to blame.

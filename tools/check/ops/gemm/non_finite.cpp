@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "fast/outputs.h"
-#include "gemm_bound.h"
+#include "gemm/bound.h"
 #include "ops/gemm/judge.h"
 
 namespace fp8check {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fast/parallel.h"
-#include "schedule.h"
+#include "gemm/schedule.h"
 
 namespace fp8check {
 

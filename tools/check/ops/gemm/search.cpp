@@ -10,13 +10,13 @@
 
 #include "fast/gemm.h"
 #include "fast/outputs.h"
+#include "numerics/random.h"
 #include "ops/gemm/family.h"
-#include "random.h"
 
 namespace fp8check {
 namespace {
 
-constexpr size_t kSampled = 32;  // of each sort
+constexpr size_t kTriedFirst = 32;  // of each sort
 
 // A schedule that fits the sample and not the rest adds to the sample, so few are ever tried.
 constexpr int kMostConfirmations = 48;
@@ -37,8 +37,8 @@ std::vector<int64_t> smallest_of(const Tensor& out) {
     magnitude &= kMagnitudeBits;
     if (magnitude >= limit || magnitude == 0) continue;
     kept.emplace(magnitude, i);
-    if (kept.size() > kSampled) kept.pop();
-    if (kept.size() == kSampled) limit = kept.top().first;
+    if (kept.size() > kTriedFirst) kept.pop();
+    if (kept.size() == kTriedFirst) limit = kept.top().first;
   }
   std::vector<int64_t> indices(kept.size());
   for (; !kept.empty(); kept.pop()) indices[kept.size() - 1] = kept.top().second;
@@ -66,7 +66,7 @@ ScheduleSearch::ScheduleSearch(const GemmOutput& output) : output_(output) {
                                      ? smallest_of<uint16_t>(output.out)
                                      : smallest_of<uint32_t>(output.out);
   Random random(0);
-  for (size_t i = 0; i < kSampled && output.out.size() > 0; ++i) {
+  for (size_t i = 0; i < kTriedFirst && output.out.size() > 0; ++i) {
     const auto index = static_cast<int64_t>(random.bits() % output.out.size());
     if (std::count(indices.begin(), indices.end(), index) == 0) indices.push_back(index);
   }

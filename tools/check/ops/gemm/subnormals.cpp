@@ -3,7 +3,7 @@
 #include <cfloat>
 
 #include "fast/gemm.h"
-#include "judge/tally.h"
+#include "judge/comparison.h"
 
 namespace fp8check {
 
@@ -20,25 +20,25 @@ Verdict judge_subnormals(const GemmOutput& output) {
     totals.underflow *= 0x1p-24;  // a flush loses up to 2^-126, and a gradual underflow 2^-150
     const Estimate near = Estimator(gemm).finish(totals, column);
     const auto code = [&](double x) { return output_code(gemm, column, near.sum + x); };
-    return Allowed{code(0), code(-near.narrow), code(near.narrow)};
+    return AllowedCodes{code(0), code(-near.narrow), code(near.narrow)};
   };
-  Tally tally("out", output.out);
+  Comparison comparison("out", output.out);
   fast::for_each_tile(gemm.m(), gemm.n(), [&](const fast::Tile& tile) {
-    Tally part = tally.part();
+    Comparison part = comparison.part();
     const std::vector<Estimate> estimates = fast::estimate(gemm, tile);
     for (int64_t i = 0; i < tile.size(); ++i) {
       const double size = std::abs(estimates[i].sum);
       if (size > 0 && size < FLT_MIN && std::isfinite(estimates[i].narrow)) {
-        const Allowed codes = allowed(GemmOutput::row(tile, i), GemmOutput::column(tile, i));
+        const AllowedCodes codes = allowed(GemmOutput::row(tile, i), GemmOutput::column(tile, i));
         part.add(output.index(tile, i), codes);
         part.note_limit(codes);
       } else {
         part.add_matches(1);
       }
     }
-    tally.merge(part);
+    comparison.merge(part);
   });
-  return tally.verdict(Method::bound);
+  return comparison.verdict(Method::bound);
 }
 
 }  // namespace fp8check

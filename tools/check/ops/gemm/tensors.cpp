@@ -1,10 +1,12 @@
 // Between a GEMM's tensors, as they are stored, and a Gemm.
+#include "core/tensors.h"
+
 #include <fmt/format.h>
 
-#include "contract.h"
-#include "layout.h"
-#include "ops/gemm/gemm_operation.h"
+#include "core/contract.h"
+#include "ops/gemm/operation.h"
 #include "ops/gemm/subnormals.h"
+#include "quant/layout.h"
 
 namespace fp8check {
 namespace {
@@ -245,27 +247,6 @@ std::optional<Case> GemmOperation::cropped(const Case& inputs, size_t axis, int6
     part.tensors["bias"] = part_of(inputs.tensors.at("bias"), 0, first, length);
   }
   return part;
-}
-
-FaultSite GemmOperation::site_of(const Case& contract, const Gemm& gemm, bool batched) const {
-  const bool shuffled = layout_of(contract, "a_scale") == Layout::aiter_shuffle ||
-                        layout_of(contract, "b_scale") == Layout::aiter_shuffle;
-  return {gemm, scale_blocks(contract).kind, batched, shuffled && gemm.a.groups % 8 != 0,
-          keeps_f32_subnormals(contract)};
-}
-
-Tensor part_of(const Tensor& whole, int64_t axis, int64_t first, int64_t length) {
-  Shape shape = whole.shape();
-  if (axis < 0) axis += std::ssize(shape);
-  shape[axis] = length;
-  const Tensor view =
-      whole.view(whole.dtype(), shape, first * whole.strides()[axis], whole.strides()).contiguous();
-  return Tensor::copy_of(view.dtype(), shape, view.data());
-}
-
-Tensor matrix_in(const Tensor& batch, int64_t index) {
-  const Shape matrix(batch.shape().end() - 2, batch.shape().end());
-  return batch.view(batch.dtype(), matrix, index * matrix[0] * matrix[1] * size_of(batch.dtype()));
 }
 
 }  // namespace fp8check

@@ -8,8 +8,8 @@
 #include <cmath>
 #include <span>
 
-#include "contract.h"
-#include "format_traits.h"
+#include "core/contract.h"
+#include "numerics/format_traits.h"
 #include "ops/mma/operands.h"
 
 namespace fp8check {

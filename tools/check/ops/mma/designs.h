@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fp8check/case.h"
-#include "random.h"
+#include "numerics/random.h"
 
 namespace fp8check {
 

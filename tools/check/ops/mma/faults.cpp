@@ -5,13 +5,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "contract.h"
-#include "format_traits.h"
-#include "judge/diagnosis.h"
+#include "core/contract.h"
+#include "core/random_data.h"
+#include "faults/diagnosis.h"
+#include "faults/mutant.h"
+#include "faults/sampling.h"
+#include "faults/trigger.h"
+#include "numerics/format_traits.h"
 #include "ops/mma/operands.h"
-#include "ops/quant/suspects.h"
-#include "selftest/gate.h"
-#include "selftest/specimen.h"
 
 namespace fp8check {
 namespace {
@@ -102,7 +103,7 @@ void diagnose_mma(const Case& failed, Verdict& verdict) {
   if (!verdict.confirmed.empty() || out.size() * MmaOperands(failed).k > kMostDiagnosed) return;
   std::vector<Unit> units = units_of(failed);
   if (units.front().evidence == Evidence::assumed) units = {exact_stand_in(), narrow_stand_in()};
-  std::vector<Suspect> suspects;
+  std::vector<Candidate> candidates;
   const auto consider = [&](const Fault& fault) {
     for (const Unit& unit : units) {
       const Tensor mutant = output_of(failed, unit, fault);
@@ -111,19 +112,19 @@ void diagnose_mma(const Case& failed, Verdict& verdict) {
       };
       if (!all_wrong_elements(failed, verdict, [&](const auto&, int64_t i) { return !differs(i); }))
         continue;
-      suspects.push_back(
+      candidates.push_back(
           {fault.kind, fault.how, 0, std::ranges::count_if(spread(out.size(), 512), differs)});
     }
   };
   consider({});
-  if (!suspects.empty()) return;  // then every fault that has no effect here would fit too
+  if (!candidates.empty()) return;  // then every fault that has no effect here would fit too
   std::ranges::for_each(faults_of(failed), consider);
-  name_suspects(suspects, wrong_codes(failed, verdict), verdict);
+  rank_candidates(candidates, wrong_codes(failed, verdict), verdict);
 }
 
 std::vector<Specimen> mma_mutants() {
   std::vector<Specimen> all;
-  const std::array gates{Gate::range("M", 17, 128), Gate::tile(16, 16, -1, 0)};
+  const std::array gates{Trigger::range("M", 17, 128), Trigger::tile(16, 16, -1, 0)};
   for (const Request& request :
        {request_of("sm_90", {}), request_of("gfx942", {{"a_dtype", "f16"}}),
         request_of("gfx950", {{"scaled", "true"}})}) {
@@ -132,7 +133,7 @@ std::vector<Specimen> mma_mutants() {
     for (const Fault& fault : faults_of(contract)) {
       const Specimen mutant{fault.kind, fault.how, request, kernel_of(unit, fault)};
       all.push_back(mutant);
-      all.push_back(gated(mutant, kernel_of(unit), gates[all.size() / 2 % gates.size()]));
+      all.push_back(triggered(mutant, kernel_of(unit), gates[all.size() / 2 % gates.size()]));
     }
   }
   const Request wgmma = request_of("sm_90", {{"unit", "wgmma"}});
@@ -158,6 +159,14 @@ Specimen legal_mma(Random random) {
   }
   if (unit.evidence == Evidence::assumed && random.below(2) == 0) unit = narrow_stand_in();
   return {"", "one chain on " + unit.name, request, kernel_of(unit)};
+}
+
+const FaultModel& mma_fault_model() {
+  static const FaultModel model{
+      []([[maybe_unused]] const Operation& operation) { return mma_mutants(); },
+      []([[maybe_unused]] const Operation& operation, Random random) { return legal_mma(random); },
+      diagnose_mma};
+  return model;
 }
 
 }  // namespace fp8check

@@ -1,7 +1,8 @@
 // The ways in which a bare matrix instruction goes wrong, and kernels that do so.
 #pragma once
 
-#include "operation.h"
+#include "core/operation.h"
+#include "faults/mutant.h"
 
 namespace fp8check {
 
@@ -10,5 +11,7 @@ void diagnose_mma(const Case& failed, Verdict& verdict);
 
 std::vector<Specimen> mma_mutants();
 Specimen legal_mma(Random random);
+
+const FaultModel& mma_fault_model();
 
 }  // namespace fp8check

@@ -2,7 +2,7 @@
 
 #include "fast/multiply.h"
 #include "fp8check/case.h"
-#include "gemm.h"
+#include "gemm/gemm.h"
 
 namespace fp8check {
 

@@ -4,11 +4,11 @@
 #include <array>
 #include <cmath>
 
-#include "contract.h"
-#include "format_traits.h"
+#include "core/contract.h"
+#include "core/plan.h"
+#include "numerics/format_traits.h"
 #include "ops/mma/designs.h"
 #include "ops/mma/operands.h"
-#include "plan.h"
 
 namespace fp8check {
 namespace {

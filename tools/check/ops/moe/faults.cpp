@@ -5,12 +5,15 @@
 
 #include <set>
 
-#include "contract.h"
-#include "judge/diagnosis.h"
-#include "ops/gemm/gemm_operation.h"
-#include "ops/moe/kernel.h"
+#include "core/contract.h"
+#include "core/random_data.h"
+#include "faults/diagnosis.h"
+#include "faults/trigger.h"
+#include "ops/gemm/faults.h"
+#include "ops/gemm/mutants.h"
+#include "ops/gemm/operation.h"
+#include "ops/moe/cpu_kernel.h"
 #include "ops/moe/tensors.h"
-#include "selftest/gate.h"
 
 namespace fp8check {
 namespace {
@@ -118,8 +121,8 @@ std::function<void(Case&)> running(MoeKernel kernel) {
 }
 
 // Where a bound leaves an element several codes, a mutant need not give the kernel's.
-std::optional<Suspect> suspect_of(const MoeFault& fault, const Tensor& row, const Tensor& out,
-                                  int64_t first, const std::vector<bool>& wrong) {
+std::optional<Candidate> candidate_of(const MoeFault& fault, const Tensor& row, const Tensor& out,
+                                      int64_t first, const std::vector<bool>& wrong) {
   std::array<int64_t, 2> counts{};  // of the right elements, and of the wrong
   std::array<int64_t, 2> missed{};
   for (int64_t j = 0; j < row.size(); ++j) {
@@ -128,7 +131,7 @@ std::optional<Suspect> suspect_of(const MoeFault& fault, const Tensor& row, cons
     missed[sort] += ulp_distance(out.dtype(), row.code(j), out.code(first + j)) == 0 ? 0 : 1;
   }
   if (missed[1] > counts[1] / 8) return std::nullopt;
-  return Suspect{fault.kind, fault.how, missed[0] > counts[0] / 8 ? 1 : 0};
+  return Candidate{fault.kind, fault.how, missed[0] > counts[0] / 8 ? 1 : 0};
 }
 
 }  // namespace
@@ -145,7 +148,7 @@ std::vector<Specimen> moe_mutants() {
     Specimen mutant{fault.kind, fault.how, request, running(wrong)};
     // Of a kind's faults, the second is gated.
     if (std::ranges::count(mutants, fault.kind, &Specimen::fault) == 1) {
-      mutant = gated(mutant, running(right), Gate::slice("token", 0, 16, 17));
+      mutant = triggered(mutant, running(right), Trigger::slice("token", 0, 16, 17));
     }
     mutants.push_back(mutant);
   }
@@ -156,7 +159,7 @@ Specimen random_right_moe(Random random) {
   Specimen specimen;
   specimen.request = draw_request(find_operation("moe"), random);
   const int experts = random.between(1, 4);
-  const Shape shape{random.between(1, 6), kMoeBlock * one_of<int>({1, 1, 2, 3}, random),
+  const Shape shape{random.between(1, 6), kMoeBlock * one_of<int>(random, {1, 1, 2, 3}),
                     kMoeBlock * random.between(1, 2), experts, random.between(1, experts)};
   specimen.request.shapes = {fmt::to_string(fmt::join(shape, "x"))};
   const Case product = moe_product_contract(contract_of(specimen.request));
@@ -190,16 +193,26 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
 
   const GemmKernel product{default_unit(moe_product_contract(failed))};
   const std::vector<MoeFault> faults = moe_faults(failed, shape);
-  const std::vector<Suspect> suspects = find_suspects(std::ssize(faults), [&](int64_t i) {
+  const std::vector<Candidate> candidates = find_candidates(std::ssize(faults), [&](int64_t i) {
     MoeKernel kernel{{product, product}};
     faults[i].inject(kernel);
-    return suspect_of(faults[i], kernel.run(layer, token, 1), out, token * hidden, wrong);
+    return candidate_of(faults[i], kernel.run(layer, token, 1), out, token * hidden, wrong);
   });
   std::vector<uint64_t> codes;
   for (int64_t i = token * hidden; i < (token + 1) * hidden; ++i) {
     if (wrong[i]) codes.push_back(out.code(i));
   }
-  name_suspects(suspects, codes, verdict);
+  rank_candidates(candidates, codes, verdict);
+}
+
+const FaultModel& moe_fault_model() {
+  static const FaultModel model{
+      []([[maybe_unused]] const Operation& operation) { return moe_mutants(); },
+      []([[maybe_unused]] const Operation& operation, Random random) {
+        return random_right_moe(random);
+      },
+      diagnose_moe};
+  return model;
 }
 
 }  // namespace fp8check

@@ -1,7 +1,8 @@
 // Right and wrong mixtures of experts, and the diagnosis that tries the wrong ones.
 #pragma once
 
-#include "operation.h"
+#include "core/operation.h"
+#include "faults/mutant.h"
 
 namespace fp8check {
 
@@ -10,5 +11,7 @@ Specimen random_right_moe(Random random);
 
 // Tries each fault on the token with the most wrong elements.
 void diagnose_moe(const Case& failed, Verdict& verdict);
+
+const FaultModel& moe_fault_model();
 
 }  // namespace fp8check

@@ -1,15 +1,15 @@
 // The block-scaled fused mixture of experts.
 #include <fmt/format.h>
 
-#include "contract.h"
-#include "format_traits.h"
-#include "moe.h"
-#include "ops/gemm/answers.h"
+#include "core/contract.h"
+#include "judge/comparison.h"
+#include "layer/moe.h"
+#include "numerics/format_traits.h"
+#include "ops/gemm/reference.h"
 #include "ops/moe/faults.h"
 #include "ops/moe/oracle.h"
 #include "ops/moe/probes.h"
 #include "ops/moe/tensors.h"
-#include "ops/rowwise/row_operation.h"
 
 namespace fp8check {
 namespace {
@@ -123,24 +123,24 @@ class MoeOperation final : public Operation {
   [[nodiscard]] Verdict judge(const Case& judged) const override {
     const Tensor& out = judged.tensors.at("out");
     const std::vector<MoeElement> elements = moe(layer_of(judged), legal_sums);
-    Tally tally("out", out);
+    Comparison comparison("out", out);
     std::vector<TokenErrors> tokens(out.shape()[0]);
     int64_t free = 0;
     for (int64_t i = 0; i < out.size(); ++i) {
-      const Span& span = elements[i].out;
-      const Allowed allowed = codes_of(out.dtype(), span);
-      tally.add(i, allowed);
-      tally.note_limit(allowed);
+      const Interval& interval = elements[i].out;
+      const AllowedCodes allowed = codes_of(out.dtype(), interval);
+      comparison.add(i, allowed);
+      comparison.note_limit(allowed);
       tokens[i / out.shape()[1]].add(elements[i], out.value(i));
-      free += span.low == span.high ? 0 : 1;
+      free += interval.low == interval.high ? 0 : 1;
     }
     for (const TokenErrors& token : tokens) {
-      if (token.signal > 0) tally.note_gain_limit(std::sqrt(token.noise / token.signal));
+      if (token.signal > 0) comparison.note_gain_limit(std::sqrt(token.noise / token.signal));
     }
     if (std::ranges::any_of(tokens, [](const auto& token) { return token.signal > token.noise; })) {
-      tally.mark_informative();
+      comparison.mark_informative();
     }
-    Verdict verdict = tally.verdict(free == 0 ? Method::exact : Method::bound);
+    Verdict verdict = comparison.verdict(free == 0 ? Method::exact : Method::bound);
     const auto noisy =
         std::ranges::find_if(tokens, [](const auto& token) { return token.error > token.noise; });
     if (noisy != tokens.end()) {
@@ -158,15 +158,9 @@ class MoeOperation final : public Operation {
     return verdict;
   }
 
-  void diagnose(const Case& failed, Verdict& verdict) const override {
-    diagnose_moe(failed, verdict);
-  }
+  [[nodiscard]] const FaultModel& faults() const override { return moe_fault_model(); }
   [[nodiscard]] Names axes(const Case& /*judged*/, const std::string& /*output*/) const override {
     return {"token", "channel"};
-  }
-  [[nodiscard]] std::vector<Specimen> mutants() const override { return moe_mutants(); }
-  [[nodiscard]] std::optional<Specimen> legal_kernel(Random random) const override {
-    return random_right_moe(random);
   }
   [[nodiscard]] Shape lengths(const Case& inputs) const override { return moe_lengths(inputs); }
   [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,

@@ -1,7 +1,7 @@
 #include "ops/moe/oracle.h"
 
-#include "contract.h"
-#include "ops/gemm/answers.h"
+#include "core/contract.h"
+#include "ops/gemm/reference.h"
 #include "ops/moe/tensors.h"
 #include "oracle/layer.h"
 #include "oracle/oracle.h"

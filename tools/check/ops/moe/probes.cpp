@@ -6,14 +6,13 @@
 
 #include <numeric>
 
-#include "contract.h"
+#include "core/contract.h"
+#include "core/plan.h"
+#include "core/random_data.h"
 #include "fast/parallel.h"
-#include "format_traits.h"
-#include "ops/gemm/realistic.h"
+#include "numerics/format_traits.h"
 #include "ops/moe/readout.h"
 #include "ops/moe/tensors.h"
-#include "ops/rowwise/row_operation.h"
-#include "plan.h"
 
 namespace fp8check {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "operation.h"
+#include "core/operation.h"
 
 namespace fp8check {
 

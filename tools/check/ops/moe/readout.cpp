@@ -2,9 +2,10 @@
 
 #include <cstring>
 
-#include "contract.h"
+#include "core/contract.h"
+#include "numerics/format_traits.h"
 #include "ops/gemm/activations.h"
-#include "ops/gemm/gemm_operation.h"
+#include "ops/gemm/operation.h"
 #include "ops/moe/tensors.h"
 
 namespace fp8check {

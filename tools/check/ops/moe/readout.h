@@ -3,8 +3,8 @@
 // not 0.
 #pragma once
 
-#include "operation.h"
-#include "ops/gemm/probes.h"
+#include "core/operation.h"
+#include "ops/gemm/probes/exact.h"
 
 namespace fp8check {
 

@@ -2,8 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "contract.h"
-#include "ops/gemm/gemm_operation.h"
+#include "core/contract.h"
+#include "core/tensors.h"
+#include "ops/gemm/operation.h"
 
 namespace fp8check {
 namespace {
@@ -57,7 +58,7 @@ void check_moe_widths(int64_t hidden, int64_t inner) {
 Case moe_product_contract(const Case& contract, const char* out_dtype) {
   const std::string& codes = contract.keys.at("w_dtype");
   const Keys keys{{"a_dtype", codes}, {"b_dtype", codes}, {"out_dtype", out_dtype}};
-  return with_complete_contract({"", "blockscale", contract.arch, keys, {}, {}});
+  return with_complete_contract(contract_like(contract, "blockscale", keys));
 }
 
 Shape moe_lengths(const Case& inputs) {

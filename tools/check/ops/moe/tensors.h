@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "fp8check/case.h"
-#include "moe.h"
+#include "layer/moe.h"
 
 namespace fp8check {
 

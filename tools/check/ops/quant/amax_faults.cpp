@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -46,8 +46,8 @@ Amax widened(const QuantOutputs& data, int64_t block, int64_t first, int64_t end
 
 }  // namespace
 
-std::vector<QuantFault> amax_faults(const QuantSetting& setting, const Quantizer& quantizer,
-                                    const Clues& clues) {
+std::vector<QuantFault> amax_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                    const FaultParams& params) {
   std::vector<QuantFault> faults;
   if (setting.is_static) return faults;
   const auto add = [&](const std::string& how, auto amax) {
@@ -60,7 +60,7 @@ std::vector<QuantFault> amax_faults(const QuantSetting& setting, const Quantizer
       return amax_over(data, block, [&](const Spot& spot) { return !missed(spot); });
     });
   };
-  const int64_t column = clues.column;
+  const int64_t column = params.column;
   missing("the last element",
           [](const Spot& at) { return at.row + 1 == at.rows && at.column + 1 == at.columns; });
   missing("the first element", [](const Spot& at) { return at.row == 0 && at.column == 0; });

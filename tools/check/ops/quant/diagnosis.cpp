@@ -7,10 +7,10 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "format_traits.h"
-#include "ops/quant/cast_faults.h"
+#include "faults/cast_faults.h"
+#include "faults/sampling.h"
+#include "numerics/format_traits.h"
 #include "ops/quant/faults.h"
-#include "ops/quant/suspects.h"
 
 namespace fp8check {
 namespace {
@@ -21,8 +21,8 @@ constexpr float kTiny = 0x1p-8F;
 // One mutant, run only as far as it is asked about.
 class Replay {
  public:
-  Replay(const QuantCall& call, const QuantFault& fault, const Symptoms& symptoms)
-      : call_(call), data_(call.data), fault_(fault), symptoms_(symptoms) {}
+  Replay(const QuantCall& call, const QuantFault& fault, const Mismatches& mismatches)
+      : call_(call), data_(call.data), fault_(fault), mismatches_(mismatches) {}
 
   [[nodiscard]] bool gives_scale(int64_t block) { return is_stored(block, scale_code_of(block)); }
 
@@ -59,8 +59,8 @@ class Replay {
 
  private:
   [[nodiscard]] bool is_approximate(const Scaling& scaling) const {
-    const bool may =
-        call_.quantizer.recipe().approximate > 0 || !call_.setting.declared || symptoms_.slack > 0;
+    const bool may = call_.quantizer.recipe().approximate > 0 || !call_.setting.declared ||
+                     mismatches_.slack > 0;
     return may && std::bit_cast<uint32_t>(scaling.operand) << 9 != 0;
   }
 
@@ -80,70 +80,70 @@ class Replay {
     const Dtype dtype = data_.scales.dtype();
     const double got = data_.scales.value(block);
     return same_code(dtype, code, data_.scales.code(block)) ||
-           std::abs(decode(dtype, code) / got - 1) < symptoms_.slack;
+           std::abs(decode(dtype, code) / got - 1) < mismatches_.slack;
   }
 
   const QuantCall& call_;
   const QuantOutputs& data_;
   const QuantFault& fault_;
-  const Symptoms& symptoms_;
+  const Mismatches& mismatches_;
   std::unordered_map<int64_t, Scaling> scalings_;
   Tensor scales_;
 };
 
-std::optional<Suspect> suspect_of(const QuantCall& call, const QuantFault& fault,
-                                  const Symptoms& symptoms) {
-  Replay replay(call, fault, symptoms);
+std::optional<Candidate> candidate_of(const QuantCall& call, const QuantFault& fault,
+                                      const Mismatches& mismatches) {
+  Replay replay(call, fault, mismatches);
   const auto gives_scale = std::bind_front(&Replay::gives_scale, &replay);
   const auto gives_code = std::bind_front(&Replay::gives_code, &replay);
   const auto changes_scale = std::bind_front(&Replay::changes_scale, &replay);
   const auto changes_code = std::bind_front(&Replay::changes_code, &replay);
-  if (!std::ranges::all_of(symptoms.codes, gives_code) ||
-      !std::ranges::all_of(symptoms.scales, gives_scale) ||
-      !(std::ranges::any_of(symptoms.scales, changes_scale) ||
-        std::ranges::any_of(symptoms.codes, changes_code))) {
+  if (!std::ranges::all_of(mismatches.codes, gives_code) ||
+      !std::ranges::all_of(mismatches.scales, gives_scale) ||
+      !(std::ranges::any_of(mismatches.scales, changes_scale) ||
+        std::ranges::any_of(mismatches.codes, changes_code))) {
     return std::nullopt;
   }
   // It may not explain a code by a scale that is not the stored one.
-  if (!call.data.given && std::ranges::any_of(symptoms.codes, [&](int64_t index) {
+  if (!call.data.given && std::ranges::any_of(mismatches.codes, [&](int64_t index) {
         const int64_t block = call.data.blocks.block_of(index);
         return changes_scale(block) && !gives_scale(block);
       })) {
     return std::nullopt;
   }
   const auto contradicts = [&](int64_t index) {
-    return !symptoms.is_unsure(index) && changes_code(index) && !gives_code(index) ? 1 : 0;
+    return !mismatches.is_unsure(index) && changes_code(index) && !gives_code(index) ? 1 : 0;
   };
-  Suspect suspect{fault.kind, fault.how};
-  for (const int64_t index : beside(symptoms.codes, call.data.blocks.columns)) {
-    suspect.near += contradicts(index);
+  Candidate candidate{fault.kind, fault.how};
+  for (const int64_t index : beside(mismatches.codes, call.data.blocks.columns)) {
+    candidate.near += contradicts(index);
   }
-  for (const int64_t index : spread(call.data.x.size(), 512)) suspect.far += contradicts(index);
+  for (const int64_t index : spread(call.data.x.size(), 512)) candidate.far += contradicts(index);
   for (const int64_t block : spread(call.data.scales.size(), 256)) {
-    suspect.far += changes_scale(block) && !gives_scale(block) ? 1 : 0;
+    candidate.far += changes_scale(block) && !gives_scale(block) ? 1 : 0;
   }
-  return suspect;
+  return candidate;
 }
 
-Clues clues_in(const QuantOutputs& data, const std::vector<int64_t>& wrong_scales) {
-  Clues clues;
-  if (wrong_scales.empty()) return clues;
+FaultParams params_in(const QuantOutputs& data, const std::vector<int64_t>& wrong_scales) {
+  FaultParams params;
+  if (wrong_scales.empty()) return params;
   const auto amax = [&](int64_t block) { return data.amaxes[block].value; };
   const auto got = [&](int64_t block) { return static_cast<float>(data.scales.value(block)); };
   const auto [least, most] = std::ranges::minmax(wrong_scales, {}, amax);
   // Any one small scale could be a floor.
   const bool is_floor = amax(most) < kTiny && (amax(least) == 0 || wrong_scales.size() > 1);
-  if (is_floor && got(least) > 0 && got(least) < kTiny) clues.least_scale = got(least);
+  if (is_floor && got(least) > 0 && got(least) < kTiny) params.least_scale = got(least);
   // One scale is amax / F for some F, whatever is wrong with it; but seldom for a whole number.
   const float range = amax(most) / got(most);
   if (range >= 1 && std::abs(range / std::round(range) - 1) < 0x1p-22F && wrong_scales.size() > 1) {
-    clues.range = std::round(range);
+    params.range = std::round(range);
   }
   data.all_in(most, [&](int64_t index) {
-    clues.column = index % data.blocks.columns % data.blocks.width;
+    params.column = index % data.blocks.columns % data.blocks.width;
     return std::abs(data.input(index)) != amax(most);
   });
-  return clues;
+  return params;
 }
 
 // Whether the stored tensor holds all the right scales, somewhere.
@@ -177,10 +177,10 @@ bool from_another(const QuantCall& call, int64_t block) {
 }
 
 // For faults that no mutant has the details of.
-void add_hypotheses(const QuantCall& call, const Symptoms& symptoms, Verdict& verdict) {
-  const std::vector<int64_t>& scales = symptoms.scales;
+void add_hypotheses(const QuantCall& call, const Mismatches& mismatches, Verdict& verdict) {
+  const std::vector<int64_t>& scales = mismatches.scales;
   if (scales.size() < 2) return;
-  if (symptoms.codes.empty() && only_misplaced(call)) {
+  if (mismatches.codes.empty() && only_misplaced(call)) {
     add_fault(verdict, "scale-layout", "every right scale is stored, but some in other places");
   } else if (std::ranges::all_of(
                  scales, [&](int64_t block) { return call.data.amaxes[block].value < kTiny; }) &&
@@ -197,51 +197,52 @@ void add_hypotheses(const QuantCall& call, const Symptoms& symptoms, Verdict& ve
 
 }  // namespace
 
-Symptoms::Symptoms(const Verdict& verdict)
+Mismatches::Mismatches(const Verdict& verdict)
     : codes(wrong_in(verdict, "out")), scales(wrong_in(verdict, "out_scale")) {}
 
-std::vector<uint64_t> Symptoms::held_in(const Tensor& out, const Tensor& out_scale) const {
+std::vector<uint64_t> Mismatches::held_in(const Tensor& out, const Tensor& out_scale) const {
   std::vector<uint64_t> held;
   for (const int64_t index : codes) held.push_back(out.code(index));
   for (const int64_t block : scales) held.push_back(out_scale.code(block));
   return held;
 }
 
-std::vector<Suspect> quantizer_suspects(const QuantSetting& setting, const QuantOutputs& outputs,
-                                        const Symptoms& symptoms) {
-  const Clues clues = outputs.given ? Clues{} : clues_in(outputs, symptoms.scales);
-  std::vector<Suspect> suspects;
+std::vector<Candidate> quantizer_candidates(const QuantContract& setting,
+                                            const QuantOutputs& outputs,
+                                            const Mismatches& mismatches) {
+  const FaultParams params = outputs.given ? FaultParams{} : params_in(outputs, mismatches.scales);
+  std::vector<Candidate> candidates;
   for (const Quantizer& quantizer : by_nearness(outputs, setting.allowed())) {
     const QuantCall call{setting, outputs, quantizer};
-    for (const QuantFault& fault : quant_faults(setting, quantizer, clues)) {
+    for (const QuantFault& fault : quant_faults(setting, quantizer, params)) {
       // Where a scale may be off anyway, only these would explain it.
-      if (symptoms.slack > 0 &&
+      if (mismatches.slack > 0 &&
           (fault.kind == "scale-off-by-ulp" || fault.kind == "reciprocal-multiply")) {
         continue;
       }
-      if (auto suspect = suspect_of(call, fault, symptoms)) suspects.push_back(*suspect);
+      if (auto candidate = candidate_of(call, fault, mismatches)) candidates.push_back(*candidate);
     }
   }
-  return suspects;
+  return candidates;
 }
 
 void diagnose_quantizer(const Case& failed, Verdict& verdict) {
-  const QuantSetting setting(failed);
+  const QuantContract setting(failed);
   const QuantOutputs outputs(setting, failed);
-  const Symptoms symptoms(verdict);
-  std::vector<Suspect> suspects = quantizer_suspects(setting, outputs, symptoms);
+  const Mismatches mismatches(verdict);
+  std::vector<Candidate> candidates = quantizer_candidates(setting, outputs, mismatches);
   if (const auto& declared = setting.declared) {
     const Names others = names_of(fitting(outputs, setting.all()));
     if (!others.empty())
-      suspects.push_back({"other-recipe", "it follows recipe " + others.front()});
+      candidates.push_back({"other-recipe", "it follows recipe " + others.front()});
     add_fault(verdict, "",
               others.empty() ? "no other recipe fits either"
                              : fmt::format("it matches recipe {}, not the declared {}",
                                            fmt::join(others, " or "), *declared));
   }
-  name_suspects(suspects, symptoms.held_in(outputs.codes, outputs.scales), verdict);
-  if (!suspects.empty()) return;
-  add_hypotheses({setting, outputs, by_nearness(outputs, setting.allowed()).front()}, symptoms,
+  rank_candidates(candidates, mismatches.held_in(outputs.codes, outputs.scales), verdict);
+  if (!candidates.empty()) return;
+  add_hypotheses({setting, outputs, by_nearness(outputs, setting.allowed()).front()}, mismatches,
                  verdict);
 }
 

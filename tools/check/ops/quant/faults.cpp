@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "fast/quantizer.h"
-#include "format_traits.h"
-#include "ops/quant/cast_faults.h"
+#include "faults/cast_faults.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 namespace {
@@ -21,7 +21,7 @@ QuantFault scaling_by(const char* kind, const std::string& how, Scaled scaled) {
           }};
 }
 
-std::vector<QuantFault> element_faults(const QuantSetting& setting, const Quantizer& quantizer) {
+std::vector<QuantFault> element_faults(const QuantContract& setting, const Quantizer& quantizer) {
   const Dtype out = setting.out;
   const Recipe& recipe = quantizer.recipe();
   std::vector<QuantFault> faults;
@@ -109,18 +109,18 @@ Tensor QuantCall::scale_matrix(const std::function<float(int64_t)>& scale) const
   return matrix;
 }
 
-std::vector<QuantFault> quant_faults(const QuantSetting& setting, const Quantizer& quantizer,
-                                     const Clues& clues) {
+std::vector<QuantFault> quant_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                     const FaultParams& params) {
   std::vector<QuantFault> all = element_faults(setting, quantizer);
-  for (const auto& more : {scale_faults(setting, quantizer, clues),
-                           amax_faults(setting, quantizer, clues), placement_faults(setting)}) {
+  for (const auto& more : {scale_faults(setting, quantizer, params),
+                           amax_faults(setting, quantizer, params), placement_faults(setting)}) {
     all.insert(all.end(), more.begin(), more.end());
   }
   return all;
 }
 
 void run_quantizer(Case& filled, const Quantizer& quantizer, const QuantFault& fault) {
-  const QuantSetting setting(filled);
+  const QuantContract setting(filled);
   const QuantOutputs data(setting, filled);
   const QuantCall call{setting, data, quantizer};
   std::vector<Scaling> scalings;

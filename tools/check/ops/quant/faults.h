@@ -7,7 +7,7 @@ namespace fp8check {
 
 // One call of a quantizer, with each stage as its recipe has it.
 struct QuantCall {
-  const QuantSetting& setting;
+  const QuantContract& setting;
   const QuantOutputs& data;
   const Quantizer& quantizer;
 
@@ -36,22 +36,22 @@ struct QuantFault {
 };
 
 // The parameters of some faults. A diagnosis reads them off the output.
-struct Clues {
+struct FaultParams {
   int64_t column = 29;             // of a block, which amax misses
   float least_scale = 0x1.4p-49F;  // a floor that is not the recipe's
   float range = 440;               // an F that is not the recipe's
 };
 
 // The faults that can arise in a kernel that should follow `quantizer`.
-std::vector<QuantFault> quant_faults(const QuantSetting& setting, const Quantizer& quantizer,
-                                     const Clues& clues = {});
+std::vector<QuantFault> quant_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                     const FaultParams& params = {});
 
 // The parts of that list: which elements amax is of, how it becomes a scale, and what goes where.
-std::vector<QuantFault> amax_faults(const QuantSetting& setting, const Quantizer& quantizer,
-                                    const Clues& clues);
-std::vector<QuantFault> scale_faults(const QuantSetting& setting, const Quantizer& quantizer,
-                                     const Clues& clues);
-std::vector<QuantFault> placement_faults(const QuantSetting& setting);
+std::vector<QuantFault> amax_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                    const FaultParams& params);
+std::vector<QuantFault> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                     const FaultParams& params);
+std::vector<QuantFault> placement_faults(const QuantContract& setting);
 
 // Fills in the outputs of a quantizer's case.
 void run_quantizer(Case& filled, const Quantizer& quantizer, const QuantFault& fault);

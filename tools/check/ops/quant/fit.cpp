@@ -6,8 +6,8 @@
 
 #include "fast/parallel.h"
 #include "fast/quantizer.h"
-#include "format_traits.h"
-#include "ops/quant/suspects.h"
+#include "faults/sampling.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 namespace {
@@ -27,7 +27,7 @@ std::pair<Scaling, bool> shown_scaling(const QuantOutputs& outputs, const Quanti
 
 }  // namespace
 
-QuantOutputs::QuantOutputs(const QuantSetting& setting, const Case& judged)
+QuantOutputs::QuantOutputs(const QuantContract& setting, const Case& judged)
     : x(judged.tensors.at("x")),
       codes(judged.tensors.at("out")),
       blocks(setting.blocks(x.shape()[0], x.shape()[1])),
@@ -161,11 +161,12 @@ std::vector<Quantizer> by_nearness(const QuantOutputs& outputs,
   return ranked;
 }
 
-void tally_code(Tally& tally, int64_t index, Dtype dtype, uint64_t got, const LegalCodes& legal) {
-  if (legal.contains(dtype, got)) return tally.add(index, {static_cast<uint32_t>(got)});
-  const Allowed allowed{legal.expected, legal.low, legal.high, legal.nan};
-  tally.add(index, allowed);
-  if (allowed.contains(dtype, got)) tally.reject(index, allowed);  // a zero of the wrong sign
+void compare_code(Comparison& comparison, int64_t index, Dtype dtype, uint64_t got,
+                  const LegalCodes& legal) {
+  if (legal.contains(dtype, got)) return comparison.add(index, {static_cast<uint32_t>(got)});
+  const AllowedCodes allowed{legal.expected, legal.low, legal.high, legal.nan};
+  comparison.add(index, allowed);
+  if (allowed.contains(dtype, got)) comparison.reject(index, allowed);  // a zero of the wrong sign
 }
 
 }  // namespace fp8check

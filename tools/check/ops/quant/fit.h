@@ -5,14 +5,14 @@
 #include <optional>
 
 #include "fast/parallel.h"
-#include "judge/tally.h"
-#include "ops/quant/setting.h"
+#include "judge/comparison.h"
+#include "ops/quant/contract.h"
 
 namespace fp8check {
 
 // The tensors of a case.
 struct QuantOutputs {
-  QuantOutputs(const QuantSetting& setting, const Case& judged);
+  QuantOutputs(const QuantContract& setting, const Case& judged);
 
   const Tensor &x, &codes;
   Blocks blocks;
@@ -59,6 +59,7 @@ std::vector<Quantizer> by_nearness(const QuantOutputs& outputs,
                                    const std::vector<Quantizer>& quantizers);
 
 // Any legal code counts as 0 ULP from the recipe.
-void tally_code(Tally& tally, int64_t index, Dtype dtype, uint64_t got, const LegalCodes& legal);
+void compare_code(Comparison& comparison, int64_t index, Dtype dtype, uint64_t got,
+                  const LegalCodes& legal);
 
 }  // namespace fp8check

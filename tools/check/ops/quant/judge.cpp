@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "fast/parallel.h"
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 #include "ops/quant/fit.h"
 #include "ops/quant/non_finite.h"
 
@@ -16,9 +16,9 @@ namespace {
 Verdict tallied(const QuantOutputs& outputs, const RecipeFit& fit) {
   const Blocks& blocks = outputs.blocks;
   const Dtype out = fit.quantizer.out();
-  Tally codes("out", outputs.codes);
+  Comparison codes("out", outputs.codes);
   fast::parallel_for(outputs.x.size() == 0 ? 0 : blocks.rows, [&](int64_t row) {
-    Tally part = codes.part();
+    Comparison part = codes.part();
     auto wrong = std::ranges::lower_bound(fit.wrong_codes, row * blocks.columns);
     for (int64_t i = row * blocks.columns; i < (row + 1) * blocks.columns; ++i) {
       const int64_t left = (row + 1) * blocks.columns - i;
@@ -32,16 +32,16 @@ Verdict tallied(const QuantOutputs& outputs, const RecipeFit& fit) {
         continue;
       }
       ++wrong;
-      tally_code(part, i, out, got,
-                 fit.quantizer.legal_codes(outputs.input(i), fit.scalings[blocks.block_of(i)]));
+      compare_code(part, i, out, got,
+                   fit.quantizer.legal_codes(outputs.input(i), fit.scalings[blocks.block_of(i)]));
     }
     codes.merge(part);
   });
-  Tally scales("out_scale", outputs.scales);
+  Comparison scales("out_scale", outputs.scales);
   for (int64_t i = 0; i < outputs.scales.size(); ++i) {
     const Dtype dtype = outputs.scales.dtype();
     const uint32_t code = scale_code(dtype, fit.scalings[i].scale);
-    tally_code(scales, i, dtype, outputs.scales.code(i), {code, code, code, false});
+    compare_code(scales, i, dtype, outputs.scales.code(i), {code, code, code, false});
   }
   const Verdict of_scales = scales.verdict(Method::exact);
   Verdict verdict = combine({of_scales, codes.verdict(Method::exact)});
@@ -56,7 +56,7 @@ bool has_finite_input(const QuantOutputs& outputs) {
                               [](const Amax& amax) { return amax.nan || std::isinf(amax.value); });
 }
 
-Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs,
+Verdict judge_codes(const QuantContract& setting, const QuantOutputs& outputs,
                     const std::vector<RecipeFit>& fits) {
   if (!fits.empty()) {
     const RecipeFit& closest = *std::ranges::min_element(fits, {}, &RecipeFit::free_codes);
@@ -87,7 +87,7 @@ Verdict judge_codes(const QuantSetting& setting, const QuantOutputs& outputs,
 }  // namespace
 
 Verdict judge_quantizer(const Case& judged) {
-  const QuantSetting setting(judged);
+  const QuantContract setting(judged);
   const QuantOutputs outputs(setting, judged);
   const std::vector<RecipeFit> fits = fitting(outputs, setting.allowed());
   if (!setting.declared && !fits.empty()) {

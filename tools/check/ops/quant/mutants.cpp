@@ -1,9 +1,11 @@
 // Which faults get mutants under which contracts. Each list leaves out the faults that change no
 // legal result under its recipe.
+#include "ops/quant/mutants.h"
+
 #include <algorithm>
 
-#include "contract.h"
-#include "ops/quant/specimens.h"
+#include "core/contract.h"
+#include "ops/quant/diagnosis.h"
 
 namespace fp8check {
 namespace {
@@ -97,20 +99,20 @@ std::vector<Target> targets_of(const std::string& kernel) {
 
 // They take turns. A tile holds only codes, one row can show no misplaced scale, and only row-major
 // scales of groups have the rows of their codes.
-Gate gate_for(const QuantSetting& setting, const QuantFault& fault, size_t turn) {
-  const std::vector<Gate> ranges{Gate::range("M", 2, 16), Gate::range("M", 17, 64),
-                                 Gate::range("M", 256, INT32_MAX), Gate::range("M", 1, 1)};
+Trigger trigger_for(const QuantContract& setting, const QuantFault& fault, size_t turn) {
+  const std::vector<Trigger> ranges{Trigger::range("M", 2, 16), Trigger::range("M", 17, 64),
+                                    Trigger::range("M", 256, INT32_MAX), Trigger::range("M", 1, 1)};
   const auto says = [&](const char* words) { return fault.how.find(words) != std::string::npos; };
   if (fault.kind.find("tail") != std::string::npos || says("runs on") || says("vectors")) {
-    return Gate::range("M", 128, INT32_MAX);
+    return Trigger::range("M", 128, INT32_MAX);
   }
   if (fault.scales || says("the last row")) return ranges[turn % 2];
   if (turn % 2 == 0) return ranges[turn / 2 % ranges.size()];
   if (!fault.scaling && fault.kind != "nan-miscast" && fault.kind != "scale-wrong-slot") {
-    return Gate::tile(16, 32, turn % 4 == 1 ? -1 : 1, turn % 3 == 0 ? -1 : 1);
+    return Trigger::tile(16, 32, turn % 4 == 1 ? -1 : 1, turn % 3 == 0 ? -1 : 1);
   }
   const bool by_rows = setting.layout == Layout::row_major && setting.height == 1;
-  return by_rows ? Gate::slice("rows", 0, 16, 47) : ranges[turn / 2 % ranges.size()];
+  return by_rows ? Trigger::slice("rows", 0, 16, 47) : ranges[turn / 2 % ranges.size()];
 }
 
 }  // namespace
@@ -132,7 +134,7 @@ std::vector<Specimen> quantizer_mutants(const std::string& kernel) {
   std::vector<Specimen> mutants;
   for (const Target& target : targets_of(kernel)) {
     const Request request = target.request(kernel);
-    const QuantSetting setting(contract_of(request));
+    const QuantContract setting(contract_of(request));
     const Quantizer quantizer =
         setting.variants_of(setting.declared.value_or(target.follows)).front();
     const auto kernel_with = [](const Quantizer& followed, const QuantFault& fault) {
@@ -147,7 +149,7 @@ std::vector<Specimen> quantizer_mutants(const std::string& kernel) {
       mutants.push_back(mutant);
       if (!target.gates) continue;
       mutants.push_back(
-          gated(mutant, kernel_with(quantizer, {}), gate_for(setting, fault, turn++)));
+          triggered(mutant, kernel_with(quantizer, {}), trigger_for(setting, fault, turn++)));
     }
     if (!setting.declared || setting.powers_only || setting.is_static || !target.only.empty())
       continue;
@@ -155,6 +157,17 @@ std::vector<Specimen> quantizer_mutants(const std::string& kernel) {
                        kernel_with(setting.variants_of("deepgemm-ue8m0").front(), {})});
   }
   return mutants;
+}
+
+const FaultModel& quant_fault_model() {
+  static const FaultModel model{[]([[maybe_unused]] const Operation& operation) {
+                                  return quantizer_mutants(operation.name());
+                                },
+                                []([[maybe_unused]] const Operation& operation, Random random) {
+                                  return legal_quantizer(operation.name(), random);
+                                },
+                                diagnose_quantizer};
+  return model;
 }
 
 }  // namespace fp8check

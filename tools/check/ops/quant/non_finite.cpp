@@ -6,7 +6,7 @@
 #include <array>
 #include <cmath>
 
-#include "format_traits.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 namespace {
@@ -68,18 +68,18 @@ std::optional<Verdict> finite_input_failure(const QuantOutputs& outputs,
                                             const std::function<Names()>& recipes) {
   const Tensor& codes = outputs.codes;
   const double most = largest(codes.dtype());
-  Tally tally("out", codes);
+  Comparison comparison("out", codes);
   std::optional<int64_t> first;
   for (int64_t i = first_non_finite(codes); i < codes.size(); ++i) {
     if (std::isfinite(codes.value(i)) || !has_finite_inputs(outputs, i)) continue;
     if (!first) first = i;
     const double x = outputs.input(i);
     const double saturated = x == 0 ? x : std::clamp(x / scale_at(outputs, i), -most, most);
-    tally.add(i, {nearest_code(codes.dtype(), saturated)});
+    comparison.add(i, {nearest_code(codes.dtype(), saturated)});
   }
   if (!first) return std::nullopt;
-  tally.add_matches(codes.size() + outputs.scales.size() - tally.wrong());
-  Verdict verdict = tally.verdict(Method::exact);
+  comparison.add_matches(codes.size() + outputs.scales.size() - comparison.wrong());
+  Verdict verdict = comparison.verdict(Method::exact);
   const bool unguarded =
       !outputs.given && !std::isnormal(static_cast<float>(scale_at(outputs, *first)));
   add_fault(verdict, unguarded ? "unguarded-amax" : "no-saturate",

@@ -38,7 +38,7 @@ Tensor spilled(const QuantCall& call, const std::function<float(int64_t)>& scale
   return bytes;
 }
 
-void add_layouts(const QuantSetting& setting, std::vector<QuantFault>& faults) {
+void add_layouts(const QuantContract& setting, std::vector<QuantFault>& faults) {
   const auto add = [&](const char* kind, const std::string& how, auto scales) {
     faults.push_back({.kind = kind, .how = how, .scales = scales});
   };
@@ -70,7 +70,7 @@ void add_layouts(const QuantSetting& setting, std::vector<QuantFault>& faults) {
 
 }  // namespace
 
-std::vector<QuantFault> placement_faults(const QuantSetting& setting) {
+std::vector<QuantFault> placement_faults(const QuantContract& setting) {
   std::vector<QuantFault> faults;
   const auto coding = [&](const char* kind, const char* how, auto code) {
     faults.push_back({.kind = kind, .how = how, .code = code});

@@ -6,21 +6,21 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/checkpoint.h"
+#include "core/plan.h"
+#include "core/random_data.h"
 #include "fast/parallel.h"
 #include "fast/quantizer.h"
-#include "format_traits.h"
-#include "io/checkpoint.h"
-#include "ops/gemm/realistic.h"
-#include "ops/quant/painting.h"
-#include "ops/quant/separators.h"
-#include "plan.h"
+#include "numerics/format_traits.h"
+#include "ops/quant/probes/distinguishing.h"
+#include "ops/quant/probes/fill_blocks.h"
 
 namespace fp8check {
 namespace {
 
 constexpr int64_t kAll = INT32_MAX;
 
-Tensor rounded(Dtype dtype, const Tensor& values) {
+Tensor rounded_tensor(Dtype dtype, const Tensor& values) {
   Tensor x(dtype, values.shape());
   const int64_t k = x.shape()[1];
   fast::parallel_for(x.shape()[0], [&](int64_t row) {
@@ -32,7 +32,7 @@ Tensor rounded(Dtype dtype, const Tensor& values) {
 }
 
 // The recipes that most kernels follow, if none is declared.
-std::vector<Quantizer> common_quantizers(const QuantSetting& setting) {
+std::vector<Quantizer> common_quantizers(const QuantContract& setting) {
   std::vector<Quantizer> common = setting.allowed();
   std::erase_if(common, [](const Quantizer& quantizer) {
     return quantizer.recipe().range > 0 || quantizer.recipe().power != Recipe::Power::none;
@@ -40,15 +40,15 @@ std::vector<Quantizer> common_quantizers(const QuantSetting& setting) {
   return common.empty() ? setting.variants_of(setting.usual) : common;
 }
 
-Motifs joined(Motifs first, const Motifs& second) {
+BlockPatterns joined(BlockPatterns first, const BlockPatterns& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
 }
 
 // The lists that do not depend on a shape.
 struct Repertoire {
-  explicit Repertoire(const QuantSetting& setting)
-      : recipes(separators(setting)),
+  explicit Repertoire(const QuantContract& setting)
+      : recipes(distinguishing_inputs(setting)),
         all_ties(ties(setting, setting.allowed())),
         common_ties(ties(setting, common_quantizers(setting))),
         hard(hard_quotients(setting, common_quantizers(setting))),
@@ -56,26 +56,26 @@ struct Repertoire {
         sizes(magnitudes(setting)),
         boundaries(exponents(setting)) {}
 
-  Motifs recipes, all_ties, common_ties, hard, all_quotients, sizes, boundaries;
+  BlockPatterns recipes, all_ties, common_ties, hard, all_quotients, sizes, boundaries;
 };
 
-// The motifs for blocks of a height and a width, each of which fits in one.
-using Deck = std::function<Motifs(int64_t, int64_t)>;
+// The patterns for blocks of a height and a width, each of which fits in one.
+using PatternSequence = std::function<BlockPatterns(int64_t, int64_t)>;
 
-// What meets the whole of a deck: the matrix, each row of blocks, or each block.
+// What meets the whole of a sequence: the matrix, each row of blocks, or each block.
 enum class Reach : uint8_t { matrix, row, block };
 
-// How far the deck moves on from one case to the next.
+// How far the sequence moves on from one case to the next.
 int64_t step_of(Reach reach, const Region& region) {
   return reach == Reach::block ? 1 : region.across * (reach == Reach::row ? 1 : region.down);
 }
 
-// How much of a deck is used.
+// How much of a sequence is used.
 struct Extent {
   int64_t blocks = kAll;
   int64_t cases = 256;  // only a shape with very few blocks needs more
   Reach reach = Reach::matrix;
-  bool turns = false;  // the deck repeats, until each value has been in each column
+  bool turns = false;  // the sequence repeats, until each value has been in each column
 };
 
 class Planner {
@@ -118,13 +118,13 @@ class Planner {
     add_ends(some);
     if (const Blocks blocks = blocks_at(some); blocks.down > 1 && blocks.across > 1) {
       add_case("zeros", blocks, [](int64_t i, int64_t) {
-        return i % 3 == 1 ? Motif{.amax = 0.0F, .values = {0}, .sign = 1} : Motif{};
+        return i % 3 == 1 ? BlockPattern{.amax = 0.0F, .values = {0}, .sign = 1} : BlockPattern{};
       });
     }
     if (supports_.nan) {
       add("nan", shape, nans(whole.height == 1 ? places / 2 : sweep / 2));
       add("infinity", shape, [&](int64_t height, int64_t width) {
-        Motifs infinities = marks(height, width, 1, INFINITY);
+        BlockPatterns infinities = marks(height, width, 1, INFINITY);
         infinities.front() = marks(height, width, 1, -INFINITY).front();
         return spaced(infinities);
       });
@@ -168,10 +168,10 @@ class Planner {
         constexpr Place kLast{0, 0};
         constexpr Place kFirst{-1, -1};
         const bool large = (i + j + turn) % 2 == 0;
-        Motif motif{
+        BlockPattern pattern{
             .amax = {}, .place = turn == 0 ? kLast : kFirst, .binade = large ? high : high - 14};
-        if (large) motif.mark = {turn == 0 ? kFirst : kLast, 1.0F};
-        return motif;
+        if (large) pattern.mark = {turn == 0 ? kFirst : kLast, 1.0F};
+        return pattern;
       });
     }
   }
@@ -195,7 +195,7 @@ class Planner {
       const Shape shape = fitted({cropped(0, "M", 2048), cropped(1, "K", kAll)});
       if (shape[0] > weight.values.shape()[0] || shape[1] > weight.values.shape()[1]) continue;
       add_real("checkpoint", shape, [in = setting_.in, weight, shape](Random) {
-        return rounded(in, weight.dequantized(shape[0], shape[1]));
+        return rounded_tensor(in, weight.dequantized(shape[0], shape[1]));
       });
     }
     if (probes_.size() == before)
@@ -225,22 +225,22 @@ class Planner {
   }
 
   // With plain blocks between them, which NaN and Inf must not reach.
-  [[nodiscard]] Motifs spaced(const Motifs& motifs) const {
-    Motifs all;
-    for (const Motif& motif : motifs) {
+  [[nodiscard]] BlockPatterns spaced(const BlockPatterns& patterns) const {
+    BlockPatterns all;
+    for (const BlockPattern& pattern : patterns) {
       if (all.size() % 3 == 1 && setting_.scope != Scope::tensor) all.push_back({1.0F});
-      all.push_back(motif);
+      all.push_back(pattern);
     }
     return all;
   }
 
-  [[nodiscard]] Deck nans(int64_t most) const {
+  [[nodiscard]] PatternSequence nans(int64_t most) const {
     return [this, most](int64_t height, int64_t width) {
-      Motifs all = marks(height, width, most, NAN);
+      BlockPatterns all = marks(height, width, most, NAN);
       if (nan_must_spread()) {
         // The NaN next to Inf, which signals. An f16 x gets a quiet one all the same.
         const uint32_t bits = setting_.in == Dtype::bf16 ? 0x7F810000 : 0x7F800001;
-        const Motifs signalling = marks(height, width, most, std::bit_cast<float>(bits));
+        const BlockPatterns signalling = marks(height, width, most, std::bit_cast<float>(bits));
         for (size_t i = 2; i < all.size(); i += 3) all[i] = signalling[i];
       }
       return spaced(all);
@@ -256,55 +256,59 @@ class Planner {
 
   [[nodiscard]] int64_t depth() const { return int64_t{1} << static_cast<int>(plan_.level); }
 
-  static Deck cuts(Motifs motifs, int64_t most = kAll) {
-    motifs.resize(std::min(std::ssize(motifs), most));
-    return [motifs = std::move(motifs), most](int64_t height, int64_t width) {
-      return cut(motifs, height * width, most);
+  static PatternSequence cuts(BlockPatterns patterns, int64_t most = kAll) {
+    patterns.resize(std::min(std::ssize(patterns), most));
+    return [patterns = std::move(patterns), most](int64_t height, int64_t width) {
+      return cut(patterns, height * width, most);
     };
   }
 
   void add_case(const std::string& kind, const Blocks& blocks, Picker pick) {
     const auto fill = [setting = setting_, blocks, pick = std::move(pick)](Case& made,
                                                                            Random random) {
-      paint(made, setting, blocks, pick, random);
+      fill_blocks(made, setting, blocks, pick, random);
     };
     probes_.push_back({kind, {blocks.rows, blocks.columns}, fill});
   }
 
-  // The blocks of each region take their deck's motifs in turn, over as many cases as that needs.
-  void add(const std::string& kind, Shape shape, const Deck& deck, const Extent& extent = {}) {
-    const auto wanted = [&](const Region& region, const Motifs& motifs) {
-      return std::min(std::ssize(motifs) * (extent.turns ? region.width : 1), extent.blocks);
+  // The blocks of each region take their sequence's patterns in turn, over as many cases as that
+  // needs.
+  void add(const std::string& kind, Shape shape, const PatternSequence& sequence,
+           const Extent& extent = {}) {
+    const auto wanted = [&](const Region& region, const BlockPatterns& patterns) {
+      return std::min(std::ssize(patterns) * (extent.turns ? region.width : 1), extent.blocks);
     };
     if (shape[0] == 0) {
       const Region row = regions_of(blocks_at({setting_.height, shape[1]})).front();
-      const int64_t count = wanted(row, deck(row.height, row.width));
+      const int64_t count = wanted(row, sequence(row.height, row.width));
       if (count == 0) return;
       shape[0] = setting_.height * ceil_div(count, row.across);
     }
     const Blocks blocks = blocks_at(shape);
     const std::vector<Region> regions = regions_of(blocks);
-    const auto decks = std::make_shared<std::vector<Motifs>>();
+    const auto sequences = std::make_shared<std::vector<BlockPatterns>>();
     int64_t cases = 0;
     for (const Region& region : regions) {
-      const Motifs& motifs = decks->emplace_back(deck(region.height, region.width));
-      if (motifs.empty()) return;
-      const int64_t needed = ceil_div(wanted(region, motifs), step_of(extent.reach, region));
+      const BlockPatterns& patterns =
+          sequences->emplace_back(sequence(region.height, region.width));
+      if (patterns.empty()) return;
+      const int64_t needed = ceil_div(wanted(region, patterns), step_of(extent.reach, region));
       // A ragged edge has few blocks, and may not multiply the cases of a large shape.
       const int64_t affordable = (depth() << 22) / (blocks.rows * blocks.columns);
       cases = std::max(cases, cases == 0 ? needed : std::min(needed, affordable));
     }
     for (int64_t number = 0; number < std::min(cases, extent.cases); ++number) {
-      add_case(kind, blocks, [regions, decks, number, extent](int64_t i, int64_t j) {
+      add_case(kind, blocks, [regions, sequences, number, extent](int64_t i, int64_t j) {
         size_t at = 0;
         while (!regions[at].holds(i, j)) ++at;
         const Region& region = regions[at];
-        const Motifs& motifs = (*decks)[at];
+        const BlockPatterns& patterns = (*sequences)[at];
         const int64_t first = number * step_of(extent.reach, region);
         const int64_t turn = first + (i - region.top) * region.across + j - region.left;
-        Motif motif = motifs[turn % std::ssize(motifs)];
-        if (extent.turns) motif.shift = turn / std::ssize(motifs) + turn % std::ssize(motifs) * 11;
-        return motif;
+        BlockPattern pattern = patterns[turn % std::ssize(patterns)];
+        if (extent.turns)
+          pattern.shift = turn / std::ssize(patterns) + turn % std::ssize(patterns) * 11;
+        return pattern;
       });
     }
   }
@@ -322,7 +326,7 @@ class Planner {
   }
 
   const Plan& plan_;
-  QuantSetting setting_;
+  QuantContract setting_;
   Supports supports_;
   Repertoire lists_;
   std::vector<Probe> probes_;
@@ -331,7 +335,7 @@ class Planner {
 // Each edge is ragged alone and with the other. Rows and groups pass each layout's tile, and
 // between every two powers of two of M some shape has groups enough for amax in every position,
 // with either sign.
-std::vector<Shape> edge_shapes(const QuantSetting& setting) {
+std::vector<Shape> edge_shapes(const QuantContract& setting) {
   const int64_t w = setting.width;
   if (setting.scope == Scope::tensor) return {{1, 1}, {3, 13}, {128, 128}, {130, 1031}};
   if (setting.scope == Scope::token) {
@@ -356,11 +360,11 @@ std::vector<Shape> edge_shapes(const QuantSetting& setting) {
 }  // namespace
 
 Tensor realistic_input(Dtype dtype, const Shape& shape, Random random) {
-  return rounded(dtype, random_matrix(shape[0], shape[1], 1, 20, random));
+  return rounded_tensor(dtype, random_matrix(shape[0], shape[1], 1, 20, random));
 }
 
 std::vector<Probe> quantizer_probes(const Plan& plan) {
-  const QuantSetting setting(plan.blank);
+  const QuantContract setting(plan.blank);
   Planner planner(plan);
   const Shape own = setting.scope == Scope::tensor  ? Shape{9, 167}
                     : setting.scope == Scope::token ? Shape{0, 263}

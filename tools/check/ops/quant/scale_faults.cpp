@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "format_traits.h"
+#include "faults/mutant.h"
+#include "numerics/format_traits.h"
 #include "ops/quant/faults.h"
-#include "selftest/specimen.h"
 
 namespace fp8check {
 namespace {
@@ -24,8 +24,8 @@ Scaling unrounded(const QuantCall& call, int64_t block) {
 
 class ScaleFaults {
  public:
-  ScaleFaults(const QuantSetting& setting, const Quantizer& quantizer, const Clues& clues)
-      : setting_(setting), recipe_(quantizer.recipe()), range_(quantizer.range()), clues_(clues) {
+  ScaleFaults(const QuantContract& setting, const Quantizer& quantizer, const FaultParams& params)
+      : setting_(setting), recipe_(quantizer.recipe()), range_(quantizer.range()), params_(params) {
     if (recipe_.power == Power::none) add_operands();
     if (setting.is_static) {
       using_scale("scale-ignored", "the scale is taken as 1", [](float) { return 1.0F; });
@@ -138,7 +138,7 @@ class ScaleFaults {
         recipe.least = Recipe::Least::scale_is_one;
       });
     }
-    const float least = clues_.least_scale;
+    const float least = params_.least_scale;
     add(kind, fmt::format("the least scale is {:g}", least),
         [least, plain = unfloored([](float amax) { return amax; })](const QuantCall& call,
                                                                     int64_t block) {
@@ -180,8 +180,8 @@ class ScaleFaults {
       editing("range-wrong", recipe_.fnuz_224 ? "F is 240, and not 224" : "F is 224, and not 240",
               [](Recipe& recipe) { recipe.fnuz_224 = !recipe.fnuz_224; });
     }
-    const bool named = clues_.range == most || (swapped_224 && clues_.range == 224);
-    if (!named && recipe_.power == Power::none) ranging("range-wrong", clues_.range);
+    const bool named = params_.range == most || (swapped_224 && params_.range == 224);
+    if (!named && recipe_.power == Power::none) ranging("range-wrong", params_.range);
   }
 
   void add_mantissas() {
@@ -251,10 +251,10 @@ class ScaleFaults {
     if (recipe_.power == Power::up && setting_.in == Dtype::f32) {
       mode(Power::up_by_log, "it takes the ceiling of an f32 log2");
     }
-    const auto rounding = [&](Rounding way, const char* how) {
-      add(kind, how, [way](const QuantCall& call, int64_t block) {
+    const auto rounding = [&](Rounding variant, const char* how) {
+      add(kind, how, [variant](const QuantCall& call, int64_t block) {
         const float scale = std::max(unrounded(call, block).scale, 0x1p-127F);
-        return call.quantizer.given(rounded(Dtype::e8m0, scale, way));
+        return call.quantizer.given(rounded(Dtype::e8m0, scale, variant));
       });
     };
     rounding(Rounding::toward_zero, "amax / F is cut down to a power of two");
@@ -275,17 +275,17 @@ class ScaleFaults {
         });
   }
 
-  const QuantSetting& setting_;
+  const QuantContract& setting_;
   const Recipe& recipe_;
   float range_;
-  Clues clues_;
+  FaultParams params_;
 };
 
 }  // namespace
 
-std::vector<QuantFault> scale_faults(const QuantSetting& setting, const Quantizer& quantizer,
-                                     const Clues& clues) {
-  return ScaleFaults(setting, quantizer, clues).faults;
+std::vector<QuantFault> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                     const FaultParams& params) {
+  return ScaleFaults(setting, quantizer, params).faults;
 }
 
 }  // namespace fp8check

@@ -6,8 +6,9 @@
 #include <set>
 
 #include "fast/parallel.h"
-#include "format_traits.h"
-#include "ops/quant/suspects.h"
+#include "faults/sampling.h"
+#include "numerics/format_traits.h"
+#include "ops/rowwise/faults.h"
 #include "ops/rowwise/limits.h"
 
 namespace fp8check {
@@ -32,15 +33,16 @@ class RowDiagnosis {
   }
 
   // Empty unless the mutant gives every wrong element of the sampled rows.
-  [[nodiscard]] std::optional<Suspect> suspect_of(const RowFault& fault, const Way& way) {
-    Suspect suspect{fault.kind, fault.how};
+  [[nodiscard]] std::optional<Candidate> candidate_of(const RowFault& fault,
+                                                      const Variant& variant) {
+    Candidate candidate{fault.kind, fault.how};
     for (const int64_t row : rows_) {
-      if (!replay(fault, way, row, suspect)) return std::nullopt;
+      if (!replay(fault, variant, row, candidate)) return std::nullopt;
     }
     for (const int64_t row : spread(limits_.out.shape()[0], 3)) {
-      if (!rows_.contains(row) && !replay(fault, way, row, suspect)) return std::nullopt;
+      if (!rows_.contains(row) && !replay(fault, variant, row, candidate)) return std::nullopt;
     }
-    return rows_.empty() ? std::nullopt : std::optional(suspect);
+    return rows_.empty() ? std::nullopt : std::optional(candidate);
   }
 
  private:
@@ -54,24 +56,25 @@ class RowDiagnosis {
     std::vector<double>& shares = leeways_[{row, form.rounds_residual}];
     if (!shares.empty()) return shares;
     form.rounds = Rounds::none;
-    for (const Span& y : operation_.row(failed_, form, row)) {
+    for (const Interval& y : operation_.row(failed_, form, row)) {
       const double share = y.radius() / std::abs(y.value);
       shares.push_back(share < 1 ? share : 32 * kRoundoff);
     }
     return shares;
   }
 
-  bool replay(const RowFault& fault, const Way& way, int64_t row, Suspect& suspect) {
-    const RowForm& form = way.form;
+  bool replay(const RowFault& fault, const Variant& variant, int64_t row, Candidate& candidate) {
+    const RowForm& form = variant.form;
     const std::vector<double>& shares = leeway(form, row);
-    std::vector<Span> values;
+    std::vector<Interval> values;
     for (const auto& [f, w] : fault.factors(failed_, form, row)) {
-      const Span first = Span{f}.widened(shares[values.size()]);
+      const Interval first = Interval{f}.widened(shares[values.size()]);
       if (fault.rounding == Rounding::nearest_even) {
         values.push_back(form.product(first, {w}));
         continue;
       }
-      const Span y = (form.rounds == Rounds::each ? first.rounded(form.dtype) : first) * Span{w};
+      const Interval y =
+          (form.rounds == Rounds::each ? first.rounded(form.dtype) : first) * Interval{w};
       const auto cast = [&](double x) {
         return decode(form.dtype, encode(form.dtype, x, fault.rounding, Overflow::ieee));
       };
@@ -82,18 +85,19 @@ class RowDiagnosis {
       return !wrong.empty() && wrong[i];
     };
     limits_.visit(
-        way, row, values,
-        [&](int64_t i, const Allowed& allowed) {
+        variant, row, values,
+        [&](int64_t i, const AllowedCodes& allowed) {
           if (allowed.contains(limits_.out.dtype(), limits_.out.code(i))) return;
           gives = gives && !is(codes_, i);
           const auto is_wrong = [&](int64_t other) { return is(codes_, other); };
           if (gives)
-            ++(std::ranges::any_of(beside({i}, length_), is_wrong) ? suspect.near : suspect.far);
+            ++(std::ranges::any_of(beside({i}, length_), is_wrong) ? candidate.near
+                                                                   : candidate.far);
         },
-        [&](int64_t i, const Allowed& allowed) {
+        [&](int64_t i, const AllowedCodes& allowed) {
           if (allowed.contains(limits_.scales.dtype(), limits_.scales.code(i))) return;
           gives = gives && !is(scales_, i);
-          ++suspect.far;
+          ++candidate.far;
         });
     return gives;
   }
@@ -108,69 +112,73 @@ class RowDiagnosis {
 };
 
 // Hands a fused quantizer the reference's values, as one on its own would have had them.
-std::vector<Suspect> suspects_in_quantizer(const RowOperation& operation, const Case& failed,
-                                           Case part, const RowForm& form, const Verdict& verdict) {
+std::vector<Candidate> candidates_in_quantizer(const RowOperation& operation, const Case& failed,
+                                               Case part, const RowForm& form,
+                                               const Verdict& verdict) {
   Tensor& x = part.tensors["x"] = Tensor(Dtype::f32, failed.tensors.at("out").shape());
   std::vector<char> unsure(x.size());
   fast::parallel_for(x.shape()[0], [&](int64_t row) {
     int64_t i = row * x.shape()[1];
-    for (const Span& y : operation.row(failed, form, row)) {
+    for (const Interval& y : operation.row(failed, form, row)) {
       unsure[i] = static_cast<char>(form.rounds == Rounds::none ? y.is_open() : y.low != y.high);
       x.set_value(i++, y.value);
     }
   });
-  Symptoms symptoms(verdict);
-  symptoms.slack = form.rounds == Rounds::none ? 0x1p-16F : 0;
-  symptoms.is_unsure = [&](int64_t i) { return unsure[i] != 0; };
-  std::erase_if(symptoms.codes, symptoms.is_unsure);
-  const QuantSetting setting(part);
-  return quantizer_suspects(setting, QuantOutputs(setting, part), symptoms);
+  Mismatches mismatches(verdict);
+  mismatches.slack = form.rounds == Rounds::none ? 0x1p-16F : 0;
+  mismatches.is_unsure = [&](int64_t i) { return unsure[i] != 0; };
+  std::erase_if(mismatches.codes, mismatches.is_unsure);
+  const QuantContract setting(part);
+  return quantizer_candidates(setting, QuantOutputs(setting, part), mismatches);
 }
 
 }  // namespace
 
-void RowOperation::diagnose(const Case& failed, Verdict& verdict) const {
+void diagnose_rows(const Case& failed, Verdict& verdict) {
   if (wrong_in(verdict, "out", 1).empty() && wrong_in(verdict, "out_scale", 1).empty()) return;
-  const RowLimits limits(failed, setting_of(failed));
+  const RowLimits limits(failed, row_operation_of(failed).setting_of(failed));
   const std::vector<RowForm> forms = forms_of(failed);
-  const std::vector<Way> forbidden = limits.ways(forbidden_forms(failed), limits.usual());
-  std::vector<Suspect> suspects;
+  const std::vector<Variant> forbidden = limits.variants(forbidden_forms(failed), limits.usual());
+  std::vector<Candidate> candidates;
   for (size_t i = 0; i < forms.size() && limits.setting; ++i) {
     std::ranges::move(
-        suspects_in_quantizer(*this, failed, quantizer_case(failed), forms[i], verdict),
-        std::back_inserter(suspects));
+        candidates_in_quantizer(row_operation_of(failed), failed,
+                                row_operation_of(failed).quantizer_case(failed), forms[i], verdict),
+        std::back_inserter(candidates));
   }
-  if (const auto other = first_fit(*this, failed, limits, forbidden)) {
-    suspects.push_back(
+  if (const auto other = first_fit(row_operation_of(failed), failed, limits, forbidden)) {
+    candidates.push_back(
         {"skip-intermediate-round", fmt::format("it has {}, not the declared {}", other->schedule,
                                                 describe(failed, forms.front()))});
   }
 
-  RowDiagnosis rows(*this, failed, limits, verdict);
-  const auto consider = [&](const RowFault& fault, const Way& way) {
-    if (auto suspect = rows.suspect_of(fault, way)) suspects.push_back(*suspect);
+  RowDiagnosis rows(row_operation_of(failed), failed, limits, verdict);
+  const auto consider = [&](const RowFault& fault, const Variant& variant) {
+    if (auto candidate = rows.candidate_of(fault, variant)) candidates.push_back(*candidate);
   };
-  for (const Way& way : forbidden) {
-    consider({"skip-intermediate-round", "it has " + describe(failed, way.form), plain_kernel()},
-             way);
+  for (const Variant& variant : forbidden) {
+    consider({"skip-intermediate-round", "it has " + describe(failed, variant.form),
+              plain_row_kernel(failed)},
+             variant);
   }
   Names recipes = limits.usual();
   // Its division is approximate, so it stands for most others.
   if (limits.setting && !limits.setting->declared) recipes.emplace_back("aiter-triton-fused");
-  for (const Way& way : limits.ways(forms, recipes)) {
+  for (const Variant& variant : limits.variants(forms, recipes)) {
     // Where a right kernel gives these rows too, a fault adds nothing.
-    if (rows.suspect_of({"", "", plain_kernel()}, way)) continue;
-    for (const RowFault& fault : all_faults(failed)) consider(fault, way);
+    if (rows.candidate_of({"", "", plain_row_kernel(failed)}, variant)) continue;
+    for (const RowFault& fault : row_faults(failed)) consider(fault, variant);
   }
   if (limits.setting && limits.setting->declared) {
-    if (const auto other = first_fit(*this, failed, limits, limits.ways(forms, {}))) {
-      suspects.push_back({"other-recipe", "it has " + other->schedule});
+    if (const auto other =
+            first_fit(row_operation_of(failed), failed, limits, limits.variants(forms, {}))) {
+      candidates.push_back({"other-recipe", "it has " + other->schedule});
       add_fault(verdict, "",
                 fmt::format("it matches {}, not the declared recipe {}", other->schedule,
                             *limits.setting->declared));
     }
   }
-  name_suspects(suspects, Symptoms(verdict).held_in(limits.out, limits.scales), verdict);
+  rank_candidates(candidates, Mismatches(verdict).held_in(limits.out, limits.scales), verdict);
 }
 
 }  // namespace fp8check

@@ -14,27 +14,28 @@ namespace {
 
 // Unless `to_the_end`, it stops at the first row that is wrong.
 Verdict verdict_of(const RowOperation& operation, const Case& judged, const RowLimits& limits,
-                   const Way& way, bool to_the_end) {
-  Tally codes("out", limits.out);
-  Tally scales("out_scale", limits.scales);
+                   const Variant& variant, bool to_the_end) {
+  Comparison codes("out", limits.out);
+  Comparison scales("out_scale", limits.scales);
   std::atomic<bool> stop = false;
   fast::parallel_for(limits.out.size() == 0 ? 0 : limits.out.shape()[0], [&](int64_t row) {
     if (stop) return;
-    Tally own_codes = codes.part();
-    Tally own_scales = scales.part();
-    const auto add = [](Tally* tally, int64_t index, const Allowed& allowed) {
-      tally->add(index, allowed);
-      tally->note_limit(allowed);
+    Comparison own_codes = codes.part();
+    Comparison own_scales = scales.part();
+    const auto add = [](Comparison* comparison, int64_t index, const AllowedCodes& allowed) {
+      comparison->add(index, allowed);
+      comparison->note_limit(allowed);
     };
-    limits.visit(way, row, operation.row(judged, way.form, row), std::bind_front(add, &own_codes),
-                 std::bind_front(add, &own_scales));
+    limits.visit(variant, row, operation.row(judged, variant.form, row),
+                 std::bind_front(add, &own_codes), std::bind_front(add, &own_scales));
     if (!to_the_end && own_codes.wrong() + own_scales.wrong() > 0) stop = true;
     codes.merge(own_codes);
     scales.merge(own_scales);
   });
   Verdict whole = combine({codes.verdict(Method::bound), scales.verdict(Method::bound)});
-  whole.schedule = describe(judged, way.form);
-  if (way.quantizer) whole.schedule += fmt::format(", recipe={}", way.quantizer->recipe().name);
+  whole.schedule = describe(judged, variant.form);
+  if (variant.quantizer)
+    whole.schedule += fmt::format(", recipe={}", variant.quantizer->recipe().name);
   return whole;
 }
 
@@ -45,7 +46,7 @@ Tensor quantizer_input(const RowOperation& operation, const Case& judged) {
   fast::parallel_for(x.shape()[0], [&](int64_t row) {
     for (const RowForm& form : forms_of(judged)) {
       int64_t i = row * x.shape()[1];
-      for (const Span& y : operation.row(judged, form, row)) {
+      for (const Interval& y : operation.row(judged, form, row)) {
         const bool finite = y.low >= -FLT_MAX && y.high <= FLT_MAX && std::isfinite(x.value(i));
         x.set_value(i++, finite ? y.value : INFINITY);
       }
@@ -57,7 +58,7 @@ Tensor quantizer_input(const RowOperation& operation, const Case& judged) {
 Names fitting_recipes(const RowOperation& operation, const Case& judged, const RowLimits& limits) {
   Names names = recipe_names();
   std::erase_if(names, [&](const std::string& name) {
-    return !first_fit(operation, judged, limits, limits.ways(forms_of(judged), {name}));
+    return !first_fit(operation, judged, limits, limits.variants(forms_of(judged), {name}));
   });
   return names;
 }
@@ -65,9 +66,9 @@ Names fitting_recipes(const RowOperation& operation, const Case& judged, const R
 }  // namespace
 
 std::optional<Verdict> first_fit(const RowOperation& operation, const Case& judged,
-                                 const RowLimits& limits, const std::vector<Way>& ways) {
-  for (const Way& way : ways) {
-    Verdict found = verdict_of(operation, judged, limits, way, false);
+                                 const RowLimits& limits, const std::vector<Variant>& variants) {
+  for (const Variant& variant : variants) {
+    Verdict found = verdict_of(operation, judged, limits, variant, false);
     if (found.status != Status::fail) return found;
   }
   return std::nullopt;
@@ -75,10 +76,11 @@ std::optional<Verdict> first_fit(const RowOperation& operation, const Case& judg
 
 Verdict RowOperation::judge(const Case& judged) const {
   const RowLimits limits(judged, setting_of(judged));
-  const std::vector<Way> usual = limits.ways(forms_of(judged), limits.usual());
+  const std::vector<Variant> usual = limits.variants(forms_of(judged), limits.usual());
   const bool any_recipe = limits.setting && !limits.setting->declared;
   std::optional<Verdict> fit = first_fit(*this, judged, limits, usual);
-  if (!fit && any_recipe) fit = first_fit(*this, judged, limits, limits.ways(forms_of(judged), {}));
+  if (!fit && any_recipe)
+    fit = first_fit(*this, judged, limits, limits.variants(forms_of(judged), {}));
   if (fit && any_recipe && has_non_finite(limits.out)) {
     Case part = quantizer_case(judged);
     part.tensors["x"] = quantizer_input(*this, judged);
@@ -92,7 +94,8 @@ Verdict RowOperation::judge(const Case& judged) const {
 
   std::vector<Verdict> failures;
   failures.reserve(usual.size());
-  for (const Way& way : usual) failures.push_back(verdict_of(*this, judged, limits, way, true));
+  for (const Variant& variant : usual)
+    failures.push_back(verdict_of(*this, judged, limits, variant, true));
   Verdict nearest = *std::ranges::min_element(failures, {}, &Verdict::wrong);
   nearest.notes.push_back("the counts are for " + std::exchange(nearest.schedule, ""));
   return nearest;

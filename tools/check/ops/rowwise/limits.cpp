@@ -4,7 +4,7 @@
 
 namespace fp8check {
 
-RowLimits::RowLimits(const Case& judged, std::optional<QuantSetting> quantized)
+RowLimits::RowLimits(const Case& judged, std::optional<QuantContract> quantized)
     : setting(std::move(quantized)), out(judged.tensors.at("out")), judged_(judged) {
   if (!setting) return;
   const Blocks blocks = setting->blocks(out.shape()[0], out.shape()[1]);
@@ -14,8 +14,9 @@ RowLimits::RowLimits(const Case& judged, std::optional<QuantSetting> quantized)
   if (scales.dtype() == Dtype::uint8) scales = scales.view(Dtype::e8m0, scales.shape());
 }
 
-std::vector<Way> RowLimits::ways(const std::vector<RowForm>& forms, const Names& recipes) const {
-  std::vector<Way> all;
+std::vector<Variant> RowLimits::variants(const std::vector<RowForm>& forms,
+                                         const Names& recipes) const {
+  std::vector<Variant> all;
   for (const RowForm& form : forms) {
     if (!setting) {
       all.push_back({form, std::nullopt});
@@ -31,7 +32,7 @@ std::vector<Way> RowLimits::ways(const std::vector<RowForm>& forms, const Names&
 }
 
 std::vector<Scaling> RowLimits::scalings_of(const Quantizer& quantizer, const RowForm& form,
-                                            int64_t block, std::span<const Span> group,
+                                            int64_t block, std::span<const Interval> group,
                                             const Sink& of_scale) const {
   const Dtype dtype = scales.dtype();
   if (judged_.tensors.contains("scale")) {
@@ -39,7 +40,7 @@ std::vector<Scaling> RowLimits::scalings_of(const Quantizer& quantizer, const Ro
     if (block == 0 && scales.size() > 0) of_scale(0, {scale_code(dtype, given)});
     return {quantizer.given(given)};
   }
-  const AmaxSpan amax(group);
+  const AmaxInterval amax(group);
   const auto got = static_cast<uint32_t>(scales.code(block));
   if (amax.open) return {{1, 1, false, true}};
   std::vector<Scaling> legal =
@@ -53,20 +54,20 @@ std::vector<Scaling> RowLimits::scalings_of(const Quantizer& quantizer, const Ro
   return legal.empty() ? std::vector{expected} : legal;
 }
 
-void RowLimits::visit(const Way& way, int64_t row, std::span<const Span> values,
+void RowLimits::visit(const Variant& variant, int64_t row, std::span<const Interval> values,
                       const Sink& of_code, const Sink& of_scale) const {
   const int64_t length = std::ssize(values);
   int64_t index = row * length;
-  if (!way.quantizer) {
-    for (const Span& y : values) of_code(index++, codes_of(out.dtype(), y));
+  if (!variant.quantizer) {
+    for (const Interval& y : values) of_code(index++, codes_of(out.dtype(), y));
     return;
   }
   for (int64_t k = 0, block = row * ceil_div(length, width_); k < length; k += width_, ++block) {
     const auto group = values.subspan(k, std::min(width_, length - k));
     const std::vector<Scaling> scalings =
-        scalings_of(*way.quantizer, way.form, block, group, of_scale);
-    for (const Span& y : group) {
-      const LegalCodes legal = codes_within(*way.quantizer, y, scalings);
+        scalings_of(*variant.quantizer, variant.form, block, group, of_scale);
+    for (const Interval& y : group) {
+      const LegalCodes legal = codes_within(*variant.quantizer, y, scalings);
       of_code(index++, {legal.expected, legal.low, legal.high, legal.nan});
     }
   }

@@ -1,9 +1,9 @@
 // Which probes a row operation gets.
-#include "contract.h"
-#include "format_traits.h"
-#include "ops/quant/painting.h"
-#include "ops/rowwise/row_operation.h"
-#include "plan.h"
+#include "core/contract.h"
+#include "core/plan.h"
+#include "numerics/format_traits.h"
+#include "ops/quant/probes/fill_blocks.h"
+#include "ops/rowwise/operation.h"
 
 namespace fp8check {
 namespace {
@@ -28,20 +28,20 @@ void add_clipping_scale(Case& made, Random& random) {
 
 }  // namespace
 
-std::vector<Probe> RowOperation::quantizer_probes(QuantSetting setting, Dtype dtype,
+std::vector<Probe> RowOperation::quantizer_probes(QuantContract setting, Dtype dtype,
                                                   const Shape& shape, int64_t most) const {
   setting.in = dtype;
   std::vector<Probe> all;
-  const auto add = [&](const char* kind, const Blocks& blocks, const Motifs& motifs,
+  const auto add = [&](const char* kind, const Blocks& blocks, const BlockPatterns& patterns,
                        int64_t limit) {
-    const int64_t cases = std::min(ceil_div(std::ssize(motifs), blocks.count()), limit);
-    const auto deck = std::make_shared<const Motifs>(motifs);
+    const int64_t cases = std::min(ceil_div(std::ssize(patterns), blocks.count()), limit);
+    const auto deck = std::make_shared<const BlockPatterns>(patterns);
     for (int64_t number = 0; number < cases; ++number) {
       const Picker pick = [deck, blocks, number](int64_t i, int64_t j) {
         return (*deck)[((number * blocks.down + i) * blocks.across + j) % std::ssize(*deck)];
       };
       all.push_back({kind, shape, [this, setting, blocks, shape, pick](Case& made, Random random) {
-                       paint(made, setting, blocks, pick, random.fork(0));
+                       fill_blocks(made, setting, blocks, pick, random.fork(0));
                        carry(made, shape, Tensor(made.tensors.at("x")), random);
                      }});
     }
@@ -55,7 +55,7 @@ std::vector<Probe> RowOperation::quantizer_probes(QuantSetting setting, Dtype dt
   const int64_t limit = most * blocks.count() >= width ? 2 * most : most;
   add("positions", blocks, positions(1, width, limit * blocks.count()), limit);
   for (const Place& end : {Place{0, 0}, Place{-1, -1}}) {
-    add("ends", blocks, {Motif{.amax = {}, .place = end}}, 1);
+    add("ends", blocks, {BlockPattern{.amax = {}, .place = end}}, 1);
   }
   return all;
 }
@@ -63,7 +63,7 @@ std::vector<Probe> RowOperation::quantizer_probes(QuantSetting setting, Dtype dt
 std::vector<Probe> RowOperation::probes(const Plan& plan) const {
   if (plan.checkpoint) throw Error(name() + " takes no weights from a checkpoint");
   Supports supports = plan.supports;
-  const std::optional<QuantSetting> setting = setting_of(plan.blank);
+  const std::optional<QuantContract> setting = setting_of(plan.blank);
   if (setting) {
     Range& length = supports.dimensions[dimensions().back()];
     length = narrowed(length, setting->needs_whole_groups() ? setting->width : 1);

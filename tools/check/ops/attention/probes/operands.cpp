@@ -2,9 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "format_traits.h"
-#include "gemm.h"
-#include "ops/attention/probes.h"
+#include "core/random_data.h"
+#include "gemm/gemm.h"
+#include "numerics/format_traits.h"
+#include "ops/attention/probes/parts.h"
 
 namespace fp8check {
 namespace {
@@ -25,63 +26,63 @@ std::vector<uint32_t> finite_codes(Dtype dtype) {
   return codes;
 }
 
-int64_t census_passes(const Draft& draft) {
-  return ceil_div(draft.most_visible(), kShare * draft.d);
+int64_t census_passes(const AttentionInputBuilder& builder) {
+  return ceil_div(builder.most_visible(), kShare * builder.d);
 }
 
 // Reads out this pass's share of the keys, at the logits that `level` gives. The others are off.
-void count_keys(Draft& draft, Random random,
-                const std::function<int(DraftHead&, int64_t profile)>& level) {
-  const int64_t passes = census_passes(draft);
-  const auto counted = [&](const DraftHead& head, int64_t key) {
-    return key % passes == draft.pass % passes || head.seen.size() < passes;
+void count_keys(AttentionInputBuilder& builder, Random random,
+                const std::function<int(KvHead&, int64_t profile)>& level) {
+  const int64_t passes = census_passes(builder);
+  const auto counted = [&](const KvHead& head, int64_t key) {
+    return key % passes == builder.pass % passes || head.seen.size() < passes;
   };
-  draft.set_logits(1, 3, random.fork(0),
-                   [&](DraftHead& head, int64_t number, std::span<int> levels) {
-                     for (int64_t key = 0; key < draft.keys; ++key) {
-                       levels[key] = level(head, number) + (counted(head, key) ? 0 : kOff);
-                     }
-                   });
-  draft.read_out(random.fork(1), counted);
+  builder.set_logits(1, 3, random.fork(0),
+                     [&](KvHead& head, int64_t number, std::span<int> levels) {
+                       for (int64_t key = 0; key < builder.keys; ++key) {
+                         levels[key] = level(head, number) + (counted(head, key) ? 0 : kOff);
+                       }
+                     });
+  builder.read_out(random.fork(1), counted);
 }
 
 // Equal weights, and every key counted in the output. Half the rows lie far below zero, where an
 // unmasked key of zeros would outweigh them all.
-void census(Draft& draft, Random random) {
-  count_keys(draft, random, [](DraftHead&, int64_t profile) { return profile % 2 == 0 ? -24 : 5; });
+void census(AttentionInputBuilder& builder, Random random) {
+  count_keys(builder, random, [](KvHead&, int64_t profile) { return profile % 2 == 0 ? -24 : 5; });
 }
 
 // Each row counts its own half of the keys, so a key or a value that stands in for another shows.
-void subsets(Draft& draft, Random random) {
-  count_keys(draft, random,
-             [](DraftHead& head, int64_t) { return head.random.between(0, 1) * kOff; });
+void subsets(AttentionInputBuilder& builder, Random random) {
+  count_keys(builder, random,
+             [](KvHead& head, int64_t) { return head.random.between(0, 1) * kOff; });
 }
 
 // The last rows of a head that look up different keys.
-int64_t distinct_lookups(const Draft& draft) {
-  return std::min<int64_t>({draft.rows(), draft.most_visible(), 4});
+int64_t distinct_lookups(const AttentionInputBuilder& builder) {
+  return std::min<int64_t>({builder.rows(), builder.most_visible(), 4});
 }
 
 // Each query is a copy of one key, and its output is that key's value. Those take every code.
-void lookup(Draft& draft, Random random) {
-  draft.calibrate(128.0 / static_cast<double>(draft.d), true, random.fork(0));
-  const std::vector<uint32_t> codes = finite_codes(draft.v.dtype());
-  const int64_t distinct = distinct_lookups(draft);
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
-    const std::array<uint32_t, 2> signs{nearest_code(draft.k.dtype(), draft.k_factor(head)),
-                                        nearest_code(draft.k.dtype(), -draft.k_factor(head))};
-    for (int64_t key = 0; key < draft.keys; ++key) {
-      for (int64_t i = draft.key_at(head, key), end = i + draft.d; i < end; ++i) {
-        draft.k.data()[i] = static_cast<std::byte>(signs[head.random.below(2)]);
-        draft.v.data()[i] = static_cast<std::byte>(codes[head.random.below(std::ssize(codes))]);
+void lookup(AttentionInputBuilder& builder, Random random) {
+  builder.calibrate(128.0 / static_cast<double>(builder.d), true, random.fork(0));
+  const std::vector<uint32_t> codes = finite_codes(builder.v.dtype());
+  const int64_t distinct = distinct_lookups(builder);
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
+    const std::array<uint32_t, 2> signs{nearest_code(builder.k.dtype(), builder.k_factor(head)),
+                                        nearest_code(builder.k.dtype(), -builder.k_factor(head))};
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      for (int64_t i = builder.key_at(head, key), end = i + builder.d; i < end; ++i) {
+        builder.k.data()[i] = static_cast<std::byte>(signs[head.random.below(2)]);
+        builder.v.data()[i] = static_cast<std::byte>(codes[head.random.below(std::ssize(codes))]);
       }
     }
     std::vector<int64_t> taken;
-    for (int64_t back = 0; back < draft.rows(); ++back) {
-      const int64_t row = draft.rows() - 1 - back;
-      const KeyRange keys = draft.visible(head, row);
+    for (int64_t back = 0; back < builder.rows(); ++back) {
+      const int64_t row = builder.rows() - 1 - back;
+      const KeyRange keys = builder.visible(head, row);
       const int64_t size = std::max<int64_t>(keys.size(), 1);
-      const int64_t turn = draft.turn(head) * distinct + back;
+      const int64_t turn = builder.turn(head) * distinct + back;
       const int64_t choice = back < distinct ? turn % 4 : head.random.below(4);
       int64_t key = keys.begin + (choice == 0   ? size - 1
                                   : choice == 1 ? 0
@@ -91,15 +92,16 @@ void lookup(Draft& draft, Random random) {
           key = keys.begin + (key - keys.begin + 1) % size;
         }
         taken.push_back(key);
-        const std::vector<int64_t> columns = shuffled(draft.d, head.random);
-        for (int64_t d = 0; d < draft.d; ++d) {
-          draft.v.set_code(draft.key_at(head, key) + columns[d],
-                           codes[(turn * draft.d + d) % codes.size()]);
+        const std::vector<int64_t> columns = shuffled(builder.d, head.random);
+        for (int64_t d = 0; d < builder.d; ++d) {
+          builder.v.set_code(builder.key_at(head, key) + columns[d],
+                             codes[(turn * builder.d + d) % codes.size()]);
         }
       }
-      for (int64_t d = 0; d < draft.d; ++d) {
-        const double x = draft.k.value(draft.key_at(head, key) + d);
-        draft.q.set_value(draft.row_at(head, row) + d, std::copysign(draft.q_factor(head, row), x));
+      for (int64_t d = 0; d < builder.d; ++d) {
+        const double x = builder.k.value(builder.key_at(head, key) + d);
+        builder.q.set_value(builder.row_at(head, row) + d,
+                            std::copysign(builder.q_factor(head, row), x));
       }
     }
   });
@@ -107,62 +109,64 @@ void lookup(Draft& draft, Random random) {
 
 // No element of q or of the keys that are read out is zero, and each q.k cancels. So any one wrong
 // product at least doubles or halves a weight.
-void dense_qk(Draft& draft, Random random) {
-  const int64_t count = std::max(4 * draft.d, kTile);
-  const auto chosen = [&](const DraftHead& head, int64_t key) {
+void dense_qk(AttentionInputBuilder& builder, Random random) {
+  const int64_t count = std::max(4 * builder.d, kTile);
+  const auto chosen = [&](const KvHead& head, int64_t key) {
     return head.index % 2 == 0 ? key < head.seen.end && key >= head.seen.end - count
                                : key >= head.seen.begin && key < head.seen.begin + count;
   };
-  draft.calibrate(1, false, random.fork(0));
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
-    std::vector<double> signs(draft.d);
+  builder.calibrate(1, false, random.fork(0));
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
+    std::vector<double> signs(builder.d);
     for (double& sign : signs) sign = head.random.sign();
-    for (int64_t row = 0; row < draft.rows(); ++row) {
+    for (int64_t row = 0; row < builder.rows(); ++row) {
       const double sign = head.random.sign();
-      for (int64_t d = 0; d < draft.d; ++d)
-        draft.q.set_value(draft.row_at(head, row) + d, sign * signs[d]);
+      for (int64_t d = 0; d < builder.d; ++d)
+        builder.q.set_value(builder.row_at(head, row) + d, sign * signs[d]);
     }
-    for (int64_t key = 0; key < draft.keys; ++key) {
+    for (int64_t key = 0; key < builder.keys; ++key) {
       if (!chosen(head, key)) continue;
       double product = 0;
       int64_t placed = 0;
-      for (const int64_t d : shuffled(draft.d, head.random)) {
+      for (const int64_t d : shuffled(builder.d, head.random)) {
         product = placed++ % 2 == 0 ? head.random.between(1, 2) : -product;
-        draft.k.set_value(draft.key_at(head, key) + d, product * signs[d]);
+        builder.k.set_value(builder.key_at(head, key) + d, product * signs[d]);
       }
     }
   });
-  draft.read_out(random.fork(2), chosen);
+  builder.read_out(random.fork(2), chosen);
 }
 
-int64_t stretches(const Draft& draft) { return std::min(draft.rows(), draft.d); }
+int64_t stretches(const AttentionInputBuilder& builder) {
+  return std::min(builder.rows(), builder.d);
+}
 
 // No element of V is zero, and each row gives equal weights to its own stretch of keys. The last
 // row has the last keys, or in every other head some that are a whole number of tiles before them.
-void dense_v(Draft& draft, Random random) {
-  const int64_t count = stretches(draft);
-  draft.calibrate(1, false, random.fork(0));
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
+void dense_v(AttentionInputBuilder& builder, Random random) {
+  const int64_t count = stretches(builder);
+  builder.calibrate(1, false, random.fork(0));
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
     const int64_t size = head.seen.size();
     for (int64_t d = 0; d < count; ++d) {
-      for (int64_t row = draft.rows() - 1 - d; row >= 0; row -= count) {
-        draft.q.set_value(draft.row_at(head, row) + d, -kOff);
+      for (int64_t row = builder.rows() - 1 - d; row >= 0; row -= count) {
+        builder.q.set_value(builder.row_at(head, row) + d, -kOff);
       }
-      int64_t back = (draft.pass * count + d) % ceil_div(size, kShare) * kShare;
+      int64_t back = (builder.pass * count + d) % ceil_div(size, kShare) * kShare;
       if (head.index % 2 == 1) back += kTile * head.random.below((size - back) / kTile);
       for (int64_t i = back; i < std::min(back + kShare, size); ++i) {
-        draft.k.set_value(draft.key_at(head, head.seen.end - 1 - i) + d, 1);
+        builder.k.set_value(builder.key_at(head, head.seen.end - 1 - i) + d, 1);
       }
     }
   });
-  draft.fill_values(random.fork(2));
+  builder.fill_values(random.fork(2));
 }
 
 // Each code of q or of k has a column, where a power of two on the other side makes it its integer
 // mantissa. A few more columns take that away again, so a misread code doubles or halves a weight.
 class CodeProbe {
  public:
-  CodeProbe(const Draft& outline, Dtype tested, Dtype other, bool of_q)
+  CodeProbe(const AttentionInputBuilder& outline, Dtype tested, Dtype other, bool of_q)
       : of_q_(of_q),
         bits_(format_of(tested).fraction_bits),
         digits_(bits_ / 2 + 1),
@@ -190,48 +194,49 @@ class CodeProbe {
     }
   }
 
-  void add_to(AttentionProbes& probes, const Draft& outline) const {
+  void add_to(AttentionProbes& probes, const AttentionInputBuilder& outline) const {
     for (size_t i = 0; i < windows_.size() && columns_ > 0 && outline.most_visible() > 1; ++i) {
-      probes.push_back({of_q_ ? "codes-q" : "codes-k",
-                        [*this, i](Draft& draft, Random random) { fill(draft, i, random); },
-                        outline.passes(std::ssize(windows_[i]), columns_)});
+      probes.push_back(
+          {of_q_ ? "codes-q" : "codes-k",
+           [*this, i](AttentionInputBuilder& builder, Random random) { fill(builder, i, random); },
+           outline.passes(std::ssize(windows_[i]), columns_)});
     }
   }
 
  private:
   [[nodiscard]] int binade(double x) const { return std::max(exponent_of(x) - least_, 0); }
 
-  void fill(Draft& draft, size_t window, Random random) const {
+  void fill(AttentionInputBuilder& builder, size_t window, Random random) const {
     const int unit = least_ + static_cast<int>(window) * span_ + top_power_ - bits_;
-    const auto chosen = [&](const DraftHead& head, int64_t key) {
+    const auto chosen = [&](const KvHead& head, int64_t key) {
       return key < head.seen.end && key >= head.seen.end - 2 * columns_;
     };
-    draft.calibrate(pow2(-unit), false, random.fork(0));
-    draft.for_each_head(random.fork(1), [&](DraftHead& head) {
-      const std::vector<int64_t> places = shuffled(draft.d, head.random);
+    builder.calibrate(pow2(-unit), false, random.fork(0));
+    builder.for_each_head(random.fork(1), [&](KvHead& head) {
+      const std::vector<int64_t> places = shuffled(builder.d, head.random);
       const auto set_q = [&](int64_t column, double x) {
-        for (int64_t row = 0; row < draft.rows(); ++row)
-          draft.q.set_value(draft.row_at(head, row) + places[column], x);
+        for (int64_t row = 0; row < builder.rows(); ++row)
+          builder.q.set_value(builder.row_at(head, row) + places[column], x);
       };
       for (int i = 0; i < digits_; ++i) set_q(columns_ + i, pow2(unit / 2 + 2 * i));
       for (int64_t column = 0; column < columns_; ++column) {
         const std::vector<double>& values = windows_[window];
-        const double x = values[(draft.turn(head) * columns_ + column) % values.size()];
+        const double x = values[(builder.turn(head) * columns_ + column) % values.size()];
         const double power = head.random.sign() * pow2(top_power_ - binade(x) % span_);
         const auto mantissa = static_cast<int>(x * power * pow2(-unit));
         set_q(column, of_q_ ? x : power);
         for (int64_t key = head.seen.end - 1 - column; key >= 0 && chosen(head, key);
              key -= columns_) {
-          const int64_t at = draft.key_at(head, key);
-          draft.k.set_value(at + places[column], of_q_ ? power : x);
+          const int64_t at = builder.key_at(head, key);
+          builder.k.set_value(at + places[column], of_q_ ? power : x);
           for (int i = 0; i < digits_; ++i) {
             const int digit = mantissa / (1 << 2 * i) % 4;
-            draft.k.set_value(at + places[columns_ + i], -digit * pow2(unit - unit / 2));
+            builder.k.set_value(at + places[columns_ + i], -digit * pow2(unit - unit / 2));
           }
         }
       }
     });
-    draft.read_out(random.fork(2), chosen);
+    builder.read_out(random.fork(2), chosen);
   }
 
   bool of_q_;
@@ -242,23 +247,24 @@ class CodeProbe {
 };
 
 // Each code of V that is no number, in a key that every row sees, if there is one.
-void non_finite(Draft& draft, Random random) {
-  draft.calibrate(1, false, random.fork(0));
-  draft.read_out_some(random.fork(1));
-  draft.for_each_head(random.fork(2), [&](DraftHead& head) {
-    if (draft.visible(head, 0).end <= head.seen.begin) return;
-    const std::vector<int64_t> columns = shuffled(draft.d, head.random);
+void non_finite(AttentionInputBuilder& builder, Random random) {
+  builder.calibrate(1, false, random.fork(0));
+  builder.read_out_some(random.fork(1));
+  builder.for_each_head(random.fork(2), [&](KvHead& head) {
+    if (builder.visible(head, 0).end <= head.seen.begin) return;
+    const std::vector<int64_t> columns = shuffled(builder.d, head.random);
     int64_t count = 0;
-    for (uint32_t code = 0; code < kCodes && count < draft.d / 2; ++code) {
-      if (std::isfinite(decode(draft.v.dtype(), code))) continue;
-      draft.v.set_code(draft.key_at(head, head.seen.begin) + columns[count++], code);
+    for (uint32_t code = 0; code < kCodes && count < builder.d / 2; ++code) {
+      if (std::isfinite(decode(builder.v.dtype(), code))) continue;
+      builder.v.set_code(builder.key_at(head, head.seen.begin) + columns[count++], code);
     }
   });
 }
 
 }  // namespace
 
-AttentionProbes operand_probes(const Draft& outline, Dtype q, Dtype k, bool ragged, bool nan) {
+AttentionProbes operand_probes(const AttentionInputBuilder& outline, Dtype q, Dtype k, bool ragged,
+                               bool nan) {
   const int64_t tile = std::min(outline.most_visible(), kTile);
   AttentionProbes probes{
       {"census", census, census_passes(outline), Lengths::whole},

@@ -2,258 +2,260 @@
 #include <algorithm>
 #include <cmath>
 
-#include "exp2.h"
-#include "format_traits.h"
-#include "gemm.h"
-#include "ops/attention/probes.h"
+#include "gemm/gemm.h"
+#include "numerics/exp2.h"
+#include "numerics/format_traits.h"
+#include "ops/attention/probes/parts.h"
 
 namespace fp8check {
 namespace {
 
 // How many powers of two below the maximum a weight stays normal.
 int normal_depth(const AttentionContract& contract) {
-  return exponent_of(contract.lift) - format_of(contract.weights).min_exponent();
+  return exponent_of(contract.p_scale) - format_of(contract.weights).min_exponent();
 }
 
 // How many more it stays exact.
 int subnormal_depth(const AttentionContract& contract) {
-  const double lift = round_to(contract.weights, contract.lift);
-  return format_of(contract.weights).fraction_bits - (exponent_of(lift) - lowest_bit_of(lift));
+  const double p_scale = round_to(contract.weights, contract.p_scale);
+  return format_of(contract.weights).fraction_bits -
+         (exponent_of(p_scale) - lowest_bit_of(p_scale));
 }
 
 // Whole differences on a large common logit, of either sign. It has a fraction, and the keys lie on
 // both sides of 256, so that even f16 rounds them apart.
-void offset(Draft& draft, Random random) {
-  draft.set_logits(0.125, 4, random.fork(0),
-                   [&](DraftHead& head, int64_t number, std::span<int> levels) {
-                     const int sign = number % 2 == 0 ? 1 : -1;
-                     for (int& level : levels)
-                       level = sign * (8 * head.random.between(253, 258) + 3);
-                   });
-  draft.read_out_some(random.fork(1));
+void offset(AttentionInputBuilder& builder, Random random) {
+  builder.set_logits(0.125, 4, random.fork(0),
+                     [&](KvHead& head, int64_t number, std::span<int> levels) {
+                       const int sign = number % 2 == 0 ? 1 : -1;
+                       for (int& level : levels)
+                         level = sign * (8 * head.random.between(253, 258) + 3);
+                     });
+  builder.read_out_some(random.fork(1));
 }
 
 // Logits of ordinary size from scales near 2^30 and 2^-30, and a v_scale near 2^40 or -2^-40, as
 // far as the contract's formats have room. Those of q and k stay positive, since a right kernel
 // may take its maximum before it scales.
-void scale_range(Draft& draft, Random random) {
-  draft.set_logits(1, 1, random.fork(0), [](DraftHead& head, int64_t, std::span<int> levels) {
+void scale_range(AttentionInputBuilder& builder, Random random) {
+  builder.set_logits(1, 1, random.fork(0), [](KvHead& head, int64_t, std::span<int> levels) {
     for (int& level : levels) level = head.random.between(0, 3);
   });
-  draft.read_out_some(random.fork(1));
-  const AttentionContract& contract = draft.contract;
-  const int way = draft.pass % 2 == 0 ? 1 : -1;
-  const int apart = is_fp8(draft.q.dtype()) ? 30 * way : 0;
-  const int size = contract.out == Dtype::f16 || contract.partials == Dtype::f16 ? 0 : 40 * way;
-  for (float& scale : draft.q_scales) scale = std::ldexp(scale, apart);
-  for (float& scale : draft.k_scales) scale = std::ldexp(scale, -apart);
-  for (float& scale : draft.v_scales) scale = std::ldexp(way > 0 ? scale : -scale, size);
+  builder.read_out_some(random.fork(1));
+  const AttentionContract& contract = builder.contract;
+  const int variant = builder.pass % 2 == 0 ? 1 : -1;
+  const int apart = is_fp8(builder.q.dtype()) ? 30 * variant : 0;
+  const int size = contract.out == Dtype::f16 || contract.partials == Dtype::f16 ? 0 : 40 * variant;
+  for (float& scale : builder.q_scales) scale = std::ldexp(scale, apart);
+  for (float& scale : builder.k_scales) scale = std::ldexp(scale, -apart);
+  for (float& scale : builder.v_scales) scale = std::ldexp(variant > 0 ? scale : -scale, size);
 }
 
 // One-hot weights, with q.k near -2^17 and natural logits under -10^5: below the finite numbers
 // that stand in for minus infinity. Some rows lie as far above zero, and some at it.
-void deep(Draft& draft, Random random) {
+void deep(AttentionInputBuilder& builder, Random random) {
   constexpr double kLarge = 128;
-  const int64_t columns = std::min<int64_t>(draft.d - 1, 8);
-  draft.calibrate(10.0 / static_cast<double>(columns), false, random.fork(0));
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
-    for (int64_t row = 0; row < draft.rows(); ++row) {
-      const double sign = row == draft.rows() - 1 ? 1 : std::array{1, 0, 1, 1, -1}[row % 5];
+  const int64_t columns = std::min<int64_t>(builder.d - 1, 8);
+  builder.calibrate(10.0 / static_cast<double>(columns), false, random.fork(0));
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
+    for (int64_t row = 0; row < builder.rows(); ++row) {
+      const double sign = row == builder.rows() - 1 ? 1 : std::array{1, 0, 1, 1, -1}[row % 5];
       for (int64_t d = 0; d <= columns; ++d) {
-        draft.q.set_value(draft.row_at(head, row) + d, d == columns ? kLarge : sign * kLarge);
+        builder.q.set_value(builder.row_at(head, row) + d, d == columns ? kLarge : sign * kLarge);
       }
     }
-    for (int64_t key = 0; key < draft.keys; ++key) {
-      const int64_t at = draft.key_at(head, key);
-      for (int64_t d = 0; d < columns; ++d) draft.k.set_value(at + d, -kLarge);
-      if (key != head.seen.begin) draft.k.set_value(at + columns, -0.5);
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      const int64_t at = builder.key_at(head, key);
+      for (int64_t d = 0; d < columns; ++d) builder.k.set_value(at + d, -kLarge);
+      if (key != head.seen.begin) builder.k.set_value(at + columns, -0.5);
     }
   });
-  draft.fill_values(random.fork(2));
+  builder.fill_values(random.fork(2));
 }
 
 // Logits that climb steeply towards an edge of the mask and on past it, so that each row is one-hot
 // on the key at its edge, and the hidden keys are far higher.
-void stairs(Draft& draft, Random random) {
+void stairs(AttentionInputBuilder& builder, Random random) {
   constexpr int64_t kSteps = 63;
-  draft.set_logits(
-      32, 2, random.fork(0), [&](DraftHead& head, int64_t number, std::span<int> levels) {
-        const bool up = draft.contract.window == 0 || number % 2 == 0;
-        for (int64_t key = 0; key < draft.keys; ++key) {
+  builder.set_logits(
+      32, 2, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
+        const bool up = builder.contract.window == 0 || number % 2 == 0;
+        for (int64_t key = 0; key < builder.keys; ++key) {
           const int64_t level =
               up ? key - (head.shared.end - kSteps * 3 / 4) : head.seen.begin + 1 - key;
           levels[key] = static_cast<int>(std::clamp<int64_t>(level, 0, kSteps));
         }
       });
-  draft.fill_values(random.fork(1));
+  builder.fill_values(random.fork(1));
 }
 
 // One higher key in the middle, which is late in either order of tiles. Some rows climb to it.
-void late_peak(Draft& draft, Random random) {
+void late_peak(AttentionInputBuilder& builder, Random random) {
   constexpr std::array<int, 8> kHeights{3, 200, 1, 4, 2, 6, 40, 3};
-  const auto peak = [&](const DraftHead& head) {
+  const auto peak = [&](const KvHead& head) {
     const int64_t half = head.seen.size() / 2;
     return head.seen.begin + half / 2 + random.fork(head.index).below(half);
   };
-  draft.set_logits(
-      1, 3, random.fork(~0U), [&](DraftHead& head, int64_t number, std::span<int> levels) {
+  builder.set_logits(
+      1, 3, random.fork(~0U), [&](KvHead& head, int64_t number, std::span<int> levels) {
         const int height = kHeights[number % kHeights.size()];
-        for (int64_t key = 0; key < draft.keys && number % 3 == 2 && height <= 6; ++key) {
+        for (int64_t key = 0; key < builder.keys && number % 3 == 2 && height <= 6; ++key) {
           const int64_t steps = std::abs(key - peak(head)) * 2 * height / head.seen.size();
           levels[key] = std::max(height - 1 - static_cast<int>(steps), 0);
         }
         levels[peak(head)] = height;
       });
-  const int64_t step = draft.step_for(draft.most_visible(), 4);
-  draft.read_out(random.fork(~1U), [&](const DraftHead& head, int64_t key) {
+  const int64_t step = builder.step_for(builder.most_visible(), 4);
+  builder.read_out(random.fork(~1U), [&](const KvHead& head, int64_t key) {
     return key % step == 0 || key == peak(head);
   });
 }
 
 // One higher key at either end, which is late even where there are only two tiles. It is just too
 // high for a stale maximum, or as high as leaves the other weights, and so the rescaling, exact.
-void end_peak(Draft& draft, Random random) {
-  const AttentionContract& contract = draft.contract;
-  const int clipping = exponent_of(largest(contract.weights) / contract.lift) + 1;
+void end_peak(AttentionInputBuilder& builder, Random random) {
+  const AttentionContract& contract = builder.contract;
+  const int clipping = exponent_of(largest(contract.weights) / contract.p_scale) + 1;
   const int exact = std::min(normal_depth(contract) + subnormal_depth(contract), 20);
-  draft.set_logits(1, 3, random.fork(0),
-                   [&](DraftHead& head, int64_t number, std::span<int> levels) {
-                     levels[number % 2 == 0 ? head.shared.end - 1 : head.shared.begin] =
-                         number / 2 % 2 == 0 ? clipping : exact;
-                   });
-  const int64_t step = draft.step_for(draft.most_visible(), 1);
-  draft.read_out(random.fork(1), [&](const DraftHead& head, int64_t key) {
+  builder.set_logits(1, 3, random.fork(0),
+                     [&](KvHead& head, int64_t number, std::span<int> levels) {
+                       levels[number % 2 == 0 ? head.shared.end - 1 : head.shared.begin] =
+                           number / 2 % 2 == 0 ? clipping : exact;
+                     });
+  const int64_t step = builder.step_for(builder.most_visible(), 1);
+  builder.read_out(random.fork(1), [&](const KvHead& head, int64_t key) {
     return key % step == 0 || key == head.shared.begin || key == head.shared.end - 1;
   });
 }
 
 // One strong key, and all others as faint as the weights' format can hold exactly.
-void faint(Draft& draft, Random random) {
-  const auto strong = [](const DraftHead& head, int64_t number) {
+void faint(AttentionInputBuilder& builder, Random random) {
+  const auto strong = [](const KvHead& head, int64_t number) {
     return head.seen.begin + number % 3 * (head.seen.size() - 1) / 2;
   };
-  draft.set_logits(
-      1, 3, random.fork(0), [&](DraftHead& head, int64_t number, std::span<int> levels) {
-        const Dtype weights = draft.contract.weights;
-        int depth = is_fp8(weights) ? normal_depth(draft.contract) : 10;
+  builder.set_logits(
+      1, 3, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
+        const Dtype weights = builder.contract.weights;
+        int depth = is_fp8(weights) ? normal_depth(builder.contract) : 10;
         // So far down, an error in a constant is many times its own size.
-        if (weights == Dtype::bf16 && draft.contract.out != Dtype::f16 && number % 2 == 1)
+        if (weights == Dtype::bf16 && builder.contract.out != Dtype::f16 && number % 2 == 1)
           depth = 90;
-        const int subnormals = is_fp8(weights) ? subnormal_depth(draft.contract) : 0;
+        const int subnormals = is_fp8(weights) ? subnormal_depth(builder.contract) : 0;
         for (int& level : levels) level = -depth - head.random.between(0, std::max(subnormals, 1));
         levels[strong(head, number)] = 0;
       });
-  const int64_t step = draft.step_for(draft.most_visible(), 8);
-  draft.read_out(random.fork(1), [&](const DraftHead& head, int64_t key) {
+  const int64_t step = builder.step_for(builder.most_visible(), 8);
+  builder.read_out(random.fork(1), [&](const KvHead& head, int64_t key) {
     return key % step == 0 || key == strong(head, 1) || key == strong(head, 2);
   });
 }
 
 // Every row has its maximum at both ends, so whole tiles between them hold only low weights.
-void trough(Draft& draft, Random random) {
-  const int deepest = std::min(normal_depth(draft.contract) - 1, 13);
-  draft.set_logits(1, 2, random.fork(0), [&](DraftHead& head, int64_t, std::span<int> levels) {
+void trough(AttentionInputBuilder& builder, Random random) {
+  const int deepest = std::min(normal_depth(builder.contract) - 1, 13);
+  builder.set_logits(1, 2, random.fork(0), [&](KvHead& head, int64_t, std::span<int> levels) {
     for (int& level : levels) level = -deepest + head.random.between(-1, 0);
     levels[head.seen.begin] = levels[head.shared.end - 1] = 0;
   });
-  draft.read_out_some(random.fork(1));
+  builder.read_out_some(random.fork(1));
 }
 
 // Every eighth key, where it has a neighbour on each side. All other keys hold the maximum, so
 // that every legal tile casts this key's weight against the same reference.
-bool is_between(const DraftHead& head, int64_t key) {
+bool is_between(const KvHead& head, int64_t key) {
   return key % 8 == 3 && key != head.seen.begin && key != head.seen.end - 1;
 }
 
-bool is_read_out(const Draft& draft, const DraftHead& head, int64_t key) {
-  return is_between(head, key) && key / 8 % draft.step_for(draft.most_visible() / 8, 1) == 0;
+bool is_read_out(const AttentionInputBuilder& builder, const KvHead& head, int64_t key) {
+  return is_between(head, key) && key / 8 % builder.step_for(builder.most_visible() / 8, 1) == 0;
 }
 
-int64_t weights_in_a_row(const Draft& draft) {
-  const int64_t between = (draft.most_visible() + 3) / 8;
-  return ceil_div(between, draft.step_for(draft.most_visible() / 8, 1));
+int64_t weights_in_a_row(const AttentionInputBuilder& builder) {
+  const int64_t between = (builder.most_visible() + 3) / 8;
+  return ceil_div(between, builder.step_for(builder.most_visible() / 8, 1));
 }
 
-void read_out_between(Draft& draft, Random random) {
-  draft.read_out(random,
-                 [&](const DraftHead& head, int64_t key) { return is_read_out(draft, head, key); });
+void read_out_between(AttentionInputBuilder& builder, Random random) {
+  builder.read_out(
+      random, [&](const KvHead& head, int64_t key) { return is_read_out(builder, head, key); });
 }
 
 // Weights on either side of a tie of their cast, for logits from `deepest` to `highest`. If `fine`,
 // they are nearer to it, and some are beside a value instead. Otherwise the ties take turns.
-void weights_beside_ties(Draft& draft, bool fine, double deepest, double highest, Random random) {
+void weights_beside_ties(AttentionInputBuilder& builder, bool fine, double deepest, double highest,
+                         Random random) {
   const double quantum = (fine ? 0x1p-11 : 0x1p-9) * (1 - random.uniform() / 8);
   std::vector<int> edges;  // the level just above each
   for (const Rounding rounding : {Rounding::nearest_even, Rounding::toward_zero}) {
     if (!fine && rounding == Rounding::toward_zero) break;
     const auto code = [&](int level) {
-      const double lifted = two_to(level * quantum) * draft.contract.lift;
-      return encode(draft.contract.weights, lifted, rounding, Overflow::saturate);
+      const double lifted = two_to(level * quantum) * builder.contract.p_scale;
+      return encode(builder.contract.weights, lifted, rounding, Overflow::saturate);
     };
     for (int level = static_cast<int>(deepest / quantum); level * quantum < highest; ++level) {
       if (code(level) != code(level - 1)) edges.push_back(level);
     }
   }
-  draft.set_logits(quantum, 5, random.fork(0),
-                   [&](DraftHead& head, int64_t number, std::span<int> levels) {
-                     int64_t turn = number * weights_in_a_row(draft);
-                     for (int64_t key = 0; key < draft.keys; ++key) {
-                       if (!is_between(head, key)) continue;
-                       if (fine || !is_read_out(draft, head, key)) {
-                         levels[key] = edges[head.random.below(std::ssize(edges))];
-                         levels[key] += head.random.between(-2, 1);
-                       } else {
-                         levels[key] = edges[turn / 2 % edges.size()] + (turn % 2 == 0 ? -2 : 1);
-                         ++turn;
+  builder.set_logits(quantum, 5, random.fork(0),
+                     [&](KvHead& head, int64_t number, std::span<int> levels) {
+                       int64_t turn = number * weights_in_a_row(builder);
+                       for (int64_t key = 0; key < builder.keys; ++key) {
+                         if (!is_between(head, key)) continue;
+                         if (fine || !is_read_out(builder, head, key)) {
+                           levels[key] = edges[head.random.below(std::ssize(edges))];
+                           levels[key] += head.random.between(-2, 1);
+                         } else {
+                           levels[key] = edges[turn / 2 % edges.size()] + (turn % 2 == 0 ? -2 : 1);
+                           ++turn;
+                         }
                        }
-                     }
-                   });
-  read_out_between(draft, random.fork(1));
+                     });
+  read_out_between(builder, random.fork(1));
 }
 
 // The first pass covers two binades. The others take every tie, down to the one above zero.
-void weights(Draft& draft, Random random) {
-  if (draft.pass == 0) return weights_beside_ties(draft, true, -6, -4, random);
-  weights_beside_ties(draft, false, -normal_depth(draft.contract) - 5, -0.01, random);
+void weights(AttentionInputBuilder& builder, Random random) {
+  if (builder.pass == 0) return weights_beside_ties(builder, true, -6, -4, random);
+  weights_beside_ties(builder, false, -normal_depth(builder.contract) - 5, -0.01, random);
 }
 
-// An error in the logits' scale looks like another lift at any one depth. So these weights are
+// An error in the logits' scale looks like another p_scale at any one depth. So these weights are
 // beside the ties just under the maximum, and then of every size.
-void lift(Draft& draft, Random random) {
-  if (draft.pass == 0) return weights_beside_ties(draft, true, -1, -0.01, random);
+void p_scale(AttentionInputBuilder& builder, Random random) {
+  if (builder.pass == 0) return weights_beside_ties(builder, true, -1, -0.01, random);
   const double quantum = 0x1p-9 * (1 - random.uniform() / 8);
-  const auto deepest = static_cast<int>((normal_depth(draft.contract) + 3) / quantum);
-  draft.set_logits(quantum, 5, random.fork(0),
-                   [&](DraftHead& head, int64_t, std::span<int> levels) {
-                     for (int64_t key = 0; key < draft.keys; ++key) {
-                       if (is_between(head, key)) levels[key] = -head.random.between(1, deepest);
-                     }
-                   });
-  read_out_between(draft, random.fork(1));
+  const auto deepest = static_cast<int>((normal_depth(builder.contract) + 3) / quantum);
+  builder.set_logits(quantum, 5, random.fork(0), [&](KvHead& head, int64_t, std::span<int> levels) {
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      if (is_between(head, key)) levels[key] = -head.random.between(1, deepest);
+    }
+  });
+  read_out_between(builder, random.fork(1));
 }
 
 // Some keys' q.k is two large products that cancel, with small ones between them. A narrow unit
 // drops those and gives a weight of 1; any other gives 7/8.
-void unit(Draft& draft, Random random) {
+void unit(AttentionInputBuilder& builder, Random random) {
   constexpr double kLarge = 128, kSmall = 1.5, kLog2Of8Over7 = 0.19264507794239589;
-  const int64_t last = std::min(draft.d, kPromotion) - 1;
-  draft.calibrate(kLog2Of8Over7 / (kSmall * static_cast<double>(last - 1)), false, random.fork(0));
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
+  const int64_t last = std::min(builder.d, kPromotion) - 1;
+  builder.calibrate(kLog2Of8Over7 / (kSmall * static_cast<double>(last - 1)), false,
+                    random.fork(0));
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
     for (int64_t d = 0; d <= last; ++d) {
-      for (int64_t row = 0; row < draft.rows(); ++row) {
-        draft.q.set_value(draft.row_at(head, row) + d, d % last == 0 ? kLarge : 1);
+      for (int64_t row = 0; row < builder.rows(); ++row) {
+        builder.q.set_value(builder.row_at(head, row) + d, d % last == 0 ? kLarge : 1);
       }
       const double k = d == 0 ? kLarge : d == last ? -kLarge : -kSmall;
-      for (int64_t key = 0; key < draft.keys; ++key) {
-        if (is_between(head, key)) draft.k.set_value(draft.key_at(head, key) + d, k);
+      for (int64_t key = 0; key < builder.keys; ++key) {
+        if (is_between(head, key)) builder.k.set_value(builder.key_at(head, key) + d, k);
       }
     }
   });
-  read_out_between(draft, random.fork(2));
+  read_out_between(builder, random.fork(2));
 }
 
 // A small step from key to key, under which bf16 is far from the rescaling of each common tile.
-double telling_step(Random random) {
+double discriminating_step(Random random) {
   std::pair<double, double> best{-1, 0};  // the least of those distances, and the step
   for (int attempt = 0; attempt < 128; ++attempt) {
     const double step = 0x1p-10 * (0.8 + random.uniform() / 2);
@@ -268,53 +270,53 @@ double telling_step(Random random) {
 }
 
 // Too few for each query head to meet every profile in one case, so the cases take turns instead.
-bool has_few_queries(const Draft& draft) { return draft.queries < 16; }
+bool has_few_queries(const AttentionInputBuilder& builder) { return builder.queries < 16; }
 
 // Logits that climb a little with each key, towards either end: over all keys, or by that step,
 // and `kDivisor` times less steeply. Every tile moves the maximum, by no whole power of two, so
 // errors in rescaling add up. Each output element shows one weight.
 template <int kDivisor>
-void ramp(Draft& draft, Random random) {
+void ramp(AttentionInputBuilder& builder, Random random) {
   constexpr int64_t kLevels = 4095;
-  draft.set_logits(telling_step(random.fork(2)), 4, random.fork(0),
-                   [&](DraftHead& head, int64_t number, std::span<int> levels) {
-                     const int64_t way = has_few_queries(draft) ? draft.pass : number;
-                     const int64_t size = head.seen.size();
-                     for (int64_t key = head.seen.begin; key < head.seen.end; ++key) {
-                       const int64_t to_top =
-                           way % 2 == 0 ? head.seen.end - 1 - key : key - head.seen.begin;
-                       const int64_t drop = way / 2 % 2 == 0 ? to_top * kLevels / size
-                                                             : std::min(to_top, kLevels / 2);
-                       levels[key] = static_cast<int>(kLevels - drop / kDivisor);
-                     }
-                   });
-  draft.read_out_some(random.fork(1), 1);
+  builder.set_logits(discriminating_step(random.fork(2)), 4, random.fork(0),
+                     [&](KvHead& head, int64_t number, std::span<int> levels) {
+                       const int64_t variant = has_few_queries(builder) ? builder.pass : number;
+                       const int64_t size = head.seen.size();
+                       for (int64_t key = head.seen.begin; key < head.seen.end; ++key) {
+                         const int64_t to_top =
+                             variant % 2 == 0 ? head.seen.end - 1 - key : key - head.seen.begin;
+                         const int64_t drop = variant / 2 % 2 == 0 ? to_top * kLevels / size
+                                                                   : std::min(to_top, kLevels / 2);
+                         levels[key] = static_cast<int>(kLevels - drop / kDivisor);
+                       }
+                     });
+  builder.read_out_some(random.fork(1), 1);
 }
 
 // Two strong keys, first and last, whose values cancel. The lesser weight is just past the first
 // tie of bf16 above a half: a cast to FP8 lowers it, but a rescaling factor in bf16 raises it.
-void rescale(Draft& draft, Random random) {
+void rescale(AttentionInputBuilder& builder, Random random) {
   constexpr double kLog2OfRatio = 0.99418;  // 2 / (1 + 0.5174 * 2^-7)
-  draft.set_logits(kLog2OfRatio, 2, random.fork(0),
-                   [&](DraftHead& head, int64_t number, std::span<int> levels) {
-                     std::ranges::fill(levels, -50);
-                     levels[head.shared.begin] = number % 2 == 0 ? -1 : 0;
-                     levels[head.shared.end - 1] = number % 2 == 0 ? 0 : -1;
-                   });
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
-    for (int64_t d = 0; d < draft.d; ++d) {
+  builder.set_logits(kLog2OfRatio, 2, random.fork(0),
+                     [&](KvHead& head, int64_t number, std::span<int> levels) {
+                       std::ranges::fill(levels, -50);
+                       levels[head.shared.begin] = number % 2 == 0 ? -1 : 0;
+                       levels[head.shared.end - 1] = number % 2 == 0 ? 0 : -1;
+                     });
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
+    for (int64_t d = 0; d < builder.d; ++d) {
       const double sign = head.random.sign();
       const double value = sign * head.random.between(4, 7);
-      draft.v.set_value(draft.key_at(head, head.shared.begin) + d, value);
-      draft.v.set_value(draft.key_at(head, head.shared.end - 1) + d,
-                        value * (d % 2 == 0 ? -2 : -0.5));
+      builder.v.set_value(builder.key_at(head, head.shared.begin) + d, value);
+      builder.v.set_value(builder.key_at(head, head.shared.end - 1) + d,
+                          value * (d % 2 == 0 ? -2 : -0.5));
     }
   });
 }
 
 }  // namespace
 
-AttentionProbes softmax_probes(const Draft& outline, bool fp8_logits) {
+AttentionProbes softmax_probes(const AttentionInputBuilder& outline, bool fp8_logits) {
   const AttentionContract& contract = outline.contract;
   const int64_t visible = outline.most_visible();
   AttentionProbes probes{{"offset", offset, outline.profile_passes(2)},
@@ -330,12 +332,12 @@ AttentionProbes softmax_probes(const Draft& outline, bool fp8_logits) {
   const int64_t sides = 2 * 8 * (normal_depth(contract) + 1);  // of all the ties of an FP8 cast
   const int64_t coarse = outline.profile_passes(ceil_div(sides, weights_in_a_row(outline)));
   probes.push_back({"weights", weights, is_fp8(contract.weights) ? 1 + coarse : 1});
-  if (contract.any_lift) probes.push_back({"lift", lift, 2});
+  if (contract.any_p_scale) probes.push_back({"lift", p_scale, 2});
   if (fp8_logits && outline.d >= 32) probes.push_back({"unit", unit});
   if (visible > 16) {
     probes.push_back({"trough", trough});
-    const auto passes = [&](int64_t ways) {
-      return has_few_queries(outline) ? ways : outline.profile_passes(ways);
+    const auto passes = [&](int64_t variants) {
+      return has_few_queries(outline) ? variants : outline.profile_passes(variants);
     };
     probes.push_back({"ramp", ramp<1>, passes(4)});
     if (visible > 256) probes.push_back({"ramp", ramp<10>, passes(2)});

@@ -2,46 +2,46 @@
 #include <algorithm>
 #include <cmath>
 
-#include "format_traits.h"
-#include "gemm.h"
-#include "ops/attention/probes.h"
+#include "gemm/gemm.h"
+#include "numerics/format_traits.h"
+#include "ops/attention/probes/parts.h"
 
 namespace fp8check {
 namespace {
 
 // A large sum of weights, first or last, beside small terms that 16 bits would lose.
-void running_sum(Draft& draft, Random random) {
-  draft.set_logits(
-      1, 3, random.fork(0), [&](DraftHead& head, int64_t number, std::span<int> levels) {
+void running_sum(AttentionInputBuilder& builder, Random random) {
+  builder.set_logits(
+      1, 3, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
         const int64_t plateau = std::clamp<int64_t>(head.seen.size() / 4, 1, 256);
         const int64_t begin = number % 2 == 0 ? head.seen.begin : head.seen.end - plateau;
         const int weak = number / 2 % 2 == 0 ? -2 : -5;  // for bf16, and for f16
-        for (int64_t key = 0; key < draft.keys; ++key) {
+        for (int64_t key = 0; key < builder.keys; ++key) {
           levels[key] = key >= begin && key < begin + plateau ? 0 : key % 64 == 0 ? weak : kOff;
         }
       });
-  draft.read_out_some(random.fork(1));
+  builder.read_out_some(random.fork(1));
 }
 
 // Equal weights. A column has one large value, first or last, and many just under its 14th bit. The
 // first pass has few enough for a limit of one ULP. In the second, a run of 256 keys loses too
 // much.
-void run_precision(Draft& draft, Random random) {
+void run_precision(AttentionInputBuilder& builder, Random random) {
   constexpr int64_t kLeastTile = 16;
-  const int64_t step = draft.pass == 0 ? kLeastTile : 1;
-  const Dtype format = draft.v.dtype();
+  const int64_t step = builder.pass == 0 ? kLeastTile : 1;
+  const Dtype format = builder.v.dtype();
   const double large = std::min(pow2(exponent_of(largest(format))), 256.0);
   const double small = decode(format, nearest_code(format, large * 0x1p-13) - 1);
-  draft.set_logits(1, 3, random.fork(0), [](DraftHead&, int64_t, std::span<int>) {});
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
-    for (int64_t d = 0; d < draft.d; ++d) {
+  builder.set_logits(1, 3, random.fork(0), [](KvHead&, int64_t, std::span<int>) {});
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
+    for (int64_t d = 0; d < builder.d; ++d) {
       const double sign = head.random.sign();
-      for (int64_t key = d % step; key < draft.keys; key += step) {
-        draft.v.set_value(draft.key_at(head, key) + d, sign * (d % 4 < 2 ? small : small / 2));
+      for (int64_t key = d % step; key < builder.keys; key += step) {
+        builder.v.set_value(builder.key_at(head, key) + d, sign * (d % 4 < 2 ? small : small / 2));
       }
       const int64_t inset = head.random.below(std::min(head.seen.size(), kLeastTile));
       const int64_t key = d % 2 == 0 ? head.seen.begin + inset : head.seen.end - 1 - inset;
-      draft.v.set_value(draft.key_at(head, key) + d, sign * large);
+      builder.v.set_value(builder.key_at(head, key) + d, sign * large);
     }
   });
 }
@@ -72,24 +72,24 @@ std::array<double, 3> terms_near_a_tie(Dtype out, double factor, double offset, 
 
 // Every logit is zero, and a column has three neighbouring values at one end. In half the columns
 // the other end takes the largest away. The others lie just to either side of a tie of the output.
-void flat(Draft& draft, Random random) {
-  draft.calibrate(1, false, random.fork(0));
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
+void flat(AttentionInputBuilder& builder, Random random) {
+  builder.calibrate(1, false, random.fork(0));
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
     const KeyRange keys = head.shared;
     const auto count = static_cast<double>(head.seen.size());
-    const double factor = draft.v_scales[head.index] / count;
+    const double factor = builder.v_scales[head.index] / count;
     const double margin = 0x1p-12 + count * 0x1p-22;  // a little over what is legal
-    for (int64_t d = 0; d < draft.d; ++d) {
+    for (int64_t d = 0; d < builder.d; ++d) {
       const bool cancels = d % 4 < 2 && keys.size() > 3;
       std::array<double, 3> terms =
           cancels ? draw_terms(head.random)
-                  : terms_near_a_tie(draft.contract.out, factor, margin * head.random.sign(),
+                  : terms_near_a_tie(builder.contract.out, factor, margin * head.random.sign(),
                                      head.random);
       if (cancels) terms[1] = 0;
       const double sign = head.random.sign();
       const auto set = [&](bool from_end, int64_t inset, double value) {
         const int64_t key = from_end ? keys.end - 1 - inset : keys.begin + inset;
-        if (inset < keys.size()) draft.v.set_value(draft.key_at(head, key) + d, sign * value);
+        if (inset < keys.size()) builder.v.set_value(builder.key_at(head, key) + d, sign * value);
       };
       for (const int64_t i : {0, 1, 2}) set(d % 2 == 1, i, terms[(3 - i) % 3]);
       if (cancels) set(d % 2 == 0, 0, -terms[0]);
@@ -99,19 +99,19 @@ void flat(Draft& draft, Random random) {
 
 // Two strong neighbours. If they are equal, a sum of values needs over 8 bits. Otherwise the
 // sum of weights needs 9. Either way, even weights that are divided by their sum stay near exact.
-void pair(Draft& draft, Random random) {
-  draft.set_logits(
-      1, 2, random.fork(0), [&](DraftHead& head, int64_t number, std::span<int> levels) {
+void pair(AttentionInputBuilder& builder, Random random) {
+  builder.set_logits(
+      1, 2, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
         std::ranges::fill(levels, -50);
-        levels[std::min(head.seen.begin + 1, draft.keys - 1)] = number % 2 == 0 ? 0 : -8;
+        levels[std::min(head.seen.begin + 1, builder.keys - 1)] = number % 2 == 0 ? 0 : -8;
         levels[head.seen.begin] = 0;
       });
-  draft.for_each_head(random.fork(1), [&](DraftHead& head) {
-    for (int64_t d = 0; d < draft.d; ++d) {
+  builder.for_each_head(random.fork(1), [&](KvHead& head) {
+    for (int64_t d = 0; d < builder.d; ++d) {
       for (int64_t i = 0; i < std::min<int64_t>(head.seen.size(), 2); ++i) {
         const double size = i == 0 ? 64 : pow2(head.random.between(-3, 1));
-        draft.v.set_value(draft.key_at(head, head.seen.begin + i) + d,
-                          size * (1 + head.random.uniform()));
+        builder.v.set_value(builder.key_at(head, head.seen.begin + i) + d,
+                            size * (1 + head.random.uniform()));
       }
     }
   });
@@ -119,7 +119,7 @@ void pair(Draft& draft, Random random) {
 
 }  // namespace
 
-AttentionProbes sum_probes(const Draft& outline) {
+AttentionProbes sum_probes(const AttentionInputBuilder& outline) {
   return {{"running-sum", running_sum, outline.profile_passes(4)},
           {"run-precision", run_precision, outline.most_visible() > kPromotion ? 2 : 1},
           {"flat", flat},

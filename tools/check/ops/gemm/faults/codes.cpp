@@ -1,4 +1,5 @@
 // Faults in reading the operands' codes.
+#include "faults/mutant.h"
 #include "ops/gemm/faults/parts.h"
 
 namespace fp8check::gemm_fault {
@@ -20,7 +21,7 @@ double as_normal(Dtype dtype, uint64_t code, double /*value*/) {
 }
 
 double as_sibling(Dtype dtype, uint64_t code, double /*value*/) {
-  return decode(sibling_format(dtype), code);
+  return decode(sibling_of(dtype), code);
 }
 
 void add_decoding_faults(FaultList& list) {
@@ -28,7 +29,7 @@ void add_decoding_faults(FaultList& list) {
   const auto add = [&](bool applies, const char* kind, const char* how, Decoder decoder,
                        Use use = Use::anywhere) {
     list.add_misreading(
-        &Defects::code, {applies, applies}, kind, how,
+        &GemmHooks::code, {applies, applies}, kind, how,
         [decoder](const Gemm& gemm, const Operand& operand, int64_t row, int64_t k) {
           const int64_t index = row * gemm.k() + k;
           return decoder(operand.codes.dtype(), operand.codes.code(index),
@@ -75,13 +76,13 @@ void add_decoding_faults(FaultList& list) {
     list.add(list.site.scales == ScaleKind::any, "skip-intermediate-round",
              fmt::format("the operands are dequantized to {}", name_of(narrow)),
              [narrow](GemmKernel& kernel) {
-               kernel.defects.code.fill([narrow](const Gemm& gemm, const Operand& operand,
-                                                 int64_t row, int64_t k) {
+               kernel.hooks.code.fill([narrow](const Gemm& gemm, const Operand& operand,
+                                               int64_t row, int64_t k) {
                  const double scale = operand.scale(row, gemm.group_at(k));
                  return round_to(
                      narrow, static_cast<float>(code_value(operand, row * gemm.k() + k) * scale));
                });
-               kernel.defects.scale.fill([](const auto&...) { return 1; });
+               kernel.hooks.scale.fill([](const auto&...) { return 1; });
              });
   }
 }
@@ -108,7 +109,7 @@ void add_address_faults(FaultList& list) {
   const Gemm& site = list.gemm;
   const auto add = [&](std::array<bool, 2> applies, const char* how, Address address) {
     list.add_misreading(
-        &Defects::code, applies, "operand-layout", how,
+        &GemmHooks::code, applies, "operand-layout", how,
         [address](const Gemm& gemm, const Operand& operand, int64_t row, int64_t k) {
           return code_value(operand, address(row, k, gemm.k()));
         });
@@ -126,12 +127,12 @@ void add_address_faults(FaultList& list) {
         last > 0, "edge-misplaced",
         fmt::format("the last {} repeats the one before", side == 0 ? "row" : "column"),
         [=](GemmKernel& kernel) {
-          kernel.defects.code[side] = [=](const Gemm& gemm, const Operand& operand, int64_t row,
-                                          int64_t k) {
+          kernel.hooks.code[side] = [=](const Gemm& gemm, const Operand& operand, int64_t row,
+                                        int64_t k) {
             return code_value(operand, clamped(row) * gemm.k() + k);
           };
-          kernel.defects.scale[side] = [=](const Gemm& gemm, const Operand& operand, int64_t row,
-                                           int64_t k) {
+          kernel.hooks.scale[side] = [=](const Gemm& gemm, const Operand& operand, int64_t row,
+                                         int64_t k) {
             return operand.scale(clamped(row), gemm.group_at(k));
           };
         },

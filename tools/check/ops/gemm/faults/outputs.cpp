@@ -7,10 +7,10 @@ namespace {
 void add_rounding_faults(FaultList& list) {
   const Dtype out = list.gemm.contract.out;
   const bool shown = list.gemm.contract.partials == Dtype::f32;
-  const auto add = [&](bool applies, const char* kind, const char* how, const Defects::Step& step,
+  const auto add = [&](bool applies, const char* kind, const char* how, const GemmHooks::Step& step,
                        Use use = Use::anywhere) {
     list.add(
-        applies, kind, how, [step](GemmKernel& kernel) { kernel.defects.total = step; }, use);
+        applies, kind, how, [step](GemmKernel& kernel) { kernel.hooks.total = step; }, use);
   };
   const bool free_range = shown && list.site.scales == ScaleKind::any;
   add(
@@ -47,9 +47,9 @@ void add_rounding_faults(FaultList& list) {
 void add_bias_faults(FaultList& list) {
   const Gemm& site = list.gemm;
   if (site.bias.empty()) return;
-  const auto add = [&](bool applies, const char* how, const decltype(Defects::bias)& bias) {
+  const auto add = [&](bool applies, const char* how, const decltype(GemmHooks::bias)& bias) {
     list.add(applies, "bias-misplaced", how,
-             [bias](GemmKernel& kernel) { kernel.defects.bias = bias; });
+             [bias](GemmKernel& kernel) { kernel.hooks.bias = bias; });
   };
   add(site.n() >= 32, "the bias is in Marlin's order within each 32 channels",
       [](const Gemm& gemm, int64_t /*row*/, int64_t column) {
@@ -68,7 +68,7 @@ void add_bias_faults(FaultList& list) {
            "bias-misplaced",
            site.contract.bias_after_round ? "the bias is added before the sum is rounded"
                                           : "the bias is added after the sum is rounded",
-           [](GemmKernel& kernel) { kernel.defects.other_bias_add = true; });
+           [](GemmKernel& kernel) { kernel.hooks.other_bias_add = true; });
 }
 
 }  // namespace

@@ -33,17 +33,17 @@ struct FaultList {
 
   // The same misreading of each operand that it `applies` to, and of both. "{}" in `how` names
   // them.
-  void add_misreading(std::array<Defects::Reader, 2> Defects::*what, std::array<bool, 2> applies,
-                      const char* kind, const std::string& how, const Defects::Reader& read,
-                      Use use = Use::anywhere) {
+  void add_misreading(std::array<GemmHooks::Reader, 2> GemmHooks::*what,
+                      std::array<bool, 2> applies, const char* kind, const std::string& how,
+                      const GemmHooks::Reader& read, Use use = Use::anywhere) {
     constexpr std::array kSides{"'a'", "'b'", "both operands"};
     for (size_t side = 0; side < kSides.size(); ++side) {
       add(
           side < 2 ? applies[side] : applies[0] && applies[1], kind,
           fmt::format(fmt::runtime(how), kSides[side]),
           [=](GemmKernel& kernel) {
-            if (side != 1) (kernel.defects.*what)[0] = read;
-            if (side != 0) (kernel.defects.*what)[1] = read;
+            if (side != 1) (kernel.hooks.*what)[0] = read;
+            if (side != 0) (kernel.hooks.*what)[1] = read;
           },
           tested_if(side < 2, use), side != 1);
     }

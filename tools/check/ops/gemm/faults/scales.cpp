@@ -7,9 +7,9 @@ namespace {
 void add_value_faults(FaultList& list) {
   const bool any = list.site.scales == ScaleKind::any;
   const auto add = [&](bool applies, const char* kind, const std::string& how,
-                       const Defects::Step& change, Use use = Use::anywhere) {
+                       const GemmHooks::Step& change, Use use = Use::anywhere) {
     list.add_misreading(
-        &Defects::scale, {applies, applies}, kind, how,
+        &GemmHooks::scale, {applies, applies}, kind, how,
         [change](const Gemm& gemm, const Operand& operand, int64_t row, int64_t k) {
           return change(operand.scale(row, gemm.group_at(k)));
         },
@@ -36,14 +36,14 @@ void add_value_faults(FaultList& list) {
         tested_if(to.tested, to.bits > 11 ? Use::whole : Use::anywhere));
     list.add(
         any, "scale-precision", fmt::format("the product of two scales is {}", to.name),
-        [=](GemmKernel& kernel) { kernel.defects.scale_product = shortened; },
+        [=](GemmKernel& kernel) { kernel.hooks.scale_product = shortened; },
         tested_if(to.bits == 11 && !to.cut));
   }
   const auto in_f16 = [](double s) { return round_to(Dtype::f16, s); };
   add(any, "scale-precision", "the scales of {} are rounded to f16", in_f16, Use::search);
   list.add(
       true, "scale-precision", "the product of two scales is rounded to f16",
-      [=](GemmKernel& kernel) { kernel.defects.scale_product = in_f16; }, tested_if(any));
+      [=](GemmKernel& kernel) { kernel.hooks.scale_product = in_f16; }, tested_if(any));
 
   add(
       any, "scale-sanitized", "the scales of {} lose their sign",
@@ -70,7 +70,7 @@ struct Place {
 };
 
 // The row-major position of the scale that a kernel takes for it; beyond the end for padding.
-using Address = std::function<int64_t(const Place&)>;
+using ScaleAddress = std::function<int64_t(const Place&)>;
 
 int64_t in_128x4_tiles(const Place& at) {
   return (at.row / 128 * ceil_div(at.groups, 4) + at.group / 4) * 512 + at.row % 32 * 16 +
@@ -86,15 +86,15 @@ int64_t from_128x4_tiles(const Place& at) {
   return group < at.groups ? row * at.groups + group : at.rows * at.groups;
 }
 
-void add_address_faults(FaultList& list) {
+void add_scale_address_faults(FaultList& list) {
   const Gemm& site = list.gemm;
   const int64_t groups = site.a.groups;
   const bool a_rows = std::ssize(site.a.scales) > groups;
   const bool b_rows = std::ssize(site.b.scales) > groups;
   const auto add = [&](std::array<bool, 2> applies, const char* kind, const std::string& how,
-                       const Address& address, Use use = Use::anywhere) {
+                       const ScaleAddress& address, Use use = Use::anywhere) {
     list.add_misreading(
-        &Defects::scale, applies, kind, how,
+        &GemmHooks::scale, applies, kind, how,
         [address](const Gemm& gemm, const Operand& operand, int64_t row, int64_t k) {
           const int64_t count = std::ssize(operand.scales);
           const int64_t index = address({row / operand.rows_per_scale, gemm.group_at(k),
@@ -134,13 +134,13 @@ void add_address_faults(FaultList& list) {
       [](const Place& at) { return at.row * at.groups; }, Use::search);
   list.add(
       list.site.batched && (a_rows || b_rows), layout, "every matrix takes the first one's scales",
-      [](GemmKernel& kernel) { kernel.defects.first_scales = true; }, Use::whole);
+      [](GemmKernel& kernel) { kernel.hooks.first_scales = true; }, Use::whole);
 
   add({k_tail, k_tail}, "tail-scale", "the last, partial block of {} takes the scale before",
       [](const Place& at) { return at.row * at.groups + std::min(at.group, at.groups - 2); });
   const bool partial = site.group <= kPromotion && site.k() % site.group != 0;
   list.add_misreading(
-      &Defects::scale, {partial, partial}, "tail-scale",
+      &GemmHooks::scale, {partial, partial}, "tail-scale",
       "the last, partial block of {} gets no scale",
       [](const Gemm& gemm, const Operand& operand, int64_t row, int64_t k) {
         const int64_t group = gemm.group_at(k);
@@ -158,7 +158,7 @@ void add_index_faults(FaultList& list) {
         tile != site.group, "scale-per-tile",
         fmt::format("the scale index moves every {} of K", tile),
         [tile](GemmKernel& kernel) {
-          kernel.defects.runs = [tile](const Gemm& gemm) {
+          kernel.hooks.runs = [tile](const Gemm& gemm) {
             std::vector<KRun> runs = slice_of(gemm, 0, gemm.k(), tile);
             for (KRun& run : runs) run.scale_at = run.begin / tile * gemm.group;
             return runs;
@@ -171,7 +171,7 @@ void add_index_faults(FaultList& list) {
         splits <= site.a.groups, "splitk-scale-restart",
         fmt::format("each of {} slices counts its scales from block 0", splits),
         [splits](GemmKernel& kernel) {
-          kernel.defects.runs = [splits](const Gemm& gemm) {
+          kernel.hooks.runs = [splits](const Gemm& gemm) {
             const int64_t slice = ceil_div(gemm.a.groups, splits) * gemm.group;
             std::vector<KRun> runs = slice_of(gemm, 0, gemm.k());
             for (KRun& run : runs) run.scale_at %= slice;
@@ -182,7 +182,7 @@ void add_index_faults(FaultList& list) {
   }
   list.add(list.site.nan_padding, "padding-consumed",
            "the zeros after K are multiplied by the scales' padding",
-           [](GemmKernel& kernel) { kernel.defects.total = [](double) { return NAN; }; });
+           [](GemmKernel& kernel) { kernel.hooks.total = [](double) { return NAN; }; });
 }
 
 }  // namespace
@@ -190,7 +190,7 @@ void add_index_faults(FaultList& list) {
 void add_scale_faults(FaultList& list) {
   if (list.site.scales == ScaleKind::none) return;
   add_value_faults(list);
-  add_address_faults(list);
+  add_scale_address_faults(list);
   add_index_faults(list);
 }
 

@@ -1,6 +1,6 @@
 // Faults in covering K, and in the precision of the sums.
-#include "arch.h"
 #include "ops/gemm/faults/parts.h"
+#include "units/arch.h"
 
 namespace fp8check::gemm_fault {
 namespace {
@@ -22,7 +22,7 @@ void add_cover_faults(FaultList& list) {
   const auto add = [&](bool applies, const char* kind, const std::string& how, const Runs& runs,
                        Use use = Use::anywhere) {
     list.add(
-        applies, kind, how, [runs](GemmKernel& kernel) { kernel.defects.runs = runs; }, use);
+        applies, kind, how, [runs](GemmKernel& kernel) { kernel.hooks.runs = runs; }, use);
   };
   for (const int64_t tile : {256, 128, 64, 32, 16, 512}) {
     const auto whole_tiles = [tile](const Gemm& gemm) { return gemm.k() / tile * tile; };
@@ -63,8 +63,8 @@ void add_cover_faults(FaultList& list) {
   }
   list.add(k > kPromotion && list.gemm.a.groups > 1, "stale-accumulator",
            "the unit is not cleared between blocks", [](GemmKernel& kernel) {
-             kernel.defects.runs = [](const Gemm& gemm) { return slice_of(gemm, 0, gemm.k()); };
-             kernel.defects.stale_unit = true;
+             kernel.hooks.runs = [](const Gemm& gemm) { return slice_of(gemm, 0, gemm.k()); };
+             kernel.hooks.stale_unit = true;
            });
 }
 
@@ -96,14 +96,14 @@ void add_precision_faults(FaultList& list) {
     }
   }
   const auto add_rounding = [&](bool applies, const char* kind, const std::string& how,
-                                Defects::Step Defects::*step, const Defects::Step& round) {
+                                GemmHooks::Step GemmHooks::*step, const GemmHooks::Step& round) {
     for (const int64_t run : {kPromotion, kCut}) {
       list.add(
           applies && (run == kPromotion || run < site.block()), kind,
           fmt::format("{}, every {} of K", how, std::min(run, site.block())),
           [=](GemmKernel& kernel) {
             in_order(kernel, run);
-            kernel.defects.*step = round;
+            kernel.hooks.*step = round;
           },
           tested_if(run == kPromotion));
     }
@@ -113,19 +113,19 @@ void add_precision_faults(FaultList& list) {
   for (const Dtype dtype : {Dtype::bf16, Dtype::f16}) {
     const auto round = [dtype](double x) { return round_to(dtype, x); };
     add_rounding(several, narrow, fmt::format("the running sum is rounded to {}", name_of(dtype)),
-                 &Defects::running_sum, round);
+                 &GemmHooks::running_sum, round);
     add_rounding(several || list.site.scales == ScaleKind::any, narrow,
                  fmt::format("the unit's result is rounded to {}", name_of(dtype)),
-                 &Defects::run_sum, round);
+                 &GemmHooks::run_sum, round);
   }
-  add_rounding(several && floats, narrow, "the unit's result is cut to 13 bits", &Defects::run_sum,
-               [](double x) { return with_bits(x, kUnitBits - 1, true); });
+  add_rounding(several && floats, narrow, "the unit's result is cut to 13 bits",
+               &GemmHooks::run_sum, [](double x) { return with_bits(x, kUnitBits - 1, true); });
   const bool long_sum =
       contract.promoted && floats && site.k() > (site.a.groups > 1 ? 2 : 4) * site.block();
-  add_rounding(long_sum, narrow, "the running sum is cut to 23 bits", &Defects::running_sum,
+  add_rounding(long_sum, narrow, "the running sum is cut to 23 bits", &GemmHooks::running_sum,
                [](double x) { return with_bits(x, 23, true); });
   add_rounding(long_sum && site.a.groups > 1, "no-promotion", "the running sum is cut to 14 bits",
-               &Defects::running_sum, [](double x) { return with_bits(x, kUnitBits, true); });
+               &GemmHooks::running_sum, [](double x) { return with_bits(x, kUnitBits, true); });
   list.add(floats, narrow, "the unit keeps 13 bits", [](GemmKernel& kernel) {
     in_order(kernel, kPromotion);
     kernel.unit = too_narrow_unit();

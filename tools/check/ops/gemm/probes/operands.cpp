@@ -1,7 +1,7 @@
 // Probes of each position and code.
 #include <cfloat>
 
-#include "gemm_bound.h"
+#include "gemm/bound.h"
 #include "ops/gemm/probes/parts.h"
 
 namespace fp8check::gemm_probes {

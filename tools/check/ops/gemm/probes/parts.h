@@ -5,8 +5,8 @@
 #include <cmath>
 
 #include "fast/parallel.h"
-#include "format_traits.h"
-#include "ops/gemm/probes.h"
+#include "numerics/format_traits.h"
+#include "ops/gemm/probes/exact.h"
 
 namespace fp8check::gemm_probes {
 

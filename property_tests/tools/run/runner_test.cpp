@@ -1,0 +1,124 @@
+// Every operation's runner against its reference, over random contracts, shapes and probes.
+#include <fmt/format.h>
+#include <gtest/gtest-spi.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "core/contract.h"
+#include "run/gpus.h"
+#include "support/paths.h"
+#include "support/property.h"
+#include "tools/each_operation.h"
+
+namespace fp8check::testing::runner_test {
+namespace {
+
+constexpr int kCases = 200;
+#ifdef __SANITIZE_ADDRESS__
+constexpr int kEmulatedCases = 25;  // each is ten times slower, and the plain build runs them all
+#else
+constexpr int kEmulatedCases = kCases;
+#endif
+
+// The longest that a dimension is drawn, by its name.
+int64_t longest(const std::string& dimension) {
+  static const std::map<std::string, int64_t> lengths{
+      {"B", 2},    {"M", 70}, {"N", 150},  {"K", 420}, {"H", 256},
+      {"I", 256},  {"E", 3},  {"topk", 2}, {"S", 40},  {"Sq", 40},
+      {"Sk", 200}, {"Hq", 4}, {"Hkv", 2},  {"D", 160}, {"Page", 70}};
+  return lengths.at(dimension);
+}
+
+// Each key keeps its default more often than not. Shapes are ragged or round.
+Request draw_request(const Operation& operation, const std::string& arch) {
+  Request request = request_for(operation.name(), arch);
+  for (const Key& key : operation.keys(find_arch(arch))) {
+    if (draw(0, 3) < 3) continue;
+    request.keys[key.name] =
+        key.or_number && draw_flag() ? std::to_string(draw(1, 5)) : draw_from(key.choices);
+  }
+  Shape shape;
+  const int64_t multiple = draw_from<int64_t>({1, 32});
+  for (const std::string& dimension : operation.dimensions()) {
+    // A mixture of experts takes only whole blocks.
+    const bool blocks = dimension == "H" || dimension == "I";
+    const int64_t step = blocks ? 128 : longest(dimension) >= 2 * multiple ? multiple : 1;
+    shape.push_back(step * draw(1, longest(dimension) / step));
+  }
+  request.shapes = {fmt::to_string(fmt::join(shape, "x"))};
+  request.seed = draw_seed();
+  return request;
+}
+
+using RunCase = std::function<Verdict(Case&)>;
+
+// Draws until a case is valid, supported and informative, so that each one counts.
+std::string check_one(const Operation& operation, const Names& archs, const RunCase& run) {
+  for (int attempt = 0; attempt < 200; ++attempt) {
+    const Request request = draw_request(operation, draw_from(archs));
+    Case made;
+    try {
+      made = draw_from(plan(request)).make();
+    } catch (const Error&) {
+      continue;
+    }
+    const Verdict verdict = run(made);
+    if (verdict.status == Status::pass) return "";
+    if (verdict.status == Status::skipped) continue;
+    std::string text = fmt::format("seed {}", request.seed);
+    for (const auto& [key, value] : request.keys) text += fmt::format(" {}={}", key, value);
+    return text + '\n' + text_of(verdict);
+  }
+  return "no case was judged";
+}
+
+class Runner : public ::testing::TestWithParam<const Operation*> {
+ protected:
+  static void check_all(const Names& archs, const RunCase& run, int cases = kCases) {
+    for_all(cases, [&] { return check_one(*GetParam(), archs, run); });
+  }
+};
+
+TEST_P(Runner, EmulatedIsWithinTheBounds) {
+  check_all(
+      names_in(all_archs()),
+      [](Case& made) { return Subject::backend("emulated", made.arch).run(made); }, kEmulatedCases);
+}
+
+TEST_P(Runner, OnTheGpuIsWithinTheBounds) {
+  if (gpus_present().empty()) GTEST_SKIP() << "there is no GPU";
+  Subject subject = Subject::backend("device", "");
+  check_all({subject.arch()}, [&](Case& made) { return subject.run(made); });
+}
+
+// The kernel reads the last element of its first input as zero, as an off-by-one mask would.
+TEST_P(Runner, PropertyFailsOnABrokenKernel) {
+  Tampered broken("sm_90", [](const fp8check_call& call, const Tampered::Kernel& kernel) {
+    Tensor input = tensor_in(call, GetParam()->inputs().front());
+    const uint64_t last = input.code(input.size() - 1);
+    input.set_code(input.size() - 1, 0);
+    const fp8check_status status = kernel(call);
+    input.set_code(input.size() - 1, last);
+    return status;
+  });
+  EXPECT_NONFATAL_FAILURE(
+      check_all({"sm_90"}, [&](Case& made) { return broken.subject().run(made); }), "FAIL");
+}
+
+TEST_P(Runner, HasGoldenFilesAndItsPlaceInTheManual) {
+  const std::string name = GetParam()->name();
+  for (const Arch& arch : all_archs()) {
+    const std::string file = fmt::format("golden/computed/{}-{}.safetensors", name, arch.name);
+    EXPECT_TRUE(std::filesystem::exists(source_dir() / file)) << file;
+  }
+  const std::string bounds = read_text(source_dir() / "docs/bounds.md");
+  const std::string table = bounds.substr(0, bounds.find("\n## "));
+  EXPECT_NE(table.find('`' + name + '`'), std::string::npos);
+  EXPECT_NE(read_text(source_dir() / "docs/kernels.md").find('`' + name + '`'), std::string::npos);
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Runner, ::testing::ValuesIn(all_operations()), operation_name);
+
+}  // namespace
+}  // namespace fp8check::testing::runner_test

@@ -1,0 +1,178 @@
+#include "attention/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "fast/multiply.h"
+#include "numerics/exp2.h"
+#include "numerics/format_traits.h"
+
+namespace fp8check {
+namespace {
+
+using Causal = AttentionContract::Causal;
+using Prescale = AttentionContract::Prescale;
+
+// An f32 product, cast to `dtype`. FP8 casts saturate.
+double rounded_product(Dtype dtype, double x, double y) {
+  const float product = static_cast<float>(x) * static_cast<float>(y);
+  const Overflow overflow = is_fp8(dtype) ? Overflow::saturate : Overflow::ieee;
+  return decode(dtype, encode(dtype, product, Rounding::nearest_even, overflow));
+}
+
+double dequantized(const AttentionContract& contract, double x, float scale) {
+  return contract.dequantize == Dtype::f32 ? x : rounded_product(contract.dequantize, x, scale);
+}
+
+double scale_left(const AttentionContract& contract, float scale) {
+  return contract.dequantize == Dtype::f32 ? scale : 1;
+}
+
+}  // namespace
+
+KeyRange visible_keys(const AttentionContract& contract, const Sequence& sequence, int64_t query) {
+  if (query >= sequence.queries) return {};
+  const int64_t own =
+      contract.causal == Causal::top_left ? query : query + sequence.keys - sequence.queries;
+  KeyRange keys{0, sequence.keys};
+  if (contract.window > 0) keys = {own - contract.window + 1, own + contract.window};
+  if (contract.causal != Causal::none) keys.end = own + 1;
+  keys = {std::max<int64_t>(keys.begin, 0), std::min(keys.end, sequence.keys)};
+  return keys.size() > 0 ? keys : KeyRange{};
+}
+
+bool Attention::has_fp8_logits() const {
+  return is_fp8(q.dtype()) && contract.dequantize == Dtype::f32;
+}
+
+Head::Head(const Attention& attention, int64_t index)
+    : attention_(attention),
+      sequence_(attention.sequences[index / attention.kv_heads()]),
+      index_(index),
+      k_{attention.k},
+      v_{attention.v},
+      k_scale_(scale_left(contract(), attention.k_scales[index])),
+      v_scale_(scale_left(contract(), attention.v_scales[index])) {
+  for (size_t code = 0; code < k_.values.size(); ++code) {
+    double& key = k_.values[code];
+    key = dequantized(contract(), decode(k_.cache.dtype(), code), attention.k_scales[index]);
+    if (contract().prescale == Prescale::qk) {
+      key = rounded_product(contract().dequantize, key, std::sqrt(contract().softmax_scale));
+    }
+    v_.values[code] =
+        dequantized(contract(), decode(v_.cache.dtype(), code), attention.v_scales[index]);
+  }
+  for (int64_t d = 0; d < attention.d(); ++d) {
+    k_.places.push_back(k_.cache.place_of(d));
+    v_.places.push_back(v_.cache.place_of(d));
+  }
+}
+
+Query Head::query(int64_t row) const {
+  const Attention& all = attention_;
+  const int64_t batch = index_ / all.kv_heads();
+  const int64_t position = row / all.group();
+  const int64_t head = index_ % all.kv_heads() * all.group() + row % all.group();
+  const float q_scale = all.q_scales[batch * all.heads() + head];
+  Query query{(batch * all.queries() + position) * all.heads() + head,
+              visible_keys(contract(), sequence_, position), std::vector<double>(all.d()),
+              scale_left(contract(), q_scale) * k_scale_};
+
+  const double scale = contract().softmax_scale;
+  double prescale = 1;
+  if (contract().prescale == Prescale::none) {
+    query.scale *= scale;
+  } else if (contract().prescale == Prescale::q) {
+    prescale = rounded_product(Dtype::f32, scale, std::numbers::log2e);
+    query.scale *= std::numbers::ln2;
+  } else {
+    prescale = std::sqrt(scale);
+  }
+  const Dtype format = contract().dequantize == Dtype::f32 ? all.q.dtype() : contract().dequantize;
+  for (int64_t d = 0; d < all.d(); ++d) {
+    const double x = dequantized(contract(), all.q.value(query.row * all.d() + d), q_scale);
+    query.values[d] = prescale == 1 ? x : rounded_product(format, x, prescale);
+  }
+  return query;
+}
+
+int64_t Head::start_of(const Source& source, int64_t key) const {
+  return source.cache.start_of(sequence_.slot_of(key, source.cache.size().page),
+                               index_ % attention_.kv_heads());
+}
+
+template <class Visit>
+void Head::for_each_code(const Source& source, int64_t key, const Visit& visit) const {
+  // Keys are read in order, but lie too far apart for the CPU to notice.
+  const int64_t later = start_of(source, std::min(key + 4, keys() - 1));
+  for (size_t d = 0; d < source.places.size(); d += 32) {
+    source.cache.prefetch(later + source.places[d]);
+  }
+  const int64_t start = start_of(source, key);
+  for (const int64_t place : source.places) visit(source.cache.code(start + place));
+}
+
+void Head::fetch(const Source& source, int64_t key, double* values) const {
+  for_each_code(source, key, [&](uint8_t code) { *values++ = source.values[code]; });
+}
+
+Tensor Head::key_codes(KeyRange keys) const {
+  Tensor codes(k_.cache.dtype(), {keys.size(), attention_.d()});
+  std::byte* to = codes.data();
+  for (int64_t key = keys.begin; key < keys.end; ++key) {
+    for_each_code(k_, key, [&](uint8_t code) { *to++ = std::byte{code}; });
+  }
+  return codes;
+}
+
+double Head::logit(const Query& query, double dot) const {
+  const Dtype scores = contract().scores;
+  const double natural = scores == Dtype::f32
+                             ? dot * query.scale
+                             : rounded_product(scores, round_to(scores, dot), query.scale);
+  return natural * std::numbers::log2e;
+}
+
+std::vector<double> Head::dots(const Query& query, const std::optional<Unit>& unit) const {
+  const int64_t size = attention_.d();
+  if (unit) {
+    Tensor q(attention_.q.dtype(), {size});
+    for (int64_t d = 0; d < size; ++d) q.set_value(d, query.values[d]);
+    const Tensor k = key_codes(query.keys);
+    std::vector<float> sums(query.keys.size());
+    fast::multiply(*unit, {{q.dtype(), q.data()}, 1, size},
+                   {{k.dtype(), k.data()}, query.keys.size(), size}, size, sums.data());
+    return {sums.begin(), sums.end()};
+  }
+  std::vector<double> dots;
+  std::vector<double> k(size);
+  for (int64_t j = query.keys.begin; j < query.keys.end; ++j) {
+    key(j, k.data());
+    dots.push_back(std::inner_product(k.begin(), k.end(), query.values.begin(), 0.0));
+  }
+  return dots;
+}
+
+std::vector<double> attend(const Head& head, const Query& query, std::span<const double> dots) {
+  const AttentionContract& contract = head.contract();
+  std::vector<double> out(query.values.size());
+  if (dots.empty()) return out;
+  double top = -INFINITY;
+  for (const double dot : dots) top = std::max(top, head.logit(query, dot));
+
+  double total = 0;
+  std::vector<double> v(out.size());
+  for (int64_t j = 0; j < query.keys.size(); ++j) {
+    const double weight = two_to(head.logit(query, dots[j]) - top);
+    total += weight;  // before the cast
+    const double cast = round_to(contract.weights, weight * contract.p_scale);
+    head.value(query.keys.begin + j, v.data());
+    for (size_t d = 0; d < out.size(); ++d) out[d] += cast * v[d];
+  }
+  for (double& x : out) x = x * head.v_scale() / (total * contract.p_scale);
+  return out;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,149 @@
+#include "quant/layout.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "fast/memory.h"
+#include "fp8check/error.h"
+#include "gemm/gemm.h"
+
+namespace fp8check {
+namespace {
+
+// In the order of Layout.
+const Names& layout_names() {
+  static const Names names{"row-major",     "transposed",    "tma-aligned",     "packed-ue8m0",
+                           "swizzle-128x4", "aiter-shuffle", "preshuffle-16x16"};
+  return names;
+}
+
+// Where element (r, c) is stored, in elements.
+int64_t offset_in(Layout layout, int64_t rows, int64_t columns, int64_t r, int64_t c) {
+  switch (layout) {
+    case Layout::transposed:
+      return c * rows + r;
+    case Layout::tma_aligned:
+      return c * round_up(rows, 4) + r;
+    case Layout::packed_ue8m0:
+      return (c / 4 * round_up(rows, 4) + r) * 4 + c % 4;
+    case Layout::swizzle_128x4:
+      return (r / 128 * ceil_div(columns, 4) + c / 4) * 512 + r % 32 * 16 + r % 128 / 32 * 4 +
+             c % 4;
+    case Layout::aiter_shuffle:
+      return r / 32 * 32 * round_up(columns, 8) + c / 8 * 256 + c % 4 * 64 + r % 16 * 4 +
+             c % 8 / 4 * 2 + r % 32 / 16;
+    case Layout::preshuffle_16x16:
+      return r / 16 * 16 * columns + c / 16 * 256 + r % 16 * 16 + c % 16;
+    case Layout::row_major:
+      break;
+  }
+  return r * columns + c;
+}
+
+// Calls visit(row-major offset, stored offset, bytes) for each piece of `matrices` that is
+// contiguous in both. Offsets are in bytes.
+template <class Visit>
+void for_each_piece(Layout layout, const Tensor& matrices, const Tensor& stored,
+                    const Visit& visit) {
+  if (matrices.size() == 0) return;
+  const int64_t rows = matrices.shape().end()[-2];
+  const int64_t columns = matrices.shape().back();
+  const int64_t stored_size = stored.size() / (matrices.size() / (rows * columns));
+  const int64_t size = size_of(matrices.dtype());
+  const int64_t piece = layout == Layout::preshuffle_16x16 ? 16 : 1;
+  fast::for_each_band(matrices.size() / columns, columns * size, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) {
+      const int64_t start = row / rows * stored_size;
+      const int64_t r = row % rows;
+      for (int64_t c = 0; c < columns; c += piece) {
+        visit((row * columns + c) * size, (start + offset_in(layout, rows, columns, r, c)) * size,
+              piece * size);
+      }
+    }
+  });
+}
+
+// A copy of a fixed size is one move.
+void copy_piece(const std::byte* from, int64_t bytes, std::byte* to) {
+  bytes == 16 ? std::memcpy(to, from, 16) : std::memcpy(to, from, bytes);
+}
+
+Shape with_last_two(Shape shape, const Shape& last) {
+  std::copy(last.begin(), last.end(), shape.end() - 2);
+  return shape;
+}
+
+// A view that numbers elements as offset_in does.
+Tensor elements_of(Layout layout, const Tensor& stored) {
+  return layout == Layout::packed_ue8m0 ? stored.view(Dtype::e8m0, {stored.size() * 4}) : stored;
+}
+
+}  // namespace
+
+Layout parse_layout(std::string_view name) {
+  return static_cast<Layout>(find_name("layout", name, layout_names()));
+}
+
+Names scale_layouts() { return {layout_names().begin(), layout_names().end() - 1}; }
+
+Shape stored_shape(Layout layout, int64_t rows, int64_t columns) {
+  switch (layout) {
+    case Layout::transposed:
+      return {columns, rows};
+    case Layout::tma_aligned:
+      return {columns, round_up(rows, 4)};
+    case Layout::packed_ue8m0:
+      return {ceil_div(columns, 4), round_up(rows, 4)};
+    case Layout::swizzle_128x4:
+      return {round_up(rows, 128), round_up(columns, 4)};
+    case Layout::aiter_shuffle:
+      return {round_up(rows, 256), round_up(columns, 8)};
+    case Layout::preshuffle_16x16:
+      if (rows % 16 == 0 && columns % 32 == 0) break;
+      throw Error(fmt::format(
+          "preshuffle-16x16 needs N to be a multiple of 16 and K of 32, but N = {} and K = {}",
+          rows, columns));
+    case Layout::row_major:
+      break;
+  }
+  return {rows, columns};
+}
+
+Tensor pack(Layout layout, const Tensor& matrix) {
+  if (layout == Layout::row_major) return matrix;
+  if (needs_e8m0(layout) && size_of(matrix.dtype()) != 1) {
+    throw Error(fmt::format("the layout {} holds e8m0 scales, not {}",
+                            layout_names()[static_cast<size_t>(layout)], name_of(matrix.dtype())));
+  }
+  const int64_t rows = matrix.shape().end()[-2];
+  const int64_t columns = matrix.shape().back();
+  Tensor stored(stored_dtype(layout, matrix.dtype()),
+                with_last_two(matrix.shape(), stored_shape(layout, rows, columns)));
+  if (layout == Layout::aiter_shuffle) {
+    std::fill_n(stored.data(), stored.size(), std::byte{0xFF});
+  } else if (layout == Layout::tma_aligned || layout == Layout::packed_ue8m0) {
+    for (int64_t i = 0; i < stored.size(); ++i) {
+      if (i % round_up(rows, 4) >= rows) stored.set_code(i, ~uint64_t{0});
+    }
+  }
+  Tensor elements = elements_of(layout, stored);
+  const Tensor source = matrix.contiguous();
+  for_each_piece(layout, source, elements, [&](int64_t from, int64_t to, int64_t bytes) {
+    copy_piece(source.data() + from, bytes, elements.data() + to);
+  });
+  return stored;
+}
+
+Tensor unpack(Layout layout, const Tensor& stored, int64_t rows, int64_t columns) {
+  if (layout == Layout::row_major) return stored;
+  const Tensor elements = elements_of(layout, stored.contiguous());
+  Tensor matrix(elements.dtype(), with_last_two(stored.shape(), {rows, columns}));
+  for_each_piece(layout, matrix, elements, [&](int64_t to, int64_t from, int64_t bytes) {
+    copy_piece(elements.data() + from, bytes, matrix.data() + to);
+  });
+  return matrix;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,82 @@
+// The choices on which quantizers disagree, as data. Real = code * scale. F is the largest code in
+// use, amax the largest magnitude under one scale, and all arithmetic is f32.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "numerics/names.h"
+#include "units/unit.h"
+
+namespace fp8check {
+
+// What one scale covers. A library may have a recipe for each; blocks count as groups.
+enum class Scope : uint8_t { group, token, tensor };
+
+struct Recipe {
+  // The scale, from a = max(amax, amax_floor).
+  enum class Form : uint8_t {
+    divide,    // a / F
+    multiply,  // a * (1/F)
+    invert     // 1 / (F/a), with F/a = 1 if a is 0, Inf or NaN, and x's largest value if it is Inf
+  };
+  // Rounding the scale to a power of two. With amax = f * 2^p and F = g * 2^E, for f, g in [1, 2):
+  enum class Power : uint8_t {
+    none,
+    floor,      // 2^(p-E)
+    ceil,       // twice that if f > 1
+    even,       // twice that if f rounds to 2 at the codes' precision
+    from_1_75,  // twice that if f >= 1.75
+    up,         // the least that is not under the scale; with `invert`, F/a is cut down instead
+    up_by_log   // ceil of an f32 log2, which may miss a scale just above a power of two
+  };
+  enum class Cast : uint8_t {
+    divide,      // x / scale
+    reciprocal,  // x * (1/scale)
+    inverse      // x * (F/a)
+  };
+  // What is done about the least scale: 0, or 2^-127 for powers of two.
+  enum class Least : uint8_t {
+    nothing,
+    scale_is_one,
+    factor_is_zero,
+    factor_is_one,
+    divisor_is_normal  // divide by 2^-126, and by Inf in place of NaN
+  };
+  enum class NanAmax : uint8_t { unspecified, ignored, spreads };
+  // The code for a NaN, whether it is an input or comes from 0/0, 0*Inf or Inf/Inf.
+  enum class NanCode : uint8_t { unspecified, nan, highest, lowest };
+  enum class Groups : uint8_t { any, whole, whole_32_to_128, whole_32 };
+
+  std::string_view name;
+  Scope scope = Scope::group;
+  Evidence evidence = Evidence::published;
+
+  float range = 0;        // F, if it is not the format's largest value
+  bool fnuz_224 = false;  // F is 224 for e4m3fnuz, not 240
+  float amax_floor = 0;
+  Form form = Form::divide;
+  bool either_form = false;  // `divide` and `multiply` both occur, by compiler and device
+  float scale_floor = 0;
+  bool scale_in_x_dtype = false;
+  Power power = Power::none;
+  bool finite_power = false;  // an infinite scale becomes 2^127
+  Least least = Least::nothing;
+
+  Cast cast = Cast::divide;
+  int approximate = 0;   // the multiplier that stands for a division may be off by this many ULPs
+  bool flushes = false;  // subnormal inputs and scales may count as zero
+  bool clamps = true;    // to +-F; without that, overflow may saturate or not
+  NanAmax nan_amax = NanAmax::unspecified;
+  NanCode nan_code = NanCode::unspecified;
+
+  Groups groups = Groups::any;  // "whole": K is a multiple of the group
+};
+
+Names recipe_names();
+
+// Every way in which a kernel may follow the named recipe, the reference's first. One call follows
+// one of them throughout. A name with no row for `scope` keeps its first row. Throws Error.
+std::vector<Recipe> find_recipe(std::string_view name, Scope scope);
+
+}  // namespace fp8check

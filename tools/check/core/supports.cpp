@@ -1,0 +1,79 @@
+#include "core/supports.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <utility>
+
+#include "numerics/names.h"
+
+namespace fp8check {
+namespace {
+
+Range parse_range(const std::string& name, const std::string& text) {
+  std::string_view rest = text;
+  const auto skip = [&](std::string_view mark) {
+    const bool found = rest.starts_with(mark);
+    if (found) rest.remove_prefix(mark.size());
+    return found;
+  };
+  const auto read = [&](int64_t& number) {
+    const auto [end, error] = std::from_chars(rest.data(), rest.data() + rest.size(), number);
+    rest.remove_prefix(end - rest.data());
+    return error == std::errc();
+  };
+  Range range;
+  bool valid = read(range.multiple);
+  if (skip("..")) {
+    range.min = std::exchange(range.multiple, 1);
+    valid = valid && read(range.max) && (!skip("/") || read(range.multiple));
+  }
+  if (valid && rest.empty()) return range;
+  throw Error(fmt::format(
+      "supports {}={}: expected a dimension with MULTIPLE, MIN..MAX or MIN..MAX/MULTIPLE; or "
+      "strided or nan with true or false; or a kind of probe with false",
+      name, text));
+}
+
+bool is_flag(const std::string& name) { return name == "strided" || name == "nan"; }
+
+}  // namespace
+
+bool is_waiver(const std::string& name, const std::string& text) {
+  return text == "false" && !is_flag(name);
+}
+
+Supports parse_supports(const Keys& limits) {
+  Supports supports;
+  for (const auto& [name, text] : limits) {
+    if (is_flag(name)) {
+      const bool takes = find_name("value of " + name, text, {"false", "true"}) == 1;
+      (name == "nan" ? supports.nan : supports.strided) = takes;
+      if (name == "strided") supports.promises_strides = takes;
+    } else if (is_waiver(name, text)) {
+      supports.waived.insert(name);
+    } else {
+      supports.dimensions[name] = parse_range(name, text);
+    }
+  }
+  return supports;
+}
+
+Keys limits_of(const Supports& supports) {
+  Keys limits;
+  for (const auto& [name, range] : supports.dimensions) {
+    const bool bounded = range.min > Range().min || range.max < Range().max;
+    std::string& text = limits[name];
+    if (bounded)
+      text = fmt::format("{}..{}{}", range.min, range.max, range.multiple > 1 ? "/" : "");
+    if (!bounded || range.multiple > 1) text += std::to_string(range.multiple);
+  }
+  if (!supports.strided || supports.promises_strides) {
+    limits["strided"] = supports.strided ? "true" : "false";
+  }
+  if (!supports.nan) limits["nan"] = "false";
+  for (const std::string& probe : supports.waived) limits[probe] = "false";
+  return limits;
+}
+
+}  // namespace fp8check

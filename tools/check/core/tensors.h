@@ -1,0 +1,22 @@
+// Making tensors, and taking parts of them.
+#pragma once
+
+#include <vector>
+
+#include "fp8check/tensor.h"
+
+namespace fp8check {
+
+// A view of one matrix of a contiguous tensor [..., rows, columns].
+Tensor matrix_in(const Tensor& batch, int64_t index);
+
+// A contiguous copy of `length` indices of an axis, from `first` on. A negative axis counts from
+// the end.
+Tensor part_of(const Tensor& whole, int64_t axis, int64_t first, int64_t length);
+
+// The values of one row of a matrix.
+std::vector<double> values_in(const Tensor& matrix, int64_t row);
+
+Tensor integer_tensor(Dtype dtype, const Shape& shape, const std::vector<int64_t>& values);
+
+}  // namespace fp8check

@@ -1,0 +1,120 @@
+#include "faults/diagnosis.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "core/contract.h"
+#include "fast/parallel.h"
+#include "io/file.h"
+#include "judge/comparison.h"
+
+namespace fp8check {
+namespace {
+
+// A few zeros are what many faults give.
+constexpr int64_t kLeastDiscriminating = 16;
+
+std::string described(const Candidate& candidate) {
+  return candidate.how + (candidate.near + candidate.far > 0 ? ", in part of the output" : "");
+}
+
+}  // namespace
+
+bool all_wrong_elements(const Case& judged, const Verdict& verdict,
+                        const std::function<bool(const std::string&, int64_t)>& holds) {
+  for (const ErrorMap& map : verdict.maps) {
+    const auto output = judged.tensors.find(map.tensor);
+    if (output == judged.tensors.end() || output->second.shape() != map.shape) return false;
+    for (int64_t i = 0; i < std::ssize(map.wrong); ++i) {
+      if (map.wrong[i] && !holds(map.tensor, i)) return false;
+    }
+  }
+  return !verdict.maps.empty();
+}
+
+std::vector<Candidate> find_candidates(
+    int64_t count, const std::function<std::optional<Candidate>(int64_t)>& try_fault) {
+  std::vector<std::optional<Candidate>> tried(count);
+  fast::parallel_for(count, [&](int64_t i) { tried[i] = try_fault(i); });
+  std::vector<Candidate> candidates;
+  for (const std::optional<Candidate>& candidate : tried) {
+    if (candidate) candidates.push_back(*candidate);
+  }
+  return candidates;
+}
+
+void rank_candidates(std::vector<Candidate> candidates, const std::vector<uint64_t>& codes,
+                     Verdict& verdict) {
+  constexpr size_t kMostHypotheses = 4;
+  constexpr size_t kLeastWrong = 4;  // fewer fit some fault by chance
+  constexpr size_t kLeastValues = 3;
+  if (candidates.empty()) return;
+  const auto doubt = [](const Candidate& candidate) {
+    return std::pair(candidate.near, candidate.far);
+  };
+  std::ranges::stable_sort(candidates, {}, doubt);
+  const Candidate& best = candidates.front();
+  // A fault may be on in only a part of the output, so right elements far away clear no candidate.
+  std::vector<Candidate> kinds;
+  for (const Candidate& candidate : candidates) {
+    const bool cleared = best.near == 0 && candidate.near > 0;
+    if (cleared || std::ranges::count(kinds, candidate.kind, &Candidate::kind) > 0) continue;
+    kinds.push_back(candidate);
+  }
+  const auto is_other = [&](const std::string& kind) { return kind != best.kind; };
+  const bool alone = kinds.size() == 1 && std::ranges::none_of(verdict.diagnosis, is_other);
+  // A fault that is on only in places has more freedom to fit, so it must give several values.
+  const bool varied = std::set(codes.begin(), codes.end()).size() >= kLeastValues;
+  if (alone && codes.size() >= kLeastWrong && best.near == 0 && (best.far == 0 || varied)) {
+    return confirm(verdict, best.kind, "the wrong elements are as if " + described(best));
+  }
+  if (!alone) verdict.confirmed.clear();
+  // What so many kinds give equally well says nothing about which it was.
+  if (kinds.size() > kMostHypotheses && doubt(kinds[kMostHypotheses]) == doubt(best)) return;
+  for (size_t i = 0; i < std::min(kinds.size(), kMostHypotheses); ++i) {
+    add_fault(verdict, kinds[i].kind, "this case cannot tell, but perhaps " + described(kinds[i]));
+  }
+}
+
+void diagnose_blanks(const Case& failed, Verdict& verdict) {
+  // Lost precision gives this too, where a probe's sums cancel. So it confirms nothing.
+  const bool blank = std::ranges::all_of(failed.tensors, [](const auto& entry) {
+    return !is_output(entry.first) ||
+           bytes_of(entry.second).find_first_not_of('\0') == std::string_view::npos;
+  });
+  if (blank) verdict.confirmed.clear();
+  if (verdict.wrong < kLeastDiscriminating || !verdict.confirmed.empty()) return;
+  if (blank) return add_fault(verdict, "all-zero", "every output is zero");
+  if (all_wrong_elements(failed, verdict, [&](const std::string& name, int64_t i) {
+        return failed.tensors.at(name).code(i) == 0;
+      })) {
+    add_fault(verdict, "output-unwritten", "every wrong element is zero");
+  }
+}
+
+Names likeliest_faults(const Report& report) {
+  constexpr double kHypothesis = 1.0 / 16;
+  // Many faults give zeros on a probe whose outputs are differences.
+  const bool only_zeros = std::ranges::all_of(report.cases, [](const Verdict& verdict) {
+    return verdict.status != Status::fail ||
+           std::ranges::count(verdict.diagnosis, "all-zero") > 0 ||
+           verdict.wrong < kLeastDiscriminating;
+  });
+  Names kinds;
+  std::map<std::string, double> weights;
+  for (const Verdict& verdict : report.cases) {
+    if (verdict.status != Status::fail) continue;
+    double rank = 0;
+    for (const std::string& kind : verdict.diagnosis) {
+      if (!weights.contains(kind)) kinds.push_back(kind);
+      const bool firm =
+          std::ranges::count(verdict.confirmed, kind) > 0 || (only_zeros && kind == "all-zero");
+      weights[kind] += (firm ? 1 : kHypothesis / verdict.diagnosis.size()) * (1 + 0.125 / ++rank);
+    }
+  }
+  std::ranges::stable_sort(kinds, std::greater(), [&](const auto& kind) { return weights[kind]; });
+  return kinds;
+}
+
+}  // namespace fp8check

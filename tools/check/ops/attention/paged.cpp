@@ -1,0 +1,196 @@
+// Attention on keys and values that a block table finds in a cache.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/contract.h"
+#include "core/plan.h"
+#include "core/random_data.h"
+#include "core/tensors.h"
+#include "gemm/gemm.h"
+#include "numerics/format_traits.h"
+#include "ops/attention/cache_layout.h"
+#include "ops/attention/crop.h"
+#include "ops/attention/operation.h"
+#include "ops/attention/tensors.h"
+
+namespace fp8check {
+namespace {
+
+// The pages [first, last) that hold a sequence's keys.
+std::pair<int64_t, int64_t> pages_of(const Sequence& sequence, int64_t page) {
+  if (sequence.keys == 0) return {0, 0};
+  return {sequence.start / page, ceil_div(sequence.start + sequence.keys, page)};
+}
+
+void scatter(const Tensor& plain, const std::vector<Sequence>& sequences, const Cache& cache,
+             Tensor& codes) {
+  const auto [blocks, page, heads, size] = cache.size();
+  for (int64_t i = 0; i < std::ssize(sequences); ++i) {
+    const std::byte* from = plain.data() + i * plain.strides()[0];
+    for (int64_t key = 0; key < sequences[i].keys; ++key) {
+      for (int64_t head = 0; head < heads; ++head) {
+        std::byte* to = codes.data() + cache.start_of(sequences[i].slot_of(key, page), head);
+        for (int64_t d = 0; d < size; ++d) to[cache.place_of(d)] = *from++;
+      }
+    }
+  }
+}
+
+class PagedAttention final : public AttentionOperation {
+ public:
+  [[nodiscard]] std::string name() const override { return "paged-attention"; }
+  [[nodiscard]] std::string summary() const override { return "attention over a paged FP8 cache"; }
+  [[nodiscard]] Names dimensions() const override {
+    Names names = AttentionOperation::dimensions();
+    names.emplace_back("Page");
+    return names;
+  }
+  [[nodiscard]] Names inputs() const override {
+    return {"q",       "k_cache",     "v_cache", "q_scale",  "k_scale",
+            "v_scale", "block_table", "k_lens",  "k_starts", "q_lens"};
+  }
+  [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
+    std::vector<Key> all = AttentionOperation::keys(arch);
+    all.insert(all.end(), {cache_layout_key(), {"k_starts", {"false", "true"}}});
+    return all;
+  }
+  void infer_keys(Case& partial) const override {
+    AttentionOperation::infer_keys(partial);
+    infer_presence(partial, "k_starts");
+  }
+  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override {
+    return {"q", "block_table", "out"};
+  }
+  [[nodiscard]] Shape golden_shape() const override { return {2, 2, 40, 4, 2, 32, 16}; }
+
+ private:
+  [[nodiscard]] std::string holder(const std::string& operand) const override {
+    return operand + "_cache";
+  }
+  [[nodiscard]] bool has_key_lengths(const Case& /*contract*/) const override { return true; }
+  void check_shape(const Case& contract, const Shape& shape) const override {
+    AttentionOperation::check_shape(contract, shape);
+    check_head_size(contract, shape[5]);
+  }
+  void restrict(const Case& contract, Supports& supports) const override {
+    supports.dimensions["D"] = narrowed(supports.dimensions["D"], cache_multiple(contract));
+  }
+
+  [[nodiscard]] Context read_context(const Case& from, int64_t batch) const override {
+    const Caches caches = read_caches(from);
+    const auto [blocks, page, heads, size] = caches.k.size();
+    const int64_t width = tensor_of_rank(from, "block_table", 2, "[B,pages]").shape()[1];
+    const std::vector<int64_t> table =
+        read_integers(from, "block_table", {batch, width}, "for this 'q'");
+    const std::string limit =
+        fmt::format("the slots of {} blocks in a row of 'block_table'", width);
+    const std::vector<int64_t> ends = read_lengths(from, "k_lens", batch, width * page, limit);
+    const std::vector<int64_t> starts =
+        from.keys.at("k_starts") == "true"
+            ? read_lengths(from, "k_starts", batch, width * page, limit)
+            : std::vector<int64_t>(batch);
+    Context context{caches.k, caches.v, {}};
+    for (int64_t i = 0; i < batch; ++i) {
+      if (starts[i] > ends[i]) {
+        throw Error(fmt::format("k_starts[{0}] is {1}, which is past k_lens[{0}], {2}", i,
+                                starts[i], ends[i]));
+      }
+      const auto row = table.begin() + i * width;
+      context.sequences.push_back({0, starts[i], ends[i] - starts[i], {row, row + width}});
+      const auto [first, last] = pages_of(context.sequences.back(), page);
+      for (int64_t j = 0; j < width; ++j) {
+        const int64_t least = j >= first && j < last ? 0 : -1;  // -1 may pad a row
+        if (row[j] >= least && row[j] < blocks) continue;
+        throw Error(fmt::format("block_table[{},{}] is {}, but the cache has {} blocks", i, j,
+                                row[j], blocks));
+      }
+    }
+    return context;
+  }
+
+  bool crop_context(Case& part, const std::string& dimension, int64_t first,
+                    int64_t length) const override {
+    if (dimension == "B") {
+      for (const char* name : {"block_table", "k_starts"})
+        keep(part, name, 0, span_of(first, length));
+    } else if (dimension == "Sk") {
+      crop_keys(part, first, length);
+    } else if (dimension != "Hq" && dimension != "Sq") {
+      return crop_caches(part, dimension, first, length);
+    }
+    drop_unused_blocks(part, "block_table", 1);
+    return true;
+  }
+
+  // Keeps each sequence's keys from `first` on. Without k_starts, only whole pages can go before.
+  void crop_keys(Case& part, int64_t first, int64_t length) const {
+    const Context old = read_context(part, part.tensors.at("q").shape()[0]);
+    const int64_t page = old.k.size().page;
+    const bool padded = part.tensors.contains("k_starts");
+    if (!padded) first -= first % page;
+    std::vector<int64_t> starts;
+    std::vector<int64_t> ends;
+    for (const Sequence& sequence : old.sequences) {
+      const int64_t keys = std::clamp<int64_t>(sequence.keys - first, 0, length);
+      starts.push_back(keys == 0 ? 0 : sequence.start + first % page);
+      ends.push_back(starts.back() + keys);
+    }
+    const int64_t width = std::max<int64_t>(ceil_div(std::ranges::max(ends), page), 1);
+    keep(part, "block_table", 1, span_of(first / page, width));
+    const auto set = [&](const char* name, const std::vector<int64_t>& values) {
+      part.tensors[name] = integer_tensor(part.tensors[name].dtype(), {std::ssize(values)}, values);
+    };
+    set("k_lens", ends);
+    if (padded) set("k_starts", starts);
+  }
+
+  // Blocks are shuffled. Block 0 holds no key, and every unused entry of the table points to it.
+  void store_context(const AttentionInputBuilder& builder, const Shape& shape, bool poison,
+                     Random random, Case& made) const override {
+    const int64_t page = shape[6];
+    const bool padded = made.keys.at("k_starts") == "true";
+    std::vector<Sequence> sequences = builder.sequences;
+    std::vector<int64_t> starts;
+    std::vector<int64_t> ends;
+    int64_t blocks = 2;  // one more that no sequence uses
+    for (Sequence& sequence : sequences) {
+      starts.push_back(sequence.start = padded ? random.below(2 * page + 1) : 0);
+      ends.push_back(sequence.start + sequence.keys);
+      const auto [first, last] = pages_of(sequence, page);
+      blocks += last - first;
+    }
+    const int64_t width = ceil_div(std::max(std::ranges::max(ends), builder.keys), page);
+    std::vector<int64_t> free = shuffled(blocks - 1, random);
+    std::vector<int64_t> table;
+    for (Sequence& sequence : sequences) {
+      sequence.blocks.assign(width, 0);
+      for (auto [j, last] = pages_of(sequence, page); j < last; ++j, free.pop_back()) {
+        sequence.blocks[j] = free.back() + 1;
+      }
+      table.insert(table.end(), sequence.blocks.begin(), sequence.blocks.end());
+    }
+    made.tensors["block_table"] = integer_tensor(Dtype::int32, {builder.batch, width}, table);
+    made.tensors["k_lens"] = integer_tensor(Dtype::int32, {builder.batch}, ends);
+    if (padded) made.tensors["k_starts"] = integer_tensor(Dtype::int32, {builder.batch}, starts);
+
+    const Caches caches = add_caches(made, {blocks, page, builder.kv_heads, builder.d},
+                                     builder.k.dtype(), builder.v.dtype());
+    for (const bool keys : {true, false}) {
+      Tensor& codes = made.tensors[keys ? "k_cache" : "v_cache"];
+      const Format& format = format_of(codes.dtype());
+      std::fill_n(codes.data(), codes.size(),
+                  static_cast<std::byte>(poison ? format.nan_code : format.largest_code));
+      scatter(keys ? builder.k : builder.v, sequences, keys ? caches.k : caches.v, codes);
+    }
+  }
+};
+
+}  // namespace
+
+const Operation& paged_attention_operation() {
+  static const PagedAttention operation;
+  return operation;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,69 @@
+// A GEMM kernel on the CPU, with more freedoms than a Schedule has, and with places for faults.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <vector>
+
+#include "gemm/schedule.h"
+
+namespace fp8check {
+
+// Consecutive K that the unit sums from zero.
+struct KRun {
+  int64_t begin, end;
+  int64_t scale_at = begin;  // the k whose scales it gets
+  bool ends_slice = false;
+};
+
+// One split-K slice, [begin, end), cut wherever the scales change.
+std::vector<KRun> slice_of(const Gemm& gemm, int64_t begin, int64_t end, int64_t run = kPromotion);
+
+// What an operand holds at a row-major position; zero beyond its end.
+double code_value(const Operand& operand, int64_t index);
+
+// What a kernel does in place of the right thing. All are empty in a right one.
+struct GemmHooks {
+  using Reader = std::function<double(const Gemm&, const Operand&, int64_t row, int64_t k)>;
+  using Step = std::function<double(double)>;
+
+  std::array<Reader, 2> code{}, scale{};  // of `a` and of `b`
+  std::function<std::vector<KRun>(const Gemm&)> runs{};
+  std::function<double(const Gemm&, int64_t row, int64_t column)> bias{};
+  Step run_sum{}, scale_product{}, running_sum{}, total{};
+  bool stale_unit = false;      // each run starts from the last one's sum
+  bool other_bias_add = false;  // than the contract's
+  bool first_scales = false;    // every matrix of a batch gets those of the first
+};
+
+struct GemmKernel {
+  Unit unit;
+  bool uneven = false;  // runs and slices
+  enum class Order : uint8_t { ascending, reversed, shuffled } order = Order::ascending;
+  Dtype partials = Dtype::f32;  // each slice is rounded to this, and so is each sum of slices
+  bool f64 = false;
+  Rounding rounding = Rounding::nearest_even;
+  bool bias_first = false;
+  int64_t run_length = kPromotion;   // if the scales allow it
+  Dtype rounded_first = Dtype::f32;  // the sum passes through this on its way to the output
+  int64_t splits = 1;                // slices of one length
+  Schedule::Order scaling = Schedule::Order::product;
+  bool fused = true;
+  GemmHooks hooks{};
+
+  // The sums before the output's rounding, row-major.
+  [[nodiscard]] std::vector<double> sums(const Gemm& gemm) const;
+  void multiply(const Gemm& gemm, Tensor out) const;
+
+  struct Element {
+    uint32_t code;
+    double size;  // the root of the sum of squares of its runs' scaled magnitudes
+  };
+  // One element, at a cost of K. Unless the unit is an exact one, no code may be misread.
+  [[nodiscard]] Element element(const Gemm& gemm, int64_t row, int64_t column) const;
+};
+
+// A matrix of a batch with the scales of the first.
+Gemm with_scales_of(Gemm gemm, const Gemm& first);
+
+}  // namespace fp8check

@@ -1,0 +1,167 @@
+#include "ops/gemm/diagnosis.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "faults/diagnosis.h"
+#include "numerics/format_traits.h"
+#include "ops/gemm/judge.h"
+#include "ops/gemm/operation.h"
+#include "ops/gemm/reference.h"
+#include "units/arch.h"
+
+namespace fp8check {
+namespace {
+
+constexpr size_t kSampled = 64;  // of each sort, or all that there are
+
+struct Sample {
+  std::vector<int64_t> wrong;
+  std::vector<int64_t> beside;  // right, though their row and their column have wrong ones
+  std::vector<int64_t> elsewhere;
+
+  explicit Sample(const FailedMatrix& failed) {
+    const int64_t size = failed.output.out.size();
+    const int64_t n = failed.output.gemm.n();
+    Random random(0);
+    for (int64_t i = 0, seen = 0; i < size; ++i) {
+      if (!failed.is_wrong(i)) continue;
+      const uint64_t place = random.bits() % ++seen;
+      if (wrong.size() < kSampled) {
+        wrong.push_back(i);
+      } else if (place < kSampled) {
+        wrong[place] = i;
+      }
+    }
+    if (wrong.empty()) return;
+    const auto any_wrong = [&] { return wrong[random.below(std::ssize(wrong))]; };
+    const auto keep = [&](std::vector<int64_t>& sort, int64_t index) {
+      if (sort.size() < kSampled && !failed.is_wrong(index)) sort.push_back(index);
+    };
+    for (size_t i = 0; i < 4 * kSampled; ++i) {
+      const int64_t row = any_wrong() / n;
+      keep(beside, row * n + any_wrong() % n);
+      keep(elsewhere, static_cast<int64_t>(random.bits() % size));
+    }
+  }
+};
+
+class FaultMatcher {
+ public:
+  FaultMatcher(const FailedMatrix& failed, const Sample& sample)
+      : failed_(failed), sample_(sample) {
+    const Gemm& gemm = failed.output.gemm;
+    for (const int64_t index : sample.wrong) {
+      const uint32_t code =
+          GemmKernel{exact_stand_in()}.element(gemm, index / gemm.n(), index % gemm.n()).code;
+      right_.push_back(decode(gemm.contract.out, code));
+    }
+  }
+
+  // Empty unless the mutant gives the wrong elements.
+  [[nodiscard]] std::optional<Candidate> candidate_of(const GemmFault& fault) const {
+    GemmKernel kernel{exact_stand_in()};
+    fault.inject(kernel);
+    std::optional<Gemm> borrowed;
+    if (kernel.hooks.first_scales) borrowed = with_scales_of(failed_.output.gemm, failed_.first);
+    const Gemm& gemm = borrowed ? *borrowed : failed_.output.gemm;
+
+    // A fault can spoil a probe's exactness, and the schedule then moves a few elements.
+    size_t spare = failed_.exact ? sample_.wrong.size() / 8 : sample_.wrong.size() / 2;
+    for (size_t i = 0; i < sample_.wrong.size(); ++i) {
+      const Match match = match_at(kernel, gemm, sample_.wrong[i]);
+      const bool discriminating = !(std::abs(match.got - right_[i]) <= 4 * match.noise);
+      if (!match.near) return std::nullopt;
+      if (!discriminating && !(failed_.exact && match.same) && spare-- == 0) return std::nullopt;
+    }
+    const auto reproduces = [&](const std::vector<int64_t>& right) {
+      size_t moved = right.size() / 16;
+      return std::ranges::all_of(right, [&](int64_t index) {
+        const Match match = match_at(kernel, gemm, index);
+        return match.near && (match.same || !failed_.exact || moved-- > 0);
+      });
+    };
+    if (!reproduces(sample_.beside)) return std::nullopt;
+    return Candidate{fault.kind, fault.how, 0, reproduces(sample_.elsewhere) ? 0 : 1};
+  }
+
+ private:
+  struct Match {
+    double got, noise;
+    bool same, near;
+  };
+
+  [[nodiscard]] Match match_at(const GemmKernel& kernel, const Gemm& gemm, int64_t index) const {
+    const Tensor& out = failed_.output.out;
+    const GemmKernel::Element element = kernel.element(gemm, index / gemm.n(), index % gemm.n());
+    const double value = decode(out.dtype(), element.code);
+    const double noise = std::isfinite(value) ? likely_noise(failed_, value, element.size) : 0;
+    const bool same = ulp_distance(out.dtype(), out.code(index), element.code) == 0;
+    return {out.value(index), noise, same, same || std::abs(out.value(index) - value) <= noise};
+  }
+
+  const FailedMatrix& failed_;
+  const Sample& sample_;
+  std::vector<double> right_;  // of sample_.wrong
+};
+
+void name_fault(const FailedMatrix& failed, const Sample& sample, Verdict& verdict) {
+  const Tensor& out = failed.output.out;
+  const auto is_zero = [&](int64_t index) { return out.value(index) == 0; };
+  // Too many faults give nothing but zeros.
+  if (sample.elsewhere.empty() && std::ranges::all_of(sample.wrong, is_zero)) return;
+  // Signs are random in most probes. A repeated value adds no evidence where all is wrong, nor
+  // if it is NaN or Inf, since the schedule decides which of those an overflow gives.
+  std::vector<uint64_t> codes;
+  for (const int64_t index : sample.wrong) {
+    const uint64_t size = out.code(index) & (format_of(out.dtype()).sign_bit() - 1);
+    const bool counts = !sample.elsewhere.empty() && std::isfinite(out.value(index));
+    if (counts || std::ranges::count(codes, size) == 0) codes.push_back(size);
+  }
+
+  const FaultMatcher matcher(failed, sample);
+  const std::vector<GemmFault> faults = gemm_faults(failed.site);
+  const auto try_fault = [&](int64_t i) { return matcher.candidate_of(faults[i]); };
+  rank_candidates(find_candidates(std::ssize(faults), try_fault), codes, verdict);
+}
+
+}  // namespace
+
+double likely_noise(const FailedMatrix& failed, double value, double size) {
+  const Gemm& gemm = failed.output.gemm;
+  const GemmContract& contract = gemm.contract;
+  const double runs = contract.promoted ? 1 : static_cast<double>(ceil_div(gemm.k(), kPromotion));
+  const double unit = failed.exact ? 0x1p-21 : 0x1p-10 * std::sqrt(runs);
+  const double partials = contract.partials == Dtype::f32 ? 0 : ulp_at(contract.partials, 1);
+  return ulp_at(contract.out, value) + (unit + partials) * size;
+}
+
+void diagnose_gemm(const FailedMatrix& failed, Verdict& verdict) {
+  const Sample sample(failed);
+  // On data that is not exact, only an illegal schedule can reproduce every bit.
+  if (!failed.exact && verdict.diagnosis.empty()) name_illegal_schedule(failed.output, verdict);
+  if (sample.wrong.empty()) return;
+  if (verdict.diagnosis.empty()) name_fault(failed, sample, verdict);
+  locate_in_k(failed, sample.wrong.front(), verdict);
+}
+
+std::pair<int64_t, std::function<bool(int64_t)>> first_wrong_matrix(const Verdict& verdict,
+                                                                    int64_t size) {
+  if (verdict.maps.empty()) return {0, [](int64_t) { return false; }};
+  const std::vector<bool>& wrong = verdict.maps.front().wrong;
+  const int64_t matrix = (std::find(wrong.begin(), wrong.end(), true) - wrong.begin()) / size;
+  return {matrix, [&wrong, first = matrix * size](int64_t i) { return wrong[first + i]; }};
+}
+
+void diagnose_gemm_case(const Case& failed, Verdict& verdict) {
+  const std::vector<Gemm> gemms = gemm_operation_of(failed).load(failed);
+  if (gemms[0].k() == 0) return;
+  const auto [index, is_wrong] = first_wrong_matrix(verdict, gemms[0].m() * gemms[0].n());
+  const Gemm& gemm = gemms[index];
+  const Tensor out = output_of(failed, index);
+  diagnose_gemm({as_judged(failed, gemm, out), site_of(failed, gemm, gemms.size() > 1), gemms[0],
+                 is_wrong, verdict.method == Method::exact},
+                verdict);
+}
+
+}  // namespace fp8check

@@ -1,0 +1,169 @@
+// Computing and judging a GEMM's output.
+#include "ops/gemm/reference.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "core/contract.h"
+#include "core/tensors.h"
+#include "fast/gemm.h"
+#include "fast/outputs.h"
+#include "fast/repeats.h"
+#include "judge/comparison.h"
+#include "ops/gemm/family.h"
+#include "ops/gemm/judge.h"
+#include "ops/gemm/operation.h"
+#include "ops/gemm/subnormals.h"
+#include "oracle/oracle.h"
+
+namespace fp8check {
+namespace {
+
+// Sums whose output codes are the correctly rounded ones.
+std::vector<double> decisive_sums(const Gemm& gemm, const fast::Tile& tile) {
+  if (auto certified = fast::certified_sums(gemm, tile)) return *certified;
+  std::vector<double> sums;
+  for (const Estimate& near : fast::estimate(gemm, tile)) {
+    const int64_t column = GemmOutput::column(tile, std::ssize(sums));
+    const bool decides = std::isfinite(near.sum + near.error) &&
+                         output_code(gemm, column, near.sum - near.error) ==
+                             output_code(gemm, column, near.sum + near.error);
+    const int64_t row = GemmOutput::row(tile, std::ssize(sums));
+    sums.push_back(decides ? near.sum : exact_sum(gemm, row, column));
+  }
+  return sums;
+}
+
+// False if too few rows repeat, or if a class's sums do not follow from those of its least row.
+bool compute_by_class(const Gemm& gemm, const Schedule& schedule, Tensor& out) {
+  const std::optional<fast::Repeats> repeats = fast::find_repeats(gemm);
+  if (!repeats) return false;
+  std::optional<std::vector<float>> sums = fast::certified_sums(gemm, *repeats);
+  if (!sums && !repeats->scaled() && schedule.unit.evidence != Evidence::assumed) {
+    const Gemm core = fast::select(gemm, repeats->a.least, repeats->b.least);
+    sums.emplace(core.m() * core.n());
+    fast::for_each_tile(core.m(), core.n(), [&](const fast::Tile& tile) {
+      const std::vector<float> part = fast::replay(core, schedule, tile);
+      for (int64_t i = 0; i < tile.rows; ++i) {
+        std::copy_n(&part[i * tile.columns], tile.columns,
+                    &(*sums)[(tile.row + i) * core.n() + tile.column]);
+      }
+    });
+  }
+  if (!sums) return false;
+  fast::spread(*repeats, *sums, [&](std::span<const int64_t> rows, std::span<const float> least) {
+    for (const int64_t row : rows) {
+      fast::store_outputs(gemm, 0, least, repeats->a.factor[row],
+                          out.data() + row * gemm.n() * size_of(out.dtype()));
+    }
+  });
+  return true;
+}
+
+Verdict judge_matrix(const Case& judged, const GemmOutput& output) {
+  Verdict verdict = judge_gemm(output);
+  if (verdict.status == Status::fail || !keeps_f32_subnormals(judged)) return verdict;
+  Verdict finer = judge_subnormals(output);
+  finer.evidence = verdict.evidence;
+  finer.unit = verdict.unit;
+  return finer.status == Status::fail || verdict.status == Status::skipped ? finer : verdict;
+}
+
+}  // namespace
+
+Tensor output_of(const Case& filled, int64_t index) {
+  const Tensor& out = filled.tensors.at("out");
+  return out.size() == 0 ? Tensor(out.dtype(), {0, 0}) : matrix_in(out, index);
+}
+
+GemmOutput as_judged(const Case& judged, const Gemm& gemm, const Tensor& out) {
+  std::vector<Unit> units = units_of(judged);
+  if (units.empty()) units.push_back(default_unit(judged));
+  return {gemm, out, units, demanded_unit(judged)};
+}
+
+std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out, bool unit_scales) {
+  const bool assumed = unit.evidence == Evidence::assumed;
+  Schedule schedule = default_schedule(gemm, unit);
+  if (schedule.scaling == Schedule::Scaling::in_unit && !unit_scales) {
+    schedule = {unit, gemm.block()};
+  }
+  const auto compute = [&](const fast::Tile& tile) {
+    if (assumed) {
+      const std::vector<double> sums = decisive_sums(gemm, tile);
+      for (int64_t i = 0; i < tile.size(); ++i) {
+        const int64_t column = GemmOutput::column(tile, i);
+        const double sum = std::isnan(sums[i]) ? NAN : sums[i];  // one NaN, on every CPU
+        out.set_code(GemmOutput::row(tile, i) * gemm.n() + column, output_code(gemm, column, sum));
+      }
+      return;
+    }
+    const std::vector<float> sums = fast::replay(gemm, schedule, tile);
+    for (int64_t i = 0; i < tile.rows; ++i) {
+      const int64_t first = (tile.row + i) * gemm.n() + tile.column;
+      fast::store_outputs(gemm, tile.column,
+                          std::span(sums).subspan(i * tile.columns, tile.columns), 1,
+                          out.data() + first * size_of(out.dtype()));
+    }
+  };
+  if (!compute_by_class(gemm, schedule, out)) fast::for_each_tile(gemm.m(), gemm.n(), compute);
+  if (assumed) return "the correctly rounded exact value, since the unit's arithmetic is assumed";
+  return fmt::format("{} ({})", describe(gemm, schedule), name_of(unit.evidence));
+}
+
+bool gemm_agrees_with_oracle(const Gemm& gemm, const Unit& unit, const Tensor& out) {
+  for (int64_t i = 0; i < out.size(); ++i) {
+    const int64_t row = i / gemm.n();
+    const int64_t column = i % gemm.n();
+    if (ulp_distance(out.dtype(), out.code(i), oracle::gemm_output(gemm, row, column)) == 0)
+      continue;
+    if (unit.evidence == Evidence::assumed) return false;
+    const Estimate limits = estimate(gemm, row, column);
+    const double limit = is_narrow(unit) ? limits.narrow : limits.wide;
+    const double rounding = ulp_at(out.dtype(), out.value(i)) / 2;
+    if (!oracle::within(gemm, row, column, out.value(i), limit + rounding)) return false;
+  }
+  return true;
+}
+
+std::string GemmOperation::reference(Case& filled) const {
+  const std::vector<Gemm> gemms = load(filled);
+  const Unit unit = default_unit(filled);
+  const Arch& arch = arch_of(filled);
+  std::string how;
+  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
+    Tensor out = output_of(filled, i);
+    how = compute_gemm(gemms[i], unit, out, arch.scales_in_unit && unit == arch.fp8.front());
+  }
+  return how;
+}
+
+Verdict GemmOperation::judge(const Case& judged) const {
+  const std::vector<Gemm> gemms = load(judged);
+  const Shape& shape = judged.tensors.at("out").shape();
+  std::vector<Verdict> parts;
+  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
+    const Gemm& gemm = gemms[i];
+    Verdict& part =
+        parts.emplace_back(judge_matrix(judged, as_judged(judged, gemm, output_of(judged, i))));
+    for (WrongElement& wrong : part.worst) {
+      wrong.index = index_in(shape, (i * gemm.m() + wrong.index[0]) * gemm.n() + wrong.index[1]);
+    }
+    if (gemms.size() == 1 || part.status == Status::skipped) continue;
+    for (std::string& note : part.notes) note = fmt::format("in matrix {}, {}", i, note);
+  }
+  return combine(parts);
+}
+
+bool GemmOperation::agrees_with_oracle(const Case& computed) const {
+  const std::vector<Gemm> gemms = load(computed);
+  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
+    if (!gemm_agrees_with_oracle(gemms[i], default_unit(computed), output_of(computed, i))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace fp8check

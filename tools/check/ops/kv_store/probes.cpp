@@ -1,0 +1,196 @@
+#include "ops/kv_store/probes.h"
+
+#include <cmath>
+
+#include "attention/paged_store.h"
+#include "core/contract.h"
+#include "core/plan.h"
+#include "core/random_data.h"
+#include "core/tensors.h"
+#include "numerics/format_traits.h"
+#include "ops/attention/cache_layout.h"
+#include "ops/attention/tensors.h"
+
+namespace fp8check {
+namespace {
+
+struct Setting {
+  Dtype in, out;
+  bool nan;
+};
+
+// A probe gives a scale, and then any number of values to store under it.
+struct StoreProbe {
+  std::string kind;
+  float (*scale)(const Setting&, Random&);
+  double (*value)(const Setting&, float scale, int64_t number, Random&);
+  int64_t count = 1;  // the elements that are stored take every `number` below this
+};
+
+constexpr int64_t kMagnitudes = 128;  // no format has more
+constexpr int64_t kMostPasses = 12;   // enough for one token of 64 elements
+
+float any_scale(const Setting& /*setting*/, Random& random) {
+  const double mantissa = 1 + random.uniform();
+  return static_cast<float>(mantissa * pow2(-random.between(2, 6)));
+}
+
+// Every finite code in turn, as a magnitude.
+double magnitude(const Setting& setting, int64_t number) {
+  return decode(setting.out, number % kMagnitudes % (format_of(setting.out).largest_code + 1));
+}
+
+// Halfway between that code and the next, or between the largest and overflow.
+double midpoint(const Setting& setting, int64_t number) {
+  const double code = magnitude(setting, number);
+  return code + ulp_at(setting.out, code) / 2;
+}
+
+double sign_of(int64_t number) { return number / kMagnitudes % 2 == 0 ? 1 : -1; }
+
+// The x that is nearest to each tie, and its two neighbours, with either sign.
+double near_a_tie(const Setting& setting, float scale, int64_t number, Random& /*random*/) {
+  const uint32_t code = nearest_code(setting.in, midpoint(setting, number) * scale);
+  return sign_of(number) * decode(setting.in, std::max(code, 1U) + number / (2 * kMagnitudes) - 1);
+}
+
+// One under which x / s and x * (1/s) give different codes for some x near a tie.
+float discriminating_scale(const Setting& setting, Random& random) {
+  float scale = 1;
+  for (int attempt = 0; attempt < 1000; ++attempt) {
+    const double tie = midpoint(setting, random.below(kMagnitudes));
+    const auto x = static_cast<float>(round_to(setting.in, tie * any_scale(setting, random)));
+    if (x > 0) scale = static_cast<float>(x / tie);
+    if (nearest_code(setting.out, x / scale) != nearest_code(setting.out, x * (1 / scale))) break;
+  }
+  return scale;
+}
+
+const std::vector<StoreProbe>& all_probes() {
+  static const std::vector<StoreProbe> probes{
+      {"positions", any_scale,
+       [](const Setting& setting, float scale, int64_t number, Random&) {
+         return sign_of(number) * magnitude(setting, number) * scale;
+       },
+       2 * kMagnitudes},
+      {"exact-ties",
+       [](const Setting&, Random& random) {
+         return static_cast<float>(pow2(-random.between(1, 4)));
+       },
+       near_a_tie, 6 * kMagnitudes},
+      {"ties", discriminating_scale, near_a_tie, 6 * kMagnitudes},
+      {"specials", any_scale,
+       [](const Setting& setting, float scale, int64_t number, Random&) {
+         const double top = largest(setting.out) * scale;
+         const std::array<double, 8> values{0,        ulp_at(setting.out, 0) * scale / 4,
+                                            top,      top * 1.1,
+                                            top * 3,  largest(setting.in),
+                                            INFINITY, NAN};
+         const double x = values[number / 2 % (setting.nan ? 8 : 6)];
+         const double sign = number % 2 == 0 ? 1 : -1;
+         return sign * (std::isfinite(x) ? std::min(x, largest(setting.in)) : x);
+       },
+       16},
+      {"realistic", any_scale,
+       [](const Setting&, float, int64_t, Random& random) { return random.normal(); }}};
+  return probes;
+}
+
+// Each sequence fills shuffled blocks from somewhere inside its first. Some slots are skipped, but
+// never two in a row.
+std::vector<int64_t> draw_slots(const Shape& shape, int64_t blocks, bool skips, Random& random) {
+  const int64_t page = shape[4];
+  const std::vector<int64_t> order = shuffled(blocks, random);
+  std::vector<int64_t> slots;
+  for (int64_t i = 0; i < shape[0]; ++i) {
+    const int64_t first = i * (blocks / shape[0]) * page + random.below(page);
+    for (int64_t at = first; at < first + shape[1]; ++at) {
+      const bool skipped = skips && !slots.empty() && random.below(8) == 0 && slots.back() >= 0;
+      slots.push_back(skipped ? -1 : order[at / page] * page + at % page);
+    }
+  }
+  return slots;
+}
+
+// The elements that any case of this shape stores, in each cache.
+int64_t least_stored(const Shape& shape) {
+  return ceil_div(shape[0] * shape[1], 2) * shape[2] * shape[3];
+}
+
+void fill(const StoreProbe& probe, const Shape& shape, int64_t turn, int64_t pass, bool nan,
+          Case& made, Random random) {
+  const Setting setting{dtype_key(made, "x_dtype"), dtype_key(made, "cache_dtype"), nan};
+  const int64_t batch = shape[0];
+  const int64_t heads = shape[2];
+  const int64_t blocks = batch * (ceil_div(shape[1], shape[4]) + 1) + 1;
+  const bool skips = find_store_recipe(made.keys.at("recipe")).skips_negative_slots;
+  const std::vector<int64_t> slots = draw_slots(shape, blocks, skips, random);
+  made.tensors["slots"] = integer_tensor(Dtype::int64, {batch, shape[1]}, slots);
+  add_caches(made, {blocks, shape[4], heads, shape[3]}, setting.out, setting.out);
+
+  const Granularity granularity = granularity_of(made, turn);
+  for (const std::string name : {"k", "v"}) {
+    Tensor& old = made.tensors[name + "_cache"];
+    for (int64_t i = 0; i < old.size(); ++i) {
+      old.set_code(i, nan ? random.below(256) : random.below(format_of(setting.out).largest_code));
+    }
+    std::vector<float> scales(batch * heads);
+    for (float& scale : scales) scale = probe.scale(setting, random);
+    made.tensors[name + "_scale"] = scale_tensor(scales, granularity, batch, heads);
+    scales = read_scales(made, name + "_scale", batch, heads, heads);
+    Tensor& x = made.tensors[name] = Tensor(setting.in, {batch, shape[1], heads, shape[3]});
+    Random common(name == "k" ? 0 : 1);  // every pass takes up the same first order
+    std::vector<int64_t> order = shuffled(probe.count, common);
+    int64_t next = pass * least_stored(shape);
+    for (int64_t i = 0; i < x.size(); ++i) {
+      const int64_t row = i / shape[3];
+      const float scale = scales[row / heads / shape[1] * heads + row % heads];
+      const int64_t number = order[slots[row / heads] >= 0 ? next++ : i % probe.count];
+      x.set_value(i, probe.value(setting, scale, number, random));
+      if (next < probe.count) continue;
+      order = shuffled(probe.count, random);
+      next = 0;
+    }
+  }
+}
+
+std::vector<Shape> shapes_for(Level level) {
+  std::vector<Shape> shapes{{3, 37, 2, 128, 16},
+                            {1, 1, 1, 64, 16},
+                            {7, 1, 3, 192, 32},
+                            {2, 130, 1, 256, 64},
+                            {1, 9, 2, 80, 16}};
+  if (level != Level::quick)
+    shapes.insert(shapes.end(), {{1, 512, 8, 128, 16}, {48, 1, 4, 128, 64}});
+  return shapes;
+}
+
+}  // namespace
+
+std::vector<Probe> store_probes(const Plan& plan, const Names& dimensions) {
+  if (plan.checkpoint)
+    throw Error("paged-store takes no weights, so it has no use for a checkpoint");
+  Supports supports = plan.supports;
+  supports.dimensions["D"] = narrowed(supports.dimensions["D"], cache_multiple(plan.blank));
+  for (const Shape& shape : plan.shapes) check_head_size(plan.blank, shape[3]);
+  std::vector<Probe> probes;
+  for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
+    for (const Shape& wanted : plan.shapes.empty() ? shapes_for(plan.level) : plan.shapes) {
+      const Shape shape = fit_shape(wanted, dimensions, supports);
+      int64_t turn = 0;
+      for (const StoreProbe& probe : all_probes()) {
+        const int64_t passes = std::min(ceil_div(probe.count, least_stored(shape)), kMostPasses);
+        for (int64_t pass = 0; pass < passes; ++pass, ++turn) {
+          probes.push_back(
+              {probe.kind, shape,
+               [&probe, shape, turn, pass, nan = supports.nan](Case& made, Random random) {
+                 fill(probe, shape, turn, pass, nan, made, random);
+               }});
+        }
+      }
+    }
+  }
+  return probes;
+}
+
+}  // namespace fp8check

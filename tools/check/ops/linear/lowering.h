@@ -1,0 +1,35 @@
+// A case of bmm or linear, as the case of a8w8 or a16w16 that it stands for.
+#pragma once
+
+#include "core/operation.h"
+#include "ops/gemm/activations.h"
+
+namespace fp8check {
+
+bool dequantizes(const Case& contract);
+
+// Whether both operands are FP8.
+bool has_codes(const Case& contract);
+
+// A case of linear, with the keys that its product has besides.
+Case with_product_keys(Case linear);
+
+// The ways in which linear may quantize x, the reference's first.
+std::vector<Quantizer> quantizers_of(const Case& linear);
+
+// The contract of the product, with no tensors.
+Case product_contract(Case whole);
+
+// The products that a case may stand for, the reference's first. They share its `out`. With a
+// fault, they are those of a linear whose quantizer has it.
+std::vector<Case> lowered(const Case& whole, const ActivationFault* fault = nullptr);
+
+struct JudgedProduct {
+  Case product;
+  Verdict verdict;
+};
+
+// The first of those that does not fail, or else the one that the output follows most closely.
+JudgedProduct judge_lowered(const Case& judged, const ActivationFault* fault = nullptr);
+
+}  // namespace fp8check

@@ -1,0 +1,239 @@
+// The bare matrix instruction: out = c + a * transpose(b), as one chain in ascending k. It has no
+// freedom, so on a known unit every bit is fixed.
+#include <fmt/format.h>
+
+#include "core/contract.h"
+#include "fast/parallel.h"
+#include "identify/profile.h"
+#include "judge/comparison.h"
+#include "ops/gemm/bound.h"
+#include "ops/gemm/family.h"
+#include "ops/gemm/judge.h"
+#include "ops/gemm/reference.h"
+#include "ops/mma/faults.h"
+#include "ops/mma/operands.h"
+#include "ops/mma/probes.h"
+
+namespace fp8check {
+namespace {
+
+// Only an arch's fastest FP8 unit can. A profile may have moved it from the front.
+bool applies_scales(const std::string& arch_name, const Unit& unit) {
+  const Arch& arch = built_in_arch(arch_name);
+  return arch.scales_in_unit && unit.name == arch.fp8.front().name;
+}
+
+Verdict replayed(const MmaOperands& in, const Tensor& out, const Unit& unit) {
+  const Tensor expected = chain(in, unit);
+  Comparison comparison("out", out);
+  for (int64_t i = 0; i < out.size(); ++i)
+    comparison.add(i, {static_cast<uint32_t>(expected.code(i))});
+  Verdict verdict = comparison.verdict(Method::replay);
+  verdict.evidence = name_of(unit.evidence);
+  if (verdict.wrong == 0) verdict.schedule = unit.name + ": one chain";
+  verdict.unit = unit.name;
+  return verdict;
+}
+
+Verdict judge_on_known_units(const Case& judged) {
+  const MmaOperands in(judged);
+  const std::optional<Unit> demanded = demanded_unit(judged);
+  std::vector<Verdict> tried;
+  Names fitting;
+  for (const Unit& unit : units_of(judged)) {
+    if (is_scaled(judged) && !applies_scales(judged.arch, unit)) continue;
+    tried.push_back(replayed(in, judged.tensors.at("out"), unit));
+    if (tried.back().wrong == 0) fitting.push_back(unit.name);
+  }
+  const auto rank = [&](const Verdict& verdict) {
+    return std::pair(demanded && verdict.unit != demanded->name, verdict.wrong);
+  };
+  Verdict best = *std::min_element(tried.begin(), tried.end(),
+                                   [&](const auto& x, const auto& y) { return rank(x) < rank(y); });
+  if (fitting.empty()) best.notes.push_back("compared with the unit " + best.unit);
+  const bool tells = !fitting.empty() && (fitting.size() < tried.size() || tried.size() == 1);
+  best.unit = tells ? fmt::to_string(fmt::join(fitting, " or ")) : "undetermined";
+  if (demanded && best.wrong > 0 && tells) {
+    add_fault(best, "silent-fallback", fallback_note(demanded->name, best.unit));
+    confirm(best, "silent-fallback", "");
+  }
+  return best;
+}
+
+Verdict judge_on_assumed_unit(const Case& judged) {
+  const MmaOperands in(judged);
+  const Tensor& out = judged.tensors.at("out");
+  std::vector<Verdict> parts(std::max<int64_t>(in.rows, 1),
+                             Comparison("out", out).verdict(Method::exact));
+  fast::parallel_for(in.rows, [&](int64_t row) {
+    const Gemm gemm = in.as_gemm(row);
+    const Tensor got = MmaOperands::row_of(out, row);
+    const GemmOutput output{gemm, got, {exact_stand_in()}, std::nullopt};
+    std::optional<Verdict> exact = judge_if_exact(output);
+    Schedule noisiest = default_schedule(gemm, narrow_stand_in());
+    noisiest.bias = Schedule::Bias::first;
+    parts[row] = exact ? *exact : judge_by_bound(output, noisiest, AccumulatorClass::unknown);
+    for (WrongElement& wrong : parts[row].worst) {
+      wrong.index = index_in(out.shape(), row * in.n + wrong.index[1]);
+    }
+  });
+  Verdict verdict = combine(parts);
+  verdict.unit = "undetermined";
+  verdict.evidence = name_of(Evidence::assumed);
+  return verdict;
+}
+
+class Mma final : public Operation {
+ public:
+  [[nodiscard]] std::string name() const override { return "mma"; }
+  [[nodiscard]] std::string summary() const override {
+    return "the bare matrix instruction: one chain from c, in ascending k";
+  }
+  [[nodiscard]] Names dimensions() const override { return {"B", "M", "N", "K"}; }
+  [[nodiscard]] size_t optional_dimensions() const override { return 1; }
+  [[nodiscard]] Names inputs() const override { return {"a", "b", "c", "a_scale", "b_scale"}; }
+
+  [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
+    std::vector<Dtype> dtypes = fp8_dtypes();
+    dtypes.insert(dtypes.end(), {Dtype::f16, Dtype::bf16, Dtype::int8});
+    return {{"a_dtype", dtype_choices(arch.e4m3, dtypes), "a"},
+            {"b_dtype", dtype_choices(arch.e4m3, dtypes), "b"},
+            {"out_dtype", {"f32", "f16", "int32"}, "c"},
+            unit_key(),
+            {.name = "scaled", .choices = {"false", "true"}, .optional = true}};
+  }
+
+  void infer_keys(Case& partial) const override {
+    for (const char* name : {"a_scale", "b_scale"}) {
+      const auto scales = partial.tensors.find(name);
+      if (scales == partial.tensors.end()) continue;
+      partial.keys.try_emplace("scaled", "true");
+      Tensor& codes = scales->second;
+      if (codes.dtype() == Dtype::uint8) codes = codes.view(Dtype::e8m0, codes.shape());
+    }
+    const auto a = partial.keys.find("a_dtype");
+    if (a == partial.keys.end() || is_fp8(parse_dtype(a->second))) return;
+    partial.keys.try_emplace("b_dtype", a->second);
+    if (a->second == "int8") partial.keys.try_emplace("out_dtype", "int32");
+  }
+
+  void check_keys(const Case& contract) const override {
+    const Unit unit = default_unit(contract);
+    const Dtype out = dtype_key(contract, "out_dtype");
+    const bool fits = (out == Dtype::int32) == std::holds_alternative<IntegerStep>(unit.family) &&
+                      (out != Dtype::f16 || std::holds_alternative<OneWindow>(unit.family));
+    if (units_of(contract).empty() || !fits) {
+      throw Error(fmt::format("{} has no matrix instruction for {} times {} into {}", contract.arch,
+                              contract.keys.at("a_dtype"), contract.keys.at("b_dtype"),
+                              name_of(out)));
+    }
+    if (!is_scaled(contract) &&
+        (contract.tensors.contains("a_scale") || contract.tensors.contains("b_scale"))) {
+      throw Error("there is a tensor of scales, but scaled=false");
+    }
+    if (is_scaled(contract) && (out != Dtype::f32 || !applies_scales(contract.arch, unit) ||
+                                !is_fp8(dtype_key(contract, "a_dtype")))) {
+      throw Error(fmt::format("{} has no {} that applies block scales to {} into {}", contract.arch,
+                              unit.name, contract.keys.at("a_dtype"), name_of(out)));
+    }
+  }
+
+  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
+    const Shape& a = tensor_of(inputs, "a").shape();
+    const Shape& b = tensor_of(inputs, "b").shape();
+    if (a.size() < 2 || a.size() != b.size() || a.back() != b.back() ||
+        !std::equal(a.begin(), a.end() - 2, b.begin())) {
+      throw Error(
+          fmt::format("tensors 'a' and 'b' must be [...,M,K] and [...,N,K], but are {} and {}",
+                      to_string(a), to_string(b)));
+    }
+    TensorSpec out{dtype_key(inputs, "out_dtype"), a};
+    out.shape.back() = b[b.size() - 2];
+    expect_tensor(inputs, "c", {out.dtype}, out.shape, "for this 'a' and 'b'");
+    for (auto [name, shape] : {std::pair("a_scale", a), {"b_scale", b}}) {
+      shape.back() = ceil_div(shape.back(), kUnitScaleBlock);
+      if (is_scaled(inputs)) expect_tensor(inputs, name, {Dtype::e8m0}, shape, "for blocks of 32");
+    }
+    return {{"out", out}};
+  }
+
+  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override {
+    return {"a", "b", "c", "out"};
+  }
+  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override {
+    const MmaOperands in(inputs);
+    return in.c.size() * in.k;
+  }
+  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
+    return mma_probes(plan);
+  }
+
+  std::string reference(Case& filled) const override {
+    const MmaOperands in(filled);
+    const Unit unit = default_unit(filled);
+    Tensor& out = filled.tensors.at("out");
+    std::string how = fmt::format("{}: one chain ({})", unit.name, name_of(unit.evidence));
+    if (!is_confirmed_for(unit, filled)) how += ", but the profile is of other operands";
+    if (unit.evidence != Evidence::assumed) out = chain(in, unit);
+    for (int64_t row = 0; row < in.rows && unit.evidence == Evidence::assumed; ++row) {
+      Tensor part = MmaOperands::row_of(out, row);
+      how = compute_gemm(in.as_gemm(row), unit, part);
+    }
+    return how;
+  }
+
+  [[nodiscard]] Verdict judge(const Case& judged) const override {
+    const Unit unit = default_unit(judged);
+    if (unit.evidence == Evidence::assumed) return judge_on_assumed_unit(judged);
+    Verdict verdict = judge_on_known_units(judged);
+    if (verdict.status != Status::fail || is_confirmed_for(unit, judged)) return verdict;
+    verdict = judge_on_assumed_unit(judged);
+    verdict.notes.emplace_back("the profile was not confirmed on these operands, and does not fit");
+    return verdict;
+  }
+
+  [[nodiscard]] const FaultModel& faults() const override { return mma_fault_model(); }
+
+  [[nodiscard]] Shape lengths(const Case& inputs) const override {
+    const MmaOperands in(inputs);
+    return {in.m, in.n, in.k};
+  }
+  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
+                                            int64_t length) const override {
+    if (axis == 2 && is_scaled(inputs) && first % kUnitScaleBlock != 0) return std::nullopt;
+    Case part = inputs;
+    for (auto& [name, tensor] : part.tensors) {
+      // The dimensions, of M, N and K, that its last two axes have.
+      const std::array<size_t, 2> has{name.starts_with('b') ? 1U : 0U, name == "c" ? 1U : 2U};
+      if (axis != has[0] && axis != has[1]) continue;
+      const size_t cut = tensor.shape().size() - (axis == has[0] ? 2 : 1);
+      const int64_t unit = axis == 2 && name.ends_with("scale") ? kUnitScaleBlock : 1;
+      Shape shape = tensor.shape();
+      shape[cut] = ceil_div(length, unit);
+      tensor =
+          tensor.view(tensor.dtype(), shape, first / unit * tensor.strides()[cut], tensor.strides())
+              .contiguous();
+    }
+    return part;
+  }
+
+  [[nodiscard]] Shape golden_shape() const override { return {16, 24, 128}; }
+  [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
+    const MmaOperands in(computed);
+    bool agrees = true;
+    for (int64_t row = 0; row < in.rows && agrees; ++row) {
+      agrees = gemm_agrees_with_oracle(in.as_gemm(row), default_unit(computed),
+                                       MmaOperands::row_of(computed.tensors.at("out"), row));
+    }
+    return agrees;
+  }
+};
+
+}  // namespace
+
+const Operation& mma_operation() {
+  static const Mma operation;
+  return operation;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,44 @@
+// A mixture of experts on the CPU, in plain f32, with places for faults.
+#pragma once
+
+#include "layer/moe.h"
+#include "ops/gemm/activations.h"
+#include "ops/gemm/cpu_kernel.h"
+
+namespace fp8check {
+
+struct MoeKernel {
+  // A fault between the products, or after them.
+  enum class Slip : uint8_t {
+    none,
+    halves_swapped,
+    halves_unrounded,
+    silu_unrounded,
+    activation_unrounded,
+    results_unrounded,
+    weight_on_other_product,
+    weight_after_rounding,
+    weight_rounded,
+    narrow_sum
+  };
+  // One of a token's choices.
+  struct Route {
+    int64_t expert;
+    float weight;  // with 0, the expert is skipped
+    int64_t scales_of = expert;
+  };
+
+  std::array<GemmKernel, 2> products;
+  size_t variant = 0;       // of the recipe, modulo their number
+  bool descending = false;  // the order in which a token's results are added
+  bool by_exp2 = false;     // the SiLU
+  std::array<ActivationFault, 2> quantizers{};
+  Slip slip = Slip::none;
+  // Changes the route in one slot. `place` counts the earlier routes to the same expert.
+  std::function<void(Route&, const Moe&, int64_t token, int64_t slot, int64_t place)> reroute{};
+
+  // The output's rows for `count` tokens, from `first` on.
+  [[nodiscard]] Tensor run(const Moe& layer, int64_t first, int64_t count) const;
+};
+
+}  // namespace fp8check

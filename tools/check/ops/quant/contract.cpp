@@ -1,0 +1,122 @@
+#include "ops/quant/contract.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+
+#include "core/contract.h"
+#include "core/plan.h"
+
+namespace fp8check {
+
+Key recipe_key() {
+  Names choices = recipe_names();
+  choices.insert(choices.begin(), "any");
+  return {.name = "recipe", .choices = choices, .optional = true};
+}
+
+std::optional<std::string> declared_recipe(const Case& contract) {
+  const auto found = contract.keys.find("recipe");
+  if (found == contract.keys.end() || found->second == "any") return std::nullopt;
+  return found->second;
+}
+
+QuantContract::QuantContract(const Case& contract)
+    : in(dtype_key(contract, "x_dtype")),
+      out(dtype_key(contract, "out_dtype")),
+      scope(contract.kernel == "quant-tensor"  ? Scope::tensor
+            : contract.kernel == "quant-token" ? Scope::token
+                                               : Scope::group),
+      height(scope == Scope::tensor ? 0 : 1),
+      width(0),
+      is_static(scope == Scope::tensor && contract.keys.at("static") == "true"),
+      scale_dtype(dtype_key(contract, "out_scale_dtype")),
+      declared(declared_recipe(contract)),
+      optional_(!contract.optional.empty()) {
+  const Keys& keys = contract.keys;
+  const bool mx = contract.kernel == "quant-mx";
+  powers_only = mx || scale_dtype != Dtype::f32;
+  usual = declared.value_or(mx ? "mx-floor" : powers_only ? "mx-rceil" : "vllm-cuda");
+  if (scope == Scope::group) {
+    const std::string& group = keys.at("group");
+    const char* end = group.data() + group.size();
+    const char* rest = std::from_chars(group.data(), end, width).ptr;
+    if ((rest != end && *rest != 'x') || width < 1 || width > INT32_MAX) {
+      throw Error(fmt::format("group={} must be a whole number under 2^31", group));
+    }
+    if (contract.kernel == "quant-block") height = width;
+    const std::string& name = keys.at("out_scale_layout");
+    layout = parse_layout(name);
+    if ((layout == Layout::packed_ue8m0) != (scale_dtype == Dtype::int32)) {
+      throw Error("out_scale is int32 with out_scale_layout=packed-ue8m0, and only then");
+    }
+    if (needs_e8m0(layout) && scale_dtype == Dtype::f32) {
+      throw Error(fmt::format("out_scale_layout={} holds e8m0 scales, not f32", name));
+    }
+  }
+  if (const auto limit = keys.find("scale_ub"); limit != keys.end() && limit->second != "none") {
+    amax_limit = static_cast<float>(std::strtod(limit->second.c_str(), nullptr));
+  }
+  if (is_static && powers_only) throw Error("a static scale is f32");
+  if (!declared) return;
+  if (const std::string why = objection(find_recipe(*declared, scope).front()); !why.empty()) {
+    throw Error(fmt::format("recipe={} {}", *declared, why));
+  }
+}
+
+std::string QuantContract::objection(const Recipe& recipe) const {
+  const bool power = recipe.power != Recipe::Power::none;
+  if (powers_only && !power) return "gives f32 scales, but e8m0 holds only powers of two";
+  if (is_static && power) return "rounds the scales that it computes, so it takes no static one";
+  if (recipe.groups == Recipe::Groups::whole_32 && width != 32) return "takes only group=32";
+  if (recipe.groups == Recipe::Groups::whole_32_to_128 && width != 32 && width != 64 &&
+      width != 128) {
+    return "takes only group=32, 64 or 128";
+  }
+  return "";
+}
+
+std::vector<Quantizer> QuantContract::variants_of(const std::string& recipe) const {
+  std::vector<Quantizer> variants;
+  for (const Recipe& row : find_recipe(recipe, scope)) {
+    if (objection(row).empty()) variants.emplace_back(row, in, out, amax_limit);
+  }
+  return variants;
+}
+
+std::vector<Quantizer> QuantContract::all() const {
+  std::vector<Quantizer> all;
+  for (const std::string& name : recipe_names()) {
+    for (const Quantizer& variant : variants_of(name)) all.push_back(variant);
+  }
+  return all;
+}
+
+bool QuantContract::needs_whole_groups() const {
+  return declared && !optional_ && !promises_partial_groups();
+}
+
+bool QuantContract::promises_partial_groups() const {
+  return height != 1 || width == 0 ||
+         (declared && find_recipe(*declared, scope).front().groups == Recipe::Groups::any);
+}
+
+bool QuantContract::can_cut(const Shape& whole, size_t axis, int64_t first, int64_t length) const {
+  const int64_t side = std::max<int64_t>(axis == 0 ? height : width, 1);
+  return first % side == 0 &&
+         (length % side == 0 || whole[axis] % side != 0 || promises_partial_groups());
+}
+
+Blocks QuantContract::blocks(int64_t rows, int64_t columns) const {
+  if (needs_whole_groups() && columns % width != 0) {
+    throw Error(fmt::format("recipe={} needs K to be a multiple of the group, {}, but K = {}",
+                            usual, width, columns));
+  }
+  Blocks found{rows, columns, height > 0 ? height : std::max<int64_t>(rows, 1),
+               width > 0 ? width : std::max<int64_t>(columns, 1)};
+  if (height == 0) found.down = 1;
+  if (width == 0) found.across = 1;
+  return found;
+}
+
+}  // namespace fp8check

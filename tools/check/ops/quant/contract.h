@@ -1,0 +1,56 @@
+// A quantizer's contract, read from its keys.
+#pragma once
+
+#include <optional>
+
+#include "core/operation.h"
+#include "quant/layout.h"
+#include "quant/quantize.h"
+
+namespace fp8check {
+
+// Optional; "any" is as good as leaving it out.
+Key recipe_key();
+std::optional<std::string> declared_recipe(const Case& contract);
+
+struct QuantContract {
+  // Throws Error for a contract that makes no sense.
+  explicit QuantContract(const Case& contract);
+
+  Dtype in, out;
+  Scope scope;
+  int64_t height, width;  // of a block; 0 for the whole dimension
+  bool is_static;
+  bool powers_only;   // every scale is a power of two
+  Dtype scale_dtype;  // as stored
+  Layout layout = Layout::row_major;
+  float amax_limit = std::numeric_limits<float>::infinity();
+  std::optional<std::string> declared;
+  std::string usual;  // the declared recipe, or else the reference's
+
+  [[nodiscard]] std::vector<Quantizer> variants_of(const std::string& recipe) const;
+  // The variants of each recipe that could be declared.
+  [[nodiscard]] std::vector<Quantizer> all() const;
+  [[nodiscard]] std::vector<Quantizer> allowed() const {
+    return declared ? variants_of(*declared) : all();
+  }
+
+  // Whether K must be a multiple of the group, and whether a kernel must take one that is not. With
+  // no recipe, neither holds.
+  [[nodiscard]] bool needs_whole_groups() const;
+  [[nodiscard]] bool promises_partial_groups() const;
+
+  // Throws Error if the recipe forbids this shape.
+  [[nodiscard]] Blocks blocks(int64_t rows, int64_t columns) const;
+
+  // Whether a cut of the rows (axis 0) or columns starts a block, and is a length that it takes.
+  [[nodiscard]] bool can_cut(const Shape& whole, size_t axis, int64_t first, int64_t length) const;
+
+ private:
+  // Why the recipe cannot be declared; empty if it can.
+  [[nodiscard]] std::string objection(const Recipe& recipe) const;
+
+  bool optional_;  // the case was made with no recipe, and may be ragged whichever is named later
+};
+
+}  // namespace fp8check

@@ -1,0 +1,236 @@
+// out = z / sqrt(mean(z^2) + eps) * weight, where z is x plus any residual.
+#include <fmt/format.h>
+
+#include "core/contract.h"
+#include "core/random_data.h"
+#include "core/tensors.h"
+#include "numerics/format_traits.h"
+#include "ops/rowwise/operation.h"
+#include "oracle/layer.h"
+
+namespace fp8check {
+namespace {
+
+// Gives a case random weights, and the sums z = 2^exponent(row) * integer(row, k).
+template <class Exponent, class Integer>
+void fill(Case& made, const Shape& shape, Random& random, Exponent exponent, Integer integer) {
+  const Dtype dtype = dtype_key(made, "x_dtype");
+  Tensor x(dtype, shape);
+  Tensor residual(dtype, shape);
+  for (int64_t row = 0, i = 0; row < shape[0]; ++row) {
+    const double unit = pow2(exponent(row));
+    for (int64_t k = 0; k < shape[1]; ++k, ++i) {
+      const int magnitude = integer(row, k);
+      const int part = has_residual(made) ? random.between(0, magnitude) : 0;
+      const double sign = random.sign();
+      x.set_value(i, sign * unit * (magnitude - part));
+      residual.set_value(i, sign * unit * part);
+    }
+  }
+  made.tensors["x"] = x;
+  if (has_residual(made)) made.tensors["residual"] = residual;
+  made.tensors["weight"] = random_factors(dtype, {shape[1]}, random);
+}
+
+// Integers as varied as they can be while their squares add up exactly in f32.
+template <class Exponent>
+void fill_with_integers(Case& made, const Shape& shape, Random& random, Exponent exponent) {
+  const int most =
+      std::clamp(static_cast<int>(std::sqrt(0x1p25 / static_cast<double>(shape[1]))), 1, 255);
+  fill(
+      made, shape, random, [&](int64_t row) { return exponent(row) - exponent_of(most); },
+      [&](int64_t, int64_t) { return random.between(1, most); });
+}
+
+void integers(Case& made, const Shape& shape, Random& random) {
+  fill_with_integers(made, shape, random, [&](int64_t) { return random.between(-2, 4); });
+}
+
+// One element, the last in the first row, holds much of the sum.
+void spikes(Case& made, const Shape& shape, Random& random) {
+  int64_t spike = 0;
+  const auto next_row = [&](int64_t row) {
+    spike = row % 3 == 2   ? random.below(shape[1])
+            : row % 3 == 1 ? row / 3 % shape[1]
+                           : shape[1] - 1 - row / 3 % shape[1];
+    return 0;
+  };
+  fill(made, shape, random, next_row,
+       [&](int64_t, int64_t k) { return k == spike ? 255 : random.between(1, 7); });
+}
+
+// The mean square is about eps, or some way to either side.
+void near_eps(Case& made, const Shape& shape, Random& random) {
+  const int root = std::clamp(exponent_of(eps_of(made)) / 2, -50, 10);
+  fill_with_integers(made, shape, random,
+                     [&](int64_t row) { return root + static_cast<int>((row + 2) % 5) - 2; });
+}
+
+// Squares that the input's own format could not hold, or not add to eps.
+void far(Case& made, const Shape& shape, Random& random) {
+  const int most = dtype_key(made, "x_dtype") == Dtype::f16 ? 14 : 45;
+  fill_with_integers(made, shape, random, [&](int64_t row) { return row % 2 == 0 ? most : -most; });
+}
+
+// A row of zeros, a NaN and an Inf must each stay in their own row.
+template <bool kNan>
+void specials(Case& made, const Shape& shape, Random& random) {
+  integers(made, shape, random);
+  for (auto& [name, tensor] : made.tensors) {
+    for (int64_t row = 0; row < shape[0] && name != "weight"; row += 2) {
+      const int64_t first = row * shape[1];
+      for (int64_t k = 0; k < shape[1] && !kNan; ++k) tensor.set_value(first + k, 0);
+      if (kNan) tensor.set_value(first + random.below(shape[1]), row % 4 == 0 ? NAN : INFINITY);
+    }
+  }
+}
+
+void realistic(Case& made, const Shape& shape, Random& random) {
+  const Dtype dtype = dtype_key(made, "x_dtype");
+  made.tensors["x"] = random_activations(dtype, shape[0], shape[1], random.fork(0));
+  if (has_residual(made)) {
+    made.tensors["residual"] = random_activations(dtype, shape[0], shape[1], random.fork(1));
+  }
+  made.tensors["weight"] = random_factors(dtype, {shape[1]}, random);
+}
+
+class Rmsnorm final : public RowOperation {
+ public:
+  [[nodiscard]] std::string name() const override { return "rmsnorm"; }
+  [[nodiscard]] std::string summary() const override {
+    return "RMSNorm, with or without a residual and a quantizer";
+  }
+  [[nodiscard]] Names dimensions() const override { return {"M", "K"}; }
+  [[nodiscard]] Names inputs() const override { return {"x", "weight", "residual", "scale"}; }
+
+  [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
+    std::vector<Key> all = RowOperation::keys(arch);
+    all.push_back({"eps", {"1e-06"}, "", true});
+    all.push_back({"residual", {"false", "true"}});
+    all.push_back({"residual_sum", {"any", "f32", "rounded"}});
+    return all;
+  }
+
+  void infer_keys(Case& partial) const override {
+    RowOperation::infer_keys(partial);
+    if (partial.tensors.contains("residual")) partial.keys.try_emplace("residual", "true");
+    const auto recipe = declared_recipe(partial);
+    if (recipe != "vllm-cuda" && recipe != "aiter-triton-fused") return;
+    const bool stored = partial.keys.at("quant") == "none" || partial.keys.at("quant") == "static";
+    partial.keys.try_emplace("residual_sum", recipe == "vllm-cuda" && stored ? "rounded" : "f32");
+  }
+
+  void check_keys(const Case& contract) const override {
+    RowOperation::check_keys(contract);
+    if (contract.tensors.contains("residual") && !has_residual(contract)) {
+      throw Error("there is a tensor 'residual', but residual=false");
+    }
+    if (!std::isnormal(static_cast<float>(eps_of(contract)))) {
+      throw Error(fmt::format("eps={} must be a normal f32", contract.keys.at("eps")));
+    }
+  }
+
+  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
+    auto all = RowOperation::outputs(inputs);
+    const Tensor& x = inputs.tensors.at("x");
+    expect_tensor(inputs, "weight", {Dtype::bf16, Dtype::f16, Dtype::f32}, {x.shape()[1]}, "for K");
+    if (!has_residual(inputs)) return all;
+    expect_tensor(inputs, "residual", {x.dtype()}, x.shape(), "as 'x' does");
+    all["out_residual"] = {x.dtype(), x.shape()};
+    return all;
+  }
+
+  [[nodiscard]] Verdict judge(const Case& judged) const override {
+    Verdict norm = RowOperation::judge(judged);
+    if (!has_residual(judged)) return norm;
+    const Tensor& out = judged.tensors.at("out_residual");
+    Comparison sums("out_residual", out);
+    for_each_sum(judged, [&](int64_t i, double z) {
+      sums.add(i, codes_of(out.dtype(), Interval{z}.held()));
+    });
+    return combine({norm, sums.verdict(Method::exact)});
+  }
+
+  [[nodiscard]] std::vector<Interval> row(const Case& inputs, const RowForm& form,
+                                          int64_t index) const override {
+    return rmsnorm(form, sums_in(inputs, index, form.rounds_residual),
+                   values_in(inputs.tensors.at("weight"), 0), eps_of(inputs));
+  }
+
+ private:
+  template <class Visit>
+  static void for_each_sum(const Case& inputs, Visit visit) {
+    for (int64_t row = 0, i = 0; row < inputs.tensors.at("x").shape()[0]; ++row) {
+      for (const double z : sums_in(inputs, row, true)) visit(i++, z);
+    }
+  }
+
+  void fill_other_outputs(Case& filled) const override {
+    if (!has_residual(filled)) return;
+    Tensor& out = filled.tensors.at("out_residual");
+    for_each_sum(filled, [&](int64_t i, double z) { out.set_value(i, std::isnan(z) ? NAN : z); });
+  }
+
+  [[nodiscard]] std::vector<Kind> kinds() const override {
+    return {{"integers", integers},  {"spikes", spikes},         {"eps", near_eps},
+            {"range", far},          {"zeros", specials<false>}, {"specials", specials<true>, true},
+            {"realistic", realistic}};
+  }
+
+  // The norm of a row whose elements are all of one size is +-1.
+  void carry(Case& made, const Shape& shape, const Tensor& values, Random& random) const override {
+    const auto constant = [](auto...) { return 4; };
+    fill(made, shape, random, constant, constant);
+    Tensor& weight = made.tensors.at("weight");
+    Tensor& x = made.tensors.at("x");
+    if (values.shape()[0] == 1) {
+      const std::vector<double> z = sums_in(made, 0, false);
+      for (int64_t k = 0; k < weight.size(); ++k) {
+        weight.set_value(k, z[k] < 0 ? -values.value(k) : values.value(k));
+      }
+      return;
+    }
+    for (int64_t k = 0; k < weight.size(); ++k) weight.set_value(k, random.sign());
+    for (int64_t i = 0; i < x.size(); ++i) {
+      x.set_value(i, values.value(i) * weight.value(i % shape[1]));
+    }
+    if (has_residual(made)) made.tensors["residual"] = Tensor(values.dtype(), shape);
+  }
+
+  [[nodiscard]] Shape shape_of(const Shape& x) const override {
+    if (x.size() != 2) throw Error("tensor 'x' must be [M,K], but is " + to_string(x));
+    return x;
+  }
+
+  [[nodiscard]] std::vector<std::pair<double, double>> exact_factors(const Case& inputs,
+                                                                     const RowForm& form,
+                                                                     int64_t index) const override {
+    std::vector<std::pair<double, double>> factors;
+    for (const double f :
+         oracle::normalised(sums_in(inputs, index, form.rounds_residual), eps_of(inputs))) {
+      factors.emplace_back(f, inputs.tensors.at("weight").value(std::ssize(factors)));
+    }
+    return factors;
+  }
+};
+
+}  // namespace
+
+std::vector<double> sums_in(const Case& inputs, int64_t row, bool rounded) {
+  const Tensor& x = inputs.tensors.at("x");
+  std::vector<double> z = values_in(x, row);
+  if (!has_residual(inputs)) return z;
+  const std::vector<double> residual = values_in(inputs.tensors.at("residual"), row);
+  for (size_t k = 0; k < z.size(); ++k) {
+    const float sum = static_cast<float>(z[k]) + static_cast<float>(residual[k]);
+    z[k] = rounded ? round_to(x.dtype(), sum) : sum;
+  }
+  return z;
+}
+
+const Operation& rmsnorm_operation() {
+  static const Rmsnorm operation;
+  return operation;
+}
+
+}  // namespace fp8check

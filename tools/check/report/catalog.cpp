@@ -1,0 +1,34 @@
+#include <fmt/format.h>
+
+#include "core/operation.h"
+#include "fp8check/check.h"
+
+namespace fp8check {
+
+std::string version() { return FP8CHECK_VERSION; }
+
+std::string catalog() {
+  std::string text = "Kernels, with their shapes and keys (defaults first, for gfx950):\n";
+  for (const Operation* operation : all_operations()) {
+    text += fmt::format("  {}  {}\n      {}\n", operation->name(),
+                        fmt::join(operation->dimensions(), "x"), operation->summary());
+    for (const Key& key : operation->keys(find_arch("gfx950"))) {
+      text += fmt::format("      {}={}{}\n", key.name, fmt::join(key.choices, "|"),
+                          key.or_number ? "|NUMBER" : "");
+    }
+  }
+  text += "\nArchs, with their FP8 format, their FP8 units and the evidence for each model:\n";
+  for (const Arch& arch : all_archs()) {
+    Names units;
+    for (const Unit& unit : arch.fp8) {
+      units.push_back(fmt::format("{} ({})", unit.name, name_of(unit.evidence)));
+    }
+    text +=
+        fmt::format("  {:<8} {:<9} {}\n", arch.name, name_of(arch.e4m3), fmt::join(units, ", "));
+    if (!arch.products.empty())
+      text += fmt::format("           also: {}\n", fmt::join(arch.products, " "));
+  }
+  return text + "\nBack ends: auto, device, emulated (each runs the built-in kernel), cublaslt\n";
+}
+
+}  // namespace fp8check

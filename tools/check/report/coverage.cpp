@@ -1,0 +1,152 @@
+#include "report/coverage.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "core/contract.h"
+
+namespace fp8check {
+namespace {
+
+bool was_judged(const Verdict& verdict) {
+  return verdict.status == Status::pass || verdict.status == Status::fail;
+}
+
+void add_range(Coverage& scope, const DimensionRange& range) {
+  const auto known = std::ranges::find(scope.dimensions, range.name, &DimensionRange::name);
+  if (known == scope.dimensions.end()) return scope.dimensions.push_back(range);
+  *known = {range.name, std::min(known->min, range.min), std::max(known->max, range.max)};
+}
+
+void add_contract(Coverage& scope, const Verdict& verdict) {
+  const Keys usual = with_complete_contract({"", verdict.kernel, verdict.arch, {}, {}, {}}).keys;
+  for (const auto& [key, value] : verdict.contract) {
+    scope.contract[key].insert(value);
+    if (!usual.contains(key) || usual.at(key) != value) scope.declared.insert(key);
+  }
+}
+
+std::vector<Verdict> refused_probes(const std::vector<Verdict>& cases) {
+  std::map<std::string, Keys> reasons;  // by kernel and kind
+  for (const Verdict& verdict : cases) {
+    if (verdict.row && verdict.status == Status::skipped) continue;  // its table answers for it
+    for (const Refused& refused : verdict.refused) {
+      if (!refused.optional) reasons[verdict.kernel].try_emplace(refused.what, refused.reason);
+    }
+  }
+  for (const Verdict& verdict : cases) {
+    for (const std::string& kind : verdict.probes) reasons[verdict.kernel].erase(kind);
+  }
+  std::vector<Verdict> gaps;
+  for (const auto& [kernel, by_kind] : reasons) {
+    if (by_kind.empty()) continue;
+    Names kinds;
+    for (const auto& entry : by_kind) kinds.push_back(entry.first);
+    gaps.push_back(not_run(
+        kernel + "-refused-probes",
+        fmt::format("the kernel refused every case of {0} ({1}). If it takes only some shapes, "
+                    "state them, as in --supports K=128 or supports={{\"K\": 128}}. To go without "
+                    "a probe, say --supports {2}=false or supports={{\"{2}\": False}}",
+                    fmt::join(kinds, ", "), by_kind.begin()->second, kinds.front())));
+  }
+  return gaps;
+}
+
+std::vector<Verdict> unjudged_tables(const std::vector<Verdict>& cases) {
+  Keys reasons;  // by file
+  for (const Verdict& verdict : cases) {
+    if (verdict.row && !verdict.row->for_another_gpu && verdict.status == Status::skipped) {
+      reasons.try_emplace(verdict.row->file, fmt::to_string(fmt::join(verdict.notes, "; ")));
+    }
+  }
+  for (const Verdict& verdict : cases) {
+    if (verdict.row && verdict.status != Status::skipped) reasons.erase(verdict.row->file);
+  }
+  std::vector<Verdict> gaps;
+  for (const auto& [file, reason] : reasons) {
+    gaps.push_back(not_run(
+        file, fmt::format("no row of this table was judged ({}). Leave it out of the sweep, or "
+                          "state what its rows are with --kernel, --set or --supports",
+                          reason)));
+  }
+  return gaps;
+}
+
+// Within a run, another row takes over from one that is skipped or crashes. It may have been in
+// another shard, though.
+std::vector<Verdict> unprobed_rows(const std::vector<Verdict>& cases) {
+  Keys passed;  // a row of each group
+  for (const Verdict& verdict : cases) {
+    if (verdict.status == Status::pass && verdict.row && !verdict.row->group.empty()) {
+      passed.try_emplace(verdict.row->group, verdict.name);
+    }
+  }
+  for (const Verdict& verdict : cases) {
+    if (verdict.row && verdict.row->all_probes) passed.erase(verdict.row->group);
+  }
+  std::vector<Verdict> gaps;
+  for (const auto& [group, name] : passed) {
+    gaps.push_back(not_run(name + "-other-probes",
+                           "this row's kernel met only the probes positions and realistic, since "
+                           "the row that was to get the others was skipped or crashed. State the "
+                           "kernel's shapes with --supports, or sweep with --level thorough"));
+  }
+  return gaps;
+}
+
+}  // namespace
+
+void measure_scope(Report& report) {
+  const Verdict* last = nullptr;
+  for (const Verdict& verdict : report.cases) {
+    if (!was_judged(verdict) || verdict.contract.empty()) continue;
+    if (last == nullptr || std::tie(last->kernel, last->arch, last->contract) !=
+                               std::tie(verdict.kernel, verdict.arch, verdict.contract)) {
+      add_contract(report.scope, verdict);
+    }
+    last = &verdict;
+    const Names names = find_operation(verdict.kernel).dimensions();
+    // A shape may lack the first dimensions, such as a batch.
+    for (size_t back = std::min(names.size(), verdict.shape.size()); back > 0; --back) {
+      const int64_t length = verdict.shape[verdict.shape.size() - back];
+      add_range(report.scope, {names[names.size() - back], length, length});
+    }
+  }
+}
+
+void add_scope(Coverage& scope, const Coverage& other) {
+  const auto add_text = [](std::string& texts, const std::string& text) {
+    if (texts.find(text) == std::string::npos) texts += (texts.empty() ? "" : " and ") + text;
+  };
+  add_text(scope.level, other.level);
+  for (const auto& [name, limit] : other.supports) add_text(scope.supports[name], limit);
+  for (const auto& [key, values] : other.contract) {
+    scope.contract[key].insert(values.begin(), values.end());
+  }
+  scope.declared.insert(other.declared.begin(), other.declared.end());
+  for (const DimensionRange& range : other.dimensions) add_range(scope, range);
+}
+
+void add_gaps(Report& report) {
+  if (!report.is_whole()) return;
+  for (const auto& gaps :
+       {refused_probes(report.cases), unjudged_tables(report.cases), unprobed_rows(report.cases)}) {
+    for (const Verdict& gap : gaps) {
+      // A report that is merged has its gaps already.
+      if (std::ranges::count(report.cases, gap.name, &Verdict::name) > 0) continue;
+      report.cases.push_back(gap);
+    }
+  }
+}
+
+Verdict not_run(const std::string& name, const std::string& why) {
+  Verdict verdict;
+  verdict.name = name;
+  verdict.notes = {why};
+  return verdict;
+}
+
+}  // namespace fp8check

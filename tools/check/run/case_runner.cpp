@@ -1,0 +1,367 @@
+#include "run/case_runner.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "core/contract.h"
+#include "fast/memory.h"
+#include "io/file.h"
+#include "judge/comparison.h"
+#include "numerics/format_traits.h"
+#include "run/priming.h"
+#include "run/verify.h"
+
+namespace fp8check {
+namespace {
+
+// Emulation is deterministic and slow, so only small cases are run again on other buffers.
+constexpr int64_t kMostRepeatedInEmulation = 10'000'000;
+constexpr int64_t kMostElementsOfASmallCase = 1 << 22;
+constexpr int kRunsForRaces = 32;
+
+bool same_bytes(const Tensor& first, const Tensor& second) {
+  const auto bytes = std::ssize(bytes_of(first));
+  return bytes == std::ssize(bytes_of(second)) && fast::equal(first.data(), second.data(), bytes);
+}
+
+bool same_outputs(const Case& first, const Case& second) {
+  return std::ranges::all_of(first.tensors, [&](const auto& entry) {
+    return !is_output(entry.first) || same_bytes(entry.second, second.tensors.at(entry.first));
+  });
+}
+
+Case without_padding(Case judged) {
+  find_operation(judged.kernel).reset_padding(judged);
+  return judged;
+}
+
+bool is_small(const Case& judged) {
+  int64_t elements = 0;
+  for (const auto& entry : judged.tensors) elements += entry.second.size();
+  return elements <= kMostElementsOfASmallCase;
+}
+
+// Why two runs differ, given that their outputs started with different poisons.
+struct Differences {
+  int64_t unwritten = 0;
+  int64_t changed = 0;
+  std::string first;  // element
+
+  Differences(const Case& with_nan, const Case& with_finite) {
+    for (const auto& [name, one] : with_nan.tensors) {
+      const Tensor& other = with_finite.tensors.at(name);
+      if (!is_output(name) || same_bytes(one, other)) continue;
+      const uint64_t each_byte = 0x0101010101010101 >> (64 - 8 * size_of(one.dtype()));
+      for (int64_t i = 0; i < one.size(); ++i) {
+        if (one.code(i) == other.code(i)) continue;
+        if (one.code(i) == each_byte * poison_of(one.dtype(), false) &&
+            other.code(i) == each_byte * poison_of(one.dtype(), true)) {
+          ++unwritten;
+        } else if (ulp_distance(one.dtype(), one.code(i), other.code(i)) > 0) {
+          ++changed;
+        }
+        if (first.empty() && unwritten + changed > 0) {
+          first = name + to_string(index_in(one.shape(), i));
+        }
+      }
+    }
+  }
+};
+
+// Whether the worst elements all hold what they held after the call before, and by no accident.
+bool looks_stale(const Verdict& verdict, const Case& judged, const Case& before) {
+  constexpr size_t kLeastDistinct = 3;
+  std::set<uint64_t> codes;
+  for (const WrongElement& wrong : verdict.worst) {
+    const auto old = before.tensors.find(wrong.tensor);
+    if (old == before.tensors.end() || wrong.index.size() != old->second.shape().size())
+      return false;
+    int64_t position = 0;
+    for (size_t axis = 0; axis < wrong.index.size(); ++axis) {
+      position = position * old->second.shape()[axis] + wrong.index[axis];
+    }
+    const Tensor& now = judged.tensors.at(wrong.tensor);
+    if (position >= now.size() || old->second.code(position) != now.code(position)) return false;
+    codes.insert(now.code(position));
+  }
+  return codes.size() >= kLeastDistinct;
+}
+
+// A kernel with no state can give the same wrong values twice too, so this confirms nothing.
+Verdict verify_after(const Case& judged, const Case& before) {
+  Verdict verdict = verify(judged);
+  if (verdict.confirmed.empty() && looks_stale(verdict, judged, before)) {
+    add_fault(verdict, "flaky-tile",
+              "the wrong elements hold the results of the call before, which had other data");
+  }
+  return verdict;
+}
+
+// The calls of a kernel on one case. Every one is judged, and they go on after wrong values, since
+// a known failure must not hide a new one.
+class CaseRunner {
+ public:
+  // Runs the kernel once, on contiguous tensors.
+  CaseRunner(Buffers& buffers, Case& judged) : buffers_(buffers), judged_(judged) {
+    const Case* last = buffers_.last_like(judged_);
+    const Case before = last != nullptr ? *last : Case();
+    note_damage(buffers_.run(judged_, {}));
+    verdict_ = verify_after(judged_, before);
+  }
+
+  void run_priming() {
+    if (has_failed()) return;
+    Case priming = priming_inputs(judged_);
+    try {
+      note_damage(buffers_.run(priming, {}));
+      priming_run_ = priming;
+    } catch (const PluginError& error) {
+      if (error.status == FP8CHECK_UNSUPPORTED) return;
+      note_error(error, "", fmt::format("{}; {}", error.what(), kOnPrimingRun));
+    }
+  }
+
+  // With other poison in the outputs.
+  void repeat(int runs, bool tight) {
+    if (is_unsteady_) return;
+    Case again = judged_;
+    const Placement placement{{}, true, tight};
+    try {
+      note_damage(buffers_.run(again, placement));
+      compare(again);
+      int done = 2;
+      for (; done < runs && !is_unsteady_ && (is_deterministic(again) || !has_failed()); ++done) {
+        // A kernel that spoils its inputs needs them anew, or it would look flaky as well.
+        note_damage(damage_.empty() ? buffers_.rerun(again) : buffers_.run(again, placement));
+        compare(again);
+      }
+      if (done > 2) note_damage(buffers_.check_inputs(again));
+    } catch (const PluginError& error) {
+      note_error(
+          error, error.status == FP8CHECK_FAILED && tight ? "out-of-bounds" : "",
+          fmt::format("a later run{} ended with: {}",
+                      tight ? ", in which no memory follows the inputs," : "", error.what()));
+    }
+  }
+
+  // Last, so that a fault which the case itself shows is reported on the case's own data.
+  void judge_priming_run() {
+    if (!priming_run_ || has_failed()) return;
+    const Verdict other = verify_after(*priming_run_, judged_);
+    if (other.status == Status::fail) take_failure(*priming_run_, other, "", kOnPrimingRun);
+  }
+
+  // Another run that must be right as well. `fault` and `how` explain its failure. Returns the
+  // kernel's reason if it refuses the run, and `may_refuse`.
+  std::optional<std::string> vary(const Placement& placement, const std::string& fault,
+                                  const std::string& how, bool may_refuse) {
+    if (is_unsteady_ || has_observed(fault)) return std::nullopt;
+    Case again = judged_;
+    try {
+      const Names damage = buffers_.run(again, placement);
+      judge_too(again, fault, how);
+      if (!damage.empty() && damage_.empty()) {
+        if (!has_failed()) observed_.push_back({fault, how});
+        note_damage(damage);
+      }
+    } catch (const PluginError& error) {
+      if (may_refuse && error.is_refusal(true)) return error.what();
+      const char* refusal = error.is_refusal(true) && !fault.empty()
+                                ? "the kernel refused, though strided is true: "
+                                : "";
+      note_error(error, fault, fmt::format("{}{}; {}", refusal, error.what(), how));
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] Verdict verdict() const {
+    Verdict whole = verdict_;
+    whole.failures = failures_of(verdict_);
+    for (const Observed& observed : observed_) {
+      add_fault(whole, observed.kind, observed.note);
+      whole.failures.push_back({observed.crashed ? kCrash : observed.kind});
+    }
+    for (const std::string& sentence : damage_) add_fault(whole, "out-of-bounds", sentence);
+    if (!damage_.empty()) {
+      confirm(whole, "out-of-bounds", "");
+      whole.failures.push_back({"out-of-bounds"});
+    }
+    return whole;
+  }
+
+ private:
+  // A failure beside that of the values in `verdict_`.
+  struct Observed {
+    std::string kind, note;
+    bool crashed = false;
+  };
+
+  static constexpr const char* kOnPrimingRun =
+      "this was on other data: the case's, with some signs flipped and its scales halved";
+
+  [[nodiscard]] bool has_failed() const {
+    return verdict_.status == Status::fail || !observed_.empty() || !damage_.empty();
+  }
+  [[nodiscard]] bool has_observed(const std::string& kind) const {
+    return std::ranges::count(observed_, kind, &Observed::kind) > 0 ||
+           std::ranges::count(verdict_.diagnosis, kind) > 0;
+  }
+
+  void note_damage(const Names& sentences) {
+    for (const std::string& sentence : sentences) {
+      if (std::ranges::count(damage_, sentence) == 0) damage_.push_back(sentence);
+    }
+  }
+
+  // Nothing excuses a failure that was already seen, or refusing a case that was just taken.
+  void note_error(const PluginError& error, const std::string& kind, const std::string& note) {
+    if (!has_failed() && error.status != FP8CHECK_FAILED && error.status != FP8CHECK_UNSUPPORTED) {
+      throw PluginError(error.status, note);
+    }
+    observed_.push_back({kind, note, true});
+    is_unsteady_ = true;
+  }
+
+  // For a fault that the runs themselves show, and that explains the wrong values.
+  void explain(const std::string& kind, const std::string& note) {
+    verdict_.diagnosis.clear();
+    verdict_.confirmed.clear();
+    add_fault(verdict_, kind, note);
+    confirm(verdict_, kind, "");
+  }
+
+  void compare(const Case& again) {
+    if (same_outputs(judged_, again)) return;
+    const Differences found(without_padding(judged_), without_padding(again));
+    const bool first_was_wrong = verdict_.status == Status::fail;
+    if (found.unwritten > found.changed) {  // wrong values match the poison now and then
+      if (std::ranges::count(verdict_.confirmed, "output-unwritten") > 0) return;
+      return explain("output-unwritten",
+                     fmt::format("{} elements were never written", found.unwritten));
+    }
+    if (found.changed == 0) return;
+    if (!first_was_wrong) judge_too(again, "", "this was not the first run");
+    if (first_was_wrong && verify(again, Depth::verdict).status == Status::pass) {
+      explain("flaky-tile",
+              "the next call, on the same inputs, was right; if only the first call at a shape is "
+              "wrong, look for a buffer that an autotuner does not reset, or one set up lazily");
+    } else if (is_deterministic(again)) {
+      explain("flaky-tile", fmt::format("{} elements changed in a later run, {} first; if that is "
+                                        "meant, set deterministic=false",
+                                        found.changed, found.first));
+    } else {
+      return;
+    }
+    is_unsteady_ = true;
+  }
+
+  void take_failure(const Case& again, Verdict other, const std::string& fault,
+                    const std::string& how) {
+    // The same values were right a moment ago, so no fault of arithmetic explains these.
+    if (!fault.empty()) other.diagnosis = other.confirmed = {};
+    add_fault(other, fault, how);
+    verdict_ = other;
+    judged_ = again;
+  }
+
+  void judge_too(const Case& again, const std::string& fault, const std::string& how) {
+    if (same_outputs(judged_, again)) return;
+    if (verdict_.status == Status::fail) {
+      // Wrong values that changed are a second failure, unless the same fault explains them.
+      const Names known = failures_of(verdict_).front();
+      if (fault.empty() || known.empty()) return;
+      for (const Names& kinds : failures_of(verify(again))) {
+        if (std::ranges::find_first_of(kinds, known) == kinds.end()) {
+          observed_.push_back({fault, "other values were wrong in another run; " + how});
+        }
+      }
+      return;
+    }
+    const Verdict other = verify(again);
+    if (other.status == Status::fail) return take_failure(again, other, fault, how);
+    verdict_.max_ulp = std::max(verdict_.max_ulp, other.max_ulp);
+    verdict_.limit_used = std::max(verdict_.limit_used, other.limit_used);
+    verdict_.passing_gain = std::max(verdict_.passing_gain, other.passing_gain);
+    if (other.method > verdict_.method) verdict_.schedule.clear();
+    verdict_.method = std::max(verdict_.method, other.method);
+  }
+
+  Buffers& buffers_;
+  Case& judged_;
+  std::optional<Case> priming_run_;  // with its outputs
+  Verdict verdict_;
+  std::vector<Observed> observed_;
+  Names damage_;
+  bool is_unsteady_ = false;  // it crashed or was flaky, so further runs would tell nothing
+};
+
+// Returns what the kernel refused.
+std::vector<Refused> vary_strides(CaseRunner& runner, const Case& judged, bool may_refuse,
+                                  bool far) {
+  const Names padded = find_operation(judged.kernel).stridable(judged);
+  std::vector<Refused> refused;
+  const auto takes = [&](const Placement& placement, const char* fault, const std::string& how) {
+    const std::optional<std::string> reason = runner.vary(placement, fault, how, may_refuse);
+    if (reason && refused.empty()) refused.push_back({"strided", *reason, true});
+    return !reason;
+  };
+  const auto takes_gaps_in = [&](const Names& tensors) {
+    return takes(
+        {tensors}, "stride-ignored",
+        fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
+                    "gaps, say supports={{\"strided\": False}} or --supports strided=false",
+                    fmt::join(tensors, ", ")));
+  };
+  // A kernel that refuses gaps in one tensor may still take them, wrongly, in another.
+  const bool takes_all = padded.empty() || takes_gaps_in(padded);
+  for (const std::string& name : padded) {
+    const bool takes_this = takes_all || (padded.size() > 1 && takes_gaps_in({name}));
+    const auto tensor = judged.tensors.find(name);
+    if (!takes_this || !far || tensor == judged.tensors.end() ||
+        !GuardedBuffer::can_be_far_apart(tensor->second)) {
+      continue;
+    }
+    takes({.padded = {}, .far = name}, "index-wrap-32",
+          fmt::format("this was with a stride that takes '{}' past 2^31 elements", name));
+  }
+  return refused;
+}
+
+}  // namespace
+
+Verdict run_case(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& judged,
+                 const Supports& supports) {
+  const Operation& operation = find_operation(judged.kernel);
+  const bool small = is_small(judged);
+  const bool first_of_shape = small && buffers.last_like(judged) == nullptr;
+  const bool emulated = emulation != nullptr;
+  if (emulated) emulation->stand_in(narrow_stand_in(), operation.needs_wide_halves());
+  CaseRunner runner(buffers, judged);
+  std::vector<Refused> refused;
+  if (!emulated || operation.multiply_adds(judged) <= kMostRepeatedInEmulation) {
+    if (!emulated && first_of_shape) runner.run_priming();
+    runner.repeat(!emulated && judged.effort.seeks_races ? kRunsForRaces : 2, first_of_shape);
+    if (supports.strided) {
+      refused = vary_strides(runner, judged, !supports.promises_strides,
+                             judged.effort.far_strides && small && ran_on == RanOn::device);
+    }
+    runner.judge_priming_run();
+  }
+  const bool needs_stand_in = emulated && emulation->needs_stand_in();
+  if (needs_stand_in) {
+    emulation->stand_in(exact_stand_in());
+    runner.vary({}, "", "this was with the exact stand-in for the matrix unit", false);
+  }
+  Verdict verdict = runner.verdict();
+  verdict.refused = refused;
+  if (needs_stand_in && !verdict.unit.empty()) {
+    verdict.unit = "two stand-ins, a 13-bit one and an exact one";
+  }
+  return verdict;
+}
+
+}  // namespace fp8check

@@ -1,0 +1,343 @@
+// aiter's tuned and untuned CSVs.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "sweep/tables/csv.h"
+#include "sweep/tables/padding.h"
+
+namespace fp8check::tables {
+namespace {
+
+// What `splitK` means to a CK kernel. To an assembly kernel it is always the number of slices.
+enum class CkSplit : uint8_t { ignored, exponent };
+
+struct Family {
+  std::string_view name;
+  std::string_view kernel;  // empty if no operation fits
+  std::string_view adapter;
+  Padding padding;
+  CkSplit split;
+};
+
+using enum Padding;
+using enum CkSplit;
+constexpr std::array kFamilies{
+    Family{"a8w8_blockscale", "blockscale", "aiter", fine_then_coarse, exponent},
+    Family{"a8w8_blockscale_bpreshuffle", "blockscale", "aiter-bpreshuffle", fine_then_coarse,
+           ignored},
+    Family{"a8w8", "a8w8", "aiter", both, exponent},
+    Family{"a8w8_bpreshuffle", "a8w8", "aiter-bpreshuffle", fine_then_coarse, exponent},
+    Family{"a8w8_batched", "a8w8", "aiter-batched", compiled, ignored},
+    Family{"bf16", "a16w16", "aiter-triton", fine_then_coarse, ignored},
+    Family{"bf16_batched", "a16w16", "aiter-triton", compiled, ignored},
+    Family{"fmoe", "moe", "aiter", experts, ignored},
+    Family{"a4w4", "", "", fine_then_coarse, ignored},
+    Family{"mxscale", "", "", fine_then_coarse, ignored},
+    Family{"gemm", "", "", fine_then_coarse, ignored}};  // for --kernel to say
+
+const Names& gemm_lengths() {
+  static const Names names{"B", "M", "N", "K"};
+  return names;
+}
+
+const Names& moe_lengths() {
+  static const Names names{"token", "model_dim", "inter_dim", "expert", "topk"};
+  return names;
+}
+
+// With the lengths, these are what aiter finds a row by.
+const Names& lookup_columns() {
+  static const Names names{"gfx",      "cu_num",   "q_dtype_w",       "q_dtype_a", "dtype",
+                           "outdtype", "bias",     "scaleAB",         "act_type",  "bpreshuffle",
+                           "q_type",   "use_g1u1", "doweight_stage1", "_tag"};
+  return names;
+}
+
+Names known_columns() {
+  Names all{"libtype", "kernelId",    "splitK",      "kernelName", "us",     "tflops",
+            "bw",      "errRatio",    "solidx",      "block_m",    "ksplit", "us1",
+            "us2",     "kernelName1", "kernelName2", "err1",       "err2",   "run_1stage"};
+  for (const Names* more : {&gemm_lengths(), &moe_lengths(), &lookup_columns()}) {
+    all.insert(all.end(), more->begin(), more->end());
+  }
+  return all;
+}
+
+bool has(const Names& columns, const std::string& name) {
+  return std::ranges::count(columns, name) > 0;
+}
+
+bool is_header(const Names& columns) {
+  const auto present = [&](const std::string& name) { return has(columns, name); };
+  return std::all_of(gemm_lengths().begin() + 1, gemm_lengths().end(), present) ||
+         std::ranges::all_of(moe_lengths(), present);
+}
+
+// From the columns and some words: the file's name, or the names of its kernels.
+std::string family_by(const Names& columns, const std::string& words) {
+  const auto says = [&](const char* word) { return words.find(word) != std::string::npos; };
+  if (has(columns, "token")) return "fmoe";
+  if (says("a4w4")) return "a4w4";
+  if (says("mxscale")) return "mxscale";
+  if (has(columns, "B")) return says("a8w8") ? "a8w8_batched" : says("bf16") ? "bf16_batched" : "";
+  const std::string shuffled = says("preshuffle") ? "_bpreshuffle" : "";
+  if (says("blockscale")) return "a8w8_blockscale" + shuffled;
+  if (has(columns, "q_dtype_w") || says("a8w8")) return "a8w8" + shuffled;
+  return has(columns, "outdtype") || says("bf16") ? "bf16" : "";
+}
+
+const Family& family_of(const Source& source, const Csv& csv, Table& table) {
+  std::string kernels;
+  for (const Record& record : csv.records) {
+    if (record.cells.contains("kernelName")) kernels += record.cells.at("kernelName") + ' ';
+  }
+  const std::string stem = lower_case(source.stem());
+  const std::string& asked = source.settings.kernel;
+  // aiter names every table for its family. One that was renamed still has its kernels' names.
+  const bool named =
+      !family_by({}, stem).empty() && (stem.find("tuned") != std::string::npos || kernels.empty());
+  std::string name = family_by(csv.columns, named ? stem : lower_case(kernels));
+  if (name.empty()) name = family_by(csv.columns, stem);
+  if (name.empty()) name = family_by(csv.columns, asked == "a16w16" ? "bf16" : asked);
+  if (name.empty() && asked.empty()) {
+    const std::string unknown = "neither the file's name nor its columns say which GEMM it is for";
+    if (has(csv.columns, "B")) {
+      source.refuse(csv.header_line, unknown + ": add --kernel a8w8 or --kernel a16w16");
+    }
+    // Every other kind of aiter's has a column of its own.
+    table.warnings.push_back(source.say(
+        csv.header_line, unknown + ", so it is taken for blockscale; --kernel names another"));
+    name = "a8w8_blockscale";
+  }
+  return *std::ranges::find(kFamilies, name.empty() ? "gemm" : name, &Family::name);
+}
+
+// The last length of the tile in a CK kernel's name, which follows any "1x128x128".
+int64_t k_tile_of(const std::string& kernel_name) {
+  for (const std::string& word : split(kernel_name, "_")) {
+    const Names lengths = split(word, "x");
+    if (lengths.size() < 3 || lengths[0] == "1" || lengths.back().size() > 4) continue;
+    if (const int64_t tile = std::strtol(lengths.back().c_str(), nullptr, 10); tile > 0)
+      return tile;
+  }
+  return 128;
+}
+
+class RowReader {
+ public:
+  RowReader(const Source& source, const Family& family, const Record& record)
+      : source_(source), family_(family), line_(record.line) {
+    row_.tuning = record.cells;
+    row_.origin = {source.file, line_, ""};
+    row_.name = row_.lookup = family.name;
+    row_.kernel = family.kernel.empty() ? family.name : family.kernel;
+    row_.aiter_adapter = family.adapter;
+    if (family.kernel.empty()) unsupported(fmt::format("{} GEMMs", family.name));
+  }
+
+  TuningRow read(Table& table) {
+    const bool moe = row_.kernel == "moe";
+    for (const std::string& name : moe ? moe_lengths() : gemm_lengths()) {
+      if (row_.tuning.contains(name)) row_.shape.push_back(number(name));
+    }
+    read_gpu();
+    if (moe) {
+      read_moe();
+    } else {
+      read_gemm();
+      read_split(table);
+    }
+    for (const std::string& name : lookup_columns()) row_.lookup += ',' + lower_case(cell(name));
+    row_.tuning["table"] = family_.name;
+    row_.tuning["kernelName"] = row_.origin.kernel_name;
+    return row_;
+  }
+
+  [[nodiscard]] bool split_is_ignored() const { return split_is_ignored_; }
+
+ private:
+  [[nodiscard]] std::string cell(const std::string& name) const {
+    const auto found = row_.tuning.find(name);
+    return found == row_.tuning.end() ? "" : found->second;
+  }
+  int64_t number(const std::string& name, int64_t least = 1) {
+    const int64_t value = source_.number(line_, name, cell(name), least);
+    row_.tuning[name] = std::to_string(value);
+    return value;
+  }
+  // Without any "torch." or "QuantType." before it. The first choice stands for a missing column.
+  [[nodiscard]] std::string word(const std::string& name, const Names& choices) const {
+    if (!row_.tuning.contains(name)) return choices.front();
+    const std::string text = lower_case(cell(name));
+    std::string last =
+        text.ends_with(".0") ? text.substr(0, text.size() - 2) : text.substr(text.find('.') + 1);
+    if (has(choices, last)) return last;
+    source_.refuse(line_, fmt::format("{} is '{:.40}', but must be one of {}", name, cell(name),
+                                      fmt::join(choices, ", ")));
+  }
+  [[nodiscard]] bool flag(const std::string& name) const {
+    return has({"true", "1"}, word(name, {"false", "true", "0", "1"}));
+  }
+  // As fp8check spells it, but "e4m3" for both of those.
+  [[nodiscard]] std::string dtype(const std::string& name, const std::string& usual) const {
+    if (!row_.tuning.contains(name)) return usual;
+    const std::string type =
+        word(name, {"int8", "float8_e4m3fn", "float8_e4m3fnuz", "bfloat16", "float16", "float32",
+                    "float4_e2m1fn_x2", "int4", "uint8", "int32", "uint32"});
+    const Keys spellings{{"bfloat16", "bf16"}, {"float16", "f16"}, {"float32", "f32"}};
+    return type.starts_with("float8") ? "e4m3"
+           : spellings.contains(type) ? spellings.at(type)
+                                      : type;
+  }
+  [[nodiscard]] std::string kernel_name(const std::string& column) const {
+    return has({"none", "nan", "null"}, lower_case(cell(column))) ? "" : cell(column);
+  }
+  void unsupported(const std::string& what) {
+    if (row_.unsupported.empty()) row_.unsupported = "fp8check has no model of " + what;
+  }
+
+  void read_gpu() {
+    if (row_.tuning.contains("gfx")) {
+      row_.arch = row_.tuning["gfx"] = lower_case(cell("gfx"));
+      if (!row_.arch.starts_with("gfx") || row_.arch.size() < 6 ||
+          row_.arch.find_first_not_of("0123456789abcdef", 3) != std::string::npos) {
+        source_.refuse(line_, fmt::format("gfx is '{:.40}', but must be like gfx950", row_.arch));
+      }
+      row_.name += '-' + row_.arch;
+    }
+    if (!row_.tuning.contains("cu_num")) return;
+    const int64_t units = number("cu_num");
+    row_.name += fmt::format("-cu{}", units);
+    const std::map<int64_t, std::string> archs{
+        {64, "gfx1201"}, {80, "gfx942"}, {228, "gfx942"}, {256, "gfx950"}, {304, "gfx942"}};
+    if (!row_.arch.empty() || !archs.contains(units)) return;
+    row_.arch = archs.at(units);
+    row_.arch_from_count = true;
+  }
+
+  void read_gemm() {
+    row_.origin.kernel_name = kernel_name("kernelName");
+    const bool batched = row_.shape.size() == 4;
+    if (batched) row_.keys["batched"] = "true";
+    if (row_.kernel == "a8w8") {
+      const std::string type = dtype("q_dtype_w", batched ? "int8" : "e4m3");
+      if (type == "int8") row_.keys["a_dtype"] = row_.keys["b_dtype"] = type;
+      if (type != "int8" && type != "e4m3") unsupported("a8w8 in " + type);
+      row_.name += '-' + type;
+    }
+    if (row_.kernel != "a16w16") return;
+    const std::string type = row_.keys["a_dtype"] = dtype("dtype", "bf16");
+    const std::string out = row_.keys["out_dtype"] = dtype("outdtype", type);
+    if (flag("bias")) row_.keys["bias"] = "true";
+    if (flag("scaleAB") || !has({"bf16", "f16"}, type) || !has({"bf16", "f16", "f32"}, out)) {
+      unsupported(
+          fmt::format("a16w16 from {} to {}{}", type, out, flag("scaleAB") ? ", scaled" : ""));
+    }
+  }
+
+  void read_split(Table& table) {
+    // The bf16 tuner leaves it empty where it does not apply.
+    if (!row_.tuning.contains("splitK") || (row_.kernel == "a16w16" && cell("splitK").empty()))
+      return;
+    const int64_t split = number("splitK", 0);
+    const std::string library =
+        row_.tuning.contains("libtype") ? lower_case(cell("libtype")) : "ck";
+    if (library == "asm") {
+      row_.atomic_splits = std::max<int64_t>(split, 1);
+    } else if (library == "ck" || library == "cktile") {
+      if (split > 30) source_.refuse(line_, "splitK is over 30, but CK makes 2^splitK slices");
+      if (family_.split == exponent) row_.atomic_splits = int64_t{1} << split;
+      split_is_ignored_ = family_.split == ignored && split > 0;
+    } else if (row_.kernel != "a16w16" && !has({"triton", "opus", "flydsl"}, library)) {
+      table.warnings.push_back(source_.say(
+          line_, fmt::format("libtype is '{:.40}', which aiter's loader does not know", library)));
+    }
+    const int64_t asm_tile = row_.kernel == "a16w16" ? 64 : 128;
+    check_split(source_, row_, row_.atomic_splits,
+                library == "asm" ? asm_tile : k_tile_of(row_.origin.kernel_name), table);
+  }
+
+  void read_moe() {
+    const std::string second = kernel_name("kernelName2");
+    row_.origin.kernel_name = kernel_name("kernelName1") + (second.empty() ? "" : " + " + second);
+    if (row_.shape[4] > row_.shape[3]) source_.refuse(line_, "topk is more than the experts");
+    const std::string type = row_.keys["x_dtype"] = dtype("dtype", "bf16");
+    if (flag("doweight_stage1")) row_.keys["weight_at"] = "input";
+    const auto differs = [&](const std::string& name, const std::string& modelled) {
+      return row_.tuning.contains(name) && !lower_case(cell(name)).ends_with(modelled);
+    };
+    if (dtype("q_dtype_a", "e4m3") != "e4m3" || dtype("q_dtype_w", "e4m3") != "e4m3" ||
+        !has({"bf16", "f16"}, type) || differs("act_type", "silu") || differs("q_type", "x128") ||
+        (row_.tuning.contains("use_g1u1") && !flag("use_g1u1"))) {
+      unsupported("experts other than gated SiLU, in FP8 with 128x128 scales");
+    }
+  }
+
+  const Source& source_;
+  const Family& family_;
+  int64_t line_;
+  TuningRow row_;
+  bool split_is_ignored_ = false;
+};
+
+// All that a row is found by, but its M.
+std::string group_of(TuningRow row) {
+  row.m() = 0;
+  return fmt::format("{} {}", row.lookup, fmt::join(row.shape, "x"));
+}
+
+void add_between(std::vector<TuningRow>& rows, Padding padding) {
+  std::map<std::string, std::set<int64_t>> tuned;
+  for (TuningRow& row : rows) tuned[group_of(row)].insert(row.m());
+  for (TuningRow& row : rows) {
+    row.between = thinned(padded_to(row.m(), row.shape.end()[-2], tuned[group_of(row)], padding));
+  }
+}
+
+}  // namespace
+
+Table read_aiter_csv(const Source& source) {
+  const std::optional<Csv> csv = read_csv(source, known_columns(), is_header);
+  if (!csv) {
+    source.refuse(1, fmt::format("no line is a header with the columns M, N and K, or with {}",
+                                 fmt::join(moe_lengths(), ", ")));
+  }
+  Table table;
+  const Family& family = family_of(source, *csv, table);
+  if (family.kernel == "moe" && has(csv->columns, "M")) {
+    source.refuse(csv->header_line, "it has columns of both a GEMM and a mixture of experts");
+  }
+  const auto assume = [&](const char* column, const char* what) {
+    if (has(csv->columns, column)) return;
+    table.warnings.push_back(source.say(
+        csv->header_line,
+        fmt::format("it has no column {}, so its rows are taken to have {}", column, what)));
+  };
+  const bool moe = family.kernel == "moe";
+  if (moe || (family.kernel == "a8w8" && !has(csv->columns, "B"))) {
+    assume("q_dtype_w", "FP8 weights");
+  }
+  if (moe) {
+    assume("q_type", "128x128 scales");
+    assume("act_type", "SiLU");
+  }
+  std::vector<int64_t> ignored_splits;
+  for (const Record& record : csv->records) {
+    RowReader reader(source, family, record);
+    table.rows.push_back(reader.read(table));
+    if (reader.split_is_ignored()) ignored_splits.push_back(record.line);
+  }
+  if (!ignored_splits.empty()) {
+    table.warnings.push_back(source.say(
+        ignored_splits[0],
+        fmt::format("aiter ignores the splitK of this table's CK rows, and {} of them set it",
+                    ignored_splits.size())));
+  }
+  if (source.settings.between) add_between(table.rows, family.padding);
+  for (TuningRow& row : table.rows) row.lookup += fmt::format(" {}", fmt::join(row.shape, "x"));
+  return table;
+}
+
+}  // namespace fp8check::tables

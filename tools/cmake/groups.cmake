@@ -1,0 +1,20 @@
+# Reading the standard library and fmt costs more than compiling a typical source. So the sources of
+# each folder below `base` are compiled as one, and names in their unnamed namespaces must differ.
+# Folders whose path matches ALONE are left as they are.
+function(fp8check_compile_by_folder target base)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" ALONE "")
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${base} OUTPUT_VARIABLE relative)
+    cmake_path(GET relative PARENT_PATH folder)
+    if(arg_ALONE AND relative MATCHES "${arg_ALONE}")
+      continue()
+    endif()
+    # An operation is one group, with the folders inside it.
+    string(REGEX REPLACE "^(ops/[^/]+)/.*" "\\1" folder "${folder}")
+    string(MAKE_C_IDENTIFIER "in_${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
