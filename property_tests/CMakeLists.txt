@@ -4,7 +4,7 @@ include(GoogleTest)
 
 # Tests spend longer being compiled than being run.
 if(NOT FP8CHECK_SANITIZE)
-  add_compile_options(-O1)
+  add_compile_options(-Og)
 endif()
 
 add_library(test_support STATIC support/paths.cpp support/property.cpp)

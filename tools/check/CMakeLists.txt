@@ -7,3 +7,6 @@ target_link_libraries(fp8check_check
 target_compile_definitions(fp8check_check PRIVATE FP8CHECK_VERSION="${PROJECT_VERSION}")
 fp8check_compile_by_folder(fp8check_check ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(fp8check_check PRIVATE $<$<CONFIG:Release>:-O2>)
+# These have no loop over a tensor's elements, or only simple ones.
+fp8check_optimise_less(fp8check_check -Og report sweep sweep/tables)
+fp8check_optimise_less(fp8check_check -O1 core io identify selftest)

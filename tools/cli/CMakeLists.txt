@@ -7,4 +7,4 @@ fp8check_compile_by_folder(fp8check_cli ${CMAKE_CURRENT_SOURCE_DIR})
 
 add_executable(fp8check main.cpp)
 target_link_libraries(fp8check PRIVATE fp8check_cli)
-target_compile_options(fp8check_cli PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(fp8check_cli PRIVATE $<$<CONFIG:Release>:-Og>)

@@ -18,3 +18,13 @@ function(fp8check_compile_by_folder target base)
   endforeach()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
+
+# Compiles these folders of the target with a lower optimisation level, which halves their time.
+function(fp8check_optimise_less target level)
+  foreach(folder IN LISTS ARGN)
+    string(MAKE_C_IDENTIFIER "in_${folder}" group)
+    set_source_files_properties(
+      ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${target}.dir/Unity/unity_${group}_cxx.cxx
+      PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:${level}>)
+  endforeach()
+endfunction()
