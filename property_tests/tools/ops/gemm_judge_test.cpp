@@ -452,10 +452,8 @@ TEST(GemmPlan, KeepsWithinWhatAKernelSupports) {
 
 TEST(GemmPlan, QuickIsSmallForEachOperation) {
   for (const std::string name : {"blockscale", "mxfp8", "a8w8", "a16w16", "bmm", "linear", "moe"}) {
-    const Plan valid{
-        with_complete_contract({"", name, "gfx950", {}, {}, {}}), Level::quick, {}, {}, {}};
     int64_t work = 0;
-    for (const Probe& probe : find_operation(name).probes(valid)) {
+    for (const PlannedCase& probe : plan({name, "gfx950", {}, {}, Level::quick, 1, {}, {}})) {
       const Shape& x = probe.shape;
       work += x[0] * x[1] * x[2] * (name == "moe" ? 3 * x[4] : x.size() > 3 ? x[3] : 1);
     }
@@ -467,12 +465,11 @@ TEST(GemmPlan, LevelsHaveTheirStatedSizes) {
   std::vector<double> work;
   std::vector<size_t> counts;
   for (const Level level : {Level::quick, Level::standard, Level::thorough}) {
-    const Plan valid{
-        with_complete_contract({"", "blockscale", "gfx950", {}, {}, {}}), level, {}, {}, {}};
-    const std::vector<Probe> probes = find_operation("blockscale").probes(valid);
+    const std::vector<PlannedCase> probes =
+        plan({"blockscale", "gfx950", {}, {}, level, 1, {}, {}});
     counts.push_back(probes.size());
     work.push_back(0);
-    for (const Probe& p : probes)
+    for (const PlannedCase& p : probes)
       work.back() += static_cast<double>(p.shape[0] * p.shape[1] * p.shape[2]);
   }
   EXPECT_LT(work[0], 1e9);

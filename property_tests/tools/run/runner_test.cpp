@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/contract.h"
 #include "run/gpus.h"
@@ -21,15 +22,6 @@ constexpr int kEmulatedCases = 25;  // each is ten times slower, and the plain b
 constexpr int kEmulatedCases = kCases;
 #endif
 
-// The longest that a dimension is drawn, by its name.
-int64_t longest(const std::string& dimension) {
-  static const std::map<std::string, int64_t> lengths{
-      {"B", 2},    {"M", 70}, {"N", 150},  {"K", 420}, {"H", 256},
-      {"I", 256},  {"E", 3},  {"topk", 2}, {"S", 40},  {"Sq", 40},
-      {"Sk", 200}, {"Hq", 4}, {"Hkv", 2},  {"D", 160}, {"Page", 70}};
-  return lengths.at(dimension);
-}
-
 // Each key keeps its default more often than not. Shapes are ragged or round.
 Request draw_request(const Operation& operation, const std::string& arch) {
   Request request = request_for(operation.name(), arch);
@@ -40,11 +32,10 @@ Request draw_request(const Operation& operation, const std::string& arch) {
   }
   Shape shape;
   const int64_t multiple = draw_from<int64_t>({1, 32});
-  for (const std::string& dimension : operation.dimensions()) {
-    // A mixture of experts takes only whole blocks.
-    const bool blocks = dimension == "H" || dimension == "I";
-    const int64_t step = blocks ? 128 : longest(dimension) >= 2 * multiple ? multiple : 1;
-    shape.push_back(step * draw(1, longest(dimension) / step));
+  for (const Dimension& dimension : operation.signature().dimensions) {
+    const int64_t step =
+        std::lcm(dimension.multiple, dimension.small >= 2 * multiple ? multiple : 1);
+    shape.push_back(step * draw(1, dimension.small / step));
   }
   request.shapes = {fmt::to_string(fmt::join(shape, "x"))};
   request.seed = draw_seed();

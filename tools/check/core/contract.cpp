@@ -51,6 +51,18 @@ void take_dtype_from_tensor(const Key& key, Case& partial) {
   }
 }
 
+void take_keys_from_optional_inputs(const Operation& operation, Case& partial) {
+  if (partial.tensors.empty()) return;  // signature() is itself made from such a case
+  for (const TensorDeclaration& tensor : operation.signature().tensors) {
+    if (!tensor.only_if || is_output(tensor.name) || !partial.tensors.contains(tensor.name))
+      continue;
+    const auto& [key, value] = *tensor.only_if;
+    if (const std::string& set = partial.keys.try_emplace(key, value).first->second; set != value) {
+      throw Error(fmt::format("there is a tensor '{}', but {}={}", tensor.name, key, set));
+    }
+  }
+}
+
 }  // namespace
 
 Case with_complete_contract(Case partial) {
@@ -69,11 +81,12 @@ Case with_complete_contract(Case partial) {
     tensor = tensor.contiguous();
   }
   for (const Key& key : keys) take_dtype_from_tensor(key, partial);
+  take_keys_from_optional_inputs(operation, partial);
   operation.infer_keys(partial);
   for (const Key& key : keys) {
     if (!key.optional) partial.keys.try_emplace(key.name, key.choices.front());
   }
-  operation.check_keys(partial);
+  std::ignore = operation.signature_for(partial);
   return partial;
 }
 
@@ -105,9 +118,14 @@ Case with_blank_outputs(Case partial) {
 }
 
 Keys keys_for_kernel(const Case& contract) {
-  Case settled = contract_like(contract, contract.kernel, contract.keys);
-  find_operation(contract.kernel).settle_keys(settled);
-  return settled.keys;
+  Keys keys = find_operation(contract.kernel).signature_for(contract).settled_keys;
+  keys.insert(contract.keys.begin(), contract.keys.end());
+  return keys;
+}
+
+bool key_is(const Case& contract, const std::string& key, std::string_view value) {
+  const auto found = contract.keys.find(key);
+  return found != contract.keys.end() && found->second == value;
 }
 
 const Tensor& tensor_of(const Case& from, const std::string& name) {

@@ -25,13 +25,24 @@ const Arch& arch_of(const Case& contract);
 // The same, with its inputs checked too, and zeroed outputs in place of any that it held.
 Case with_blank_outputs(Case partial);
 
-// Whether the kernel must give the same bits in every run.
-inline bool is_deterministic(const Case& contract) {
-  const auto promise = contract.keys.find("deterministic");
-  return promise == contract.keys.end() || promise->second != "false";
+// False also if the contract leaves the key out.
+bool key_is(const Case& contract, const std::string& key, std::string_view value);
+inline bool flag_key(const Case& contract, const std::string& key) {
+  return key_is(contract, key, "true");
 }
 
-// The keys of a complete contract as a kernel is handed them: see Operation::settle_keys().
+// `names` are in the order of the enumeration.
+template <class Enum>
+Enum enum_key(const Case& contract, const std::string& key, const Names& names) {
+  return static_cast<Enum>(find_name(key, contract.keys.at(key), names));
+}
+
+// Whether the kernel must give the same bits in every run.
+inline bool is_deterministic(const Case& contract) {
+  return !key_is(contract, "deterministic", "false");
+}
+
+// The keys of a complete contract as a kernel is handed them: see Signature::settled_keys.
 Keys keys_for_kernel(const Case& contract);
 
 // These throw an Error that names the tensor and what it should be.
@@ -50,6 +61,10 @@ std::optional<int64_t> integer_key(const Case& from, const std::string& key);
 Names dtype_choices(Dtype first, const std::vector<Dtype>& all);
 
 const std::vector<Dtype>& fp8_dtypes();
+
+// What scales and a bias may be stored as, and what indices may.
+inline std::vector<Dtype> float_dtypes() { return {Dtype::f32, Dtype::bf16, Dtype::f16}; }
+inline std::vector<Dtype> index_dtypes() { return {Dtype::int32, Dtype::int64}; }
 
 // The `unit` key, and the arch's units for a_dtype and b_dtype. The unit that it demands, if any,
 // is an Error unless it is among them.

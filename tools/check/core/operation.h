@@ -1,13 +1,13 @@
 // What a kind of kernel gives to the commands, which are generic over it.
 #pragma once
 
-#include <functional>
 #include <map>
-#include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "core/signature.h"
 #include "fp8check/case.h"
 #include "fp8check/report.h"
 #include "numerics/names.h"
@@ -16,8 +16,9 @@
 
 namespace fp8check {
 
-class Checkpoint;
 struct FaultModel;
+struct Plan;
+struct ProbeTable;
 
 struct Key {
   std::string name;
@@ -27,94 +28,102 @@ struct Key {
   bool optional = false;   // unless it is set, contracts leave it out
 };
 
-struct TensorSpec {
-  Dtype dtype;
-  Shape shape;
+struct CaseSize {
+  Shape lengths;  // in the order of the dimensions; it may lack the batch
+  int64_t multiply_adds;
 };
 
-// A request after validation.
-struct Plan {
-  Case blank;  // the kernel, the arch and the complete contract
-  Level level;
-  std::vector<Shape> shapes;  // the user's, in the order of Operation::dimensions(); or none
-  Supports supports;
-  std::shared_ptr<const Checkpoint> checkpoint;  // or null
-};
-
-// One case of a plan. `fill` adds the input tensors to a copy of Plan::blank.
-struct Probe {
-  std::string kind;
-  Shape shape;
-  std::function<void(Case&, Random)> fill;
+// A range of one dimension.
+struct Slice {
+  std::string dimension;
+  int64_t first, length;
 };
 
 // Every Case that an operation is handed has a complete contract and contiguous tensors.
 class Operation {
  public:
+  struct Description {
+    std::string name, summary;
+    Shape golden_shape;  // the small shape of its computed golden files
+    const FaultModel& (*faults)();
+  };
+
+  explicit Operation(Description description) : description_(std::move(description)) {}
   virtual ~Operation() = default;
 
-  [[nodiscard]] virtual std::string name() const = 0;
-  [[nodiscard]] virtual std::string summary() const = 0;
-  [[nodiscard]] virtual Names dimensions() const = 0;
-  // A shape may lack this many of the first dimensions, such as a batch.
-  [[nodiscard]] virtual size_t optional_dimensions() const { return 0; }
-  [[nodiscard]] virtual Names inputs() const = 0;  // optional ones too
+  // Every operation defines these six.
+
   [[nodiscard]] virtual std::vector<Key> keys(const Arch& arch) const = 0;
 
-  // Sets the lengths that a shape given by name left at zero. Any that stays so is an error.
-  virtual void default_lengths(Shape& /*partial*/) const {}
+  // Throws Error for a contract that makes no sense. The case may lack any of its tensors.
+  [[nodiscard]] virtual Signature signature_for(const Case& contract) const = 0;
 
-  // Sets the defaults that depend on other keys or on tensors, before the plain ones are set.
-  virtual void infer_keys(Case& /*partial*/) const {}
-
-  // Chooses a value for each key that a complete contract leaves open, but that a kernel may read.
-  virtual void settle_keys(Case& /*contract*/) const {}
-
-  // Throws Error for a contract that makes no sense. The case may have no tensors.
-  virtual void check_keys(const Case& /*contract*/) const {}
-
-  // The outputs that go with these inputs. Throws Error if the inputs do not fit together.
-  [[nodiscard]] virtual std::map<std::string, TensorSpec> outputs(const Case& inputs) const = 0;
-
-  // Gives the padding in outputs, which a kernel need not write, the same bytes in every run.
-  virtual void reset_padding(Case& /*judged*/) const {}
-
-  // The tensors whose rows may have gaps between them.
-  [[nodiscard]] virtual Names stridable(const Case& inputs) const = 0;
-
-  [[nodiscard]] virtual int64_t multiply_adds(const Case& inputs) const = 0;
-
-  // Whether its bound takes every unit for 16-bit operands to keep 24 bits, as all known ones do.
-  [[nodiscard]] virtual bool needs_wide_halves() const { return false; }
-
-  // At any one shape, one of them is of the kind "realistic".
-  [[nodiscard]] virtual std::vector<Probe> probes(const Plan& plan) const = 0;
+  [[nodiscard]] virtual ProbeTable probes(const Plan& plan) const = 0;
 
   // Fills in the outputs, which exist and are zero, and says how they were computed.
   virtual std::string reference(Case& filled) const = 0;
 
   [[nodiscard]] virtual Verdict judge(const Case& judged) const = 0;
 
-  [[nodiscard]] virtual const FaultModel& faults() const = 0;
+  // Whether exact arithmetic confirms a golden file that reference() computed.
+  [[nodiscard]] virtual bool agrees_with_oracle(const Case& computed) const = 0;
+
+  // These three are for what a signature cannot say.
+
+  // Sets the defaults that depend on other keys or on tensors, before the plain ones are set.
+  virtual void infer_keys(Case& /*partial*/) const {}
+
+  // Throws Error if the inputs do not fit together. Override it if their values have rules too, or
+  // decide the size, as indices and the lengths of sequences do.
+  [[nodiscard]] virtual CaseSize size_of_case(const Case& inputs) const;
+
+  // The inputs with only a slice of one dimension, or none if they cannot be cut there. Override it
+  // if values count along that dimension.
+  [[nodiscard]] virtual std::optional<Case> crop(const Case& inputs, const Slice& slice) const;
+
+  // The rest follows from the above.
+
+  [[nodiscard]] const std::string& name() const { return description_.name; }
+  [[nodiscard]] const std::string& summary() const { return description_.summary; }
+  [[nodiscard]] const Shape& golden_shape() const { return description_.golden_shape; }
+  [[nodiscard]] const FaultModel& faults() const { return description_.faults(); }
+
+  // Under the default contract. Every contract has the same names of dimensions and tensors.
+  [[nodiscard]] const Signature& signature() const;
+  [[nodiscard]] Names dimensions() const { return names_in(signature().dimensions); }
+  [[nodiscard]] Names inputs() const;  // optional ones too
+
+  // The outputs that go with these inputs. Throws Error if the inputs do not fit together.
+  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const;
+  [[nodiscard]] Shape lengths(const Case& inputs) const { return size_of_case(inputs).lengths; }
+  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const {
+    return size_of_case(inputs).multiply_adds;
+  }
+
+  // The tensors whose rows may have gaps between them.
+  [[nodiscard]] Names stridable(const Case& inputs) const;
 
   // What the indices of an output are called, such as "head". Empty for rows and columns.
-  [[nodiscard]] virtual Names axes(const Case& /*judged*/, const std::string& /*output*/) const {
-    return {};
-  }
+  [[nodiscard]] Names axes(const Case& judged, const std::string& output) const;
 
-  // A case's shape, as in Plan::shapes.
-  [[nodiscard]] virtual Shape lengths(const Case& /*inputs*/) const { return {}; }
+  // Gives the padding in outputs, which a kernel need not write, the same bytes in every run.
+  void reset_padding(Case& judged) const;
 
-  // The inputs with only `length` indices, from `first` on, of the dimension lengths()[axis].
-  // Empty if they cannot be cut there.
-  [[nodiscard]] virtual std::optional<Case> cropped(const Case& /*inputs*/, size_t /*axis*/,
-                                                    int64_t /*first*/, int64_t /*length*/) const {
-    return {};
-  }
+  // As crop(), for the dimension of lengths()[axis].
+  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
+                                            int64_t length) const;
 
-  // The small shape of the computed golden files, and the check of one against the oracle.
-  [[nodiscard]] virtual Shape golden_shape() const = 0;
-  [[nodiscard]] virtual bool agrees_with_oracle(const Case& computed) const = 0;
+  // Gives a case every input of its contract at this shape, filled with zeros.
+  void add_inputs(Case& made, const Shape& shape) const;
+
+ protected:
+  // Keeps these indices of each dimension in every input, and drops the outputs.
+  void keep_indices(Case& part, const std::map<std::string, std::vector<int64_t>>& kept) const;
+
+ private:
+  Description description_;
+  mutable std::once_flag declared_;
+  mutable Signature signature_;
 };
 
 const std::vector<const Operation*>& all_operations();

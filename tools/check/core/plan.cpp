@@ -18,10 +18,28 @@ namespace {
 
 Names level_names() { return {"quick", "standard", "thorough"}; }
 
+// Sets the lengths that a shape given by name left at zero, if their dimensions have a usual one.
+void use_usual_lengths(const Signature& signature, Shape& shape) {
+  const std::span<const Dimension> dimensions = signature.dimensions_of(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] != 0 || !dimensions[axis].multiple_of.empty()) continue;
+    shape[axis] = dimensions[axis].usual;
+    for (size_t other = 0; other < shape.size(); ++other) {
+      if (dimensions[other].multiple_of != dimensions[axis].name) continue;
+      shape[axis] = std::gcd(shape[axis], shape[other]);
+    }
+  }
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const Dimension& dimension = dimensions[axis];
+    if (shape[axis] != 0 || dimension.multiple_of.empty()) continue;
+    shape[axis] = dimension.usual * signature.length_in(shape, dimension.multiple_of);
+  }
+}
+
 // "6x576x7168" or "M=6,N=576,K=7168".
-Shape parse_shape(const std::string& text, const Operation& operation) {
-  Names dimensions = operation.dimensions();
-  const size_t optional = operation.optional_dimensions();
+Shape parse_shape(const std::string& text, const Signature& signature) {
+  Names dimensions = names_in(signature.dimensions);
+  const size_t optional = signature.dimensions.front().is_batch ? 1 : 0;
   const auto refuse = [&] {
     return Error(fmt::format("shape '{}' must be {}, each a whole number from 1 to 2^31-1", text,
                              fmt::join(dimensions, "x")));
@@ -44,35 +62,99 @@ Shape parse_shape(const std::string& text, const Operation& operation) {
     const auto parsed = std::from_chars(field.data() + (equals + 1), end, shape[axis]);
     if (parsed.ptr != end || shape[axis] < 1 || shape[axis] > INT32_MAX) throw refuse();
   }
-  if (named) operation.default_lengths(shape);
+  if (named) use_usual_lengths(signature, shape);
   for (const int64_t length : shape) {
     if (length < 1 || length > INT32_MAX) throw refuse();
   }
   return shape;
 }
 
+// Throws Error unless the kernel and the contract take a shape that the user gave.
+void check_user_shape(const Plan& plan, const Shape& shape, const std::string& text) {
+  const Signature& signature = plan.signature;
+  const Shape nearest = fit_shape(shape, names_in(signature.dimensions), plan.supports);
+  if (nearest != shape) {
+    throw Error(fmt::format("the kernel does not support shape {}; the nearest it takes is {}",
+                            text, fmt::join(nearest, "x")));
+  }
+  signature.check(shape, plan.blank.kernel);
+  for (const Dimension& dimension : signature.dimensions) {
+    const int64_t length = signature.length_in(shape, dimension.name);
+    const int64_t most = signature.length_in(shape, dimension.at_most);
+    if (dimension.at_most.empty() || length <= most) continue;
+    throw Error(fmt::format("{} = {} is more than {} = {}", dimension.name, length,
+                            dimension.at_most, most));
+  }
+}
+
 Plan validate(const Request& request, const Operation& operation) {
+  Case blank = contract_of(request);
+  blank.notes["seed"] = std::to_string(request.seed);
   Plan valid{
-      contract_of(request),
+      blank,
+      operation.signature_for(blank),
       request.level,
       {},
       request.supports,
       request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
-  valid.blank.notes["seed"] = std::to_string(request.seed);
-  const Names dimensions = operation.dimensions();
   for (auto& [name, range] : valid.supports.dimensions) {
-    find_name("dimension", name, dimensions);
+    find_name("dimension", name, operation.dimensions());
     range = narrowed(range, 1);
   }
   for (const std::string& text : request.shapes) {
-    valid.shapes.push_back(parse_shape(text, operation));
-    const Shape nearest = fit_shape(valid.shapes.back(), dimensions, valid.supports);
-    if (nearest != valid.shapes.back()) {
-      throw Error(fmt::format("the kernel does not support shape {}; the nearest it takes is {}",
-                              text, fmt::join(nearest, "x")));
-    }
+    check_user_shape(valid, valid.shapes.emplace_back(parse_shape(text, valid.signature)), text);
+  }
+  for (const Dimension& dimension : valid.signature.dimensions) {
+    Range& range = valid.supports.dimensions[dimension.name];
+    range = narrowed(range, dimension.multiple);
   }
   return valid;
+}
+
+// The probes of one group in one round. A later round has only the shapes of `standard`.
+void add_round(const Plan& plan, const ProbeGroup& group, int round, Probes& all) {
+  const auto add = [&](const Shape& shape, const std::set<std::string>& kinds) {
+    for (Probe& probe : group.at(shape)) {
+      const bool wanted = kinds.empty() || kinds.contains(probe.kind);
+      if (wanted && (plan.supports.nan || !probe.has_nan)) all.push_back(std::move(probe));
+    }
+  };
+  for (const Shape& shape : plan.shapes) {
+    if (group.at_user_shapes) add(shape, {});
+  }
+  for (const ShapeList& list : group.lists) {
+    if (!plan.shapes.empty() || list.from > (round == 0 ? plan.level : Level::standard)) continue;
+    for (const Shape& shape : list.shapes) add(plan.fit(shape), list.kinds);
+  }
+}
+
+void add_checkpoint(const Plan& plan, const ProbeTable& table, Probes& all) {
+  constexpr std::array<size_t, 3> kWeights{2, 6, 48};  // by level
+  size_t used = 0;
+  for (const Weight& weight : plan.checkpoint->varied(kWeights[static_cast<size_t>(plan.level)])) {
+    const Probes probes = table.for_weight(weight, used);
+    all.insert(all.end(), probes.begin(), probes.end());
+    used += probes.empty() ? 0 : 1;
+  }
+  if (used == 0) throw Error("the checkpoint's weights are too small for this kernel");
+}
+
+Probes probes_of(const Plan& plan, const Operation& operation) {
+  const ProbeTable table = operation.probes(plan);
+  if (plan.checkpoint && !table.for_weight) {
+    throw Error(operation.name() + " takes no weights, so it has no use for a checkpoint");
+  }
+  const int rounds = plan.level == Level::thorough
+                         ? std::ranges::max(table.groups, {}, &ProbeGroup::rounds).rounds
+                         : 1;
+  Probes all;
+  for (int round = 0; round < rounds; ++round) {
+    for (const ProbeGroup& group : table.groups) {
+      if (round < group.rounds) add_round(plan, group, round, all);
+    }
+  }
+  if (plan.checkpoint) add_checkpoint(plan, table, all);
+  return all;
 }
 
 // A race shows best on dense data, so every realistic case looks for one. At `thorough` the first
@@ -109,11 +191,33 @@ Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports) 
   return shape;
 }
 
-void make_optional(Probe& probe, const std::string& why) {
-  probe.fill = [why, fill = probe.fill](Case& made, Random random) {
-    fill(made, random);
-    made.optional = why;
-  };
+Shape Plan::fit(Shape shape) const {
+  const std::span<const Dimension> dimensions = signature.dimensions_of(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 0) continue;
+    shape[axis] = fit_length(shape[axis], supports.dimensions.at(dimensions[axis].name));
+  }
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const Dimension& dimension = dimensions[axis];
+    if (!dimension.multiple_of.empty()) {
+      const int64_t multiple = signature.length_in(shape, dimension.multiple_of);
+      shape[axis] =
+          fit_length(shape[axis], narrowed(supports.dimensions.at(dimension.name), multiple));
+    }
+    if (!dimension.at_most.empty()) {
+      shape[axis] = std::min(shape[axis], signature.length_in(shape, dimension.at_most));
+    }
+  }
+  return shape;
+}
+
+int64_t Plan::round_down(const std::string& dimension, int64_t length) const {
+  return length - length % supports.dimensions.at(dimension).multiple;
+}
+
+bool Plan::takes_batches() const {
+  const Dimension& first = signature.dimensions.front();
+  return first.is_batch && fit_length(2, supports.dimensions.at(first.name)) > 1;
 }
 
 Level parse_level(const std::string& name) {
@@ -129,7 +233,8 @@ Names probe_kinds(const Request& request) {
   unlimited.supports = {};
   std::set<std::string> kinds{"checkpoint"};
   for (const Request& each : {request, unlimited}) {
-    for (const Probe& probe : operation.probes(validate(each, operation))) kinds.insert(probe.kind);
+    for (const Probe& probe : probes_of(validate(each, operation), operation))
+      kinds.insert(probe.kind);
   }
   return {kinds.begin(), kinds.end()};
 }
@@ -142,12 +247,13 @@ std::vector<PlannedCase> plan(const Request& request) {
   for (const std::string& kind : waived) find_name("probe", kind, kinds);
   std::vector<PlannedCase> cases;
   std::map<std::string, int> seen;
-  for (Probe& probe : operation.probes(valid)) {
+  for (Probe& probe : probes_of(valid, operation)) {
     if (waived.contains(probe.kind)) continue;
     Case blank = valid.blank;
     blank.name = fmt::format("{}-{}-{}", operation.name(), probe.kind, fmt::join(probe.shape, "x"));
     if (const int repeat = ++seen[blank.name]; repeat > 1) blank.name += fmt::format("-{}", repeat);
     blank.probe = probe.kind;
+    blank.optional = probe.optional;
     blank.effort =
         effort_for(probe, request.level, cases.empty() || cases.back().shape != probe.shape);
     // A case's data depends on its name and the seed alone, whatever else is planned.

@@ -1,12 +1,77 @@
-// Choosing shapes within what a kernel takes.
+// The planner. An operation lists its probes and the shapes to run them at; the planner chooses by
+// level, fits each shape to what the kernel takes, repeats, and names and seeds the cases.
 #pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
 
 #include "core/operation.h"
 
 namespace fp8check {
 
-// For a case that the contract does not oblige a kernel to take.
-void make_optional(Probe& probe, const std::string& why);
+class Checkpoint;
+struct Weight;
+
+// A request after validation.
+struct Plan {
+  Case blank;  // the kernel, the arch and the complete contract
+  Signature signature;
+  Level level;
+  std::vector<Shape> shapes;  // the user's, or none
+  Supports supports;          // the user's limits, within the multiples that the contract needs
+  std::shared_ptr<const Checkpoint> checkpoint;  // or null
+
+  // The nearest shape that the kernel and the contract take. A length of 0 is left for a probe to
+  // choose.
+  [[nodiscard]] Shape fit(Shape shape) const;
+
+  // The most of a length that is a multiple of what its dimension needs.
+  [[nodiscard]] int64_t round_down(const std::string& dimension, int64_t length) const;
+
+  [[nodiscard]] bool takes_batches() const;
+};
+
+// One case of a plan.
+struct Probe {
+  std::string kind;
+  Shape shape;
+  std::function<void(Case&, Random)> fill;  // adds the inputs to a copy of Plan::blank
+  bool has_nan = false;                     // or Inf; a kernel may say that it takes neither
+  std::string optional{};  // why a kernel may refuse it, if the contract allows that
+};
+using Probes = std::vector<Probe>;
+
+// Why a case with a batch is optional.
+constexpr const char* kBatchIsOptional =
+    "this case has a batch; if the kernel takes only matrices, say "
+    "supports={\"B\": range(1, 2)} or --supports B=1..1";
+
+// Shapes that get the same kinds of probe.
+struct ShapeList {
+  std::vector<Shape> shapes;
+  Level from = Level::quick;      // the first level that has them
+  std::set<std::string> kinds{};  // if not all
+};
+
+// `thorough` runs the shapes of `standard` this many times, on new data, and its own shapes once.
+constexpr int kThoroughRounds = 10;
+
+struct ProbeGroup {
+  // The probes at any shape that the kernel takes, and so also at the user's.
+  std::function<Probes(const Shape&)> at;
+  std::vector<ShapeList> lists;  // unless the user gives shapes
+  bool at_user_shapes = true;
+  int rounds = kThoroughRounds;
+};
+
+// At any one shape, one of an operation's probes is of the kind "realistic".
+struct ProbeTable {
+  std::vector<ProbeGroup> groups;
+  // The probes for one of a checkpoint's weights, or none if it is too small. `index` counts the
+  // weights that had some. Not set if the operation takes no weights.
+  std::function<Probes(const Weight&, size_t index)> for_weight{};
+};
 
 // The kinds of probe that `supports` can waive for this kernel, arch and contract.
 Names probe_kinds(const Request& request);
@@ -14,16 +79,11 @@ Names probe_kinds(const Request& request);
 Level parse_level(const std::string& name);  // throws Error
 std::string name_of(Level level);
 
-// Why a case with a batch is optional.
-constexpr const char* kBatchIsOptional =
-    "this case has a batch; if the kernel takes only matrices, say "
-    "supports={\"B\": range(1, 2)} or --supports B=1..1";
+// The range's lengths that are also multiples of `multiple`. Throws Error if there are none.
+Range narrowed(Range range, int64_t multiple);
 
 // The least length in `range` that is at least `length`, or else the greatest.
 int64_t fit_length(int64_t length, const Range& range);
-
-// The range's lengths that are also multiples of `multiple`. Throws Error if there are none.
-Range narrowed(Range range, int64_t multiple);
 
 // The shape with each length fitted to its dimension's range. It may lack the first dimensions.
 Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports);

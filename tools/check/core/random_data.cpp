@@ -1,15 +1,14 @@
 #include "core/random_data.h"
 
 #include <bit>
-#include <numeric>
 
+#include "core/tensors.h"
 #include "fast/parallel.h"
 
 namespace fp8check {
 
 std::vector<int64_t> shuffled(int64_t count, Random& random) {
-  std::vector<int64_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int64_t> order = consecutive(0, count);
   for (int64_t i = count - 1; i > 0; --i) std::swap(order[i], order[random.below(i + 1)]);
   return order;
 }

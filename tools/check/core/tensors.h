@@ -19,4 +19,15 @@ std::vector<double> values_in(const Tensor& matrix, int64_t row);
 
 Tensor integer_tensor(Dtype dtype, const Shape& shape, const std::vector<int64_t>& values);
 
+// A copy of a contiguous tensor with only these indices of an axis.
+Tensor gather(const Tensor& whole, size_t axis, const std::vector<int64_t>& indices);
+
+// `length` indices from `first` on.
+std::vector<int64_t> consecutive(int64_t first, int64_t length);
+
+// The elements of an int32 or int64 tensor.
+std::vector<int64_t> integers_in(const Tensor& tensor);
+
+int64_t elements_in(const Shape& shape);
+
 }  // namespace fp8check

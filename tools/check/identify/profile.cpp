@@ -39,7 +39,8 @@ bool may_use_weak_unit(const Case& judged, const Operation& operation) {
   if (is_product(judged) && !dequantizes) return std::ranges::any_of(units_of(judged), is_weak);
   const Arch& arch = find_arch(judged.arch);
   const auto too_narrow = [&](const Unit& unit) {
-    return is_weak(unit) || (unit.probed && is_narrow(unit) && operation.needs_wide_halves());
+    return is_weak(unit) ||
+           (unit.probed && is_narrow(unit) && operation.signature().units == UnitUse::wide_halves);
   };
   return operation.multiply_adds(judged) > 0 && judged.kernel != "paged-store" &&
          (std::ranges::any_of(arch.fp8, is_weak) || std::ranges::any_of(arch.half, too_narrow));

@@ -1,29 +1,27 @@
+// Every operation, in the order of `fp8check list`.
 #include "core/operation.h"
+#include "ops/gemm/operation.h"
 
 namespace fp8check {
 
-const Operation& a16w16_operation();
-const Operation& a8w8_operation();
 const Operation& attention_operation();
-const Operation& blockscale_operation();
-const Operation& mxfp8_operation();
-const Operation& mma_operation();
+const Operation& bmm_operation();
 const Operation& convert_operation();
+const Operation& linear_operation();
+const Operation& mma_operation();
+const Operation& moe_operation();
 const Operation& paged_attention_operation();
 const Operation& paged_store_operation();
 const Operation& quant_operation(std::string_view name);
 const Operation& rmsnorm_operation();
 const Operation& silu_mul_operation();
-const Operation& bmm_operation();
-const Operation& linear_operation();
-const Operation& moe_operation();
 
 const std::vector<const Operation*>& all_operations() {
   static const std::vector<const Operation*> operations{
-      &blockscale_operation(),
-      &mxfp8_operation(),
-      &a8w8_operation(),
-      &a16w16_operation(),
+      &gemm_operation("blockscale"),
+      &gemm_operation("mxfp8"),
+      &gemm_operation("a8w8"),
+      &gemm_operation("a16w16"),
       &mma_operation(),
       &convert_operation(),
       &quant_operation("quant-tensor"),
@@ -44,6 +42,9 @@ const std::vector<const Operation*>& all_operations() {
 }
 
 const Operation& find_operation(std::string_view name) {
+  for (const Operation* operation : all_operations()) {
+    if (operation->name() == name) return *operation;
+  }
   Names names;
   for (const Operation* operation : all_operations()) names.push_back(operation->name());
   return *all_operations()[find_name("kernel", name, names)];

@@ -29,7 +29,7 @@ std::string label(double x, double y, const char* anchor, const std::string& tex
                      text);
 }
 
-struct Axis {
+struct ChartAxis {
   int64_t length;
   double pixels;
   int64_t tile;
@@ -46,7 +46,7 @@ struct Axis {
 };
 
 // With more than two dimensions, lines part the matrices that are stacked as rows.
-int64_t row_tile(const Shape& shape, const Axis& rows) {
+int64_t row_tile(const Shape& shape, const ChartAxis& rows) {
   if (shape.size() <= 2) return kLeastTile;
   int64_t tile = 1;
   for (size_t axis = shape.size() - 2; axis > 0 && (tile == 1 || rows.at(tile) < kLeastGap);) {
@@ -80,10 +80,10 @@ std::string draw_error_map(const ErrorMap& map) {
   if (map.shape.empty() || map.wrong.empty() || std::ranges::min(map.shape) < 1) return "";
   const int64_t height =
       std::accumulate(map.shape.begin(), map.shape.end() - 1, int64_t{1}, std::multiplies());
-  const Axis columns{map.shape.back(), kWidth, kLeastTile};
+  const ChartAxis columns{map.shape.back(), kWidth, kLeastTile};
   const double square = kWidth * static_cast<double>(height) / static_cast<double>(columns.length);
   const double legible = 3.0 * static_cast<double>(ceil_div(height, map.cell_rows));
-  Axis rows{height, std::round(std::clamp(std::max(square, legible), 24.0, kMostHeight)), 1};
+  ChartAxis rows{height, std::round(std::clamp(std::max(square, legible), 24.0, kMostHeight)), 1};
   rows.tile = row_tile(map.shape, rows);
 
   // The inner picture clips the last cells, which may reach past the tensor.
@@ -124,7 +124,7 @@ std::string draw_histogram(const std::vector<int64_t>& ulp_histogram) {
   if (ulp_histogram.empty() || std::ranges::max(ulp_histogram) < 1) return "";
   const auto size = [](int64_t count) { return std::log10(static_cast<double>(count)) + 0.5; };
   const double tallest = size(std::ranges::max(ulp_histogram));
-  const Axis bars{std::max(std::ssize(ulp_histogram), kLeastBars), kWidth, 1};
+  const ChartAxis bars{std::max(std::ssize(ulp_histogram), kLeastBars), kWidth, 1};
   std::string plot = fmt::format(R"(<path class="tiles" d="M0 {}h{}"/>)", kHeight, kWidth);
   for (int64_t i = 0; i < bars.length; ++i) {
     const std::string least = i < kMostPlainBars

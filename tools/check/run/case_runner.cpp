@@ -339,7 +339,8 @@ Verdict run_case(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& jud
   const bool small = is_small(judged);
   const bool first_of_shape = small && buffers.last_like(judged) == nullptr;
   const bool emulated = emulation != nullptr;
-  if (emulated) emulation->stand_in(narrow_stand_in(), operation.needs_wide_halves());
+  if (emulated)
+    emulation->stand_in(narrow_stand_in(), operation.signature().units == UnitUse::wide_halves);
   CaseRunner runner(buffers, judged);
   std::vector<Refused> refused;
   if (!emulated || operation.multiply_adds(judged) <= kMostRepeatedInEmulation) {

@@ -80,7 +80,6 @@ void infer_attention_keys(Case& partial) {
   if (keys.contains("window") && integer_key(partial, "window").value_or(0) <= 0) {
     keys["window"] = "0";
   }
-  infer_presence(partial, "q_lens");
   // A kernel is handed a number, and so is whoever reads a file.
   const auto q = partial.tensors.find("q");
   std::string& scale = keys.try_emplace("softmax_scale", "auto").first->second;
@@ -100,12 +99,10 @@ AttentionContract attention_contract(const Case& from, int64_t d) {
   Contract contract;
   contract.softmax_scale =
       number_key(from, "softmax_scale").value_or(1 / std::sqrt(static_cast<double>(d)));
-  contract.causal =
-      static_cast<Contract::Causal>(find_name("causal", from.keys.at("causal"), kCausalNames));
+  contract.causal = enum_key<Contract::Causal>(from, "causal", kCausalNames);
   contract.window = integer_key(from, "window").value_or(0);
   contract.dequantize = dequantized_dtype(from);
-  contract.prescale =
-      static_cast<Contract::Prescale>(find_name("prescale", from.keys.at("prescale"), kPrescale));
+  contract.prescale = enum_key<Contract::Prescale>(from, "prescale", kPrescale);
   contract.scores = dtype_key(from, "score_dtype");
   read_weights(from, contract);
   contract.promoted = from.keys.at("accumulate") == "promoted";
@@ -124,11 +121,6 @@ AttentionContract attention_contract(const Case& from, int64_t d) {
                             name_of(contract.scores)));
   }
   return contract;
-}
-
-void settle_attention_keys(Case& contract) {
-  const AttentionContract read = attention_contract(contract, 1);
-  if (read.any_p_scale) contract.keys["p_scale"] = fmt::to_string(read.p_scale);
 }
 
 LogitUnits logit_units(const Case& contract) {

@@ -11,9 +11,6 @@ std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const st
 
 void infer_attention_keys(Case& partial);
 
-// Puts a number in place of p_scale=any, in a complete contract.
-void settle_attention_keys(Case& contract);
-
 // For heads of size `d`. Throws Error.
 AttentionContract attention_contract(const Case& from, int64_t d);
 

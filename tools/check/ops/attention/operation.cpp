@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/contract.h"
+#include "core/tensors.h"
 #include "fast/parallel.h"
 #include "numerics/format_traits.h"
 #include "ops/attention/any_p_scale.h"
@@ -29,99 +30,107 @@ void for_each_row(const Attention& attention, const Visit& visit) {
 
 }  // namespace
 
-void AttentionOperation::default_lengths(Shape& partial) const {
-  int64_t& heads = partial[3];
-  int64_t& kv_heads = partial[4];
-  if (kv_heads == 0) kv_heads = heads % 2 == 0 ? 2 : 1;
-  const Shape defaults{2, 1, 1024, 2 * kv_heads, kv_heads, 128, 16};
-  for (size_t axis = 0; axis < partial.size(); ++axis) {
-    if (partial[axis] == 0) partial[axis] = defaults[axis];
-  }
-}
-
-std::vector<Key> AttentionOperation::keys(const Arch& arch) const {
-  return attention_keys(arch, holder("k"), holder("v"));
-}
-
-void AttentionOperation::infer_keys(Case& partial) const { infer_attention_keys(partial); }
-
-void AttentionOperation::settle_keys(Case& contract) const { settle_attention_keys(contract); }
-
-void AttentionOperation::check_keys(const Case& contract) const {
-  attention_contract(contract, 1);
-  logit_units(contract);
-}
-
-void AttentionOperation::check_shape(const Case& /*contract*/, const Shape& shape) const {
-  if (shape[3] % shape[4] != 0) {
-    throw Error(fmt::format("Hq={} is not a multiple of Hkv={}", shape[3], shape[4]));
-  }
+Signature AttentionOperation::declare_queries(const Case& contract) {
+  const AttentionContract read = attention_contract(contract, 1);
+  logit_units(contract);  // throws if the arch lacks the unit that is demanded
+  // The queries of a KV head may share its scale.
+  const Shape q = given_shape(contract, "q").value_or(Shape{});
+  const Shape q_scale = given_shape(contract, "q_scale").value_or(Shape{});
+  const bool shared = q.size() == 4 && q_scale.size() == 2 && q_scale[1] != q[2];
+  Signature declared{
+      .dimensions =
+          {{"B", 2, 256, "sequence", 2},
+           {"Sq", 40, 16384, "row", 1},
+           {"Sk", 200, 131072, "", 1024},
+           {.name = "Hq",
+            .small = 4,
+            .production = 128,
+            .label = "head",
+            .usual = 2,
+            .may_be_empty = false,
+            .multiple_of = "Hkv"},
+           {.name = "Hkv", .small = 2, .production = 128, .usual = 2, .may_be_empty = false},
+           {.name = "D",
+            .small = 160,
+            .production = 256,
+            .label = "column",
+            .usual = 128,
+            .may_be_empty = false}},
+      .tensors = {{"q", {dtype_key(contract, "q_dtype")}, {"B", "Sq", "Hq", "D"}, kStrided},
+                  broadcast(contract, "q_scale", float_dtypes(), {"B", shared ? "Hkv" : "Hq"}),
+                  broadcast(contract, "k_scale", float_dtypes(), {"B", "Hkv"}),
+                  broadcast(contract, "v_scale", float_dtypes(), {"B", "Hkv"}),
+                  {"q_lens", index_dtypes(), {"B"}, false, KeyValue{"q_lens", "true"}},
+                  {"out", {read.out}, {"B", "Sq", "Hq", "D"}, kStrided}},
+      .work_dimensions = {"B", "Sq", "Sk", "Hq", "D"},
+      .work_factor = 2,
+      .units = UnitUse::wide_halves};
+  if (read.any_p_scale) declared.settled_keys["p_scale"] = fmt::to_string(read.p_scale);
+  return declared;
 }
 
 Attention AttentionOperation::read(const Case& from) const {
-  const Tensor& q = tensor_of_rank(from, "q", 4, "[B,Sq,Hq,D]");
+  const Tensor& q = from.tensors.at("q");
   const int64_t batch = q.shape()[0];
-  const int64_t heads = q.shape()[2];
-  if (heads == 0 || q.shape()[3] == 0) throw Error("tensor 'q' must have heads, and D above 0");
-  Context context = read_context(from, batch);
+  Context context = read_context(from);
   const Cache::Size& size = context.k.size();
-  if (size.d != q.shape()[3]) {
-    throw Error(
-        fmt::format("tensor '{}' has D={}, but 'q' has D={}", holder("k"), size.d, q.shape()[3]));
-  }
-  if (size.heads == 0 || heads % size.heads != 0) {
-    throw Error(
-        fmt::format("tensor 'q' has {} heads, which is not a multiple of the {} heads of '{}'",
-                    heads, size.heads, holder("k")));
-  }
   const std::vector<int64_t> queries =
-      from.keys.at("q_lens") == "true"
-          ? read_lengths(from, "q_lens", batch, q.shape()[1], "the length of 'q'")
-          : std::vector<int64_t>(batch, q.shape()[1]);
+      flag_key(from, "q_lens") ? read_lengths(from, "q_lens", q.shape()[1], "the length of 'q'")
+                               : std::vector<int64_t>(batch, q.shape()[1]);
   for (int64_t i = 0; i < batch; ++i) context.sequences[i].queries = queries[i];
   return {q,
           context.k,
           context.v,
           std::move(context.sequences),
-          read_scales(from, "q_scale", batch, heads, size.heads),
-          read_scales(from, "k_scale", batch, size.heads, size.heads),
-          read_scales(from, "v_scale", batch, size.heads, size.heads),
+          read_scales(from, "q_scale", batch, q.shape()[2]),
+          read_scales(from, "k_scale", batch, size.heads),
+          read_scales(from, "v_scale", batch, size.heads),
           attention_contract(from, size.d)};
 }
 
-std::map<std::string, TensorSpec> AttentionOperation::outputs(const Case& inputs) const {
+// Only the keys that a query sees cost anything. In a paged cache, no tensor has the length Sk.
+CaseSize AttentionOperation::size_of_case(const Case& inputs) const {
+  CaseSize size{Operation::size_of_case(inputs).lengths, 0};
   const Attention attention = read(inputs);
-  return {{"out", {attention.contract.out, attention.q.shape()}}};
-}
-
-Shape AttentionOperation::lengths(const Case& inputs) const {
-  const Attention attention = read(inputs);
-  const int64_t page = attention.k.size().page;
-  int64_t keys = is_paged() ? 0 : page;
-  for (const Sequence& sequence : attention.sequences) keys = std::max(keys, sequence.keys);
-  Shape shape{std::ssize(attention.sequences),
-              attention.queries(),
-              keys,
-              attention.heads(),
-              attention.kv_heads(),
-              attention.d()};
-  if (is_paged()) shape.push_back(page);
-  return shape;
-}
-
-int64_t AttentionOperation::multiply_adds(const Case& inputs) const {
-  const Attention attention = read(inputs);
-  int64_t pairs = 0;
+  int64_t& keys = size.lengths[2];
+  if (!inputs.tensors.contains("k")) keys = 0;
   for (const Sequence& sequence : attention.sequences) {
+    keys = std::max(keys, sequence.keys);
     for (int64_t query = 0; query < sequence.queries; ++query) {
-      pairs += visible_keys(attention.contract, sequence, query).size();
+      size.multiply_adds += visible_keys(attention.contract, sequence, query).size();
     }
   }
-  return 2 * pairs * attention.heads() * attention.d();
+  size.multiply_adds *= 2 * attention.heads() * attention.d();
+  return size;
+}
+
+std::optional<Case> AttentionOperation::crop(const Case& inputs, const Slice& slice) const {
+  const Attention whole = read(inputs);
+  const int64_t kv_heads = whole.kv_heads();
+  Case part = inputs;
+  if (slice.dimension == "Hq") {  // each KV head keeps the same part of its group
+    if (slice.first % kv_heads != 0 || slice.length % kv_heads != 0) return std::nullopt;
+    const int64_t group = slice.length / kv_heads;
+    std::vector<int64_t> heads;
+    for (int64_t i = 0; i < slice.length; ++i) {
+      heads.push_back(i / group * whole.group() + slice.first / kv_heads + i % group);
+    }
+    keep_indices(part, {{"Hq", heads}});
+  } else if (slice.dimension == "Hkv") {  // and their query heads go with them
+    keep_indices(part,
+                 {{"Hkv", consecutive(slice.first, slice.length)},
+                  {"Hq", consecutive(slice.first * whole.group(), slice.length * whole.group())}});
+  } else {
+    std::optional<Case> cut = Operation::crop(inputs, slice);
+    if (cut && slice.dimension == "Sq") shift_lengths(*cut, "q_lens", slice);
+    if (cut && slice.dimension == "Sk") shift_lengths(*cut, "k_lens", slice);
+    return cut;
+  }
+  return part;
 }
 
 std::string AttentionOperation::reference(Case& filled) const {
-  settle_attention_keys(filled);
+  filled.keys = keys_for_kernel(filled);
   const Attention attention = read(filled);
   std::optional<Unit> unit = logit_units(filled).demanded;
   if (unit && !is_narrow(*unit)) unit.reset();
@@ -154,12 +163,8 @@ bool AttentionOperation::agrees_with_oracle(const Case& computed) const {
   return agrees;
 }
 
-const AttentionOperation& attention_operation_of(const std::string& kernel) {
-  return dynamic_cast<const AttentionOperation&>(find_operation(kernel));
-}
-
 Attention read_attention(const Case& from) {
-  return attention_operation_of(from.kernel).read(from);
+  return dynamic_cast<const AttentionOperation&>(find_operation(from.kernel)).read(from);
 }
 
 }  // namespace fp8check

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "attention/attention.h"
-#include "core/operation.h"
+#include "core/plan.h"
+#include "ops/attention/contract.h"
 #include "ops/attention/probes/input_builder.h"
 
 namespace fp8check {
@@ -11,32 +12,18 @@ const FaultModel& attention_fault_model();
 
 class AttentionOperation : public Operation {
  public:
-  [[nodiscard]] Names dimensions() const override { return {"B", "Sq", "Sk", "Hq", "Hkv", "D"}; }
-  void default_lengths(Shape& partial) const override;
-  [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override;
-  void infer_keys(Case& partial) const override;
-  void settle_keys(Case& contract) const override;
-  void check_keys(const Case& contract) const override;
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override;
-  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override;
-  [[nodiscard]] bool needs_wide_halves() const override { return true; }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override;
+  using Operation::Operation;
+
+  void infer_keys(Case& partial) const override { infer_attention_keys(partial); }
+  [[nodiscard]] CaseSize size_of_case(const Case& inputs) const override;
+  [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override;
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override;
   std::string reference(Case& filled) const override;
   [[nodiscard]] Verdict judge(const Case& judged) const override;
-  [[nodiscard]] const FaultModel& faults() const override { return attention_fault_model(); }
-  [[nodiscard]] Names axes(const Case& /*judged*/, const std::string& /*output*/) const override {
-    return {"sequence", "row", "head", "column"};
-  }
-  [[nodiscard]] Shape lengths(const Case& inputs) const override;
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override;
-  [[nodiscard]] Shape golden_shape() const override { return {2, 5, 40, 4, 2, 32}; }
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
 
-  // Throws Error if the tensors do not fit together.
+  // Of inputs that fit the signature. Throws Error if a length or an index is out of range.
   [[nodiscard]] Attention read(const Case& from) const;
-
-  [[nodiscard]] bool is_paged() const { return holder("k") != "k"; }
 
  protected:
   struct Context {
@@ -44,32 +31,19 @@ class AttentionOperation : public Operation {
     std::vector<Sequence> sequences;  // whose `queries` are not set
   };
 
-  // The tensor that holds "k" or "v".
-  [[nodiscard]] virtual std::string holder(const std::string& operand) const = 0;
+  // The signature with `q` first, and without the tensors that read_context() reads.
+  [[nodiscard]] static Signature declare_queries(const Case& contract);
 
-  // The keys and values of `batch` sequences.
-  [[nodiscard]] virtual Context read_context(const Case& from, int64_t batch) const = 0;
-
+  [[nodiscard]] virtual Context read_context(const Case& from) const = 0;
   // Adds the tensors that read_context() reads. With `poison`, what must not be read is NaN.
   virtual void store_context(const AttentionInputBuilder& builder, const Shape& shape, bool poison,
                              Random random, Case& made) const = 0;
 
-  // Cuts the tensors that read_context() reads, as cropped() has cut the others, if it can.
-  virtual bool crop_context(Case& part, const std::string& dimension, int64_t first,
-                            int64_t length) const = 0;
-
-  [[nodiscard]] virtual bool has_key_lengths(const Case& contract) const = 0;
-
-  // Throws Error for a shape that no case can have.
-  virtual void check_shape(const Case& contract, const Shape& shape) const;
-
-  // Narrows the lengths that probes may take.
-  virtual void restrict(const Case& /*contract*/, Supports& /*supports*/) const {}
+ private:
+  [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape) const;
 };
 
-const AttentionOperation& attention_operation_of(const std::string& kernel);
-
-// Throws Error if the tensors do not fit together.
+// As AttentionOperation::read(), for a case of either operation.
 Attention read_attention(const Case& from);
 
 }  // namespace fp8check

@@ -10,7 +10,6 @@
 #include "gemm/gemm.h"
 #include "numerics/format_traits.h"
 #include "ops/attention/cache_layout.h"
-#include "ops/attention/crop.h"
 #include "ops/attention/operation.h"
 #include "ops/attention/tensors.h"
 
@@ -39,57 +38,52 @@ void scatter(const Tensor& plain, const std::vector<Sequence>& sequences, const 
 
 class PagedAttention final : public AttentionOperation {
  public:
-  [[nodiscard]] std::string name() const override { return "paged-attention"; }
-  [[nodiscard]] std::string summary() const override { return "attention over a paged FP8 cache"; }
-  [[nodiscard]] Names dimensions() const override {
-    Names names = AttentionOperation::dimensions();
-    names.emplace_back("Page");
-    return names;
-  }
-  [[nodiscard]] Names inputs() const override {
-    return {"q",       "k_cache",     "v_cache", "q_scale",  "k_scale",
-            "v_scale", "block_table", "k_lens",  "k_starts", "q_lens"};
-  }
+  PagedAttention()
+      : AttentionOperation({"paged-attention",
+                            "attention over a paged FP8 cache",
+                            {2, 2, 40, 4, 2, 32, 16},
+                            attention_fault_model}) {}
+
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
-    std::vector<Key> all = AttentionOperation::keys(arch);
+    std::vector<Key> all = attention_keys(arch, "k_cache", "v_cache");
     all.insert(all.end(), {cache_layout_key(), {"k_starts", {"false", "true"}}});
     return all;
   }
-  void infer_keys(Case& partial) const override {
-    AttentionOperation::infer_keys(partial);
-    infer_presence(partial, "k_starts");
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    Signature declared = declare_queries(contract);
+    declared.tensors.insert(
+        declared.tensors.end() - 2,
+        {{"block_table", index_dtypes(), {"B", "pages"}, kStrided},
+         {"k_lens", index_dtypes(), {"B"}},
+         {"k_starts", index_dtypes(), {"B"}, false, KeyValue{"k_starts", "true"}}});
+    declare_caches(contract, dtype_key(contract, "k_dtype"), dtype_key(contract, "v_dtype"), 1,
+                   declared);
+    return declared;
   }
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override {
-    return {"q", "block_table", "out"};
+
+  [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override {
+    const std::string& dimension = slice.dimension;
+    if (dimension == "Page") return std::nullopt;
+    std::optional<Case> part = dimension == "Sk" ? inputs : AttentionOperation::crop(inputs, slice);
+    if (!part || dimension == "Hkv" || dimension == "D") return part;
+    if (dimension == "Sk") crop_keys(*part, slice.first, slice.length);
+    drop_unused_blocks(*part, "block_table", 1);
+    return part;
   }
-  [[nodiscard]] Shape golden_shape() const override { return {2, 2, 40, 4, 2, 32, 16}; }
 
  private:
-  [[nodiscard]] std::string holder(const std::string& operand) const override {
-    return operand + "_cache";
-  }
-  [[nodiscard]] bool has_key_lengths(const Case& /*contract*/) const override { return true; }
-  void check_shape(const Case& contract, const Shape& shape) const override {
-    AttentionOperation::check_shape(contract, shape);
-    check_head_size(contract, shape[5]);
-  }
-  void restrict(const Case& contract, Supports& supports) const override {
-    supports.dimensions["D"] = narrowed(supports.dimensions["D"], cache_multiple(contract));
-  }
-
-  [[nodiscard]] Context read_context(const Case& from, int64_t batch) const override {
+  [[nodiscard]] Context read_context(const Case& from) const override {
     const Caches caches = read_caches(from);
     const auto [blocks, page, heads, size] = caches.k.size();
-    const int64_t width = tensor_of_rank(from, "block_table", 2, "[B,pages]").shape()[1];
-    const std::vector<int64_t> table =
-        read_integers(from, "block_table", {batch, width}, "for this 'q'");
+    const int64_t batch = from.tensors.at("block_table").shape()[0];
+    const int64_t width = from.tensors.at("block_table").shape()[1];
+    const std::vector<int64_t> table = integers_in(from.tensors.at("block_table"));
     const std::string limit =
         fmt::format("the slots of {} blocks in a row of 'block_table'", width);
-    const std::vector<int64_t> ends = read_lengths(from, "k_lens", batch, width * page, limit);
-    const std::vector<int64_t> starts =
-        from.keys.at("k_starts") == "true"
-            ? read_lengths(from, "k_starts", batch, width * page, limit)
-            : std::vector<int64_t>(batch);
+    const std::vector<int64_t> ends = read_lengths(from, "k_lens", width * page, limit);
+    const std::vector<int64_t> starts = flag_key(from, "k_starts")
+                                            ? read_lengths(from, "k_starts", width * page, limit)
+                                            : std::vector<int64_t>(batch);
     Context context{caches.k, caches.v, {}};
     for (int64_t i = 0; i < batch; ++i) {
       if (starts[i] > ends[i]) {
@@ -109,23 +103,9 @@ class PagedAttention final : public AttentionOperation {
     return context;
   }
 
-  bool crop_context(Case& part, const std::string& dimension, int64_t first,
-                    int64_t length) const override {
-    if (dimension == "B") {
-      for (const char* name : {"block_table", "k_starts"})
-        keep(part, name, 0, span_of(first, length));
-    } else if (dimension == "Sk") {
-      crop_keys(part, first, length);
-    } else if (dimension != "Hq" && dimension != "Sq") {
-      return crop_caches(part, dimension, first, length);
-    }
-    drop_unused_blocks(part, "block_table", 1);
-    return true;
-  }
-
   // Keeps each sequence's keys from `first` on. Without k_starts, only whole pages can go before.
   void crop_keys(Case& part, int64_t first, int64_t length) const {
-    const Context old = read_context(part, part.tensors.at("q").shape()[0]);
+    const Context old = read_context(part);
     const int64_t page = old.k.size().page;
     const bool padded = part.tensors.contains("k_starts");
     if (!padded) first -= first % page;
@@ -137,7 +117,8 @@ class PagedAttention final : public AttentionOperation {
       ends.push_back(starts.back() + keys);
     }
     const int64_t width = std::max<int64_t>(ceil_div(std::ranges::max(ends), page), 1);
-    keep(part, "block_table", 1, span_of(first / page, width));
+    part.tensors.at("block_table") =
+        part_of(part.tensors.at("block_table"), 1, first / page, width);
     const auto set = [&](const char* name, const std::vector<int64_t>& values) {
       part.tensors[name] = integer_tensor(part.tensors[name].dtype(), {std::ssize(values)}, values);
     };
@@ -149,7 +130,7 @@ class PagedAttention final : public AttentionOperation {
   void store_context(const AttentionInputBuilder& builder, const Shape& shape, bool poison,
                      Random random, Case& made) const override {
     const int64_t page = shape[6];
-    const bool padded = made.keys.at("k_starts") == "true";
+    const bool padded = flag_key(made, "k_starts");
     std::vector<Sequence> sequences = builder.sequences;
     std::vector<int64_t> starts;
     std::vector<int64_t> ends;

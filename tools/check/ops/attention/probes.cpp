@@ -14,13 +14,8 @@
 namespace fp8check {
 namespace {
 
-// B, Sq, Sk, Hq, Hkv, D, and the page of a paged cache. No kinds means every kind.
-struct Entry {
-  Shape shape;
-  std::set<std::string> kinds{};
-};
-
-std::vector<Entry> entries(Level level) {
+// B, Sq, Sk, Hq, Hkv, D, and the page of a paged cache.
+std::vector<ShapeList> attention_shapes() {
   const std::set<std::string> edge{"census",   "lengths",   "lookup",
                                    "dense-qk", "late-peak", "stairs"};
   // Libraries have separate code for decode.
@@ -29,54 +24,41 @@ std::vector<Entry> entries(Level level) {
   own_code.insert(edge.begin(), edge.end());
   const std::set<std::string> small{"census", "offset"};
   const std::set<std::string> model{"census", "realistic"};
-  std::vector<Entry> all{
+  constexpr Level kQuick = Level::quick;
+  // clang-format off
+  std::vector<ShapeList> all{
       // Each range of Sq and each head size may have its own kernel.
-      {{2, 1, 333, 6, 2, 128, 16}},
-      {{1, 2, 4069, 4, 2, 64, 16}},
-      {{2, 3, 131, 2, 1, 192, 16}},
-      {{3, 5, 135, 2, 1, 96, 16}},
-      {{1, 9, 140, 4, 2, 80, 32}},
-      {{1, 17, 131, 2, 1, 64, 16}},
-      {{1, 33, 133, 1, 1, 64, 64}},
-      {{1, 35, 33, 1, 1, 256, 32}},
-      {{1, 67, 139, 1, 1, 128, 32}},
-      {{1, 130, 130, 1, 1, 64, 16}},
-      {{1, 257, 67, 1, 1, 64, 16}},
-      {{1, 1, 1, 1, 1, 64, 16}, edge},
-      {{2, 1, 4097, 2, 1, 128, 64}, own_code},  // one KV head
-      {{5, 9, 300, 3, 3, 64, 16}, edge},        // every kind of length in one batch
-      {{1, 257, 257, 1, 1, 64, 128}, {"census", "stairs", "late-peak"}},
-      {{1, 70, 1100, 1, 1, 64, 256}, edge},
-      {{1, 1, 16411, 2, 1, 64, 16}, {"census", "lookup", "faint", "running-sum", "flat"}},
-      // No ragged edge, and each one alone.
-      {{1, 128, 256, 1, 1, 64, 16}, edge},
-      {{2, 64, 128, 4, 2, 64, 16}, small},  // whole tiles of several heads
-      {{1, 128, 255, 1, 1, 64, 16}, small},
-      {{1, 31, 256, 1, 1, 64, 16}, small},
-      {{1, 16, 128, 2, 1, 80, 16}, edge},
+      {{{2, 1, 333, 6, 2, 128, 16}, {1, 2, 4069, 4, 2, 64, 16}, {2, 3, 131, 2, 1, 192, 16},
+        {3, 5, 135, 2, 1, 96, 16}, {1, 9, 140, 4, 2, 80, 32}, {1, 17, 131, 2, 1, 64, 16},
+        {1, 33, 133, 1, 1, 64, 64}, {1, 35, 33, 1, 1, 256, 32}, {1, 67, 139, 1, 1, 128, 32},
+        {1, 130, 130, 1, 1, 64, 16}, {1, 257, 67, 1, 1, 64, 16}}},
+      {{{1, 1, 1, 1, 1, 64, 16}}, kQuick, edge},
+      {{{2, 1, 4097, 2, 1, 128, 64}}, kQuick, own_code},  // one KV head
+      {{{5, 9, 300, 3, 3, 64, 16}}, kQuick, edge},        // every kind of length in one batch
+      {{{1, 257, 257, 1, 1, 64, 128}}, kQuick, {"census", "stairs", "late-peak"}},
+      {{{1, 70, 1100, 1, 1, 64, 256}}, kQuick, edge},
+      {{{1, 1, 16411, 2, 1, 64, 16}}, kQuick, {"census", "lookup", "faint", "running-sum", "flat"}},
+      // No ragged edge, whole tiles of several heads, and each ragged edge alone.
+      {{{1, 128, 256, 1, 1, 64, 16}}, kQuick, edge},
+      {{{2, 64, 128, 4, 2, 64, 16}, {1, 128, 255, 1, 1, 64, 16}, {1, 31, 256, 1, 1, 64, 16}},
+       kQuick, small},
+      {{{1, 16, 128, 2, 1, 80, 16}}, kQuick, edge},
       // Contexts of about one tile or less.
-      {{1, 2, 2, 2, 1, 64, 16}, small},
-      {{2, 4, 64, 2, 1, 96, 16}, small},
-      {{1, 8, 15, 7, 1, 64, 16}, small},
-      {{1, 17, 17, 2, 2, 64, 16}, small},
-      {{1, 33, 65, 2, 1, 64, 16}, small},
-      {{1, 64, 64, 1, 1, 128, 16}, small}};
+      {{{1, 2, 2, 2, 1, 64, 16}, {2, 4, 64, 2, 1, 96, 16}, {1, 8, 15, 7, 1, 64, 16},
+        {1, 17, 17, 2, 2, 64, 16}, {1, 33, 65, 2, 1, 64, 16}, {1, 64, 64, 1, 1, 128, 16}},
+       kQuick, small}};
   // Each range of Sq has a batch and grouped heads. Some have more queries than keys.
   for (const int64_t queries : {2, 4, 7, 13, 24, 67, 130, 260}) {
-    all.push_back({{2, queries, 33, 4, 2, 64, 16}, small});
+    all.back().shapes.push_back({2, queries, 33, 4, 2, 64, 16});
   }
-  if (level == Level::quick) return all;
-  all.push_back({{2, 67, 139, 4, 2, 64, 32}});  // a chunk of a prompt
-  // Decode and prefill, with the heads of Qwen3 and Granite models or a tensor-parallel share.
-  all.insert(all.end(), {{{1, 1, 8192, 32, 4, 128, 16}, model},
-                         {{4, 2, 1024, 16, 8, 128, 64}, model},
-                         {{1, 384, 384, 8, 2, 128, 16}, model},
-                         {{1, 96, 640, 4, 4, 192, 64}, model},
-                         {{1, 48, 2048, 4, 1, 256, 32}, model}});
-  if (level == Level::standard) return all;
-  all.insert(all.end(), {{{1, 1, 32771, 8, 2, 128, 16}},
-                         {{3, 300, 1500, 4, 2, 64, 64}},
-                         {{1, 2048, 2048, 4, 1, 128, 16}, model}});
+  all.insert(all.end(), {
+      {{{2, 67, 139, 4, 2, 64, 32}}, Level::standard},  // a chunk of a prompt
+      // Decode and prefill, with the heads of Qwen3 and Granite models or a tensor-parallel share.
+      {{{1, 1, 8192, 32, 4, 128, 16}, {4, 2, 1024, 16, 8, 128, 64}, {1, 384, 384, 8, 2, 128, 16},
+        {1, 96, 640, 4, 4, 192, 64}, {1, 48, 2048, 4, 1, 256, 32}}, Level::standard, model},
+      {{{1, 1, 32771, 8, 2, 128, 16}, {3, 300, 1500, 4, 2, 64, 64}}, Level::thorough},
+      {{{1, 2048, 2048, 4, 1, 128, 16}}, Level::thorough, model}});
+  // clang-format on
   return all;
 }
 
@@ -120,7 +102,7 @@ AttentionProbes all_probes(const Case& contract, const Shape& shape, bool ragged
   const AttentionInputBuilder outline = outline_of(contract, shape, 0);
   const Dtype q = dtype_key(contract, "q_dtype");
   const bool fp8_logits = is_fp8(q) && contract.keys.at("dequantize") == "none";
-  const bool ragged = ragged_keys || contract.keys.at("q_lens") == "true";
+  const bool ragged = ragged_keys || flag_key(contract, "q_lens");
   AttentionProbes all = operand_probes(outline, q, dtype_key(contract, "k_dtype"), ragged, nan);
   for (const AttentionProbes& more : {softmax_probes(outline, fp8_logits), sum_probes(outline)}) {
     all.insert(all.end(), more.begin(), more.end());
@@ -138,7 +120,7 @@ void allocate(AttentionInputBuilder& builder, const Case& contract, bool ragged_
   builder.v = Tensor(dtype_key(contract, "v_dtype"), builder.k.shape());
   for (int64_t i = 0; i < builder.batch; ++i) {
     Sequence sequence = ragged_sequence(builder, lengths, i, turn, random);
-    if (contract.keys.at("q_lens") == "false") sequence.queries = builder.queries;
+    if (!flag_key(contract, "q_lens")) sequence.queries = builder.queries;
     if (!ragged_keys) sequence.keys = builder.keys;
     builder.sequences.push_back(sequence);
   }
@@ -154,7 +136,7 @@ void store_queries(const AttentionInputBuilder& builder, Case& made) {
   made.tensors["v_scale"] = scales(builder.v_scales);
   std::vector<int64_t> lengths;
   for (const Sequence& sequence : builder.sequences) lengths.push_back(sequence.queries);
-  if (made.keys.at("q_lens") == "true") {
+  if (flag_key(made, "q_lens")) {
     made.tensors["q_lens"] = integer_tensor(Dtype::int32, {builder.batch}, lengths);
   }
   infer_attention_keys(made);
@@ -162,49 +144,36 @@ void store_queries(const AttentionInputBuilder& builder, Case& made) {
 
 }  // namespace
 
-std::vector<Probe> AttentionOperation::probes(const Plan& plan) const {
-  if (plan.checkpoint) throw Error(name() + " takes no weights, so it has no use for a checkpoint");
-  Supports supports = plan.supports;
-  restrict(plan.blank, supports);
-
-  std::vector<Probe> probes;
-  const auto add = [&](const Entry& entry) {
-    const Shape& shape = entry.shape;
-    check_shape(plan.blank, shape);
-    int64_t count = 0;
-    for (const AttentionProbe& probe :
-         all_probes(plan.blank, shape, has_key_lengths(plan.blank), supports.nan)) {
-      for (int64_t pass = 0; pass < probe.passes; ++pass) {
-        // The golden files are realistic cases, and must not move with the other probes.
-        const int64_t turn = probe.kind == "realistic" ? 0 : count++;
-        if (!entry.kinds.empty() && !entry.kinds.contains(probe.kind)) continue;
-        probes.push_back(
-            {probe.kind, shape,
-             [this, shape, turn, pass, probe, poison = supports.nan](Case& made, Random random) {
-               AttentionInputBuilder builder = outline_of(made, shape, turn);
-               builder.pass = pass;
-               allocate(builder, made, has_key_lengths(made), probe.lengths, turn, random.fork(0));
-               probe.fill(builder, random.fork(1));
-               store_queries(builder, made);
-               store_context(builder, shape, poison, random.fork(2), made);
-             }});
-      }
-    }
-  };
-
-  const int rounds = plan.level == Level::thorough ? 10 : 1;
-  for (int round = 0; round < rounds; ++round) {
-    for (const Shape& shape : plan.shapes) add({shape});
-    if (!plan.shapes.empty()) continue;
-    for (Entry entry : entries(round == 0 ? plan.level : Level::standard)) {
-      entry.shape.resize(dimensions().size());
-      Shape& shape = entry.shape = fit_shape(entry.shape, dimensions(), supports);
-      const Range heads = narrowed(supports.dimensions["Hq"], shape[4]);
-      shape[3] = fit_length(shape[3], heads);
-      add(entry);
+Probes AttentionOperation::probes_at(const Plan& plan, const Shape& shape) const {
+  const bool ragged_keys =
+      std::ranges::find(plan.signature.tensors, "k_lens", &TensorDeclaration::name)
+          ->is_in(plan.blank);
+  const bool poison = plan.supports.nan;
+  Probes probes;
+  int64_t count = 0;
+  for (const AttentionProbe& probe : all_probes(plan.blank, shape, ragged_keys, poison)) {
+    for (int64_t pass = 0; pass < probe.passes; ++pass) {
+      // The golden files are realistic cases, and must not move with the other probes.
+      const int64_t turn = probe.kind == "realistic" ? 0 : count++;
+      probes.push_back({probe.kind, shape, [=, this](Case& made, Random random) {
+                          AttentionInputBuilder builder = outline_of(made, shape, turn);
+                          builder.pass = pass;
+                          allocate(builder, made, ragged_keys, probe.lengths, turn, random.fork(0));
+                          probe.fill(builder, random.fork(1));
+                          store_queries(builder, made);
+                          store_context(builder, shape, poison, random.fork(2), made);
+                        }});
     }
   }
   return probes;
+}
+
+ProbeTable AttentionOperation::probes(const Plan& plan) const {
+  std::vector<ShapeList> lists = attention_shapes();
+  for (ShapeList& list : lists) {
+    for (Shape& shape : list.shapes) shape.resize(plan.signature.dimensions.size());
+  }
+  return {{{[this, plan](const Shape& shape) { return probes_at(plan, shape); }, lists}}};
 }
 
 }  // namespace fp8check

@@ -1,5 +1,4 @@
-// Reading and writing the small tensors of attention and its caches. Each reader throws an Error
-// that names the tensor, and the entry if one is at fault.
+// The lengths and scales that attention and its caches have for each sequence and head.
 #pragma once
 
 #include "core/operation.h"
@@ -7,24 +6,17 @@
 
 namespace fp8check {
 
-// A tensor of this rank. `axes` says what they are, as in "[B,Sq,Hq,D]".
-const Tensor& tensor_of_rank(const Case& from, const std::string& name, size_t rank,
-                             std::string_view axes);
+// One integer from 0 to `most` for each sequence. Throws an Error that names the entry at fault, in
+// which `limit` says what `most` is.
+std::vector<int64_t> read_lengths(const Case& from, const std::string& name, int64_t most,
+                                  std::string_view limit);
 
-// An int32 or int64 tensor of this shape.
-std::vector<int64_t> read_integers(const Case& from, const std::string& name, const Shape& shape,
-                                   std::string_view because);
+// Lengths that counted from 0 now count within a slice. The case may lack the tensor.
+void shift_lengths(Case& part, const std::string& name, const Slice& kept);
 
-// One integer from 0 to `most` for each sequence. `limit` names what `most` is.
-std::vector<int64_t> read_lengths(const Case& from, const std::string& name, int64_t batch,
-                                  int64_t most, std::string_view limit);
-
-// A key that says whether an optional tensor is there. The tensor, if given, sets it.
-void infer_presence(Case& partial, const std::string& name);
-
-// Scales as [batch, heads], from [1], [B], [B,1], [1,n] or [B,n], where n is `heads` or `kv_heads`.
+// Scales as [batch, heads], from [1], [B], [B,1], [1,n] or [B,n], where n divides `heads`.
 std::vector<float> read_scales(const Case& from, const std::string& name, int64_t batch,
-                               int64_t heads, int64_t kv_heads);
+                               int64_t heads);
 
 // The key `scales`, and the granularity that it gives a plan's case number `turn`.
 Key scales_key();

@@ -46,13 +46,12 @@ uint32_t doubled(const Tensor& scale, int64_t index) {
 
 class Convert final : public Operation {
  public:
-  [[nodiscard]] std::string name() const override { return "convert"; }
-  [[nodiscard]] std::string summary() const override {
-    return "a cast of each element, with the arch's overflow and NaN; e4m3fn weights to e4m3fnuz";
-  }
-  [[nodiscard]] Names dimensions() const override { return {"B", "M", "K"}; }
-  [[nodiscard]] size_t optional_dimensions() const override { return 1; }
-  [[nodiscard]] Names inputs() const override { return {"x", "scale"}; }
+  Convert()
+      : Operation(
+            {"convert",
+             "a cast of each element, with the arch's overflow and NaN; e4m3fn weights to e4m3fnuz",
+             {4, 256},
+             convert_fault_model}) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Dtype> to = fp8_dtypes();
@@ -69,34 +68,30 @@ class Convert final : public Operation {
     const Arch& arch = arch_of(partial);
     const std::string& to = partial.keys.try_emplace("out_dtype", name_of(arch.e4m3)).first->second;
     if (converter_of(arch, parse_dtype(to)).saturates) partial.keys.try_emplace("saturate", "true");
-    if (partial.tensors.contains("scale")) partial.keys.try_emplace("with_scale", "true");
   }
 
-  void check_keys(const Case& contract) const override {
-    if (has_scale(contract) && !conversion_of(contract).keeps_bytes()) {
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    const Conversion conversion = conversion_of(contract);
+    if (flag_key(contract, "with_scale") && !conversion.keeps_bytes()) {
       throw Error("only a conversion from e4m3fn to e4m3fnuz takes a scale");
     }
-    if (contract.tensors.contains("scale") && !has_scale(contract)) {
-      throw Error("there is a tensor 'scale', but with_scale=false");
+    // `x` may also be a vector or a scalar, and its scales are doubled whatever their shape.
+    std::vector<Axis> axes{"B", "M", "K"};
+    if (const std::optional<Shape> x = given_shape(contract, "x"); x && x->size() < 2) {
+      axes.assign(x->size(), "K");
     }
+    const auto scale = contract.tensors.find("scale");
+    const Dtype scale_dtype = scale == contract.tensors.end() ? Dtype::f32 : scale->second.dtype();
+    const KeyValue scaled{"with_scale", "true"};
+    return {
+        .dimensions = {batch_dimension(), {"M", 70, 16384}, {"K", 420, 32768}},
+        .tensors = {{"x", {conversion.from}, axes, kStrided},
+                    {"scale", float_dtypes(), axes_as_given(contract, "scale"), false, scaled},
+                    {"out", {conversion.to}, axes},
+                    {"out_scale", {scale_dtype}, axes_as_given(contract, "scale"), false, scaled}}};
   }
 
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    std::map<std::string, TensorSpec> outputs{
-        {"out", {dtype_key(inputs, "out_dtype"), tensor_of(inputs, "x").shape()}}};
-    if (has_scale(inputs)) {
-      const Tensor& scale = expect_tensor(inputs, "scale", {Dtype::f32, Dtype::bf16, Dtype::f16},
-                                          tensor_of(inputs, "scale").shape(), "");
-      outputs["out_scale"] = {scale.dtype(), scale.shape()};
-    }
-    return outputs;
-  }
-
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override { return {"x"}; }
-  [[nodiscard]] int64_t multiply_adds(const Case& /*inputs*/) const override { return 0; }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
-    return convert_probes(plan, has_scale(plan.blank));
-  }
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override { return convert_probes(plan); }
 
   std::string reference(Case& filled) const override {
     const Conversion conversion = conversion_of(filled);
@@ -127,7 +122,7 @@ class Convert final : public Operation {
       codes.merge(part);
     });
     std::vector<Verdict> parts{codes.verdict(Method::exact)};
-    if (has_scale(judged)) {
+    if (flag_key(judged, "with_scale")) {
       const Tensor& scale = judged.tensors.at("scale");
       Comparison scales("out_scale", judged.tensors.at("out_scale"));
       for (int64_t i = 0; i < scale.size(); ++i) scales.add(i, {doubled(scale, i)});
@@ -138,25 +133,6 @@ class Convert final : public Operation {
     return verdict;
   }
 
-  [[nodiscard]] const FaultModel& faults() const override { return convert_fault_model(); }
-
-  // Any dimensions before the last two are one batch.
-  [[nodiscard]] Shape lengths(const Case& inputs) const override {
-    Shape shape = tensor_of(inputs, "x").shape();
-    while (shape.size() < 2) shape.insert(shape.begin(), 1);
-    for (; shape.size() > 3; shape.erase(shape.begin())) shape[1] *= shape[0];
-    return shape;
-  }
-
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override {
-    Case cut = inputs;
-    Tensor& x = cut.tensors.at("x");
-    x = part_of(x.view(x.dtype(), lengths(inputs)), static_cast<int64_t>(axis), first, length);
-    return cut;
-  }
-
-  [[nodiscard]] Shape golden_shape() const override { return {4, 256}; }
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
     const Conversion conversion = conversion_of(computed);
     const Tensor& x = computed.tensors.at("x");
@@ -167,12 +143,6 @@ class Convert final : public Operation {
       if (ulp_distance(conversion.to, code, computed.tensors.at("out").code(i)) > 0) return false;
     }
     return true;
-  }
-
- private:
-  static bool has_scale(const Case& contract) {
-    const auto found = contract.keys.find("with_scale");
-    return found != contract.keys.end() && found->second == "true";
   }
 };
 

@@ -6,8 +6,9 @@
 
 #include "core/contract.h"
 #include "core/plan.h"
+#include "core/random_data.h"
+#include "core/tensors.h"
 #include "numerics/format_traits.h"
-#include "ops/quant/probes.h"
 #include "ops/quant/probes/patterns.h"
 
 namespace fp8check {
@@ -73,152 +74,133 @@ Task task_of(Dtype to, double x) {
   return moves(0x1p-22) ? under_tie : code == 0 ? underflow : plain;
 }
 
-int64_t elements_in(const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-}
-
-class Planner {
- public:
-  Planner(const Plan& plan, bool with_scale)
-      : supports_(plan.supports),
-        from_(dtype_key(plan.blank, "x_dtype")),
-        to_(dtype_key(plan.blank, "out_dtype")),
-        with_scale_(with_scale) {
-    Codes codes = from_ == Dtype::f32 ? around_ties(to_) : all_codes(from_);
-    if (!supports_.nan) {
-      std::erase_if(codes, [&](uint32_t code) { return !std::isfinite(decode(from_, code)); });
+// The codes that are cast, as one list and by task.
+struct CodeLists {
+  explicit CodeLists(const Plan& plan) {
+    const Dtype from = dtype_key(plan.blank, "x_dtype");
+    const Dtype to = dtype_key(plan.blank, "out_dtype");
+    all = from == Dtype::f32 ? around_ties(to) : all_codes(from);
+    if (!plan.supports.nan) {
+      std::erase_if(all, [&](uint32_t code) { return !std::isfinite(decode(from, code)); });
     }
     // Shuffled, so that each lane and each part of the list sees all sorts.
     Random random(0);
-    for (int64_t i = std::ssize(codes); i > 1; --i) std::swap(codes[i - 1], codes[random.below(i)]);
-    std::map<std::tuple<Task, bool, bool>, Codes> by_task;
-    for (const uint32_t code : codes) {
-      const double x = decode(from_, code);
-      const bool subnormal = std::abs(x) < pow2(std::max(format_of(from_).min_exponent(),
-                                                         format_of(to_).min_exponent()));
-      by_task[{task_of(to_, x), subnormal, std::signbit(x)}].push_back(code);
+    for (int64_t i = std::ssize(all); i > 1; --i) std::swap(all[i - 1], all[random.below(i)]);
+    const double least_normal =
+        pow2(std::max(format_of(from).min_exponent(), format_of(to).min_exponent()));
+    std::map<std::tuple<Task, bool, bool>, Codes> sorted;
+    for (const uint32_t code : all) {
+      const double x = decode(from, code);
+      sorted[{task_of(to, x), std::abs(x) < least_normal, std::signbit(x)}].push_back(code);
     }
-    for (auto& entry : by_task) tasks_->push_back(std::move(entry.second));
-    codes_ = std::make_shared<const Codes>(std::move(codes));
+    for (auto& entry : sorted) by_task.push_back(std::move(entry.second));
+    kind = from == Dtype::f32 ? "ties" : "codes";
   }
 
-  // As many cases as hold the whole list, up to `most`.
-  void add_codes(const Shape& wanted, int64_t most) {
-    const Shape shape = fitted(wanted);
-    const int64_t size = elements_in(shape);
-    for (int64_t i = 0; i < std::min(ceil_div(std::ssize(*codes_), size), most); ++i) {
-      add(from_ == Dtype::f32 ? "ties" : "codes", shape,
-          [codes = codes_, first = i * size](Tensor& x, Random) {
-            for (int64_t j = 0; j < x.size(); ++j)
-              x.set_code(j, (*codes)[(first + j) % codes->size()]);
-          });
-    }
-  }
-
-  // Enough rows for the list, and for each code to meet several lanes.
-  void add_all_codes() {
-    add_codes({std::max<int64_t>(ceil_div(std::ssize(*codes_), 257), 33), 257}, INT32_MAX);
-  }
-
-  // Each element meets each task, normal and subnormal, in both signs. In a large shape, each row
-  // and column does.
-  void add_lanes(const Shape& wanted) {
-    const Shape shape = fitted(wanted);
-    const int64_t cases = std::min(ceil_div(1 << 22, elements_in(shape)), std::ssize(*tasks_));
-    for (int64_t turn = 0; turn < cases; ++turn) {
-      add("lanes", shape, [tasks = tasks_, turn](Tensor& x, Random random) {
-        const int64_t columns = x.shape().back();
-        for (int64_t i = 0; i < x.size(); ++i) {
-          const Codes& codes = (*tasks)[(turn + i / columns + i % columns) % std::ssize(*tasks)];
-          x.set_code(i, codes[random.below(std::ssize(codes))]);
-        }
-      });
-    }
-  }
-
-  // A kernel for matrices alone may refuse these.
-  void add_batches() {
-    if (fitted({2, 1, 1})[0] == 1) return;
-    const size_t before = probes_.size();
-    // If B and M had no common factor, a wrong index could still reach every matrix once.
-    for (const Shape& shape : {Shape{3, 5, 77}, {2, 33, 128}, {17, 1, 6}, {4, 6, 40}}) {
-      add_codes(shape, 1);
-    }
-    for (size_t i = before; i < probes_.size(); ++i) make_optional(probes_[i], kBatchIsOptional);
-  }
-
-  void add_random(const Shape& wanted) {
-    const Shape shape = fitted(wanted);
-    add("bits", shape, [finite = !supports_.nan](Tensor& x, Random random) {
-      for (int64_t i = 0; i < x.size(); ++i) {
-        x.set_code(i, random.bits());
-        if (finite && !std::isfinite(x.value(i))) x.set_value(i, 1);
-      }
-    });
-    add("realistic", shape, [](Tensor& x, Random random) {
-      const int64_t columns = x.shape().back();
-      const Tensor values = realistic_input(Dtype::f32, {x.size() / columns, columns}, random);
-      for (int64_t i = 0; i < x.size(); ++i) {
-        const double value = x.dtype() == Dtype::e8m0 ? std::abs(values.value(i)) : values.value(i);
-        x.set_code(i, encode(x.dtype(), value, Rounding::nearest_even, Overflow::saturate));
-      }
-    });
-  }
-
-  std::vector<Probe> finish() { return std::move(probes_); }
-
- private:
-  [[nodiscard]] Shape fitted(const Shape& shape) const {
-    return fit_shape(shape, {"B", "M", "K"}, supports_);
-  }
-
-  void add(const char* kind, const Shape& shape, std::function<void(Tensor&, Random)> fill) {
-    probes_.push_back({kind, shape,
-                       [from = from_, with_scale = with_scale_, shape, fill = std::move(fill)](
-                           Case& made, Random random) {
-                         fill(made.tensors["x"] = Tensor(from, shape), random.fork(0));
-                         if (!with_scale) return;
-                         Shape blocks = shape;
-                         for (const int back : {1, 2})
-                           blocks.end()[-back] = ceil_div(shape.end()[-back], 128);
-                         Tensor& scale = made.tensors["scale"] = Tensor(Dtype::f32, blocks);
-                         for (int64_t i = 0; i < scale.size(); ++i) {
-                           scale.set_value(i,
-                                           (1 + random.uniform()) * pow2(random.between(-14, 0)));
-                         }
-                       }});
-  }
-
-  Supports supports_;
-  Dtype from_, to_;
-  bool with_scale_;
-  std::shared_ptr<const Codes> codes_;
-  std::shared_ptr<std::vector<Codes>> tasks_ = std::make_shared<std::vector<Codes>>();
-  std::vector<Probe> probes_;
+  Codes all;
+  std::vector<Codes> by_task;
+  const char* kind;  // of the probe that goes through `all`
 };
+using SharedLists = std::shared_ptr<const CodeLists>;
+
+Probe probe_of_x(const char* kind, const Shape& shape, std::function<void(Tensor&, Random)> fill) {
+  return {kind, shape, [shape, fill = std::move(fill)](Case& made, Random random) {
+            fill(made.tensors["x"] = Tensor(dtype_key(made, "x_dtype"), shape), random.fork(0));
+            if (!flag_key(made, "with_scale")) return;
+            Shape blocks = shape;
+            for (const int back : {1, 2}) blocks.end()[-back] = ceil_div(shape.end()[-back], 128);
+            Tensor& scale = made.tensors["scale"] = Tensor(Dtype::f32, blocks);
+            for (int64_t i = 0; i < scale.size(); ++i) {
+              scale.set_value(i, (1 + random.uniform()) * pow2(random.between(-14, 0)));
+            }
+          }};
+}
+
+// As many cases as hold the whole list, up to `most`.
+Probes code_probes(const SharedLists& lists, const Shape& shape, int64_t most) {
+  const int64_t size = elements_in(shape);
+  Probes probes;
+  for (int64_t i = 0; i < std::min(ceil_div(std::ssize(lists->all), size), most); ++i) {
+    probes.push_back(probe_of_x(lists->kind, shape, [lists, first = i * size](Tensor& x, Random) {
+      for (int64_t j = 0; j < x.size(); ++j)
+        x.set_code(j, lists->all[(first + j) % lists->all.size()]);
+    }));
+  }
+  return probes;
+}
+
+// Each element meets each task, normal and subnormal, in both signs. In a large shape, each row
+// and column does.
+Probes lane_probes(const SharedLists& lists, const Shape& shape) {
+  const int64_t tasks = std::ssize(lists->by_task);
+  Probes probes;
+  for (int64_t first = 0; first < std::min(ceil_div(1 << 22, elements_in(shape)), tasks); ++first) {
+    probes.push_back(probe_of_x("lanes", shape, [lists, tasks, first](Tensor& x, Random random) {
+      const int64_t columns = x.shape().back();
+      for (int64_t i = 0; i < x.size(); ++i) {
+        x.set_code(i, one_of(random, lists->by_task[(first + i / columns + i % columns) % tasks]));
+      }
+    }));
+  }
+  return probes;
+}
+
+Probes random_probes(const Shape& shape, bool nan) {
+  return {probe_of_x("bits", shape,
+                     [nan](Tensor& x, Random random) {
+                       for (int64_t i = 0; i < x.size(); ++i) {
+                         x.set_code(i, random.bits());
+                         if (!nan && !std::isfinite(x.value(i))) x.set_value(i, 1);
+                       }
+                     }),
+          probe_of_x("realistic", shape, [](Tensor& x, Random random) {
+            const int64_t columns = x.shape().back();
+            const Tensor values = random_matrix(x.size() / columns, columns, 1, 20, random);
+            for (int64_t i = 0; i < x.size(); ++i) {
+              const double value =
+                  x.dtype() == Dtype::e8m0 ? std::abs(values.value(i)) : values.value(i);
+              x.set_code(i, encode(x.dtype(), value, Rounding::nearest_even, Overflow::saturate));
+            }
+          })};
+}
 
 }  // namespace
 
-std::vector<Probe> convert_probes(const Plan& plan, bool with_scale) {
-  if (plan.checkpoint) throw Error("convert takes no checkpoint");
-  Planner planner(plan, with_scale);
-  for (const Shape& shape : plan.shapes) {
-    planner.add_codes(shape, 512);
-    planner.add_lanes(shape);
-  }
-  if (plan.shapes.empty()) {
-    planner.add_all_codes();
-    planner.add_lanes({17, 135});
-    planner.add_batches();
-    for (const Shape& shape :
-         {Shape{1, 1}, {3, 13}, {128, 128}, {1, 18433}, {2, 18433}, {1027, 16}})
-      planner.add_codes(shape, 1);
-  }
-  const std::vector<Shape> own{plan.level == Level::quick ? Shape{33, 200} : Shape{130, 7168}};
-  for (int round = 0; round < (plan.level == Level::thorough ? 12 : 1); ++round) {
-    for (const Shape& shape : plan.shapes.empty() ? own : plan.shapes) planner.add_random(shape);
-  }
-  return planner.finish();
+ProbeTable convert_probes(const Plan& plan) {
+  const auto lists = std::make_shared<const CodeLists>(plan);
+  const bool chosen = !plan.shapes.empty();
+  // Enough rows for the list, and for each code to meet several lanes.
+  const Shape for_all{std::max<int64_t>(ceil_div(std::ssize(lists->all), 257), 33), 257};
+  const ProbeGroup codes{.at =
+                             [=](const Shape& shape) {
+                               Probes probes = code_probes(lists, shape, chosen ? 512 : INT32_MAX);
+                               if (chosen)
+                                 std::ranges::move(lane_probes(lists, shape),
+                                                   std::back_inserter(probes));
+                               return probes;
+                             },
+                         .lists = {{{for_all}}},
+                         .rounds = 1};
+  const ProbeGroup lanes{
+      [=](const Shape& shape) { return lane_probes(lists, shape); }, {{{{17, 135}}}}, false, 1};
+  // A kernel for matrices alone may refuse a batch.
+  ProbeGroup edges{.at =
+                       [=](const Shape& shape) {
+                         Probes probes = code_probes(lists, shape, 1);
+                         if (shape.size() > 2) probes.front().optional = kBatchIsOptional;
+                         return probes;
+                       },
+                   .lists = {{{{1, 1}, {3, 13}, {128, 128}, {1, 18433}, {2, 18433}, {1027, 16}}}},
+                   .at_user_shapes = false,
+                   .rounds = 1};
+  // If B and M had no common factor, a wrong index could still reach every matrix once.
+  const ShapeList batches{{{3, 5, 77}, {2, 33, 128}, {17, 1, 6}, {4, 6, 40}}};
+  if (plan.takes_batches()) edges.lists.insert(edges.lists.begin(), batches);
+  const ProbeGroup random{
+      .at = [nan = plan.supports.nan](const Shape& shape) { return random_probes(shape, nan); },
+      .lists = {{{plan.level == Level::quick ? Shape{33, 200} : Shape{130, 7168}}}},
+      .rounds = 12};
+  return {{codes, lanes, edges, random}};
 }
 
 }  // namespace fp8check

@@ -266,7 +266,7 @@ static Specimen legal_gemm(const Operation& operation, Random random) {
   Specimen kernel;
   Request& request = kernel.request = draw_request(operation, random);
   const Case contract = contract_of(request);
-  const GemmTraits& traits = gemm_operation_of(contract).traits();
+  const GemmVariant& traits = gemm_operation_of(contract).traits();
   const bool tiled = contract.keys.at("b_layout") != "row-major";
   request.shapes = {draw_shape(traits.batches && contract.keys.at("batched") == "true",
                                tiled ? 16 : 1, tiled ? 32 : traits.k_multiple, random)};

@@ -1,4 +1,4 @@
-// What the GEMMs share. Each one adds its own keys, and says which elements share a scale.
+// What the GEMMs share. variants.cpp describes each one.
 #pragma once
 
 #include "core/operation.h"
@@ -6,8 +6,6 @@
 #include "ops/gemm/probes/exact.h"
 
 namespace fp8check {
-
-const FaultModel& gemm_fault_model();
 
 // A block's extent if it spans its whole axis. Rows then share a scale across a batch too.
 constexpr int64_t kWhole = int64_t{1} << 40;
@@ -18,47 +16,47 @@ struct ScaleBlocks {
   ScaleKind kind = ScaleKind::none;
 };
 
-struct GemmTraits {
+// What tells one GEMM from the others.
+struct GemmVariant {
   std::string name, summary;
   std::vector<Dtype> operands;  // the default is the arch's e4m3 if that is here, or else the first
-  bool scaled = true;
-  bool batches = false;  // whether `a` and `b` may have leading dimensions
-  bool fast = false;     // the default of `accumulate`, where the unit applies block scales
+  bool batches = false;         // whether `a` and `b` may have leading dimensions
+  bool fast = false;            // the default of `accumulate`, where the unit applies block scales
   int64_t k_multiple = 1;
   std::vector<Shape> model_shapes{};  // for the level `standard`, beside those of every GEMM
   Shape golden_shape{5, 40, 288};
+  std::vector<Key> keys{};                                      // beside those of every GEMM
+  void (*infer_keys)(Case& partial) = [](Case&) {};             // of those
+  ScaleBlocks (*scale_blocks)(const Case& contract) = nullptr;  // if it has scales
 };
 
-class GemmOperation : public Operation {
- public:
-  explicit GemmOperation(GemmTraits traits) : traits_(std::move(traits)) {}
+// The keys that say how a GEMM's tensors are stored. GemmContract has those of its arithmetic.
+struct GemmStorage {
+  Dtype a, b;
+  Layout b_layout, a_scale_layout, b_scale_layout;
+  ScaleBlocks blocks;
+  bool bias, batched;
+};
 
-  [[nodiscard]] std::string name() const override { return traits_.name; }
-  [[nodiscard]] std::string summary() const override { return traits_.summary; }
-  [[nodiscard]] Names dimensions() const override;
-  [[nodiscard]] size_t optional_dimensions() const override { return traits_.batches ? 1 : 0; }
-  [[nodiscard]] Names inputs() const override;
+class GemmOperation final : public Operation {
+ public:
+  explicit GemmOperation(GemmVariant variant);
+
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override;
   void infer_keys(Case& partial) const override;
-  void check_keys(const Case& contract) const override;
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override;
-  [[nodiscard]] Names stridable(const Case& inputs) const override;
-  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override;
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override;
+  [[nodiscard]] Signature signature_for(const Case& contract) const override;
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override;
   std::string reference(Case& filled) const override;
   [[nodiscard]] Verdict judge(const Case& judged) const override;
-  [[nodiscard]] const FaultModel& faults() const override { return gemm_fault_model(); }
-  [[nodiscard]] Shape lengths(const Case& inputs) const override;
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override;
-  [[nodiscard]] Shape golden_shape() const override { return traits_.golden_shape; }
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
 
-  [[nodiscard]] const GemmTraits& traits() const { return traits_; }
-  [[nodiscard]] virtual ScaleBlocks scale_blocks(const Case& /*contract*/) const { return {}; }
+  [[nodiscard]] const GemmVariant& traits() const { return variant_; }
+  [[nodiscard]] ScaleBlocks scale_blocks(const Case& contract) const;
+  [[nodiscard]] GemmStorage storage(const Case& contract) const;
 
-  // Throws Error if the contract rules out weights of this shape.
-  void check_weights(const Case& contract, int64_t n, int64_t k) const;
+  // The two halves of signature_for(), for an operation that converts its operands first.
+  void check_keys(const Case& contract) const;
+  [[nodiscard]] Signature declare(const Case& contract) const;
 
   // A Gemm for a shape [B,]M,N,K under the contract, with zero codes and bias, and scales of one.
   // A batch is stacked: the operands have B*M and B*N rows, but the bias has N.
@@ -71,16 +69,16 @@ class GemmOperation : public Operation {
   [[nodiscard]] std::vector<Gemm> load(const Case& inputs) const;
 
  private:
-  GemmTraits traits_;
+  GemmVariant variant_;
 };
 
-const GemmOperation& gemm_operation_of(const Case& contract);
+const GemmOperation& gemm_operation(std::string_view name);
+inline const GemmOperation& gemm_operation_of(const Case& contract) {
+  return gemm_operation(contract.kernel);
+}
+
 GemmContract gemm_contract(const Case& contract);
 
-// For an operation whose key `block` is ROWSxCOLUMNS of `b`, and whose `a` has 1xCOLUMNS.
-ScaleBlocks blocks_by_key(const Case& contract, ScaleKind kind);
-
-// Sets `block` to 1xK if it is not set and `b_scale` fits that, but not the default of KxK.
-void infer_row_blocks(Case& partial, int64_t k);
+const FaultModel& gemm_fault_model();
 
 }  // namespace fp8check

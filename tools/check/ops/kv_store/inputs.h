@@ -6,7 +6,10 @@
 
 namespace fp8check {
 
-// The stores of "k" and of "v". Throws Error.
+// Throws Error unless each slot is within the cache, and no two are the same.
+void check_slots(const Case& from);
+
+// The stores of "k" and of "v".
 std::map<std::string, Store> read_stores(const Case& from);
 
 inline std::string output_of(const std::string& operand) { return "out_" + operand + "_cache"; }

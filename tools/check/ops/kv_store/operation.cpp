@@ -4,7 +4,6 @@
 #include "core/contract.h"
 #include "judge/comparison.h"
 #include "ops/attention/cache_layout.h"
-#include "ops/attention/crop.h"
 #include "ops/attention/tensors.h"
 #include "ops/kv_store/faults.h"
 #include "ops/kv_store/inputs.h"
@@ -44,20 +43,12 @@ Verdict judge_store(const Store& store, const std::string& name, const Tensor& o
 
 class PagedStore final : public Operation {
  public:
-  [[nodiscard]] std::string name() const override { return "paged-store"; }
-  [[nodiscard]] std::string summary() const override {
-    return "quantizing keys and values into a paged FP8 cache";
-  }
-  [[nodiscard]] Names dimensions() const override { return {"B", "S", "Hkv", "D", "Page"}; }
-  void default_lengths(Shape& partial) const override {
-    const Shape defaults{2, 37, 2, 128, 16};
-    for (size_t axis = 0; axis < partial.size(); ++axis) {
-      if (partial[axis] == 0) partial[axis] = defaults[axis];
-    }
-  }
-  [[nodiscard]] Names inputs() const override {
-    return {"k", "v", "k_cache", "v_cache", "k_scale", "v_scale", "slots"};
-  }
+  PagedStore()
+      : Operation({"paged-store",
+                   "quantizing keys and values into a paged FP8 cache",
+                   {2, 5, 2, 32, 4},
+                   kv_store_fault_model}) {}
+
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     return {{"x_dtype", {"bf16", "f16", "f32"}, "k"},
             {"cache_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "k_cache"},
@@ -66,20 +57,50 @@ class PagedStore final : public Operation {
             scales_key()};
   }
 
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    std::map<std::string, TensorSpec> specs;
-    for (const auto& [name, store] : read_stores(inputs)) {
-      specs[output_of(name)] = {store.cache.dtype(), inputs.tensors.at(name + "_cache").shape()};
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    // The tokens may also be one flat list, which then counts as one sequence.
+    const bool flat = given_shape(contract, "k").value_or(Shape{}).size() == 3;
+    const std::vector<Axis> tokens = flat ? std::vector<Axis>{"S"} : std::vector<Axis>{"B", "S"};
+    std::vector<Axis> values = tokens;
+    values.insert(values.end(), {"Hkv", "D"});
+    const std::vector<Axis> scales{flat ? Axis(1) : Axis("B"), "Hkv"};
+    const Dtype x = dtype_key(contract, "x_dtype");
+    const Dtype codes = dtype_key(contract, "cache_dtype");
+    Signature declared{.dimensions = {{"B", 2, 256, "", 2},
+                                      {"S", 40, 16384, "", 37},
+                                      {"Hkv", 2, 128, "", 2},
+                                      {"D", 160, 256, "", 128}},
+                       .tensors = {{"k", {x}, values, kStrided},
+                                   {"v", {x}, values, kStrided},
+                                   broadcast(contract, "k_scale", float_dtypes(), scales),
+                                   broadcast(contract, "v_scale", float_dtypes(), scales),
+                                   {"slots", index_dtypes(), tokens}},
+                       .work_dimensions = {"B", "S", "Hkv", "D"},
+                       .work_factor = 2};
+    declare_caches(contract, codes, codes, 2, declared);
+    for (const std::string name : {"k", "v"}) {
+      TensorDeclaration after = declared.tensor(name + "_cache");
+      after.name = output_of(name);
+      declared.tensors.push_back(after);
     }
-    return specs;
+    return declared;
   }
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override { return {"k", "v"}; }
-  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override {
-    return 2 * inputs.tensors.at("k").size();
+
+  [[nodiscard]] CaseSize size_of_case(const Case& inputs) const override {
+    CaseSize size = Operation::size_of_case(inputs);
+    check_slots(inputs);
+    return size;
   }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
-    return store_probes(plan, dimensions());
+
+  [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override {
+    if (slice.dimension == "Page") return std::nullopt;
+    std::optional<Case> part = Operation::crop(inputs, slice);
+    if (part && (slice.dimension == "B" || slice.dimension == "S")) {
+      drop_unused_blocks(*part, "slots", read_caches(inputs).k.size().page);
+    }
+    return part;
   }
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override { return store_probes(plan); }
 
   std::string reference(Case& filled) const override {
     for (const auto& [name, store] : read_stores(filled)) {
@@ -99,38 +120,6 @@ class PagedStore final : public Operation {
     return combine(parts);
   }
 
-  [[nodiscard]] const FaultModel& faults() const override { return kv_store_fault_model(); }
-  [[nodiscard]] Names axes(const Case& judged, const std::string& output) const override {
-    return cache_axes(judged, output == output_of("k"));
-  }
-
-  [[nodiscard]] Shape lengths(const Case& inputs) const override {
-    const Shape& tokens = inputs.tensors.at("slots").shape();
-    const Cache::Size size = read_caches(inputs).k.size();
-    return {tokens.size() == 2 ? tokens[0] : 1, tokens.back(), size.heads, size.d, size.page};
-  }
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override {
-    const size_t omitted = 2 - inputs.tensors.at("slots").shape().size();
-    const std::string dimension = dimensions()[axis];
-    const Indices indices = span_of(first, length);
-    Case part = inputs;
-    if (axis < omitted) return {};
-    if (dimension == "B" || dimension == "S") {
-      keep(part, "slots", axis - omitted, indices);
-      drop_unused_blocks(part, "slots", lengths(inputs).back());
-    } else if (!crop_caches(part, dimension, first, length)) {
-      return {};
-    }
-    for (const std::string name : {"k", "v"}) {
-      keep(part, name, axis - omitted, indices);
-      if (dimension == "B") keep_scales(part, name + "_scale", 0, indices);
-      if (dimension == "Hkv") keep_scales(part, name + "_scale", 1, indices);
-    }
-    return part;
-  }
-
-  [[nodiscard]] Shape golden_shape() const override { return {2, 5, 2, 32, 4}; }
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
     bool agrees = true;
     for (const auto& entry : read_stores(computed)) {

@@ -137,7 +137,7 @@ void fill(const StoreProbe& probe, const Shape& shape, int64_t turn, int64_t pas
     std::vector<float> scales(batch * heads);
     for (float& scale : scales) scale = probe.scale(setting, random);
     made.tensors[name + "_scale"] = scale_tensor(scales, granularity, batch, heads);
-    scales = read_scales(made, name + "_scale", batch, heads, heads);
+    scales = read_scales(made, name + "_scale", batch, heads);
     Tensor& x = made.tensors[name] = Tensor(setting.in, {batch, shape[1], heads, shape[3]});
     Random common(name == "k" ? 0 : 1);  // every pass takes up the same first order
     std::vector<int64_t> order = shuffled(probe.count, common);
@@ -154,43 +154,32 @@ void fill(const StoreProbe& probe, const Shape& shape, int64_t turn, int64_t pas
   }
 }
 
-std::vector<Shape> shapes_for(Level level) {
-  std::vector<Shape> shapes{{3, 37, 2, 128, 16},
-                            {1, 1, 1, 64, 16},
-                            {7, 1, 3, 192, 32},
-                            {2, 130, 1, 256, 64},
-                            {1, 9, 2, 80, 16}};
-  if (level != Level::quick)
-    shapes.insert(shapes.end(), {{1, 512, 8, 128, 16}, {48, 1, 4, 128, 64}});
-  return shapes;
+Probes store_probes_at(const Shape& shape, bool nan) {
+  Probes probes;
+  for (const StoreProbe& probe : all_probes()) {
+    const int64_t passes = std::min(ceil_div(probe.count, least_stored(shape)), kMostPasses);
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      probes.push_back(
+          {probe.kind, shape, [=, &probe, turn = std::ssize(probes)](Case& made, Random random) {
+             fill(probe, shape, turn, pass, nan, made, random);
+           }});
+    }
+  }
+  return probes;
 }
 
 }  // namespace
 
-std::vector<Probe> store_probes(const Plan& plan, const Names& dimensions) {
-  if (plan.checkpoint)
-    throw Error("paged-store takes no weights, so it has no use for a checkpoint");
-  Supports supports = plan.supports;
-  supports.dimensions["D"] = narrowed(supports.dimensions["D"], cache_multiple(plan.blank));
-  for (const Shape& shape : plan.shapes) check_head_size(plan.blank, shape[3]);
-  std::vector<Probe> probes;
-  for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
-    for (const Shape& wanted : plan.shapes.empty() ? shapes_for(plan.level) : plan.shapes) {
-      const Shape shape = fit_shape(wanted, dimensions, supports);
-      int64_t turn = 0;
-      for (const StoreProbe& probe : all_probes()) {
-        const int64_t passes = std::min(ceil_div(probe.count, least_stored(shape)), kMostPasses);
-        for (int64_t pass = 0; pass < passes; ++pass, ++turn) {
-          probes.push_back(
-              {probe.kind, shape,
-               [&probe, shape, turn, pass, nan = supports.nan](Case& made, Random random) {
-                 fill(probe, shape, turn, pass, nan, made, random);
-               }});
-        }
-      }
-    }
-  }
-  return probes;
+// Shapes are B, S, Hkv, D, Page.
+ProbeTable store_probes(const Plan& plan) {
+  // clang-format off
+  const std::vector<ShapeList> lists{
+      {{{3, 37, 2, 128, 16}, {1, 1, 1, 64, 16}, {7, 1, 3, 192, 32}, {2, 130, 1, 256, 64},
+        {1, 9, 2, 80, 16}}},
+      {{{1, 512, 8, 128, 16}, {48, 1, 4, 128, 64}}, Level::standard}};
+  // clang-format on
+  return {{{[nan = plan.supports.nan](const Shape& shape) { return store_probes_at(shape, nan); },
+            lists}}};
 }
 
 }  // namespace fp8check

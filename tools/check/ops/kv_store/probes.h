@@ -1,10 +1,9 @@
 #pragma once
 
-#include "core/operation.h"
+#include "core/plan.h"
 
 namespace fp8check {
 
-// Shapes are B, S, Hkv, D, Page.
-std::vector<Probe> store_probes(const Plan& plan, const Names& dimensions);
+ProbeTable store_probes(const Plan& plan);
 
 }  // namespace fp8check

@@ -1,25 +1,22 @@
 // FMS's bmm and linear. Each case is turned into one of a8w8 or a16w16, which is then judged.
+#include "ops/gemm/operation.h"
+
 #include <fmt/format.h>
 
 #include "core/contract.h"
 #include "ops/linear/faults.h"
 #include "ops/linear/lowering.h"
 #include "ops/linear/probes.h"
+#include "ops/quant/contract.h"
 
 namespace fp8check {
 namespace {
 
-const Operation& a8w8() { return find_operation("a8w8"); }
+const GemmOperation& a8w8() { return gemm_operation("a8w8"); }
 
 class Bmm : public Operation {
  public:
-  [[nodiscard]] std::string name() const override { return "bmm"; }
-  [[nodiscard]] std::string summary() const override {
-    return "FMS's batched FP8 product, which may dequantize first";
-  }
-  [[nodiscard]] Names dimensions() const override { return a8w8().dimensions(); }
-  [[nodiscard]] size_t optional_dimensions() const override { return 1; }
-  [[nodiscard]] Names inputs() const override { return a8w8().inputs(); }
+  using Operation::Operation;
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = a8w8().keys(arch);
@@ -43,26 +40,18 @@ class Bmm : public Operation {
     }
   }
 
-  void check_keys(const Case& contract) const override {
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
     Case gemm = contract;
     if (dequantizes(contract)) {
       gemm.keys["a_dtype"] = gemm.keys["b_dtype"] = contract.keys.at("dequantize");
     }
     a8w8().check_keys(gemm);
+    Signature declared = a8w8().declare(contract);
+    if (dequantizes(contract)) declared.units = UnitUse::bounded;
+    return declared;
   }
 
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    return a8w8().outputs(inputs);
-  }
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override {
-    return {inputs().front(), "b", "out"};
-  }
-  [[nodiscard]] int64_t multiply_adds(const Case& given) const override {
-    return given.tensors.at(inputs().front()).size() * given.tensors.at("b").shape().end()[-2];
-  }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
-    return bmm_probes(plan);
-  }
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override { return bmm_probes(plan); }
 
   std::string reference(Case& filled) const override {
     Case gemm = lowered(filled).front();
@@ -72,14 +61,6 @@ class Bmm : public Operation {
   [[nodiscard]] Verdict judge(const Case& judged) const override {
     return judge_lowered(judged).verdict;
   }
-  [[nodiscard]] const FaultModel& faults() const override { return linear_fault_model(); }
-  [[nodiscard]] Shape lengths(const Case& inputs) const override { return a8w8().lengths(inputs); }
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override {
-    return a8w8().cropped(inputs, axis, first, length);
-  }
-
-  [[nodiscard]] Shape golden_shape() const override { return {2, 3, 16, 160}; }
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
     const Case gemm = lowered(computed).front();
     return find_operation(gemm.kernel).agrees_with_oracle(gemm);
@@ -88,13 +69,7 @@ class Bmm : public Operation {
 
 class Linear final : public Bmm {
  public:
-  [[nodiscard]] std::string name() const override { return "linear"; }
-  [[nodiscard]] std::string summary() const override {
-    return "FMS's FP8Linear, which quantizes its input and multiplies it by FP8 weights";
-  }
-  [[nodiscard]] Names dimensions() const override { return {"M", "N", "K"}; }
-  [[nodiscard]] size_t optional_dimensions() const override { return 0; }
-  [[nodiscard]] Names inputs() const override { return {"x", "b", "b_scale", "scale", "bias"}; }
+  using Bmm::Bmm;
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = Bmm::keys(arch);
@@ -112,76 +87,47 @@ class Linear final : public Bmm {
     Keys& keys = partial.keys;
     keys.try_emplace("x_dtype", "bf16");
     keys.try_emplace("out_dtype", keys.at("x_dtype"));
-    if (partial.tensors.contains("scale")) keys.try_emplace("quant", "static");
     if (!has_codes(partial) && keys.at("x_dtype") != "f32") {
       keys.try_emplace("dequantize", keys.at("x_dtype"));
     }
     Bmm::infer_keys(partial);
   }
 
-  void check_keys(const Case& contract) const override {
-    if (contract.tensors.contains("scale") && contract.keys.at("quant") != "static") {
-      throw Error(
-          fmt::format("there is a tensor 'scale', but quant={}", contract.keys.at("quant")));
-    }
+  // That of bmm with no batch, and with `x` and any static scale in place of `a` and its scales.
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
     if (!has_codes(contract) && !dequantizes(contract)) {
       throw Error("quant=none multiplies x by dequantized weights: set dequantize=bf16 or f16");
     }
-    Bmm::check_keys(with_product_keys(contract));
+    Signature declared = Bmm::signature_for(with_product_keys(contract));
+    declared.dimensions.erase(declared.dimensions.begin());
+    declared.tensors = {{"x", {dtype_key(contract, "x_dtype")}, {"M", "K"}, kStrided},
+                        declared.tensor("b"),
+                        declared.tensor("b_scale"),
+                        static_scale(contract, {"quant", "static"}),
+                        declared.tensor("bias"),
+                        declared.tensor("out")};
+    return declared;
   }
 
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    const Tensor& x = tensor_of(inputs, "x");
-    const Shape& b = tensor_of(inputs, "b").shape();
-    if (x.shape().size() != 2 || b.size() != 2 || x.shape()[1] != b[1]) {
-      throw Error(fmt::format("tensors 'x' and 'b' must be [M,K] and [N,K], but are {} and {}",
-                              to_string(x.shape()), to_string(b)));
-    }
-    if (inputs.keys.at("quant") == "static") {
-      const Tensor& scale = tensor_of(inputs, "scale");
-      expect_tensor(inputs, "scale", {Dtype::f32}, scale.size() == 1 ? scale.shape() : Shape{1},
-                    "for the whole tensor");
-    }
-    return a8w8().outputs(with_x_as_a(inputs));
-  }
-
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
-    return linear_probes(plan);
-  }
-  [[nodiscard]] Shape lengths(const Case& inputs) const override {
-    return a8w8().lengths(with_x_as_a(inputs));
-  }
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override {
-    std::optional<Case> part = a8w8().cropped(with_x_as_a(inputs), axis, first, length);
-    if (!part) return part;
-    part->keys = inputs.keys;
-    part->tensors["x"] = part->tensors.extract("a").mapped();
-    part->tensors.erase("a_scale");
-    return part;
-  }
-  [[nodiscard]] Shape golden_shape() const override { return {3, 24, 160}; }
-
- private:
-  // A case with the shapes of a8w8's, but not its values.
-  static Case with_x_as_a(const Case& inputs) {
-    Case gemm = with_product_keys(inputs);
-    gemm.keys["a_scale_per"] = "tensor";
-    gemm.tensors["a"] = inputs.tensors.at("x");
-    gemm.tensors["a_scale"] = Tensor(Dtype::f32, {1});
-    return gemm;
-  }
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override { return linear_probes(plan); }
 };
 
 }  // namespace
 
 const Operation& bmm_operation() {
-  static const Bmm operation;
+  static const Bmm operation({"bmm",
+                              "FMS's batched FP8 product, which may dequantize first",
+                              {2, 3, 16, 160},
+                              linear_fault_model});
   return operation;
 }
 
 const Operation& linear_operation() {
-  static const Linear operation;
+  static const Linear operation(
+      {"linear",
+       "FMS's FP8Linear, which quantizes its input and multiplies it by FP8 weights",
+       {3, 24, 160},
+       linear_fault_model});
   return operation;
 }
 

@@ -10,10 +10,6 @@
 namespace fp8check {
 namespace {
 
-bool has_f16(const Case& contract, const char* key) {
-  return contract.keys.contains(key) && contract.keys.at(key) == "f16";
-}
-
 // Replaces `a` and its scales by an x that the recipe turns back into them. For that, each row has
 // the largest code in one column, where the weights are zero.
 void unquantize(Case& made, Random random) {
@@ -26,7 +22,7 @@ void unquantize(Case& made, Random random) {
   // Scales stay above the recipes' floors, and x within its format.
   const int least = dtype == Dtype::f16 ? -10 : -17;
   const int most =
-      dtype == Dtype::f16 || has_f16(made, "dequantize") ? 14 - exponent_of(range) : 64;
+      dtype == Dtype::f16 || key_is(made, "dequantize", "f16") ? 14 - exponent_of(range) : 64;
   Tensor x(dtype, a.shape());
   const int64_t anchor =
       k > 1 && (quant == "token" || quant == "tensor") ? random.below(k - 1) : -1;
@@ -79,39 +75,53 @@ void pick_ties(Case& made, const Shape& shape, Random random) {
   if (made.tensors.contains("scale")) made.tensors.at("scale").set_value(0, kTieScale);
 }
 
+// The table with each of its probes replaced by those that `derive` gives.
+ProbeTable derived(ProbeTable table, const std::function<Probes(const Probe&)>& derive) {
+  const auto wrap = [&](auto& make) {
+    make = [derive, make](const auto&... arguments) {
+      Probes all;
+      for (const Probe& probe : make(arguments...))
+        std::ranges::move(derive(probe), std::back_inserter(all));
+      return all;
+    };
+  };
+  for (ProbeGroup& group : table.groups) wrap(group.at);
+  wrap(table.for_weight);
+  return table;
+}
+
 }  // namespace
 
-std::vector<Probe> bmm_probes(const Plan& plan) {
+ProbeTable bmm_probes(const Plan& plan) {
   Plan inner = plan;
   inner.blank.kernel = "a8w8";
   // Probes for an f16 output keep their values within f16's range.
-  const bool short_range = has_f16(plan.blank, "dequantize") || has_f16(plan.blank, "x_dtype");
+  const bool short_range =
+      key_is(plan.blank, "dequantize", "f16") || key_is(plan.blank, "x_dtype", "f16");
   if (short_range) inner.blank.keys["out_dtype"] = "f16";
-  std::vector<Probe> probes = find_operation("a8w8").probes(inner);
   // A scale that is rounded on its way would leave the output's range.
-  const bool rounds_scales =
-      plan.blank.kernel == "linear" || plan.blank.keys.at("dequantize") != "none";
-  std::erase_if(probes, [&](const Probe& p) {
-    return (short_range && p.kind == "scale-range") ||
-           (rounds_scales && (p.kind == "output-range" || p.kind == "subnormal-outputs"));
+  const bool rounds_scales = plan.blank.kernel == "linear" || dequantizes(plan.blank);
+  const auto blank = std::make_shared<const Case>(inner.blank);
+  return derived(find_operation("a8w8").probes(inner), [=](const Probe& probe) -> Probes {
+    if ((short_range && probe.kind == "scale-range") ||
+        (rounds_scales && (probe.kind == "output-range" || probe.kind == "subnormal-outputs"))) {
+      return {};
+    }
+    return {{probe.kind, probe.shape, [blank, fill = probe.fill](Case& made, Random random) {
+               Case gemm = *blank;
+               fill(gemm, random);
+               made.tensors = gemm.tensors;
+               made.notes = gemm.notes;
+               if (made.keys.contains("batched")) made.keys["batched"] = gemm.keys.at("batched");
+             }}};
   });
-  for (Probe& probe : probes) {
-    probe.fill = [blank = inner.blank, fill = std::move(probe.fill)](Case& made, Random random) {
-      Case gemm = blank;
-      fill(gemm, random);
-      made.tensors = gemm.tensors;
-      made.notes = gemm.notes;
-      if (made.keys.contains("batched")) made.keys["batched"] = gemm.keys.at("batched");
-    };
-  }
-  return probes;
 }
 
-std::vector<Probe> linear_probes(const Plan& plan) {
+ProbeTable linear_probes(const Plan& plan) {
   Plan inner = plan;
   inner.blank = with_product_keys(plan.blank);
-  std::vector<Probe> probes;
-  for (const Probe& probe : bmm_probes(inner)) {
+  return derived(bmm_probes(inner), [quantizes = has_codes(plan.blank)](const Probe& probe) {
+    Probes probes;
     const auto add = [&](const std::string& kind, void (*change)(Case&, const Shape&, Random)) {
       probes.push_back({kind, probe.shape, [probe, change](Case& made, Random random) {
                           probe.fill(made, random);
@@ -121,11 +131,10 @@ std::vector<Probe> linear_probes(const Plan& plan) {
     };
     const bool real = probe.kind == "realistic" || probe.kind == "checkpoint";
     if (probe.kind != "scale-range") add(probe.kind, real ? add_activations : nullptr);
-    if (probe.kind != "codes-a") continue;
-    add("quantizer", pick_codes);
-    if (has_codes(plan.blank)) add("quantizer-ties", pick_ties);
-  }
-  return probes;
+    if (probe.kind == "codes-a") add("quantizer", pick_codes);
+    if (probe.kind == "codes-a" && quantizes) add("quantizer-ties", pick_ties);
+    return probes;
+  });
 }
 
 }  // namespace fp8check

@@ -1,11 +1,11 @@
 // The probes of bmm and linear, which are made from a8w8's.
 #pragma once
 
-#include "core/operation.h"
+#include "core/plan.h"
 
 namespace fp8check {
 
-std::vector<Probe> bmm_probes(const Plan& plan);
-std::vector<Probe> linear_probes(const Plan& plan);
+ProbeTable bmm_probes(const Plan& plan);
+ProbeTable linear_probes(const Plan& plan);
 
 }  // namespace fp8check

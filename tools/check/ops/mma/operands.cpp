@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/contract.h"
 #include "fast/parallel.h"
 
 namespace fp8check {
@@ -40,10 +41,7 @@ Operand operand_of(const Tensor& codes, const Tensor* scales, int64_t first, int
 
 }  // namespace
 
-bool is_scaled(const Case& contract) {
-  const auto key = contract.keys.find("scaled");
-  return key != contract.keys.end() && key->second == "true";
-}
+bool is_scaled(const Case& contract) { return flag_key(contract, "scaled"); }
 
 MmaOperands::MmaOperands(const Case& from)
     : a(from.tensors.at("a")),

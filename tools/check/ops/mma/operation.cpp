@@ -85,13 +85,11 @@ Verdict judge_on_assumed_unit(const Case& judged) {
 
 class Mma final : public Operation {
  public:
-  [[nodiscard]] std::string name() const override { return "mma"; }
-  [[nodiscard]] std::string summary() const override {
-    return "the bare matrix instruction: one chain from c, in ascending k";
-  }
-  [[nodiscard]] Names dimensions() const override { return {"B", "M", "N", "K"}; }
-  [[nodiscard]] size_t optional_dimensions() const override { return 1; }
-  [[nodiscard]] Names inputs() const override { return {"a", "b", "c", "a_scale", "b_scale"}; }
+  Mma()
+      : Operation({"mma",
+                   "the bare matrix instruction: one chain from c, in ascending k",
+                   {16, 24, 128},
+                   mma_fault_model}) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Dtype> dtypes = fp8_dtypes();
@@ -107,7 +105,6 @@ class Mma final : public Operation {
     for (const char* name : {"a_scale", "b_scale"}) {
       const auto scales = partial.tensors.find(name);
       if (scales == partial.tensors.end()) continue;
-      partial.keys.try_emplace("scaled", "true");
       Tensor& codes = scales->second;
       if (codes.dtype() == Dtype::uint8) codes = codes.view(Dtype::e8m0, codes.shape());
     }
@@ -117,7 +114,7 @@ class Mma final : public Operation {
     if (a->second == "int8") partial.keys.try_emplace("out_dtype", "int32");
   }
 
-  void check_keys(const Case& contract) const override {
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
     const Unit unit = default_unit(contract);
     const Dtype out = dtype_key(contract, "out_dtype");
     const bool fits = (out == Dtype::int32) == std::holds_alternative<IntegerStep>(unit.family) &&
@@ -127,46 +124,25 @@ class Mma final : public Operation {
                               contract.keys.at("a_dtype"), contract.keys.at("b_dtype"),
                               name_of(out)));
     }
-    if (!is_scaled(contract) &&
-        (contract.tensors.contains("a_scale") || contract.tensors.contains("b_scale"))) {
-      throw Error("there is a tensor of scales, but scaled=false");
-    }
     if (is_scaled(contract) && (out != Dtype::f32 || !applies_scales(contract.arch, unit) ||
                                 !is_fp8(dtype_key(contract, "a_dtype")))) {
       throw Error(fmt::format("{} has no {} that applies block scales to {} into {}", contract.arch,
                               unit.name, contract.keys.at("a_dtype"), name_of(out)));
     }
+    const Axis blocks = Axis("K") / kUnitScaleBlock;
+    const KeyValue scaled{"scaled", "true"};
+    return {.dimensions = {batch_dimension(), {"M", 70, 1024}, {"N", 150, 256}, {"K", 420, 1024}},
+            .tensors = {{"a", {dtype_key(contract, "a_dtype")}, {"B", "M", "K"}, kStrided},
+                        {"b", {dtype_key(contract, "b_dtype")}, {"B", "N", "K"}, kStrided},
+                        {"c", {out}, {"B", "M", "N"}, kStrided},
+                        {"a_scale", {Dtype::e8m0}, {"B", "M", blocks}, false, scaled},
+                        {"b_scale", {Dtype::e8m0}, {"B", "N", blocks}, false, scaled},
+                        {"out", {out}, {"B", "M", "N"}, kStrided}},
+            .work_dimensions = {"B", "M", "N", "K"},
+            .units = UnitUse::replayed};
   }
 
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    const Shape& a = tensor_of(inputs, "a").shape();
-    const Shape& b = tensor_of(inputs, "b").shape();
-    if (a.size() < 2 || a.size() != b.size() || a.back() != b.back() ||
-        !std::equal(a.begin(), a.end() - 2, b.begin())) {
-      throw Error(
-          fmt::format("tensors 'a' and 'b' must be [...,M,K] and [...,N,K], but are {} and {}",
-                      to_string(a), to_string(b)));
-    }
-    TensorSpec out{dtype_key(inputs, "out_dtype"), a};
-    out.shape.back() = b[b.size() - 2];
-    expect_tensor(inputs, "c", {out.dtype}, out.shape, "for this 'a' and 'b'");
-    for (auto [name, shape] : {std::pair("a_scale", a), {"b_scale", b}}) {
-      shape.back() = ceil_div(shape.back(), kUnitScaleBlock);
-      if (is_scaled(inputs)) expect_tensor(inputs, name, {Dtype::e8m0}, shape, "for blocks of 32");
-    }
-    return {{"out", out}};
-  }
-
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override {
-    return {"a", "b", "c", "out"};
-  }
-  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override {
-    const MmaOperands in(inputs);
-    return in.c.size() * in.k;
-  }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
-    return mma_probes(plan);
-  }
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override { return mma_probes(plan); }
 
   std::string reference(Case& filled) const override {
     const MmaOperands in(filled);
@@ -192,32 +168,6 @@ class Mma final : public Operation {
     return verdict;
   }
 
-  [[nodiscard]] const FaultModel& faults() const override { return mma_fault_model(); }
-
-  [[nodiscard]] Shape lengths(const Case& inputs) const override {
-    const MmaOperands in(inputs);
-    return {in.m, in.n, in.k};
-  }
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override {
-    if (axis == 2 && is_scaled(inputs) && first % kUnitScaleBlock != 0) return std::nullopt;
-    Case part = inputs;
-    for (auto& [name, tensor] : part.tensors) {
-      // The dimensions, of M, N and K, that its last two axes have.
-      const std::array<size_t, 2> has{name.starts_with('b') ? 1U : 0U, name == "c" ? 1U : 2U};
-      if (axis != has[0] && axis != has[1]) continue;
-      const size_t cut = tensor.shape().size() - (axis == has[0] ? 2 : 1);
-      const int64_t unit = axis == 2 && name.ends_with("scale") ? kUnitScaleBlock : 1;
-      Shape shape = tensor.shape();
-      shape[cut] = ceil_div(length, unit);
-      tensor =
-          tensor.view(tensor.dtype(), shape, first / unit * tensor.strides()[cut], tensor.strides())
-              .contiguous();
-    }
-    return part;
-  }
-
-  [[nodiscard]] Shape golden_shape() const override { return {16, 24, 128}; }
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
     const MmaOperands in(computed);
     bool agrees = true;

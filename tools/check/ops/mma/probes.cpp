@@ -42,30 +42,27 @@ double special_or_small(Dtype dtype, bool is_c, Random& random) {
 }
 
 void fill(Case& made, const Shape& shape, Draw draw, Random random) {
-  made.tensors = {{"a", Tensor(dtype_key(made, "a_dtype"), {shape[0], shape[2]})},
-                  {"b", Tensor(dtype_key(made, "b_dtype"), {shape[1], shape[2]})},
-                  {"c", Tensor(dtype_key(made, "out_dtype"), {shape[0], shape[1]})}};
-  for (auto& [name, tensor] : made.tensors) {
+  find_operation("mma").add_inputs(made, shape);
+  for (const std::string name : {"a", "b", "c"}) {
+    Tensor& tensor = made.tensors.at(name);
     for (int64_t i = 0; i < tensor.size(); ++i) {
       tensor.set_value(i, draw(tensor.dtype(), name == "c", random));
     }
   }
-  for (const int axis : {0, 1}) {
+  for (const char* name : {"a_scale", "b_scale"}) {
     if (!is_scaled(made)) continue;
-    Tensor scales(Dtype::e8m0, {shape[axis], ceil_div(shape[2], kUnitScaleBlock)});
+    Tensor& scales = made.tensors.at(name);
     const int spread = draw == small_integer ? 0 : 4;
     for (int64_t i = 0; i < scales.size(); ++i) {
       scales.set_value(i, pow2(random.between(-spread, spread)));
     }
-    made.tensors[axis == 0 ? "a_scale" : "b_scale"] = scales;
   }
 }
 
 using Fill = std::function<void(Case&, const Shape& mnk, Random)>;
 
 // A shape with a batch gets each of its matrices filled on its own.
-Probe probe_of(const std::string& kind, const Shape& wanted, const Plan& plan, const Fill& fill) {
-  const Shape shape = fit_shape(wanted, {"B", "M", "N", "K"}, plan.supports);
+Probe probe_of(const std::string& kind, const Shape& shape, const Plan& plan, const Fill& fill) {
   Probe probe{kind, shape, [shape, fill](Case& made, Random random) {
                 if (shape.size() == 3) return fill(made, shape, random);
                 Case one = made;
@@ -80,58 +77,48 @@ Probe probe_of(const std::string& kind, const Shape& wanted, const Plan& plan, c
                   }
                 }
               }};
-  if (shape.size() > 3 && plan.shapes.empty()) make_optional(probe, kBatchIsOptional);
+  if (shape.size() > 3 && plan.shapes.empty()) probe.optional = kBatchIsOptional;
   return probe;
 }
 
-// The standard level has enough of them for `fp8check probe` to fit a unit and confirm it.
-std::vector<Shape> shapes_for(Design design, const Plan& plan) {
-  if (!plan.shapes.empty()) return plan.shapes;
-  if (plan.level == Level::quick) return {{64, 16, 128}};
-  if (design == Design::sparse) return {{1024, 32, 128}, {1024, 32, 128}, {512, 32, 256}};
-  return {{1024, 32, 128}};
+Probes plain_probes(const Plan& plan, const Shape& shape) {
+  Probes probes;
+  for (const auto& [kind, draw] : {std::pair<const char*, Draw>("integers", small_integer),
+                                   {"codes", any_code},
+                                   {"realistic", bell_shaped},
+                                   {"specials", special_or_small}}) {
+    probes.push_back(
+        probe_of(kind, shape, plan, [draw = draw](Case& made, const Shape& mnk, Random random) {
+          fill(made, mnk, draw, random);
+        }));
+    probes.back().has_nan = draw == special_or_small;
+  }
+  return probes;
 }
 
-void add_designs(const Plan& plan, std::vector<Probe>& probes) {
-  for (const auto& [name, design] : {std::pair("sparse", Design::sparse),
-                                     {"crowded", Design::crowded},
-                                     {"extremes", Design::extremes}}) {
-    for (const Shape& wanted : shapes_for(design, plan)) {
-      probes.push_back(probe_of(
-          name, wanted, plan,
-          [design, nan = plan.supports.nan](Case& made, const Shape& shape, Random random) {
-            fill_design(made, shape, design, nan, random);
-          }));
-    }
-  }
+// The standard level has enough of them for `fp8check probe` to fit a unit and confirm it.
+ProbeGroup design_group(const Plan& plan, const char* kind, Design design) {
+  std::vector<Shape> shapes{{1024, 32, 128}};
+  if (design == Design::sparse) shapes.insert(shapes.end(), {{1024, 32, 128}, {512, 32, 256}});
+  if (plan.level == Level::quick) shapes = {{64, 16, 128}};
+  const Fill fill = [design, nan = plan.supports.nan](Case& made, const Shape& mnk, Random random) {
+    fill_design(made, mnk, design, nan, random);
+  };
+  return {[=](const Shape& shape) { return Probes{probe_of(kind, shape, plan, fill)}; },
+          {{shapes}}};
 }
 
 }  // namespace
 
-std::vector<Probe> mma_probes(const Plan& plan) {
-  std::vector<Shape> shapes{{64, 64, 32}, {16, 16, 128}, {1, 8, 16}, {67, 37, 200}};
-  if (plan.level != Level::quick) shapes.insert(shapes.end(), {{128, 128, 64}, {32, 64, 1024}});
-  if (fit_shape({2}, {"B"}, plan.supports)[0] > 1) shapes.push_back({3, 19, 21, 72});
-  if (!plan.shapes.empty()) shapes = plan.shapes;
-  std::vector<std::pair<std::string, Draw>> kinds{
-      {"integers", small_integer}, {"codes", any_code}, {"realistic", bell_shaped}};
-  if (plan.supports.nan) kinds.emplace_back("specials", special_or_small);
-  if (plan.checkpoint) throw Error("mma takes no --checkpoint, because it has no weights");
-
-  std::vector<Probe> probes;
-  for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
-    for (const Shape& wanted : shapes) {
-      for (const auto& kind : kinds) {
-        probes.push_back(
-            probe_of(kind.first, wanted, plan,
-                     [draw = kind.second](Case& made, const Shape& shape, Random random) {
-                       fill(made, shape, draw, random);
-                     }));
-      }
-    }
-    if (!is_integer(dtype_key(plan.blank, "a_dtype"))) add_designs(plan, probes);
-  }
-  return probes;
+ProbeTable mma_probes(const Plan& plan) {
+  ProbeGroup plain{[plan](const Shape& shape) { return plain_probes(plan, shape); },
+                   {{{{64, 64, 32}, {16, 16, 128}, {1, 8, 16}, {67, 37, 200}}},
+                    {{{128, 128, 64}, {32, 64, 1024}}, Level::standard}}};
+  if (plan.takes_batches()) plain.lists.push_back({{{3, 19, 21, 72}}});
+  if (is_integer(dtype_key(plan.blank, "a_dtype"))) return {{plain}};
+  return {{plain, design_group(plan, "sparse", Design::sparse),
+           design_group(plan, "crowded", Design::crowded),
+           design_group(plan, "extremes", Design::extremes)}};
 }
 
 }  // namespace fp8check

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "core/operation.h"
+#include "core/plan.h"
 
 namespace fp8check {
 
-std::vector<Probe> mma_probes(const Plan& plan);
+ProbeTable mma_probes(const Plan& plan);
 
 }  // namespace fp8check

@@ -178,7 +178,7 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
   if (verdict.maps.empty()) return;
   const std::vector<bool>& wrong = verdict.maps.front().wrong;
   const Tensor& out = failed.tensors.at("out");
-  const Shape shape = moe_lengths(failed);
+  const Shape shape = find_operation("moe").lengths(failed);
   const int64_t hidden = shape[1];
   std::vector<int64_t> counts(shape[0]);
   for (int64_t i = 0; i < out.size(); ++i) counts[i / hidden] += wrong[i] ? 1 : 0;

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "core/contract.h"
+#include "core/tensors.h"
 #include "judge/comparison.h"
 #include "layer/moe.h"
 #include "numerics/format_traits.h"
@@ -51,14 +52,11 @@ struct TokenErrors {
 
 class MoeOperation final : public Operation {
  public:
-  [[nodiscard]] std::string name() const override { return "moe"; }
-  [[nodiscard]] std::string summary() const override {
-    return "fused mixture of experts with 128x128 FP8 weights";
-  }
-  [[nodiscard]] Names dimensions() const override { return {"M", "H", "I", "E", "topk"}; }
-  [[nodiscard]] Names inputs() const override {
-    return {"x", "w1", "w2", "w1_scale", "w2_scale", "topk_ids", "topk_weights"};
-  }
+  MoeOperation()
+      : Operation({"moe",
+                   "fused mixture of experts with 128x128 FP8 weights",
+                   {3, 128, 128, 2, 2},
+                   moe_fault_model}) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     return {{"x_dtype", {"bf16", "f16"}, "x"},
@@ -71,43 +69,59 @@ class MoeOperation final : public Operation {
             {"deterministic", {"true", "false"}}};
   }
 
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    const Tensor& x = tensor_of(inputs, "x");
-    const Shape& w2 = tensor_of(inputs, "w2").shape();
-    const Shape& ids = tensor_of(inputs, "topk_ids").shape();
-    if (x.shape().size() != 2 || w2.size() != 3 || ids.size() != 2) {
-      throw Error(
-          fmt::format("tensors 'x', 'w2' and 'topk_ids' must be [M,H], [E,H,I] and [M,topk], but "
-                      "are {}, {} and {}",
-                      to_string(x.shape()), to_string(w2), to_string(ids)));
-    }
-    const int64_t experts = w2[0];
-    const int64_t hidden = x.shape()[1];
-    check_moe_widths(hidden, w2[2]);
-    const std::vector floats{Dtype::f32, Dtype::bf16, Dtype::f16};
-    const std::string because = fmt::format("for E, H, I = {}, {}, {}", experts, hidden, w2[2]);
-    const auto expect_weights = [&](const std::string& name, int64_t rows, int64_t k) {
-      expect_tensor(inputs, name, {dtype_key(inputs, "w_dtype")}, {experts, rows, k}, because);
-      expect_tensor(inputs, name + "_scale", floats, {experts, rows / kMoeBlock, k / kMoeBlock},
-                    because);
-    };
-    expect_weights("w1", 2 * w2[2], hidden);
-    expect_weights("w2", hidden, w2[2]);
-    const Shape routes{x.shape()[0], ids[1]};
-    expect_tensor(inputs, "topk_weights", floats, routes, "for M and topk");
-    check_ids(expect_tensor(inputs, "topk_ids", {Dtype::int32, Dtype::int64}, routes, "for M"),
-              experts);
-    return {{"out", {x.dtype(), x.shape()}}};
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    const Dtype x = dtype_key(contract, "x_dtype");
+    const Dtype w = dtype_key(contract, "w_dtype");
+    const Axis h_blocks = Axis("H") / kMoeBlock;
+    const Axis i_blocks = Axis("I") / kMoeBlock;
+    return {.dimensions = {{"M", 70, 16384, "token"},
+                           {.name = "H",
+                            .small = 256,
+                            .production = 8192,
+                            .label = "channel",
+                            .may_be_empty = false,
+                            .multiple = kMoeBlock},
+                           {.name = "I",
+                            .small = 256,
+                            .production = 16384,
+                            .may_be_empty = false,
+                            .multiple = kMoeBlock},
+                           {"E", 3, 512},
+                           {.name = "topk", .small = 2, .production = 10, .at_most = "E"}},
+            .tensors = {{"x", {x}, {"M", "H"}, kStrided},
+                        {"w1", {w}, {"E", 2 * Axis("I"), "H"}},
+                        {"w2", {w}, {"E", "H", "I"}},
+                        {"w1_scale", float_dtypes(), {"E", 2 * i_blocks, h_blocks}},
+                        {"w2_scale", float_dtypes(), {"E", h_blocks, i_blocks}},
+                        {"topk_ids", index_dtypes(), {"M", "topk"}},
+                        {"topk_weights", float_dtypes(), {"M", "topk"}},
+                        {"out", {x}, {"M", "H"}}},
+            .work_dimensions = {"M", "topk", "H", "I"},
+            .work_factor = 3,
+            .units = UnitUse::bounded};
   }
 
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override { return {"x"}; }
-  [[nodiscard]] int64_t multiply_adds(const Case& inputs) const override {
-    const Shape& w2 = inputs.tensors.at("w2").shape();
-    return inputs.tensors.at("topk_ids").size() * 3 * w2[1] * w2[2];
+  [[nodiscard]] CaseSize size_of_case(const Case& inputs) const override {
+    CaseSize size = Operation::size_of_case(inputs);
+    check_ids(inputs.tensors.at("topk_ids"), signature().length_in(size.lengths, "E"));
+    return size;
   }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
-    return moe_probes(plan);
+
+  // Only experts that no token takes can go.
+  [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override {
+    std::optional<Case> part = Operation::crop(inputs, slice);
+    if (!part || slice.dimension != "E") return part;
+    Tensor& ids = part->tensors.at("topk_ids");
+    std::vector<int64_t> renumbered = integers_in(ids);
+    for (int64_t& id : renumbered) {
+      id -= slice.first;
+      if (id < 0 || id >= slice.length) return std::nullopt;
+    }
+    ids = integer_tensor(ids.dtype(), ids.shape(), renumbered);
+    return part;
   }
+
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override { return moe_probes(plan); }
 
   std::string reference(Case& filled) const override {
     std::string schedule = "no product";
@@ -157,18 +171,6 @@ class MoeOperation final : public Operation {
     }
     return verdict;
   }
-
-  [[nodiscard]] const FaultModel& faults() const override { return moe_fault_model(); }
-  [[nodiscard]] Names axes(const Case& /*judged*/, const std::string& /*output*/) const override {
-    return {"token", "channel"};
-  }
-  [[nodiscard]] Shape lengths(const Case& inputs) const override { return moe_lengths(inputs); }
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override {
-    return cropped_moe(inputs, axis, first, length);
-  }
-
-  [[nodiscard]] Shape golden_shape() const override { return {3, 128, 128, 2, 2}; }
 
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
     return moe_agrees_with_oracle(computed);

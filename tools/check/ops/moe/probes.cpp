@@ -159,25 +159,7 @@ void realistic(Case& made, const Size& size, Random& random) {
   add("w2", size.hidden, size.inner);
 }
 
-// Ragged, aligned and decode shapes: M, H, I, E, topk.
-std::vector<Shape> shapes_for(Level level) {
-  std::vector<Shape> shapes{{35, 384, 256, 5, 3},
-                            {133, 128, 128, 7, 2},
-                            {64, 256, 128, 4, 1},
-                            {128, 256, 384, 2, 2},
-                            {1, 512, 256, 8, 4}};
-  if (level != Level::quick) {
-    shapes.insert(shapes.end(),
-                  {{1, 7168, 256, 3, 2}, {6, 128, 128, 128, 8}, {24, 2048, 768, 4, 2}});
-  }
-  if (level == Level::thorough) {
-    shapes.insert(shapes.end(), {{1040, 512, 256, 16, 4}, {48, 2048, 768, 32, 8}});
-  }
-  return shapes;
-}
-
-void add_readouts(const Case& contract, const Shape& shape, const Size& size,
-                  std::vector<Probe>& all) {
+void add_readouts(const Case& contract, const Shape& shape, const Size& size, Probes& all) {
   for (const Readout& readout : readouts_for(contract, shape)) {
     std::string kind = readout.probe.kind;
     if (kind.ends_with("-b")) kind.resize(kind.size() - 2);
@@ -199,42 +181,36 @@ void add_readouts(const Case& contract, const Shape& shape, const Size& size,
   }
 }
 
+Probes moe_probes_at(const Plan& plan, const Shape& shape) {
+  const Size size{shape[0], shape[1], shape[2], shape[3], shape[4]};
+  Probes all;
+  const auto add = [&](const char* kind, Routing routing, Dense dense) {
+    all.push_back({kind, shape, [=, nan = plan.supports.nan](Case& made, Random random) {
+                     exact(made, size, routing, dense, nan, random);
+                   }});
+  };
+  add("positions", Routing::even, Dense::up);
+  add("crowded", Routing::crowded, Dense::up);
+  add("activation", Routing::even, Dense::both);
+  // The default shapes with many tokens are there for the routing.
+  if (!plan.shapes.empty() || size.tokens <= 64) add_readouts(plan.blank, shape, size, all);
+  all.push_back(
+      {"realistic", shape, [=](Case& made, Random random) { realistic(made, size, random); }});
+  return all;
+}
+
 }  // namespace
 
-std::vector<Probe> moe_probes(const Plan& plan) {
-  if (plan.checkpoint) throw Error("moe takes no weights from a checkpoint");
-  for (const Shape& shape : plan.shapes) {
-    check_moe_widths(shape[1], shape[2]);
-    if (shape[4] > shape[3]) {
-      throw Error(fmt::format("topk = {} is more than the {} experts", shape[4], shape[3]));
-    }
-  }
-  Supports supports = plan.supports;
-  for (const char* width : {"H", "I"}) {
-    supports.dimensions[width] = narrowed(supports.dimensions[width], kMoeBlock);
-  }
-  std::vector<Probe> all;
-  for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
-    const Level level = round == 0 ? plan.level : Level::standard;
-    for (const Shape& wanted : plan.shapes.empty() ? shapes_for(level) : plan.shapes) {
-      Shape shape = fit_shape(wanted, find_operation("moe").dimensions(), supports);
-      shape[4] = std::min(shape[4], shape[3]);
-      const Size size{shape[0], shape[1], shape[2], shape[3], shape[4]};
-      const auto add = [&](const char* kind, Routing routing, Dense dense) {
-        all.push_back({kind, shape, [=, nan = supports.nan](Case& made, Random random) {
-                         exact(made, size, routing, dense, nan, random);
-                       }});
-      };
-      add("positions", Routing::even, Dense::up);
-      add("crowded", Routing::crowded, Dense::up);
-      add("activation", Routing::even, Dense::both);
-      // The default shapes with many tokens are there for the routing.
-      if (!plan.shapes.empty() || size.tokens <= 64) add_readouts(plan.blank, shape, size, all);
-      all.push_back(
-          {"realistic", shape, [=](Case& made, Random random) { realistic(made, size, random); }});
-    }
-  }
-  return all;
+// Ragged, aligned and decode shapes: M, H, I, E, topk.
+ProbeTable moe_probes(const Plan& plan) {
+  // clang-format off
+  const std::vector<ShapeList> lists{
+      {{{35, 384, 256, 5, 3}, {133, 128, 128, 7, 2}, {64, 256, 128, 4, 1}, {128, 256, 384, 2, 2},
+        {1, 512, 256, 8, 4}}},
+      {{{1, 7168, 256, 3, 2}, {6, 128, 128, 128, 8}, {24, 2048, 768, 4, 2}}, Level::standard},
+      {{{1040, 512, 256, 16, 4}, {48, 2048, 768, 32, 8}}, Level::thorough}};
+  // clang-format on
+  return {{{[plan](const Shape& shape) { return moe_probes_at(plan, shape); }, lists}}};
 }
 
 }  // namespace fp8check

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "core/operation.h"
+#include "core/plan.h"
 
 namespace fp8check {
 
-std::vector<Probe> moe_probes(const Plan& plan);
+ProbeTable moe_probes(const Plan& plan);
 
 }  // namespace fp8check

@@ -6,6 +6,7 @@
 
 #include "core/contract.h"
 #include "core/plan.h"
+#include "core/tensors.h"
 
 namespace fp8check {
 
@@ -101,17 +102,38 @@ bool QuantContract::promises_partial_groups() const {
          (declared && find_recipe(*declared, scope).front().groups == Recipe::Groups::any);
 }
 
-bool QuantContract::can_cut(const Shape& whole, size_t axis, int64_t first, int64_t length) const {
-  const int64_t side = std::max<int64_t>(axis == 0 ? height : width, 1);
-  return first % side == 0 &&
-         (length % side == 0 || whole[axis] % side != 0 || promises_partial_groups());
+TensorDeclaration static_scale(const Case& contract, KeyValue only_if) {
+  TensorDeclaration scale = single_element(contract, "scale", {Dtype::f32});
+  scale.only_if = std::move(only_if);
+  return scale;
+}
+
+void QuantContract::declare_outputs(const Case& contract, Signature& signature) const {
+  const Axis rows(signature.dimensions[0].name);
+  const Axis columns(signature.dimensions[1].name);
+  if (needs_whole_groups()) signature.dimensions[1].demand_multiple(width, "recipe=" + usual);
+  if (!promises_partial_groups()) signature.dimensions[1].kept_multiple = width;
+  signature.tensors.push_back({"out", {out}, {rows, columns}});
+  const std::optional<Shape> stored = given_shape(contract, "out_scale");
+  if (is_static && !stored) return;
+  TensorDeclaration scales{
+      .name = "out_scale",
+      .dtypes = {scale_dtype},
+      .axes = {1},
+      .layout = layout,
+      .labels = height > 1 ? Names{"block row", "block column"} : Names{"row", "group"}};
+  if (scope == Scope::token) scales.axes = {rows, 1};
+  if (scope == Scope::group) scales.axes = {rows / height, columns / width};
+  // A file may give a tensor's scale as a scalar, and the tokens' as a vector.
+  const Shape x = given_shape(contract, signature.tensors.front().name).value_or(Shape{});
+  const int64_t count = scope == Scope::token && !x.empty() ? x.front() : 1;
+  if (scope != Scope::group && stored && elements_in(*stored) == count) {
+    scales.axes = axes_as_given(contract, "out_scale");
+  }
+  signature.tensors.push_back(scales);
 }
 
 Blocks QuantContract::blocks(int64_t rows, int64_t columns) const {
-  if (needs_whole_groups() && columns % width != 0) {
-    throw Error(fmt::format("recipe={} needs K to be a multiple of the group, {}, but K = {}",
-                            usual, width, columns));
-  }
   Blocks found{rows, columns, height > 0 ? height : std::max<int64_t>(rows, 1),
                width > 0 ? width : std::max<int64_t>(columns, 1)};
   if (height == 0) found.down = 1;

@@ -13,6 +13,9 @@ namespace fp8check {
 Key recipe_key();
 std::optional<std::string> declared_recipe(const Case& contract);
 
+// The input `scale`, of a quantizer that does not compute its own.
+TensorDeclaration static_scale(const Case& contract, KeyValue only_if);
+
 struct QuantContract {
   // Throws Error for a contract that makes no sense.
   explicit QuantContract(const Case& contract);
@@ -40,11 +43,11 @@ struct QuantContract {
   [[nodiscard]] bool needs_whole_groups() const;
   [[nodiscard]] bool promises_partial_groups() const;
 
-  // Throws Error if the recipe forbids this shape.
   [[nodiscard]] Blocks blocks(int64_t rows, int64_t columns) const;
 
-  // Whether a cut of the rows (axis 0) or columns starts a block, and is a length that it takes.
-  [[nodiscard]] bool can_cut(const Shape& whole, size_t axis, int64_t first, int64_t length) const;
+  // Adds `out` and `out_scale` to a signature whose dimensions are the rows and the columns, and
+  // whose first tensor has those rows. The columns then count in groups.
+  void declare_outputs(const Case& contract, Signature& signature) const;
 
  private:
   // Why the recipe cannot be declared; empty if it can.

@@ -16,24 +16,12 @@
 namespace fp8check {
 namespace {
 
-Blocks blocks_of(const QuantContract& setting, const Case& inputs) {
-  const Shape& x = tensor_of(inputs, "x").shape();
-  if (x.size() != 2) throw Error(fmt::format("tensor 'x' must be [M,K], but is {}", to_string(x)));
-  return setting.blocks(x[0], x[1]);
-}
-
 class Quant final : public Operation {
  public:
   // `own` is the key that tells it from the others.
   Quant(std::string name, std::string summary, Key own)
-      : name_(std::move(name)), summary_(std::move(summary)), own_(std::move(own)) {}
-
-  [[nodiscard]] std::string name() const override { return name_; }
-  [[nodiscard]] std::string summary() const override { return summary_; }
-  [[nodiscard]] Names dimensions() const override { return {"M", "K"}; }
-  [[nodiscard]] Names inputs() const override {
-    return own_.name == "static" ? Names{"x", "scale"} : Names{"x"};
-  }
+      : Operation({std::move(name), std::move(summary), {3, 256}, quant_fault_model}),
+        own_(std::move(own)) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Dtype> scales{Dtype::f32, Dtype::e8m0, Dtype::uint8};
@@ -42,7 +30,7 @@ class Quant final : public Operation {
         recipe_key(),
         {"x_dtype", {"bf16", "f16", "f32"}, "x"},
         {"out_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "out"},
-        {"out_scale_dtype", dtype_choices(name_ == "quant-mx" ? Dtype::e8m0 : Dtype::f32, scales),
+        {"out_scale_dtype", dtype_choices(name() == "quant-mx" ? Dtype::e8m0 : Dtype::f32, scales),
          "out_scale"},
         own_};
     keys.push_back({"out_scale_layout", has_layout() ? scale_layouts() : Names{"row-major"}});
@@ -50,62 +38,32 @@ class Quant final : public Operation {
   }
 
   void infer_keys(Case& partial) const override {
-    if (partial.tensors.contains("scale")) partial.keys.try_emplace("static", "true");
     const auto found = partial.keys.find("out_scale_layout");
     if (found == partial.keys.end() || !needs_e8m0(parse_layout(found->second))) return;
     partial.keys.try_emplace("out_scale_dtype",
                              name_of(stored_dtype(parse_layout(found->second), Dtype::e8m0)));
   }
 
-  void check_keys(const Case& contract) const override {
-    if (!QuantContract(contract).is_static && contract.tensors.contains("scale")) {
-      throw Error("there is a tensor 'scale', but static=false");
-    }
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    const QuantContract setting(contract);
+    // Libraries allocate their outputs themselves, and some take strided inputs.
+    Signature declared{.dimensions = {{"M", 70, 16384}, {"K", 420, 32768}},
+                       .tensors = {{"x", {setting.in}, {"M", "K"}, kStrided}}};
+    if (setting.scope == Scope::tensor)
+      declared.tensors.push_back(static_scale(contract, {"static", "true"}));
+    setting.declare_outputs(contract, declared);
+    return declared;
   }
 
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    const QuantContract setting(inputs);
-    const Blocks blocks = blocks_of(setting, inputs);
-    std::map<std::string, TensorSpec> outputs{
-        {"out", {setting.out, {blocks.rows, blocks.columns}}}};
-    const auto stored = inputs.tensors.find("out_scale");
-    if (setting.is_static) {
-      const Tensor& scale = tensor_of(inputs, "scale");
-      expect_tensor(inputs, "scale", {Dtype::f32}, scale.size() == 1 ? scale.shape() : Shape{1},
-                    "for the whole tensor");
-      if (stored == inputs.tensors.end()) return outputs;
-    }
-    Shape shape = setting.scope == Scope::tensor
-                      ? Shape{1}
-                      : stored_shape(setting.layout, blocks.down, blocks.across);
-    // A file may give a tensor's scale as a scalar, and the tokens' as a vector.
-    if (stored != inputs.tensors.end() && !has_layout() && stored->second.size() == blocks.down) {
-      shape = stored->second.shape();
-    }
-    outputs["out_scale"] = {setting.scale_dtype, shape};
-    return outputs;
-  }
-
-  void reset_padding(Case& judged) const override {
-    if (!has_layout()) return;
-    const QuantContract setting(judged);
-    const Blocks blocks = blocks_of(setting, judged);
-    Tensor& stored = judged.tensors.at("out_scale");
-    stored = pack(setting.layout, unpack(setting.layout, stored, blocks.down, blocks.across));
-  }
-
-  // Libraries allocate their outputs themselves, and some take strided inputs.
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override { return {"x"}; }
-  [[nodiscard]] int64_t multiply_adds(const Case& /*inputs*/) const override { return 0; }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override {
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override {
     return quantizer_probes(plan);
   }
 
   std::string reference(Case& filled) const override {
     const QuantContract setting(filled);
     const Quantizer quantizer = setting.variants_of(setting.usual).front();
-    const Blocks blocks = blocks_of(setting, filled);
     const Tensor& x = filled.tensors.at("x");
+    const Blocks blocks = setting.blocks(x.shape()[0], x.shape()[1]);
     if (setting.is_static) {
       const auto scale = static_cast<float>(filled.tensors.at("scale").value(0));
       filled.tensors.at("out") = fast::cast(x, quantizer, blocks, {quantizer.given(scale)});
@@ -126,27 +84,6 @@ class Quant final : public Operation {
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override { return judge_quantizer(judged); }
-
-  [[nodiscard]] const FaultModel& faults() const override { return quant_fault_model(); }
-
-  [[nodiscard]] Names axes(const Case& /*judged*/, const std::string& output) const override {
-    if (output != "out_scale") return {};
-    return name_ == "quant-block" ? Names{"block row", "block column"} : Names{"row", "group"};
-  }
-
-  [[nodiscard]] Shape lengths(const Case& inputs) const override {
-    return tensor_of(inputs, "x").shape();
-  }
-
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override {
-    if (!QuantContract(inputs).can_cut(lengths(inputs), axis, first, length)) return {};
-    Case cut = inputs;
-    cut.tensors["x"] = part_of(inputs.tensors.at("x"), static_cast<int64_t>(axis), first, length);
-    return cut;
-  }
-
-  [[nodiscard]] Shape golden_shape() const override { return {3, 256}; }
 
   // Each block's amax is scaled to within a factor of two of F, and each code is the
   // rounded quotient, give or take the roundings of a reciprocal.
@@ -175,7 +112,6 @@ class Quant final : public Operation {
  private:
   [[nodiscard]] bool has_layout() const { return own_.name == "group"; }
 
-  std::string name_, summary_;
   Key own_;
 };
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/checkpoint.h"
 #include "core/plan.h"
@@ -78,15 +79,10 @@ struct Extent {
   bool turns = false;  // the sequence repeats, until each value has been in each column
 };
 
-class Planner {
+// Makes the probes at a shape. Each public function adds some, and take() hands them over.
+class QuantProbes {
  public:
-  explicit Planner(const Plan& plan)
-      : plan_(plan), setting_(plan.blank), supports_(plan.supports), lists_(setting_) {
-    for (const Shape& shape : plan.shapes) (void)setting_.blocks(shape[0], shape[1]);
-    if (setting_.needs_whole_groups()) {
-      supports_.dimensions["K"] = narrowed(supports_.dimensions["K"], setting_.width);
-    }
-  }
+  explicit QuantProbes(const Plan& plan) : plan_(plan), setting_(plan.blank), lists_(setting_) {}
 
   // Every kind of probe. A shape with no rows gets as many as each kind needs.
   void add_all(const Shape& shape) {
@@ -121,7 +117,7 @@ class Planner {
         return i % 3 == 1 ? BlockPattern{.amax = 0.0F, .values = {0}, .sign = 1} : BlockPattern{};
       });
     }
-    if (supports_.nan) {
+    if (plan_.supports.nan) {
       add("nan", shape, nans(whole.height == 1 ? places / 2 : sweep / 2));
       add("infinity", shape, [&](int64_t height, int64_t width) {
         BlockPatterns infinities = marks(height, width, 1, INFINITY);
@@ -146,7 +142,7 @@ class Planner {
     if (lists_.hard.empty() || !setting_.declared) {
       add("exponents", shape, cuts(lists_.boundaries, blocks.count()), kOne);
     }
-    if (supports_.nan) add("nan", shape, nans(blocks.count()), kOne);
+    if (plan_.supports.nan) add("nan", shape, nans(blocks.count()), kOne);
   }
 
   void add_positions(const Shape& shape, const Extent& extent) {
@@ -177,50 +173,37 @@ class Planner {
   }
 
   void add_realistic(const Shape& wanted) {
-    add_real("realistic", fitted(wanted),
-             [in = setting_.in, shape = fitted(wanted)](Random random) {
-               return realistic_input(in, shape, random);
-             });
+    const Shape shape = plan_.fit(wanted);
+    add_real("realistic", shape,
+             [shape](Random random) { return random_matrix(shape[0], shape[1], 1, 20, random); });
   }
 
-  void add_checkpoint() {
-    constexpr std::array<size_t, 3> kWeights{2, 6, 48};
-    const size_t before = probes_.size();
-    for (const Weight& weight :
-         plan_.checkpoint->varied(kWeights[static_cast<size_t>(plan_.level)])) {
-      const auto cropped = [&](int axis, const char* name, int64_t most) {
-        const int64_t length = std::min(weight.values.shape()[axis], most);
-        return length - length % supports_.dimensions[name].multiple;
-      };
-      const Shape shape = fitted({cropped(0, "M", 2048), cropped(1, "K", kAll)});
-      if (shape[0] > weight.values.shape()[0] || shape[1] > weight.values.shape()[1]) continue;
-      add_real("checkpoint", shape, [in = setting_.in, weight, shape](Random) {
-        return rounded_tensor(in, weight.dequantized(shape[0], shape[1]));
-      });
-    }
-    if (probes_.size() == before)
-      throw Error("the checkpoint's weights are too small for this kernel");
+  void add_weight(const Weight& weight) {
+    const Shape& whole = weight.values.shape();
+    const Shape shape =
+        plan_.fit({std::max<int64_t>(plan_.round_down("M", std::min<int64_t>(whole[0], 2048)), 1),
+                   std::max<int64_t>(plan_.round_down("K", whole[1]), 1)});
+    if (shape[0] > whole[0] || shape[1] > whole[1]) return;
+    add_real("checkpoint", shape,
+             [weight, shape](Random) { return weight.dequantized(shape[0], shape[1]); });
   }
 
   // Most libraries take only whole groups, so a kernel with no recipe may refuse the others.
-  std::vector<Probe> finish() {
-    if (setting_.promises_partial_groups() || !plan_.shapes.empty()) return std::move(probes_);
+  Probes take() {
+    const bool all_promised = setting_.promises_partial_groups() || !plan_.shapes.empty();
     const std::string why = fmt::format(
         "K is not a multiple of the group; if the kernel takes only whole groups, declare its "
         "recipe, or say supports={{\"K\": {0}}} or --supports K={0}",
         setting_.width);
     for (Probe& probe : probes_) {
-      if (probe.shape[1] % setting_.width != 0) make_optional(probe, why);
+      if (!all_promised && probe.shape[1] % setting_.width != 0) probe.optional = why;
     }
-    return std::move(probes_);
+    return std::exchange(probes_, {});
   }
 
  private:
-  [[nodiscard]] Shape fitted(const Shape& shape) const {
-    return fit_shape(shape, {"M", "K"}, supports_);
-  }
   [[nodiscard]] Blocks blocks_at(const Shape& wanted) const {
-    const Shape shape = fitted(wanted);
+    const Shape shape = plan_.fit(wanted);
     return setting_.blocks(shape[0], shape[1]);
   }
 
@@ -316,7 +299,7 @@ class Planner {
   void add_real(const std::string& kind, const Shape& shape, std::function<Tensor(Random)> make) {
     probes_.push_back(
         {kind, shape, [setting = setting_, make = std::move(make)](Case& made, Random random) {
-           const Tensor& x = made.tensors["x"] = make(random);
+           const Tensor& x = made.tensors["x"] = rounded_tensor(setting.in, make(random));
            if (!setting.is_static) return;
            // Calibrated on other data, so that the largest values clip.
            const Amax amax = fast::block_amaxes(x, setting.blocks(x.shape()[0], x.shape()[1]))[0];
@@ -325,11 +308,10 @@ class Planner {
          }});
   }
 
-  const Plan& plan_;
+  Plan plan_;
   QuantContract setting_;
-  Supports supports_;
   Repertoire lists_;
-  std::vector<Probe> probes_;
+  Probes probes_;
 };
 
 // Each edge is ragged alone and with the other. Rows and groups pass each layout's tile, and
@@ -359,41 +341,50 @@ std::vector<Shape> edge_shapes(const QuantContract& setting) {
 
 }  // namespace
 
-Tensor realistic_input(Dtype dtype, const Shape& shape, Random random) {
-  return rounded_tensor(dtype, random_matrix(shape[0], shape[1], 1, 20, random));
-}
-
-std::vector<Probe> quantizer_probes(const Plan& plan) {
+ProbeTable quantizer_probes(const Plan& plan) {
   const QuantContract setting(plan.blank);
-  Planner planner(plan);
-  const Shape own = setting.scope == Scope::tensor  ? Shape{9, 167}
-                    : setting.scope == Scope::token ? Shape{0, 263}
-                                                    : Shape{0, 5 * setting.width};
-  std::vector<Shape> model_shapes{{1, 7168}, {6, 5120}, {192, 2048}, {576, 1536}};
-  if (plan.level == Level::thorough)
-    model_shapes.insert(model_shapes.end(), {{2112, 7168}, {4099, 512}});
-  for (int round = 0; round < (plan.level == Level::thorough ? 10 : 1); ++round) {
-    for (const Shape& shape : plan.shapes) planner.add_all(shape);
-    if (!plan.shapes.empty()) continue;
-    planner.add_all(own);
-    // Each of a wave's 64 lanes holds amax once.
-    if (setting.scope == Scope::tensor) planner.add_positions({4, 192}, {64});
-    for (const Shape& shape : edge_shapes(setting)) planner.add_edge(shape);
-    // Each range of M has a partial group, which is unlike the group before it and the next row's.
-    if (setting.scope == Scope::group && setting.height == 1) {
-      for (const int64_t m : {1, 2, 4, 7, 14, 24, 35, 100, 130, 257, 600, 1283}) {
-        planner.add_ends({m, 2 * setting.width + 13});
-      }
-    }
-    if (plan.level == Level::quick) continue;
-    for (const Shape& shape : model_shapes) {
-      planner.add_positions(shape, {.cases = 1});
-      planner.add_ends(shape);
-      planner.add_realistic(shape);
-    }
+  const auto maker = std::make_shared<QuantProbes>(plan);
+  ProbeTable table{{}, [maker](const Weight& weight, size_t) {
+                     maker->add_weight(weight);
+                     return maker->take();
+                   }};
+  const auto add_group = [&](const std::function<void(QuantProbes&, const Shape&)>& add,
+                             const ShapeList& list) {
+    const auto at = [maker, add](const Shape& shape) {
+      add(*maker, shape);
+      return maker->take();
+    };
+    table.groups.push_back({at, {list}, table.groups.empty()});  // the first has every kind
+  };
+  add_group(&QuantProbes::add_all,
+            {{setting.scope == Scope::tensor  ? Shape{9, 167}
+              : setting.scope == Scope::token ? Shape{0, 263}
+                                              : Shape{0, 5 * setting.width}}});
+  // Each of a wave's 64 lanes holds amax once.
+  if (setting.scope == Scope::tensor) {
+    add_group([](QuantProbes& probes, const Shape& shape) { probes.add_positions(shape, {64}); },
+              {{{4, 192}}});
   }
-  if (plan.checkpoint) planner.add_checkpoint();
-  return planner.finish();
+  add_group(&QuantProbes::add_edge, {edge_shapes(setting)});
+  // Each range of M has a partial group, which is unlike the group before it and the next row's.
+  if (setting.scope == Scope::group && setting.height == 1) {
+    ShapeList partial;
+    for (const int64_t m : {1, 2, 4, 7, 14, 24, 35, 100, 130, 257, 600, 1283}) {
+      partial.shapes.push_back({m, 2 * setting.width + 13});
+    }
+    add_group(&QuantProbes::add_ends, partial);
+  }
+  ShapeList models{{{1, 7168}, {6, 5120}, {192, 2048}, {576, 1536}}, Level::standard};
+  if (plan.level == Level::thorough)
+    models.shapes.insert(models.shapes.end(), {{2112, 7168}, {4099, 512}});
+  add_group(
+      [](QuantProbes& probes, const Shape& shape) {
+        probes.add_positions(shape, {.cases = 1});
+        probes.add_ends(shape);
+        probes.add_realistic(shape);
+      },
+      models);
+  return table;
 }
 
 }  // namespace fp8check

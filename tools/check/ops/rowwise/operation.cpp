@@ -22,7 +22,6 @@ std::string implied_quant(const Case& partial) {
   const auto stored = [&](const char* name) { return partial.tensors.contains(name); };
   const auto given = [&](const char* key) { return partial.keys.contains(key); };
   const auto recipe = declared_recipe(partial);
-  if (stored("scale")) return "static";
   if (given("out_dtype") ? !is_fp8(dtype_key(partial, "out_dtype")) : !recipe) return "none";
   if (given("group") || given("out_scale_layout")) return "group";
   if (stored("out_scale") && stored("x") && !partial.tensors.at("x").shape().empty()) {
@@ -37,10 +36,7 @@ std::vector<RowForm> forms_that(const Case& contract, bool are_allowed) {
   const auto allows = [&](const char* key, const std::string& value) {
     return contract.keys.at(key) == "any" || contract.keys.at(key) == value;
   };
-  const auto is = [&](const char* key, const char* value) {
-    return contract.keys.contains(key) && contract.keys.at(key) == value;
-  };
-  const bool residual = is("residual", "true");
+  const bool residual = has_residual(contract);
   std::vector<RowForm> forms;
   for (size_t i = 0; i < (is_quantized(contract) ? 3 : 2); ++i) {
     for (const bool rounded : {false, true}) {
@@ -48,8 +44,8 @@ std::vector<RowForm> forms_that(const Case& contract, bool are_allowed) {
       const bool allowed = allows("rounds", rounds_names()[i]) &&
                            (!residual || allows("residual_sum", rounded ? "rounded" : "f32"));
       if (allowed != are_allowed) continue;
-      forms.push_back(
-          {dtype_key(contract, "x_dtype"), static_cast<Rounds>(i), rounded, is("sigmoid", "tanh")});
+      forms.push_back({dtype_key(contract, "x_dtype"), static_cast<Rounds>(i), rounded,
+                       key_is(contract, "sigmoid", "tanh")});
     }
   }
   return forms;
@@ -62,8 +58,7 @@ std::vector<RowForm> forbidden_forms(const Case& contract) { return forms_that(c
 
 std::string describe(const Case& contract, const RowForm& form) {
   std::string rounds = "rounds=" + rounds_names()[static_cast<size_t>(form.rounds)];
-  const auto residual = contract.keys.find("residual");
-  if (residual == contract.keys.end() || residual->second != "true") return rounds;
+  if (!has_residual(contract)) return rounds;
   return rounds + (form.rounds_residual ? ", residual_sum=rounded" : ", residual_sum=f32");
 }
 
@@ -104,12 +99,18 @@ void RowOperation::infer_keys(Case& partial) const {
   }
 }
 
-void RowOperation::check_keys(const Case& contract) const {
+Signature RowOperation::declare(const Case& contract, const char* columns,
+                                const std::vector<TensorDeclaration>& others) const {
   const Keys& keys = contract.keys;
-  if (contract.tensors.contains("scale") && keys.at("quant") != "static") {
-    throw Error(fmt::format("there is a tensor 'scale', but quant={}", keys.at("quant")));
+  const Dtype dtype = dtype_key(contract, "x_dtype");
+  Signature declared{.dimensions = {{"M", 70, 16384}, {columns, 420, 32768}},
+                     .tensors = {{"x", {dtype}, {"M", vectors_ * Axis(columns)}, kStrided}}};
+  declared.tensors.insert(declared.tensors.end(), others.begin(), others.end());
+  declared.tensors.push_back(static_scale(contract, {"quant", "static"}));
+  if (const std::optional<QuantContract> setting = setting_of(contract)) {
+    setting->declare_outputs(contract, declared);
+    return declared;
   }
-  if (is_quantized(contract)) return;
   if (keys.at("out_dtype") != keys.at("x_dtype")) {
     throw Error(fmt::format("with quant=none, 'out' must be {} as 'x' is, and not {}",
                             keys.at("x_dtype"), keys.at("out_dtype")));
@@ -117,6 +118,8 @@ void RowOperation::check_keys(const Case& contract) const {
   for (const char* key : {"group", "out_scale_layout", "out_scale_dtype", "scale_ub"}) {
     if (keys.contains(key)) throw Error(fmt::format("the key {} needs quant=token or group", key));
   }
+  declared.tensors.push_back({"out", {dtype}, {"M", columns}});
+  return declared;
 }
 
 Case RowOperation::quantizer_case(const Case& whole) const {
@@ -131,7 +134,9 @@ Case RowOperation::quantizer_case(const Case& whole) const {
   part = with_complete_contract(std::move(part));
   for (const auto& [name, tensor] : whole.tensors) {
     if (name == "scale" || name == "out" || name == "out_scale") part.tensors[name] = tensor;
-    if (name == "x") part.tensors[name] = tensor.view(tensor.dtype(), shape_of(tensor.shape()));
+    if (const Shape& x = tensor.shape(); name == "x" && x.size() == 2) {
+      part.tensors[name] = tensor.view(tensor.dtype(), {x[0], x[1] / vectors_});
+    }
   }
   return part;
 }
@@ -139,20 +144,6 @@ Case RowOperation::quantizer_case(const Case& whole) const {
 std::optional<QuantContract> RowOperation::setting_of(const Case& contract) const {
   return is_quantized(contract) ? std::optional(QuantContract(quantizer_case(contract)))
                                 : std::nullopt;
-}
-
-std::map<std::string, TensorSpec> RowOperation::outputs(const Case& inputs) const {
-  const Tensor& x = tensor_of(inputs, "x");
-  if (!is_quantized(inputs)) return {{"out", {x.dtype(), shape_of(x.shape())}}};
-  const Case part = quantizer_case(inputs);
-  return find_operation(part.kernel).outputs(part);
-}
-
-void RowOperation::reset_padding(Case& judged) const {
-  if (judged.keys.at("quant") != "group") return;
-  Case part = quantizer_case(judged);
-  find_operation(part.kernel).reset_padding(part);
-  judged.tensors.at("out_scale") = part.tensors.at("out_scale");
 }
 
 std::string RowOperation::reference(Case& filled) const {
@@ -184,28 +175,6 @@ void RowOperation::store(Case& filled, const Tensor& values,
   for (const auto& [name, tensor] : part.tensors) {
     if (is_output(name)) filled.tensors[name] = tensor;
   }
-}
-
-Shape RowOperation::lengths(const Case& inputs) const {
-  return shape_of(tensor_of(inputs, "x").shape());
-}
-
-std::optional<Case> RowOperation::cropped(const Case& inputs, size_t axis, int64_t first,
-                                          int64_t length) const {
-  const std::optional<QuantContract> setting = setting_of(inputs);
-  const Shape whole = lengths(inputs);
-  if (setting && !setting->can_cut(whole, axis, first, length)) return {};
-  Case cut = inputs;
-  for (auto& [name, tensor] : cut.tensors) {
-    if (name == "weight" && axis == 1) tensor = part_of(tensor, 0, first, length);
-    if (name != "x" && name != "residual") continue;
-    // A row may hold several vectors, each of which is cut.
-    const Shape split{whole[0], tensor.shape()[1] / whole[1], whole[1]};
-    const Tensor part =
-        part_of(tensor.view(tensor.dtype(), split), axis == 0 ? 0 : 2, first, length);
-    tensor = part.view(part.dtype(), {part.shape()[0], part.size() / part.shape()[0]});
-  }
-  return cut;
 }
 
 // The quantizer has its own golden files, so it is trusted with the oracle's values.

@@ -1,7 +1,9 @@
 // What rmsnorm and silu-mul share: each gives a row of values, which are stored or else quantized.
 #pragma once
 
+#include "core/contract.h"
 #include "core/operation.h"
+#include "core/plan.h"
 #include "judge/comparison.h"
 #include "layer/layer.h"
 #include "ops/quant/contract.h"
@@ -12,24 +14,16 @@ const FaultModel& row_fault_model();
 
 class RowOperation : public Operation {
  public:
+  // A row of `x` holds `vectors` of the length of a row of `out`.
+  RowOperation(std::string name, std::string summary, int64_t vectors)
+      : Operation({std::move(name), std::move(summary), {3, 160}, row_fault_model}),
+        vectors_(vectors) {}
+
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override;
   void infer_keys(Case& partial) const override;
-  void check_keys(const Case& contract) const override;
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override;
-  void reset_padding(Case& judged) const override;
-  [[nodiscard]] Names stridable(const Case& /*inputs*/) const override { return {"x"}; }
-  [[nodiscard]] int64_t multiply_adds(const Case& /*inputs*/) const override { return 0; }
-  [[nodiscard]] std::vector<Probe> probes(const Plan& plan) const override;
+  [[nodiscard]] ProbeTable probes(const Plan& plan) const override;
   std::string reference(Case& filled) const override;
   [[nodiscard]] Verdict judge(const Case& judged) const override;
-  [[nodiscard]] const FaultModel& faults() const override { return row_fault_model(); }
-  [[nodiscard]] Names axes(const Case& /*judged*/, const std::string& output) const override {
-    return output == "out_scale" ? Names{"row", "group"} : Names{};
-  }
-  [[nodiscard]] Shape lengths(const Case& inputs) const override;
-  [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
-                                            int64_t length) const override;
-  [[nodiscard]] Shape golden_shape() const override { return {3, 160}; }
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
 
   // The values of one row, before any quantizer.
@@ -57,8 +51,9 @@ class RowOperation : public Operation {
   virtual void carry(Case& made, const Shape& shape, const Tensor& values,
                      Random& random) const = 0;
 
-  // Of `out`. Throws Error if `x` cannot have one.
-  [[nodiscard]] virtual Shape shape_of(const Shape& x) const = 0;
+  // The signature with `x`, then the other inputs, and those of the quantizer. Throws Error.
+  [[nodiscard]] Signature declare(const Case& contract, const char* columns,
+                                  const std::vector<TensorDeclaration>& others) const;
 
   // One row's two factors, by the oracle.
   [[nodiscard]] virtual std::vector<std::pair<double, double>> exact_factors(
@@ -69,8 +64,11 @@ class RowOperation : public Operation {
 
  private:
   // Ties and positions of amax, in values of `dtype`: at most `most` cases for each sign.
-  [[nodiscard]] std::vector<Probe> quantizer_probes(QuantContract setting, Dtype dtype,
-                                                    const Shape& shape, int64_t most) const;
+  [[nodiscard]] Probes quantizer_probes(QuantContract setting, Dtype dtype, const Shape& shape,
+                                        int64_t most) const;
+  [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape) const;
+
+  int64_t vectors_;
 };
 
 const RowOperation& row_operation_of(const Case& contract);
@@ -85,7 +83,7 @@ std::string describe(const Case& contract, const RowForm& form);
 inline double eps_of(const Case& contract) {
   return std::strtod(contract.keys.at("eps").c_str(), nullptr);
 }
-inline bool has_residual(const Case& contract) { return contract.keys.at("residual") == "true"; }
+inline bool has_residual(const Case& contract) { return flag_key(contract, "residual"); }
 
 // One row of x plus any residual: in f32, or rounded to the type of x.
 std::vector<double> sums_in(const Case& inputs, int64_t row, bool rounded);

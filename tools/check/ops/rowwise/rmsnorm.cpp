@@ -96,12 +96,7 @@ void realistic(Case& made, const Shape& shape, Random& random) {
 
 class Rmsnorm final : public RowOperation {
  public:
-  [[nodiscard]] std::string name() const override { return "rmsnorm"; }
-  [[nodiscard]] std::string summary() const override {
-    return "RMSNorm, with or without a residual and a quantizer";
-  }
-  [[nodiscard]] Names dimensions() const override { return {"M", "K"}; }
-  [[nodiscard]] Names inputs() const override { return {"x", "weight", "residual", "scale"}; }
+  Rmsnorm() : RowOperation("rmsnorm", "RMSNorm, with or without a residual and a quantizer", 1) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = RowOperation::keys(arch);
@@ -113,31 +108,22 @@ class Rmsnorm final : public RowOperation {
 
   void infer_keys(Case& partial) const override {
     RowOperation::infer_keys(partial);
-    if (partial.tensors.contains("residual")) partial.keys.try_emplace("residual", "true");
     const auto recipe = declared_recipe(partial);
     if (recipe != "vllm-cuda" && recipe != "aiter-triton-fused") return;
     const bool stored = partial.keys.at("quant") == "none" || partial.keys.at("quant") == "static";
     partial.keys.try_emplace("residual_sum", recipe == "vllm-cuda" && stored ? "rounded" : "f32");
   }
 
-  void check_keys(const Case& contract) const override {
-    RowOperation::check_keys(contract);
-    if (contract.tensors.contains("residual") && !has_residual(contract)) {
-      throw Error("there is a tensor 'residual', but residual=false");
-    }
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
     if (!std::isnormal(static_cast<float>(eps_of(contract)))) {
       throw Error(fmt::format("eps={} must be a normal f32", contract.keys.at("eps")));
     }
-  }
-
-  [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const override {
-    auto all = RowOperation::outputs(inputs);
-    const Tensor& x = inputs.tensors.at("x");
-    expect_tensor(inputs, "weight", {Dtype::bf16, Dtype::f16, Dtype::f32}, {x.shape()[1]}, "for K");
-    if (!has_residual(inputs)) return all;
-    expect_tensor(inputs, "residual", {x.dtype()}, x.shape(), "as 'x' does");
-    all["out_residual"] = {x.dtype(), x.shape()};
-    return all;
+    const Dtype dtype = dtype_key(contract, "x_dtype");
+    const KeyValue added{"residual", "true"};
+    return declare(contract, "K",
+                   {{"weight", {Dtype::bf16, Dtype::f16, Dtype::f32}, {"K"}},
+                    {"residual", {dtype}, {"M", "K"}, false, added},
+                    {"out_residual", {dtype}, {"M", "K"}, false, added}});
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override {
@@ -195,11 +181,6 @@ class Rmsnorm final : public RowOperation {
       x.set_value(i, values.value(i) * weight.value(i % shape[1]));
     }
     if (has_residual(made)) made.tensors["residual"] = Tensor(values.dtype(), shape);
-  }
-
-  [[nodiscard]] Shape shape_of(const Shape& x) const override {
-    if (x.size() != 2) throw Error("tensor 'x' must be [M,K], but is " + to_string(x));
-    return x;
   }
 
   [[nodiscard]] std::vector<std::pair<double, double>> exact_factors(const Case& inputs,

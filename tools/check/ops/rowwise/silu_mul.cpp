@@ -67,17 +67,18 @@ void realistic_gates(Case& made, const Shape& shape, Random& random) {
 
 class SiluMul final : public RowOperation {
  public:
-  [[nodiscard]] std::string name() const override { return "silu-mul"; }
-  [[nodiscard]] std::string summary() const override {
-    return "SiLU of one half of a row times the other, with or without a quantizer";
-  }
-  [[nodiscard]] Names dimensions() const override { return {"M", "N"}; }
-  [[nodiscard]] Names inputs() const override { return {"x", "scale"}; }
+  SiluMul()
+      : RowOperation("silu-mul",
+                     "SiLU of one half of a row times the other, with or without a quantizer", 2) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = RowOperation::keys(arch);
     all.push_back({"sigmoid", {"exp", "tanh"}});
     return all;
+  }
+
+  [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    return declare(contract, "N", {});
   }
 
   [[nodiscard]] std::vector<Interval> row(const Case& inputs, const RowForm& form,
@@ -108,13 +109,6 @@ class SiluMul final : public RowOperation {
     for (int64_t i = 0; i < shape[0] * shape[1]; ++i) {
       x.set_value(i + (i / shape[1] + 1) * shape[1], values.value(i % values.size()) / kGate);
     }
-  }
-
-  [[nodiscard]] Shape shape_of(const Shape& x) const override {
-    if (x.size() != 2 || x[1] % 2 != 0) {
-      throw Error("tensor 'x' must be [M,2N], but is " + to_string(x));
-    }
-    return {x[0], x[1] / 2};
   }
 
   [[nodiscard]] std::vector<std::pair<double, double>> exact_factors(const Case& inputs,

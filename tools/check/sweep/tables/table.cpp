@@ -34,7 +34,7 @@ void run_as(const Source& source, const Operation& operation, TuningRow& row) {
   const size_t rank = operation.dimensions().size();
   const bool gemm = operation.dimensions().back() == "K" && rank >= 3;
   if (!gemm || row.shape.size() > rank ||
-      row.shape.size() + operation.optional_dimensions() < rank) {
+      row.shape.size() + (operation.signature().dimensions.front().is_batch ? 1 : 0) < rank) {
     source.refuse(row.origin.line,
                   fmt::format("--kernel {} takes {}, which is not this row's shape",
                               operation.name(), fmt::join(operation.dimensions(), "x")));
