@@ -2,13 +2,14 @@
 
 usage: tidy.py BUILD_DIR CACHE_DIR FILE...    (from the project's root)
 
-A header is checked through a source that includes it.
+A header is checked through a source that includes it, and a source with the rest of its folder.
 """
 
 import hashlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +57,9 @@ def read_sources(build: Path) -> dict[Path, Source]:
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = Path(entry["file"]).resolve()
         command = shlex.split(entry["command"])
+        if path.parent.name == "Unity":
+            # The static analyser looks into included sources only from a file of such a name.
+            path = Path(shutil.copy(path, path.with_name(f"UnifiedSource_{path.name}")))
         sources.setdefault(path, Source(path, command[: command.index("-o")]))
     # CMake records no command for what nvcc compiles.
     cuda = "clang++-22 -x cuda --cuda-host-only -nocudalib -std=c++20 -Idevice -Idevice/include"
@@ -66,20 +70,17 @@ def read_sources(build: Path) -> dict[Path, Source]:
 
 def choose(files: list[Path], sources: dict[Path, Source]) -> tuple[list[Source], list[Path]]:
     """Sources that cover the files, and the files that the host's compiler never reads."""
-    chosen = [sources[file] for file in files if file in sources]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        covered = {path for inputs in pool.map(Source.inputs, chosen) for path in inputs}
+        list(pool.map(Source.inputs, sources.values()))
+    chosen: list[Source] = []
     unread = []
-    for file in files:
-        if file in covered:
+    # Sources come first, since they cover most headers.
+    for file in sorted(files, key=lambda file: file.suffix == ".h"):
+        if any(file in source.inputs() for source in chosen):
             continue
-        nearest = sorted(
-            sources.values() if file.suffix == ".h" else [],
-            key=lambda source: -len(os.path.commonprefix([source.path, file])),
-        )
-        if user := next((source for source in nearest if file in source.inputs()), None):
-            chosen.append(user)
-            covered.update(user.inputs())
+        users = [source for source in sources.values() if file in source.inputs()]
+        if users:
+            chosen.append(min(users, key=lambda source: len(source.inputs())))
         else:
             unread.append(file)
     return chosen, unread
