@@ -12,7 +12,7 @@
 #include "core/contract.h"
 #include "core/limits.h"
 #include "fp8check/check.h"
-#include "identify/profile.h"
+#include "identify/profile_json.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "io/manifest.h"

@@ -64,7 +64,7 @@ def test_a_crash_fails_its_own_case_alone(shell):
         ("broken.py:gemm", 2, "importing broken.py raised SyntaxError"),
         ("needy.py:gemm", 3, "install no_such_library"),
         ("lazy.py:gemm", 3, "install no_such_library"),
-        ("quitter.py:gemm", 3, "ended the process"),
+        ("quitter.py:gemm", 3, "cannot load quitter.py:gemm: Python crashed, or ended its process"),
     ],
 )
 def test_exit_status_and_message(shell, arguments, status, message):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,7 +18,7 @@ CASES = [f"--shape {m}x16x200 --case blockscale-positions-{m}x16x200" for m in (
 TWO = f"fp8check --kernel blockscale --arch sm_90 {' '.join(CASES)} --json -"
 
 KERNELS = """
-import os, subprocess, time
+import os, signal, subprocess, time
 from pathlib import Path
 import numpy as np
 from numpy_kernels import gemm_into
@@ -36,6 +37,16 @@ def starts_what_hangs(a, b, a_scale, b_scale, out):
     if len(a) == 1:
         subprocess.run("echo $$ >pid; exec sleep 60 >/dev/null 2>&1", shell=True)
     gemm_into(a, b, a_scale, b_scale, out)
+
+def raises(a, b, a_scale, b_scale, out):
+    with open("pids", "a") as file:
+        print(os.getpid(), file=file)
+    raise NameError("a bug")
+
+def interrupts(a, b, a_scale, b_scale, out):
+    Path("pid").write_text(str(os.getpid()))
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(600)
 
 def ruins(a, b, a_scale, b_scale, out):
     Path("ruined").touch()
@@ -56,6 +67,27 @@ AS_IF_ON_A_GPU = """
 from fp8check._arrays import Numpy
 from kernels import *
 Numpy.gpu = lambda self: ("sm_90", "a stand-in")
+"""
+
+# As after a device-side assert, every wait fails for the rest of the first process.
+LOSES_ITS_GPU = """
+from pathlib import Path
+import fp8check
+from fp8check._arrays import Numpy
+from numpy_kernels import gemm_into
+
+def refuse(self):
+    raise RuntimeError("CUDA error: device-side assert triggered")
+
+def gemm(a, b, a_scale, b_scale, out):
+    if not Path("faulted").exists():
+        Path("faulted").touch()
+        Numpy.wait = refuse
+    gemm_into(a, b, a_scale, b_scale, out)
+
+def check():
+    options = {"arch": "cpu", "shapes": [(1, 16, 200)], "level": "quick", "framework": "numpy"}
+    return fp8check.check(gemm, kernel="blockscale", **options)
 """
 
 
@@ -80,7 +112,7 @@ def is_running(pid):
 def test_a_hang_costs_its_own_case_alone(shell, kernel):
     status, hung, after = outcome(shell(f"{TWO} --impl kernels:{kernel} --timeout 3"))
     assert (status, hung["verdict"], after["verdict"]) == (1, "fail", "pass")
-    assert "did not return in 3 s" in hung["notes"][0] and "--timeout 3" in hung["repeat"]
+    assert "timed out after 3 s" in hung["notes"][0] and "--timeout 3" in hung["repeat"]
     assert not is_running(Path("pid").read_text())
 
 
@@ -91,10 +123,32 @@ def test_timeout_from_python():
         fp8check.check(numpy_kernels.gemm, **options)
 
 
+def test_an_exception_costs_no_new_process(shell):
+    status, first, second = outcome(shell(f"{TWO} --impl kernels:raises"))
+    assert (status, first["verdict"], second["verdict"]) == (1, "fail", "fail")
+    first_pid, second_pid = Path("pids").read_text().split()
+    assert first_pid == second_pid
+
+
+def test_ctrl_c_in_python_ends_a_call_and_its_worker():
+    options = {"kernel": "blockscale", "arch": "cpu", "shapes": [(1, 16, 200)]}
+    with pytest.raises(KeyboardInterrupt):
+        fp8check.check("kernels:interrupts", **options)
+    assert not is_running(Path("pid").read_text())
+
+
+def test_after_a_gpu_fault_a_function_goes_on_in_a_worker(shell):
+    Path("faulty.py").write_text(LOSES_ITS_GPU)
+    result = shell("python -c 'import faulty; print(faulty.check().to_json())'")
+    first, *rest = json.loads(result.stdout)["cases"]
+    assert first["verdict"] == "fail" and "the kernel crashed" in first["notes"][0]
+    assert {case["verdict"] for case in rest} == {"pass"}
+
+
 def test_a_worker_that_cannot_start_again_leaves_the_verdicts_so_far(shell):
     status, crashed, after = outcome(shell(f"{TWO} --impl kernels:ruins"))
     assert (status, crashed["verdict"], after["verdict"]) == (1, "fail", "not-run")
-    assert "cannot start again" in after["notes"][0]
+    assert "cannot be started again" in after["notes"][0]
 
 
 def test_a_hung_worker_dies_with_the_command(shell):
@@ -166,6 +220,9 @@ def test_a_profile_holds_for_its_own_call_alone(shell):
         return next(case for case in cases if case.name == name).check().cases[0]["method"]
 
     assert [method(profile=profile), method()] == ["replay", "bound"]
+    with ThreadPoolExecutor(2) as threads:
+        methods = threads.map(lambda file: method(profile=file), [profile, None] * 4)
+        assert list(methods) == ["replay", "bound"] * 4
     command = f"fp8check --kernel blockscale --shape 4x32x256 --case {name} --profile {profile}"
     command += " --impl numpy_kernels:gemm --json -"
     assert outcome(shell(f"{command} --arch gfx950"))[1]["evidence"] == "measured"

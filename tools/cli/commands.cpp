@@ -7,22 +7,18 @@
 #include <csignal>
 #include <utility>
 
-#include "case_files.h"
-#include "core/contract.h"
-#include "delivery.h"
-#include "fp8check/check.h"
-#include "golden.h"
+#include "identify/probe.h"
+#include "identify/profile_json.h"
+#include "interrupt_handler.h"
 #include "io/file.h"
 #include "io/text.h"
-#include "journal.h"
-#include "options.h"
-#include "probe.h"
 #include "progress.h"
-#include "recorder.h"
-#include "run/worker.h"
+#include "run/case_files.h"
+#include "run/check_run.h"
+#include "run/golden.h"
+#include "run/library.h"
 #include "selftest.h"
-#include "subjects.h"
-#include "sweep.h"
+#include "sweep/plan.h"
 
 namespace fp8check::cli {
 namespace {
@@ -30,77 +26,170 @@ namespace {
 constexpr int kBadInput = 2;
 constexpr int kNotRun = 3;
 
-Report check_planned(Options options, PythonSide& python) {
-  find_operation(options.request.kernel);
-  // Bad usage is reported before a missing GPU is, unless the subject has a say in the plan.
-  const bool plans_first = !options.request.arch.empty() && options.impl.empty();
-  std::vector<PlannedCase> cases;
-  if (plans_first) cases = chosen_cases(options);
-  Subject subject = open_subject(options, python, options.request);
-  if (!plans_first) cases = chosen_cases(options);
-  Recorder recorder(options, cases.size());
-  return recorder.judge_all(cases, options.request, [&](Case& made) {
-    return recorder.run(subject, made, options.request.supports, options.repeating(made.name));
-  });
+// With this and a library as its only arguments, the command is that library's worker.
+constexpr std::string_view kWorkerFlag = "--serve-plugin";
+
+void print_now(const std::string& text) {
+  fmt::print("{}", text);
+  std::fflush(stdout);
 }
 
-Report judge(const Options& options, PythonSide& python) {
-  if (options.command == Command::merge) return merge(options);
+// Returns what `work` makes with the command's Environment. What a kernel prints meanwhile goes to
+// standard error. `interrupts` may be null.
+template <class Work>
+auto with_environment(PythonSide& python, InterruptHandler* interrupts, const Work& work) {
   const QuietOutput quiet;
-  if (options.command == Command::sweep) return sweep(options, python);
-  if (options.command == Command::golden_check) return golden_check(options, python);
-  return options.command == Command::check ? check_planned(options, python)
-                                           : check_files(options, python);
+  std::optional<Progress> progress;
+  Environment environment{python.program(), std::bind_front(&PythonSide::open, &python), {}};
+  environment.worker.emplace_back(kWorkerFlag);
+  environment.observer = [&](const Report& so_far, size_t total, const std::string& name) {
+    if (interrupts != nullptr) interrupts->note(so_far, total, name);
+    progress.reset();
+    if (!name.empty()) progress.emplace(so_far.cases.size(), total, name);
+  };
+  return work(environment);
+}
+
+void apply_profile(Options& options) {
+  if (options.profile.empty()) return;
+  Request& request = options.request;
+  request.profile = load_profile(options.profile);
+  if (!request.arch.empty()) arch_with(request.profile.get(), request.arch);
+  if (request.profile->ran_on == RanOn::emulated) {
+    fmt::print(stderr, "fp8check: the profile is emulated, and changes no verdict\n");
+  }
+}
+
+Report sweep_on_ray(Options options, PythonSide& python) {
+  options.request.arch = canonical_arch(options.request.arch);
+  tables_of(options, options.sweep);  // a bad table is reported before the cluster is asked
+  return merge_shards(python.run_on_ray(options), options.request.seed);
+}
+
+Report judge(const Options& options, PythonSide& python, const Environment& environment) {
+  switch (options.command) {
+    case Command::check:
+      return check_planned(options, environment);
+    case Command::merge:
+      return merge_reports(options.paths);
+    case Command::golden_check:
+      return check_golden(options, options.golden, environment);
+    case Command::sweep:
+      return options.ray.empty() ? run_sweep(options, options.sweep, environment)
+                                 : sweep_on_ray(options, python);
+    default:
+      return check_files(options, options.paths, options.command == Command::run, environment);
+  }
 }
 
 // What a report says before its subject is open.
 Report heading(const Options& options) {
+  const SubjectOptions& subject = options.subject;
   Report report;
-  report.shard = options.shard;
+  report.shard = options.sweep.shard;
   report.merged = options.command == Command::merge;
-  if (options.command == Command::golden_check && !names_subject(options)) {
+  if (options.command == Command::golden_check && !subject.is_named()) {
     report.subject = "golden";
   } else if (options.command != Command::verify && options.command != Command::merge) {
-    report.subject = !options.plugin.empty()         ? options.plugin
-                     : !options.impl.empty()         ? options.impl
-                     : options.backend == "cublaslt" ? options.backend
+    report.subject = !subject.plugin.empty()         ? subject.plugin
+                     : !subject.impl.empty()         ? subject.impl
+                     : subject.backend == "cublaslt" ? subject.backend
                                                      : "built-in";
   }
   return report;
 }
 
-Report judge_with_journal(const Options& options, PythonSide& python, const Delivery& delivery) {
-  Journal journal(delivery, heading(options));
+Report judge_or_write_partial(Options& options, PythonSide& python, const ReportWriter& writer) {
+  InterruptHandler interrupts(writer, heading(options));
   try {
     apply_profile(options);
-    return judge(options, python);
+    return with_environment(python, &interrupts, [&](const Environment& environment) {
+      return judge(options, python, environment);
+    });
   } catch (const std::exception& error) {
-    const Report partial = journal.abandon(error.what());
+    const Report partial = interrupts.abandon(error.what());
     if (dynamic_cast<const Unavailable*>(&error) != nullptr ||
         dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
-      delivery.deliver(partial, partial.cases.size() > 1);
+      writer.write(partial, partial.cases.size() > 1);
     } else {
-      delivery.draft(partial);
+      writer.write_partial(partial);
     }
     throw;
   }
 }
 
-int judge_and_deliver(const Options& options, PythonSide& python) {
-  const Delivery delivery(options, heading(options));
-  Report report = judge_with_journal(options, python, delivery);
-  report.versions.merge(python.versions());
-  report.sources.merge(python.sources());
-  const int status = delivery.deliver(report);
+int judge_and_report(Options& options, PythonSide& python) {
+  const ReportWriter writer(options, heading(options));
+  const Report report = judge_or_write_partial(options, python, writer);
+  const int status = writer.write(report);
   if (options.command == Command::check && report.subject == "built-in" && !report.cases.empty()) {
     fmt::print(stderr, "{}", python.advice(report.cases[0].kernel, report.cases[0].arch));
   }
   return status;
 }
 
-int perform(const Options& options, PythonSide& python) {
+int probe(const Options& options, PythonSide& python) {
+  const ArchResults results =
+      with_environment(python, nullptr, [&](const Environment& environment) {
+        return gather_results(options, options.paths, options.out, environment);
+      });
+  return write_profile(results, options.paths.empty(), options.out, print_now) ? 0 : 1;
+}
+
+int golden_regen(const Options& options, PythonSide& python) {
+  const Request& request = options.request;
+  const bool plans = !request.shapes.empty() || !request.keys.empty() || !options.only.empty() ||
+                     !request.checkpoint.empty() || request.seed != Request().seed;
+  if (plans && (!options.subject.is_named() || request.kernel.empty())) {
+    throw Error(
+        "shapes, keys, seeds and cases are for recording a kernel: name it with --kernel, and with "
+        "--backend, --plugin or --impl");
+  }
+  if (!options.subject.is_named()) {
+    fmt::print("{}", recompute_golden(options.golden, request));
+    return 0;
+  }
+  const auto [report, changes] =
+      with_environment(python, nullptr, [&](const Environment& environment) {
+        return record_golden(options, options.golden, environment);
+      });
+  fmt::print("{}{}", report.to_text(),
+             changes.value_or("Nothing was written: only a kernel that passes is recorded.\n"));
+  return changes ? 0 : report.status() == Status::fail ? 1 : kNotRun;
+}
+
+void generate_files(const Options& options) {
+  std::optional<Progress> progress;
+  const std::string said =
+      generate(options, options.out, [&](size_t done, size_t total, const std::string& name) {
+        progress.emplace(done, total, name);
+      });
+  progress.reset();
+  fmt::print("{}", said);
+}
+
+void print_sweep(const Options& options) {
+  if (options.json != "-") check_report_path(options.json, options);
+  const Report listed = list_sweep(options, options.sweep);
+  if (options.json == "-") return fmt::print("{}", listed.to_json());
+  for (const Verdict& verdict : listed.cases) {
+    const TableRow row = verdict.row.value_or(TableRow());
+    std::string line =
+        fmt::format("{}:{}: {} {}", row.file, row.line, verdict.kernel, verdict.name);
+    if (!row.kernel_name.empty()) line += ' ' + row.kernel_name;
+    if (verdict.status == Status::skipped) line += " (skipped: " + verdict.notes[0] + ')';
+    fmt::print("{}\n", printable(line));
+  }
+  for (const std::string& warning : listed.warnings)
+    fmt::print("warning: {}\n", printable(warning));
+  fmt::print("{} cases, of which {} would be skipped; nothing was run\n", listed.cases.size(),
+             std::ranges::count(listed.cases, Status::skipped, &Verdict::status));
+  if (!options.json.empty()) write_file(options.json, {listed.to_json()});
+}
+
+int perform(Options& options, PythonSide& python) {
   set_threads(options.threads);
-  if (options.makes_report()) return judge_and_deliver(options, python);
+  if (options.makes_report()) return judge_and_report(options, python);
   apply_profile(options);
   switch (options.command) {
     case Command::probe:
@@ -108,18 +197,18 @@ int perform(const Options& options, PythonSide& python) {
     case Command::selftest:
       return selftest(options);
     case Command::gen:
-      generate(options);
+      generate_files(options);
       return 0;
     case Command::reference:
-      fill_in(options);
+      fmt::print("{}", fill_in(options.request, options.paths[0], options.out));
       return 0;
     case Command::list:
-      fmt::print("{}\n{}", catalog(), python.adapters());
+      fmt::print("{}\n{}", catalog(options.request.profile.get()), python.adapters());
       return 0;
     case Command::golden_regen:
       return golden_regen(options, python);
     default:
-      list_sweep(options);
+      print_sweep(options);
       return 0;
   }
 }
@@ -154,11 +243,15 @@ int complain(int status, std::string_view message) {
 
 int run_command(const std::vector<std::string>& arguments, PythonSide& python) {
   try {
-    if (arguments.size() == 3 && arguments[1] == kWorkerFlag) serve_plugin(arguments[2]);
+    if (arguments.size() == 3 && arguments[1] == kWorkerFlag) {
+      serve_library(arguments[2]);
+      return 0;
+    }
     std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on files' size is an error like a full disk
-    const std::optional<Options> options = parse_or_withdraw(arguments);
+    std::optional<Options> options = parse_or_withdraw(arguments);
     const int status = options ? perform(*options, python) : 0;
-    if (std::fflush(stdout) != 0) return complain(kBadInput, "cannot write to standard output");
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      return complain(kBadInput, "cannot write to standard output");
     return status;
   } catch (const Unavailable& error) {
     return complain(kNotRun, error.what());

@@ -34,8 +34,8 @@ class InstalledPackage final : public PythonSide {
   explicit InstalledPackage(std::vector<std::string> arguments)
       : arguments_(std::move(arguments)) {}
 
-  OpenedImpl open(const Options& /*options*/, const std::string& /*kernel*/,
-                  const std::string& /*arch*/) override {
+  OpenSubject open(const SubjectOptions& /*options*/, const std::string& /*kernel*/,
+                   const std::string& /*arch*/) override {
     hand_over("--impl");
   }
 
@@ -56,11 +56,11 @@ class InstalledPackage final : public PythonSide {
   // The package runs the whole command in this process's place.
   [[noreturn]] void hand_over(const char* option) const {
     if (!ask_package("listing()").empty()) {
-      std::vector<const char*> words{"python3", "-m", "fp8check"};
-      for (size_t i = 1; i < arguments_.size(); ++i) words.push_back(arguments_[i].c_str());
-      words.push_back(nullptr);
+      std::vector<const char*> argv{"python3", "-m", "fp8check"};
+      for (size_t i = 1; i < arguments_.size(); ++i) argv.push_back(arguments_[i].c_str());
+      argv.push_back(nullptr);
       dup2(output_, STDOUT_FILENO);
-      execvp(words[0], const_cast<char* const*>(words.data()));
+      execvp(argv[0], const_cast<char* const*>(argv.data()));
     }
     throw Unavailable(fmt::format("{} {}", option, kNeedsPackage));
   }

@@ -4,7 +4,6 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
-#include <cstring>
 #include <iostream>
 
 #include "core/plan.h"
@@ -55,6 +54,7 @@ Shard parse_shard(const std::string& text) {
 class Parser {
  public:
   Parser() {
+    options_.failures = "fp8check-failures";
     app_.footer(kFooter);
     app_.set_version_flag("--version", "fp8check " + version());
     app_.require_subcommand(0, 1);
@@ -192,15 +192,17 @@ class Parser {
         ->required();
     add_cases(app);
     app.add_flag("--list", options_.list, "Show the cases, and run nothing");
-    app.add_flag("--between", options_.between, "Add other M that the library sends to each row");
-    app.add_flag("--shapes-only", options_.shapes_only,
+    app.add_flag("--between", options_.sweep.between,
+                 "Add other M that the library sends to each row");
+    app.add_flag("--shapes-only", options_.sweep.shapes_only,
                  "Run every row's shape here, whichever GPU and kernel it names");
-    app.add_option("--tp", options_.tp, "GPUs that share a model's layers (default: 1)")
+    app.add_option("--tp", options_.sweep.tp, "GPUs that share a model's layers (default: 1)")
         ->check(CLI::Range(1, 1 << 16).description(""))
         ->type_name("N");
     CLI::Option* shard =
         app.add_option_function<std::string>(
-               "--shard", [this](const std::string& text) { options_.shard = parse_shard(text); },
+               "--shard",
+               [this](const std::string& text) { options_.sweep.shard = parse_shard(text); },
                "Run part I of N, from 1/N to N/N; `merge` joins their reports")
             ->type_name("I/N");
     CLI::Option* ray =
@@ -240,24 +242,27 @@ class Parser {
   }
   void add_subject(CLI::App& app) {
     CLI::Option* backend =
-        app.add_option("--backend", options_.backend,
+        app.add_option("--backend", options_.subject.backend,
                        "auto, device or emulated for the built-in kernel; or cublaslt")
             ->type_name("B");
     CLI::Option* plugin =
-        app.add_option("--plugin", options_.plugin, "Test the kernel in this library")
+        app.add_option("--plugin", options_.subject.plugin, "Test the kernel in this library")
             ->type_name("LIB.so")
             ->excludes(backend);
-    CLI::Option* impl =
-        app.add_option("--impl", options_.impl, "Test an adapter's kernel, or a Python function")
-            ->type_name("NAME|MODULE:FUNCTION")
-            ->excludes(backend, plugin);
-    app.add_option("--framework", options_.framework, "The function's arrays: torch or numpy")
+    CLI::Option* impl = app.add_option("--impl", options_.subject.impl,
+                                       "Test an adapter's kernel, or a Python function")
+                            ->type_name("NAME|MODULE:FUNCTION")
+                            ->excludes(backend, plugin);
+    app.add_option("--framework", options_.subject.framework,
+                   "The function's arrays: torch or numpy")
         ->type_name("F")
         ->needs(impl);
-    app.add_option("--device", options_.device, "Where its torch tensors live, such as cuda:1")
+    app.add_option("--device", options_.subject.device,
+                   "Where its torch tensors live, such as cuda:1")
         ->type_name("D")
         ->needs(impl);
-    app.add_option("--timeout", options_.timeout, "Fail a call of the kernel that takes longer")
+    app.add_option("--timeout", options_.subject.timeout,
+                   "Fail a call of the kernel that takes longer")
         ->check(CLI::Range(1e-3, 1e7).description(""))
         ->type_name("SECONDS");
     app.add_option("--failures", options_.failures,
@@ -326,6 +331,10 @@ class Parser {
     if (options_.command == Command::reference && options_.paths.size() > 1) {
       throw Error("reference takes one file");
     }
+    if (options_.command == Command::selftest && !options_.profile.empty()) {
+      throw Error("selftest runs on every arch, and takes no --profile");
+    }
+    options_.sweep.tables = options_.paths;
     request.level = parse_level(level_);
     request.checkpoint = checkpoint_;
     const char* end = seed_.data() + seed_.size();
@@ -334,8 +343,8 @@ class Parser {
       throw Error("--seed " + seed_ + " must be a whole number from 0 to 2^64-1");
     }
     request.keys = split_pairs("--set", settings_);
-    options_.supports = split_pairs("--supports", limits_);
-    request.supports = parse_supports(options_.supports);
+    options_.subject.supports = split_pairs("--supports", limits_);
+    request.supports = parse_supports(options_.subject.supports);
   }
 
   CLI::App app_{"Tells whether an FP8 GPU kernel is right, with no tolerance to choose.",
@@ -350,59 +359,10 @@ class Parser {
 
 }  // namespace
 
-std::string for_shell(const std::string& word) {
-  const auto plain = [](unsigned char c) { return std::isalnum(c) || std::strchr("_-+=.,/:@", c); };
-  if (!word.empty() && std::all_of(word.begin(), word.end(), plain)) return word;
-  return "'" + CLI::detail::find_and_replace(word, "'", "'\\''") + "'";
-}
-
 bool Options::makes_report() const {
   return command == Command::check || command == Command::verify || command == Command::run ||
          command == Command::golden_check || command == Command::merge ||
          (command == Command::sweep && !list);
-}
-
-std::vector<std::string> Options::arguments(const Names& files) const {
-  Names words;
-  const auto add = [&](const char* option, const std::string& value, const char* usual = "") {
-    if (value != usual) words.insert(words.end(), {option, value});
-  };
-  if (command != Command::check) {
-    words = {command == Command::sweep ? "sweep" : command == Command::run ? "run" : "verify"};
-    words.insert(words.end(), files.begin(), files.end());
-  }
-  if (command == Command::check || command == Command::sweep) {
-    add("--kernel", request.kernel);
-    add("--arch", request.arch);
-    for (const std::string& shape : request.shapes) add("--shape", shape);
-    add("--level", name_of(request.level), "standard");
-    add("--seed", std::to_string(request.seed), "1");
-    add("--checkpoint", request.checkpoint);
-    add("--tp", std::to_string(tp), "1");
-    if (between) words.emplace_back("--between");
-    if (shapes_only) words.emplace_back("--shapes-only");
-    for (const std::string& name : only) add("--case", name);
-  }
-  for (const auto& [key, value] : request.keys) add("--set", (key + "=").append(value));
-  add("--backend", backend, "auto");
-  add("--plugin", plugin);
-  add("--impl", impl);
-  add("--framework", framework);
-  add("--device", device);
-  add("--profile", profile);
-  add("--timeout", fmt::to_string(timeout), "0");
-  for (const auto& [name, limit] : supports) add("--supports", (name + "=").append(limit));
-  return words;
-}
-
-std::string Options::repeating(const std::string& name_or_file) const {
-  Options one = *this;
-  one.only = {name_or_file};
-  std::string text = for_shell(program);
-  for (const std::string& word : one.arguments(command == Command::sweep ? paths : one.only)) {
-    text += ' ' + for_shell(word);
-  }
-  return text;
 }
 
 std::optional<Options> parse_options(const std::vector<std::string>& arguments) {

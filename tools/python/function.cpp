@@ -1,6 +1,8 @@
 #include "function.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -21,20 +23,43 @@ namespace nb = nanobind;
 
 Function& self(void* context) { return *static_cast<Function*>(context); }
 
-// A table need not be UTF-8.
-nb::object text_of(const char* bytes) { return nb::steal(PyUnicode_DecodeFSDefault(bytes)); }
-
 }  // namespace
 
-Function::Function(std::string name, nb::callable run, const std::string& arch, Gpu gpu)
+Function::Function(std::string name, nb::handle runner, WorkerProgram successor)
     : name_(std::move(name)),
-      run_(std::move(run)),
-      gpu_(std::move(gpu)),
-      subject_(plugin(), arch) {}
+      runner_(runner),
+      successor_(std::move(successor)),
+      gpu_(nb::cast<decltype(gpu_)>(runner.attr("gpu"))) {
+  facts_.placement = nb::cast<Keys>(runner.attr("placement"));
+  update_facts();
+}
+
+void Function::update_facts() {
+  const nb::object news = runner_.attr("news")();
+  if (news.is_none()) return;
+  facts_.versions = nb::cast<Keys>(news[0]);
+  facts_.sources = files_of(nb::cast<Sources>(news[1]));
+  has_new_facts_ = true;
+}
+
+KernelFacts Function::facts() {
+  has_new_facts_ = false;
+  return facts_;
+}
+
+bool Function::survives(fp8check_status /*status*/) {
+  const nb::gil_scoped_acquire gil;
+  return nb::cast<bool>(runner_.attr("is_healthy")());
+}
+
+std::shared_ptr<KernelHost> Function::prepare(const Case& /*next*/) {
+  if (successor_.argv.empty() || survives(FP8CHECK_OK)) return nullptr;
+  return std::make_shared<Worker>(successor_);
+}
 
 fp8check_plugin Function::plugin() {
   const auto open = [](void* context, fp8check_device* device, char*) {
-    const auto [arch, product] = self(context).gpu_.value_or(Gpu::value_type());
+    const auto [arch, product] = self(context).gpu_.value_or(decltype(gpu_)::value_type());
     std::snprintf(device->arch, sizeof device->arch, "%s", arch.c_str());
     std::snprintf(device->name, sizeof device->name, "%s", product.c_str());
     return FP8CHECK_OK;
@@ -76,7 +101,14 @@ void* Function::allocate(size_t bytes) {
 void Function::upload(void* to, const void* from, size_t bytes) {
   Buffer& buffer = buffer_at(to);
   if (std::exchange(buffer.has_run, false)) buffer.pieces.clear();
-  buffer.pieces[static_cast<uint8_t*>(to) - buffer.start.get()] = bytes;
+  const size_t offset = static_cast<uint8_t*>(to) - buffer.start.get();
+  // A worker gets a large piece in parts.
+  const auto last = buffer.pieces.rbegin();
+  if (last != buffer.pieces.rend() && last->first + last->second == offset) {
+    last->second += bytes;
+  } else {
+    buffer.pieces[offset] = bytes;
+  }
   std::memcpy(to, from, bytes);
 }
 
@@ -88,9 +120,9 @@ fp8check_status Function::run(const fp8check_call& call, char* message) {
   const nb::gil_scoped_acquire gil;
   nb::dict keys;
   for (size_t i = 0; i < call.key_count; ++i) keys[call.keys[i].key] = call.keys[i].value;
-  nb::dict tuning;
+  Keys tuning;
   for (size_t i = 0; i < call.tuning_count; ++i) {
-    tuning[text_of(call.tuning[i].key)] = text_of(call.tuning[i].value);
+    tuning[call.tuning[i].key] = call.tuning[i].value;
   }
   nb::list tensors;
   for (size_t i = 0; i < call.tensor_count; ++i) {
@@ -112,8 +144,9 @@ fp8check_status Function::run(const fp8check_call& call, char* message) {
                                   buffer.slot, buffer.bytes, pieces));
   }
   try {
-    const auto [answer, reason] =
-        nb::cast<std::pair<std::string, std::string>>(run_(call.arch, keys, tuning, tensors));
+    const auto [answer, reason] = nb::cast<std::pair<std::string, std::string>>(
+        runner_(call.arch, keys, tuning_of(tuning), tensors));
+    update_facts();
     using enum PluginError::Detail;
     if (answer == "raised") throw PluginError(FP8CHECK_FAILED, reason, may_be_refusal);
     if (answer == "other-gpu") throw PluginError(FP8CHECK_UNSUPPORTED, reason, for_another_gpu);
@@ -121,8 +154,25 @@ fp8check_status Function::run(const fp8check_call& call, char* message) {
     return static_cast<fp8check_status>(
         find_name("answer", answer, {"ok", "unsupported", "failed", "no-device", "unavailable"}));
   } catch (const nb::python_error& error) {
-    rethrow_native(error);
+    if (!error.matches(nb::module_::import_("fp8check._core").attr("Error"))) rethrow_native(error);
+    throw PluginError(FP8CHECK_UNSUPPORTED, nb::str(error.value()).c_str(),
+                      PluginError::Detail::bad_usage);
   }
+}
+
+nb::dict tuning_of(const Keys& tuning) {
+  const auto text_of = [](const std::string& bytes) {
+    return nb::steal(PyUnicode_DecodeFSDefault(bytes.c_str()));
+  };
+  nb::dict columns;
+  for (const auto& [name, cell] : tuning) columns[text_of(name)] = text_of(cell);
+  return columns;
+}
+
+SourceFiles files_of(const Sources& sources) {
+  SourceFiles files;
+  for (const auto& [name, file] : sources) files[name] = {file.first, file.second};
+  return files;
 }
 
 void rethrow_native(const nb::python_error& error) {

@@ -9,23 +9,22 @@
 #include <optional>
 #include <string>
 
-#include "fp8check/check.h"
-#include "fp8check/plugin.h"
+#include "run/worker.h"
 
 namespace fp8check::python {
 
-// The arch and the product name.
-using Gpu = std::optional<std::pair<std::string, std::string>>;
-
-class Function {
+class Function final : public KernelHost {
  public:
-  // See _core.pyi for `run`. Throws Error or Unavailable.
-  Function(std::string name, nanobind::callable run, const std::string& arch, Gpu gpu);
-  Function(const Function&) = delete;
-  Function& operator=(const Function&) = delete;
+  // `runner` is a _runner.Runner, which must outlive this. Once a fault has made the GPU refuse all
+  // work from this process, the `successor` takes over, if it has arguments. It needs the GIL, and
+  // the other functions do not.
+  Function(std::string name, nanobind::handle runner, WorkerProgram successor = {});
 
-  // Runs with or without the GIL, and must not outlive this.
-  Subject& subject() { return subject_; }
+  fp8check_plugin plugin() override;
+  KernelFacts facts() override;
+  std::shared_ptr<KernelHost> prepare(const Case& next) override;
+  bool has_new_facts() override { return has_new_facts_; }
+  bool survives(fp8check_status status) override;
 
  private:
   // The host's copy of a buffer. Only the pieces that were uploaded take up memory.
@@ -37,18 +36,27 @@ class Function {
     bool has_run = false;               // since the last upload
   };
 
-  fp8check_plugin plugin();
+  void update_facts();
   void* allocate(size_t bytes);
   void upload(void* to, const void* from, size_t bytes);
   Buffer& buffer_at(const void* address);
   fp8check_status run(const fp8check_call& call, char* message);
 
   std::string name_;
-  nanobind::callable run_;
-  Gpu gpu_;
+  nanobind::handle runner_;
+  WorkerProgram successor_;
+  std::optional<std::pair<std::string, std::string>> gpu_;  // the arch and the product name
+  KernelFacts facts_;
+  bool has_new_facts_ = false;
   std::map<const void*, Buffer> buffers_;  // by their start
-  Subject subject_;
 };
+
+// By name: a path and a checksum.
+using Sources = std::map<std::string, std::pair<std::string, std::string>>;
+SourceFiles files_of(const Sources& sources);
+
+// A table need not be UTF-8.
+nanobind::dict tuning_of(const Keys& tuning);
 
 // Rethrows the package's two exceptions as the library's, and any other as it is.
 [[noreturn]] void rethrow_native(const nanobind::python_error& error);

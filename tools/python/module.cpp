@@ -7,7 +7,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -18,14 +17,12 @@
 #include "core/supports.h"
 #include "fast/parallel.h"
 #include "function.h"
-#include "identify/profile.h"
+#include "identify/profile_json.h"
 #include "io/sources.h"
-#include "io/text.h"
 #include "report/ci.h"
 #include "report/html.h"
 #include "report/json.h"
-#include "run/ledger.h"
-#include "run/shrink.h"
+#include "run/check_run.h"
 
 namespace fp8check::python {
 namespace {
@@ -38,14 +35,18 @@ using Packed = std::map<std::string, std::tuple<std::string, Shape, Bytes>>;
 using GivenBytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using OwnBytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
 
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 // Releases the GIL, and takes it back now and then to let Ctrl-C through.
 class Unlocked {
   using Clock = std::chrono::steady_clock;
 
   void poll() {
     if (Clock::now() - polled_ < std::chrono::milliseconds(100)) return;
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    check_signals();
     polled_ = Clock::now();
   }
 
@@ -93,23 +94,27 @@ void save(Case saved, const std::string& path, Keys notes) {
   save_case(saved, path);
 }
 
-Request make_request(const std::string& kernel, const std::string& arch, const Names& shapes,
-                     const Keys& keys, const std::string& level, uint64_t seed,
-                     const std::string& checkpoint, const Keys& supports) {
-  return {
-      kernel, arch, shapes, keys, parse_level(level), seed, checkpoint, parse_supports(supports)};
+std::shared_ptr<const Profile> profile_in(const std::string& file) {
+  return file.empty() ? nullptr : load_profile(file);
+}
+
+Report verify_tensors(Case judged, const std::string& profile) {
+  RunOptions options;
+  judged.profile = options.request.profile = profile_in(profile);
+  return CheckRun(options).judge_each(1, Suites::shared, [&](size_t) { return verify(judged); });
+}
+
+Case reference_tensors(Case inputs, const std::string& profile) {
+  inputs.profile = profile_in(profile);
+  return reference(inputs);
 }
 
 // As bytes, since a message may have been cut inside a character.
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-// By name: a path and a checksum.
-using Sources = std::map<std::string, std::pair<std::string, std::string>>;
-
-SourceFiles files_of(const Sources& sources) {
-  SourceFiles files;
-  for (const auto& [name, file] : sources) files[name] = {file.first, file.second};
-  return files;
+template <std::string (*Write)(const Report&)>
+nb::bytes rewritten(const std::string& json) {
+  return as_bytes(Write(parse_report(json)));
 }
 
 // `known`, with these files and with the libraries that this process has loaded from beside
@@ -117,54 +122,129 @@ SourceFiles files_of(const Sources& sources) {
 Sources with_sources(const Sources& known, const Keys& paths, const std::string& kernel_file) {
   SourceFiles files = files_of(known);
   for (const auto& [name, path] : paths) add_source(files, name, path);
-  if (!kernel_file.empty()) add_loaded_libraries(files, getpid(), kernel_file);
+  if (!kernel_file.empty()) add_loaded_libraries(files, kernel_file);
   Sources all;
   for (const auto& [name, file] : files) all[name] = {file.path, file.checksum};
   return all;
 }
 
-// The head of a function's report.
-Report new_report(Function& function, const Request& request, bool chosen_cases,
-                  const Keys& versions, const Sources& sources) {
-  Ledger ledger(function.subject().new_report());
-  Report& report = ledger.report();
-  report.scope.chosen_cases = chosen_cases;
-  report.versions = versions;
-  report.sources = files_of(sources);
-  ledger.describe(request);
-  return report;
+// `variables_for` is None, or must outlive the worker.
+WorkerProgram python_worker(const std::string& name, const Names& argv, double seconds,
+                            nb::handle variables_for) {
+  WorkerProgram program{argv, name, seconds, {}, "Python", true, {}, check_signals};
+  if (variables_for.is_none()) return program;
+  program.variables_for = [variables_for](const Keys& tuning) {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<Keys>(variables_for(tuning_of(tuning)));
+  };
+  return program;
 }
 
-std::pair<nb::bytes, std::string> render(const std::vector<Verdict>& verdicts, const Report* head) {
-  Ledger ledger(head != nullptr ? *head : Report());
-  for (const Verdict& verdict : verdicts) ledger.add(verdict);
-  const Report report = ledger.finish();
-  return {as_bytes(report.to_text()), report.to_json()};
+// Returns the subject, and its KernelFacts::placement. With no `runner`, the function is in a
+// worker that `argv` starts. The subject must not outlive the handles.
+std::pair<Subject, Keys> open_function(const std::string& name, const std::string& arch,
+                                       nb::handle runner, const Names& argv, double seconds,
+                                       nb::handle variables_for) {
+  const WorkerProgram program = python_worker(name, argv, seconds, variables_for);
+  std::shared_ptr<KernelHost> host;
+  if (!runner.is_none()) host = std::make_shared<Function>(name, runner, program);
+  const nb::gil_scoped_release released;
+  if (!host) host = std::make_shared<Worker>(program);
+  if (arch.empty() && host->plugin().open == nullptr) {
+    throw Error("the function runs on the host, so no GPU decides the arch: name one, such as cpu");
+  }
+  return {Subject(host, arch), host->facts().placement};
 }
 
-template <std::string (*Write)(const Report&)>
-nb::bytes rewritten(const std::string& json) {
-  return as_bytes(Write(parse_report(json)));
+void serve(const std::string& name, const nb::callable& load) {
+  nb::object runner;
+  const auto host = [&] {
+    try {
+      runner = load();
+      return std::make_shared<Function>(name, runner);
+    } catch (const nb::python_error& error) {
+      rethrow_native(error);
+    }
+  };
+  serve_kernel(host, false);
 }
 
-void shrink(Function& function, const Case& failed, const Keys& supports, const std::string& folder,
-            Verdict& verdict, const std::vector<Verdict>& earlier) {
-  if (!is_worth_shrinking(verdict, earlier)) return;
-  shrink_and_save(function.subject(), failed, parse_supports(supports), folder, verdict);
-}
+// The planned cases of one function.
+class Suite {
+ public:
+  Suite(const std::string& kernel, const std::string& arch, const Names& shapes, const Keys& keys,
+        const std::string& level, uint64_t seed, const std::string& checkpoint,
+        const Keys& supports, const std::string& profile) {
+    options_.profile = profile;
+    options_.request = {kernel,
+                        arch,
+                        shapes,
+                        keys,
+                        parse_level(level),
+                        seed,
+                        checkpoint,
+                        parse_supports(supports),
+                        profile_in(profile)};
+    // Saved cases keep their shapes, so only this limit matters to the command that repeats one.
+    if (supports.contains("strided")) options_.subject.supports["strided"] = supports.at("strided");
+    planned_ = plan(options_.request);
+  }
+
+  [[nodiscard]] Names names() const { return names_in(planned_); }
+
+  // Of one case, or else of all. `named` has the options that open the subject in the command.
+  Report run(Subject& subject, std::optional<size_t> index, int most_saved, const std::string& test,
+             const std::tuple<std::string, std::string, std::string, double>& named) {
+    RunOptions options = options_;
+    SubjectOptions& own = options.subject;
+    std::tie(own.impl, own.framework, own.device, own.timeout) = named;
+    if (index) options.only = {planned_.at(*index).name};
+    if (most_saved > 0) options.failures = "fp8check-failures";
+    options.most_saved_whole = most_saved;
+    options.test = test;
+    const auto recall = [&](const Case& made, Verdict& verdict) {
+      if (verdict.status != Status::fail && early_failures_.contains(made.name)) {
+        verdict = early_failures_.at(made.name);
+      }
+    };
+    return CheckRun(options).run_plan(subject, index ? std::vector{planned_[*index]} : planned_,
+                                      recall);
+  }
+
+  // The report of the cases of this probe, or if it is empty of all, if each of them is skipped.
+  std::optional<Report> gap(Subject& subject, const std::string& probe) {
+    std::vector<PlannedCase> cases = planned_;
+    std::erase_if(cases, [&](const auto& one) { return !probe.empty() && one.probe != probe; });
+    CheckRun run(options_);
+    bool is_gap = true;
+    const Report report =
+        run.run_plan(subject, cases, [&](const Case& made, const Verdict& verdict) {
+          if (verdict.status == Status::fail) early_failures_[made.name] = verdict;
+          is_gap = verdict.status == Status::skipped;
+          if (!is_gap) run.skip_the_rest();
+        });
+    return is_gap ? std::optional(report) : std::nullopt;
+  }
+
+ private:
+  RunOptions options_;
+  std::vector<PlannedCase> planned_;
+  // A case that fails ahead of its own test may not fail again, as if only first calls do.
+  std::map<std::string, Verdict> early_failures_;
+};
 
 class Package final : public cli::PythonSide {
  public:
-  cli::OpenedImpl open(const cli::Options& options, const std::string& kernel,
-                       const std::string& arch) override {
+  OpenSubject open(const SubjectOptions& options, const std::string& kernel,
+                   const std::string& arch) override {
     try {
       const nb::object opened =
           nb::module_::import_("fp8check._subject")
               .attr("Subject")(options.impl, kernel, arch, options.framework, options.device,
                                options.supports, options.timeout);
       opened_.append(opened);
-      return {nb::cast<Function&>(opened.attr("function")).subject(),
-              nb::cast<Keys>(opened.attr("keys")), nb::cast<Keys>(opened.attr("supports"))};
+      return {nb::cast<Subject>(opened.attr("opened")), nb::cast<Keys>(opened.attr("keys")),
+              parse_supports(nb::cast<Keys>(opened.attr("supports")))};
     } catch (const nb::python_error& error) {
       rethrow_native(error);
     }
@@ -173,8 +253,8 @@ class Package final : public cli::PythonSide {
   std::string advice(const std::string& kernel, const std::string& arch) override {
     return nb::cast<std::string>(adapters_.attr("advice")(kernel, arch));
   }
-  std::vector<cli::RemoteShard> run_on_ray(const cli::Options& options) override {
-    Names arguments = options.arguments(options.paths);
+  std::vector<RemoteShard> run_on_ray(const cli::Options& options) override {
+    Names arguments = options.sweep.arguments(options);
     arguments.insert(arguments.end(), {"--failures", options.failures});
     if (options.threads > 0) {
       arguments.insert(arguments.end(), {"--threads", std::to_string(options.threads)});
@@ -183,8 +263,8 @@ class Package final : public cli::PythonSide {
       const nb::object answers =
           nb::module_::import_("fp8check._ray")
               .attr("run_shards")(options.ray, arguments, options.paths, options.shards,
-                                  options.backend != "emulated");
-      std::vector<cli::RemoteShard> shards;
+                                  options.subject.backend != "emulated");
+      std::vector<RemoteShard> shards;
       for (const nb::handle answer : answers) {
         shards.push_back({nb::cast<std::string>(answer[0]), nb::cast<std::string>(answer[1])});
       }
@@ -193,23 +273,13 @@ class Package final : public cli::PythonSide {
       rethrow_native(error);
     }
   }
-  Keys versions() override {
-    Keys all;
-    for (const nb::handle one : opened_) all.merge(nb::cast<Keys>(one.attr("versions")()));
-    return all;
-  }
-  SourceFiles sources() override {
-    Sources all;
-    for (const nb::handle one : opened_) all.merge(nb::cast<Sources>(one.attr("sources")()));
-    return files_of(all);
-  }
   std::vector<std::string> program() override {
-    return nb::cast<Names>(nb::module_::import_("fp8check._worker").attr("command")());
+    return nb::cast<Names>(nb::module_::import_("fp8check._subject").attr("command")());
   }
 
  private:
   nb::module_ adapters_ = nb::module_::import_("fp8check._adapters");
-  nb::list opened_;
+  nb::list opened_;  // their subjects use them
 };
 
 void bind(nb::module_& core) {
@@ -221,51 +291,34 @@ void bind(nb::module_& core) {
       "fp8check";
 
   nb::class_<Case>(core, "Case")
-      .def_ro("arch", &Case::arch)
       .def_ro("keys", &Case::keys)
       .def("outputs", outputs_of)
       .def("save", save, unlocked);
-  nb::class_<PlannedCase>(core, "PlannedCase")
-      .def_ro("name", &PlannedCase::name)
-      .def_ro("probe", &PlannedCase::probe)
-      .def(
-          "make", [](const PlannedCase& planned) { return planned.make(); }, unlocked);
-  nb::class_<Verdict>(core, "Verdict")
-      .def_prop_ro("status", [](const Verdict& of) { return std::string(name_of(of.status)); })
-      .def_prop_ro("refuses_probe",
-                   [](const Verdict& of) {
-                     return std::ranges::count(of.refused, false, &Refused::optional) > 0;
-                   })
-      .def_rw("repeat", &Verdict::repeat);
-  const nb::class_<Request> request(core, "Request");
-  const nb::class_<Report> head(core, "ReportHead");
-  nb::class_<Function>(core, "Function")
-      .def(nb::init<std::string, nb::callable, const std::string&, Gpu>(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg().none())
-      .def(
-          "run",
-          [](Function& function, Case& inputs, const Keys& supports) {
-            return function.subject().run(inputs, parse_supports(supports));
-          },
-          unlocked)
-      .def("new_report", new_report)
-      .def("shrink", shrink, unlocked);
+  nb::class_<Report>(core, "Report")
+      .def("to_text", [](const Report& report) { return as_bytes(report.to_text()); })
+      .def("to_json", &Report::to_json);
+  nb::class_<Subject>(core, "Subject").def_prop_ro("arch", &Subject::arch);
+  nb::class_<Suite>(core, "Suite")
+      .def(nb::init<std::string, std::string, Names, Keys, std::string, uint64_t, std::string, Keys,
+                    std::string>(),
+           unlocked)
+      .def("names", &Suite::names)
+      .def("run", &Suite::run, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+           unlocked)
+      .def("gap", &Suite::gap, unlocked);
 
   core.def("make_case", make_case);
   core.def("with_complete_contract", with_complete_contract, unlocked);
   core.def("with_blank_outputs", with_blank_outputs, unlocked);
-  core.def("verify", verify, unlocked);
-  core.def("reference", reference, unlocked);
-  core.def("make_request", make_request);
-  core.def("plan", plan, unlocked);
-  core.def("render", render, nb::arg(), nb::arg().none());
+  core.def("verify", verify_tensors, unlocked);
+  core.def("reference", reference_tensors, unlocked);
+  core.def("open_function", open_function, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg(), nb::arg().none());
+  core.def("serve", serve);
   core.def("with_sources", with_sources);
   core.def("to_junit", rewritten<to_junit>);
   core.def("to_html", rewritten<to_html>);
   core.def("to_markdown", rewritten<to_markdown>);
-  core.def("use_profile", [](const std::string& file) {
-    file.empty() ? use_no_profile() : use_profile(load_profile(file));
-  });
   core.def("inputs", [](const std::string& kernel) { return find_operation(kernel).inputs(); });
   core.def("arch", [](const std::string& name) { return std::string(find_arch(name).name); });
   core.def("find_name", [](const std::string& what, const std::string& name, const Names& valid) {

@@ -4,10 +4,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <future>
 #include <nlohmann/json.hpp>
 
 #include "core/contract.h"
 #include "identify/describe.h"
+#include "identify/profile_json.h"
 #include "identify/samples.h"
 #include "reference/members.h"
 #include "tools/identify/hidden_unit.h"
@@ -22,8 +24,6 @@ using ::testing::ThrowsMessage;
 
 class Probing : public Command {
  protected:
-  ~Probing() override { use_no_profile(); }
-
   [[nodiscard]] std::string folder_of(const std::vector<Case>& cases) const {
     std::filesystem::create_directory(path("cases"));
     for (const Case& one : cases) save_case(one, path("cases/" + one.name + ".safetensors"));
@@ -33,11 +33,11 @@ class Probing : public Command {
   [[nodiscard]] std::string profile() const { return " --profile " + path("p.json"); }
 
   static Profile two_level_profile() {
+    return profile_of(std::get<ParametricUnit>(two_level_unit().family));
+  }
+  static Profile profile_of(const ParametricUnit& arithmetic) {
     const Form form{Dtype::e4m3fn, Dtype::e4m3fn};
-    return {"gfx950",
-            RanOn::device,
-            "a test",
-            {{"mfma", {form}, 100'000, std::get<ParametricUnit>(two_level_unit().family)}}};
+    return {"gfx950", RanOn::device, "a test", {{"mfma", {form}, 100'000, arithmetic}}};
   }
 };
 
@@ -91,33 +91,52 @@ TEST_F(Probing, AProfileFromFilesTurnsABoundIntoAReplay) {
 TEST_F(Probing, RightKernelsPassWhateverTheUnit) {
   for (int seed = 0; seed < 6; ++seed) {
     Random random(seed);
-    Profile profile = two_level_profile();
-    if (seed > 0) profile.units[0].arithmetic = plausible_member(random);
-    SCOPED_TRACE(fmt::to_string(fmt::join(in_words(profile.units[0].arithmetic), "\n")));
-    use_profile(profile);
+    const auto profile = std::make_shared<const Profile>(
+        seed == 0 ? two_level_profile() : profile_of(plausible_member(random)));
+    SCOPED_TRACE(fmt::to_string(fmt::join(in_words(profile->units[0].arithmetic), "\n")));
     Subject subject = Subject::backend("emulated", "gfx950");
     for (const auto& [kernel, shape] : {std::pair("mma", "19x24x200"),
                                         {"blockscale", "5x140x400"},
                                         {"mxfp8", "5x24x160"},
                                         {"a8w8", "5x24x400"}}) {
-      const Report report = check(request_for(kernel, "gfx950", {shape}), subject);
+      Request request = request_for(kernel, "gfx950", {shape});
+      request.profile = profile;
+      const Report report = check(request, subject);
       EXPECT_EQ(report.status(), Status::pass) << report.to_text();
     }
     // These use another instruction than the one that was probed.
     for (const Unit& other : {narrow_stand_in(), exact_stand_in()}) {
-      const Verdict verdict = verify(blockscale_on(other));
+      Case made = blockscale_on(other);
+      made.profile = profile;
+      const Verdict verdict = verify(made);
       EXPECT_EQ(verdict.status, Status::pass) << text_of(verdict);
     }
   }
 }
 
+TEST_F(Probing, EachThreadHasTheProfileOfItsOwnCase) {
+  const auto methods = [made = blockscale_on(two_level_unit())](const Profile& profile) {
+    Case own = made;
+    own.profile = std::make_shared<const Profile>(profile);
+    std::set<std::optional<Method>> seen;
+    for (int i = 0; i < 20; ++i) seen.insert(verify(own).method);
+    return seen;
+  };
+  auto same = std::async(std::launch::async, methods, two_level_profile());
+  auto other =
+      std::async(std::launch::async, methods, profile_of(as_parametric(narrow_stand_in())));
+  EXPECT_THAT(same.get(), ::testing::ElementsAre(Method::replay));
+  EXPECT_THAT(other.get(), ::testing::ElementsAre(Method::bound));
+}
+
 // It is of version 1, as `probe` wrote it on an H200.
 TEST_F(Probing, AStoredProfileHoldsTheKnownModels) {
-  const Profile profile = load_profile(source_dir() / "property_tests/tools/identify/h200.json");
-  EXPECT_EQ(profile.units.size(), 5);
-  use_profile(profile);
-  EXPECT_TRUE(find_arch("sm_90").fp8 == built_in_arch("sm_90").fp8);
-  EXPECT_TRUE(find_arch("sm_90").half == built_in_arch("sm_90").half);
+  const auto profile = load_profile(source_dir() / "property_tests/tools/identify/h200.json");
+  EXPECT_EQ(profile->units.size(), 5);
+  for (const Dtype dtype : {Dtype::e4m3fn, Dtype::f16}) {
+    EXPECT_TRUE(units_for(profile->arch, dtype, dtype) ==
+                units_for(find_arch("sm_90"), dtype, dtype));
+  }
 }
 
 TEST_F(Probing, DeclinesAndSavesTheVectors) {
@@ -138,7 +157,7 @@ TEST_F(Probing, RefusesFilesThatItCannotUse) {
   const std::string cases =
       folder_of(filled_cases(outputs_of(two_level_unit()), {}, 1, Level::quick));
   expect_refusal("probe --arch sm_90 " + cases + out(), "the files are for gfx950");
-  expect_refusal("probe " + cases + " --out " + path("no/p.json"), "a folder that exists");
+  expect_refusal("probe " + cases + " --out " + path("no/p.json"), "there is no folder");
 }
 
 TEST_F(Probing, NeverTakesEmulationForAMeasurement) {

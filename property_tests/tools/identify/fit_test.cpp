@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "core/profile.h"
 #include "fast/parallel.h"
 #include "identify/describe.h"
-#include "identify/profile.h"
 #include "reference/members.h"
 #include "tools/identify/hidden_unit.h"
 
@@ -25,7 +25,7 @@ struct Hidden {
 
 void expect_recovered(const Hidden& hidden) {
   SCOPED_TRACE(hidden.name);
-  const Fit found = fit(filled_cases(outputs_of(hidden.unit), hidden.keys));
+  const UnitFit found = fit(filled_cases(outputs_of(hidden.unit), hidden.keys));
   ASSERT_EQ(found.objection, "");
   EXPECT_GE(found.confirmed_on, 100'000);
   EXPECT_EQ(found.other_bits, 0);
@@ -60,7 +60,7 @@ std::vector<Hidden> members(ParametricUnit (*draw)(Random&), int first, int coun
 
 TEST(Probe, RecoversEachKnownUnit) {
   std::vector<Hidden> all;
-  for (const Arch& arch : built_in_archs()) {
+  for (const Arch& arch : all_archs()) {
     for (const auto& [units, dtype] : {std::pair(&arch.fp8, "e4m3fn"), {&arch.half, "bf16"}}) {
       for (const Unit& unit : *units) {
         const bool is_new = std::ranges::none_of(all, [&](const Hidden& other) {
@@ -98,7 +98,7 @@ TEST(Probe, SaysWhatItFound) {
 constexpr int64_t kSomeEffort = kFullEffort / 20;
 
 TEST(Probe, DeclinesAUnitOutsideTheFamily) {
-  const Fit found = fit(filled_cases(outputs_of(odd_unit())), kSomeEffort);
+  const UnitFit found = fit(filled_cases(outputs_of(odd_unit())), kSomeEffort);
   EXPECT_THAT(found.objection, HasSubstr("no unit of the family"));
   EXPECT_GT(found.missed, 0);
   EXPECT_GT(found.largest_ulps, 0);
@@ -114,7 +114,7 @@ TEST(Probe, DeclinesForOneWrongBit) {
     Tensor& out =
         std::ranges::find(cases, "mma-realistic-64x64x32", &Case::name)->tensors.at("out");
     out.set_code(row * 64, out.code(row * 64) ^ 1);
-    const Fit found = fit(cases, kSomeEffort);
+    const UnitFit found = fit(cases, kSomeEffort);
     EXPECT_NE(found.objection, "");
     EXPECT_EQ(found.missed, 1);
     EXPECT_EQ(found.largest_ulps, 1);

@@ -1,6 +1,6 @@
 #include "tools/identify/hidden_unit.h"
 
-#include "ops/mma/operands.h"
+#include "core/mma_operands.h"
 
 namespace fp8check::testing {
 

@@ -30,16 +30,16 @@ class ModelConfig : public Command {
         "intermediate_size": 1280{}{}}})",
                                members.empty() ? "" : ",\n", members));
   }
-  [[nodiscard]] Table read(const std::string& members = "", int64_t tp = 1) const {
+  [[nodiscard]] TuningTable read(const std::string& members = "", int64_t tp = 1) const {
     return read_tables({config(members)}, {"", tp});
   }
-  [[nodiscard]] Table quantized(const std::string& members) const {
+  [[nodiscard]] TuningTable quantized(const std::string& members) const {
     return read(fmt::format(R"("quantization_config": {{{}}})", members));
   }
 };
 
 // Each contract that the rows have, or why they are skipped.
-std::set<std::string> contracts(const Table& table) {
+std::set<std::string> contracts(const TuningTable& table) {
   std::set<std::string> all;
   for (const TuningRow& row : table.rows) {
     all.insert(row.unsupported.empty() ? fmt::format("{} {}", row.kernel, row.keys)
@@ -49,7 +49,7 @@ std::set<std::string> contracts(const Table& table) {
 }
 
 // The names of the rows with one token.
-Names layers(const Table& table, bool skipped = false) {
+Names layers(const TuningTable& table, bool skipped = false) {
   Names names;
   for (const TuningRow& row : table.rows) {
     if (row.shape[0] == 1 && row.unsupported.empty() != skipped) names.push_back(row.name);
@@ -63,7 +63,7 @@ std::string group(const std::string& weights, const std::string& inputs) {
 }
 
 TEST_F(ModelConfig, PythonsNonFiniteNumbersAreTaken) {
-  const Table table = read(R"("limit": [NaN, Infinity, -Infinity], "note": "\" NaN \\")");
+  const TuningTable table = read(R"("limit": [NaN, Infinity, -Infinity], "note": "\" NaN \\")");
   EXPECT_THAT(layers(table),
               ElementsAre("qkv-1x384x512", "o-1x512x256", "gate_up-1x2560x512", "down-1x512x1280"));
   EXPECT_THAT(table.warnings, IsEmpty());
@@ -110,7 +110,7 @@ TEST_F(ModelConfig, EachSchemeThatIsModelledHasItsContract) {
           "input_tensors": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}})",
        R"(a8w8 {"b_scale_per": "tensor"})"}};
   for (const auto& [scheme, contract] : schemes) {
-    const Table table = quantized(scheme);
+    const TuningTable table = quantized(scheme);
     EXPECT_THAT(contracts(table), ElementsAre(contract)) << scheme;
     EXPECT_THAT(table.warnings, IsEmpty()) << scheme;
   }
@@ -140,7 +140,7 @@ TEST_F(ModelConfig, ExpertsOfAnotherTypeAreSkippedAndTheSharedOneIsNot) {
   for (const char* members : {R"("expert_dtype": "fp4", "quantization_config": {)",
                               R"("quantization_config": {"expert_dtype": "fp4",)",
                               R"("quantization_config": {"moe_quant_algo": "NVFP4",)"}) {
-    const Table table = read(fmt::format(
+    const TuningTable table = read(fmt::format(
         R"("moe_intermediate_size": 640, "n_shared_experts": 1, {}{}}})", members, kFp8));
     EXPECT_THAT(layers(table, true),
                 ElementsAre("expert_gate_up-1x1280x512", "expert_down-1x512x640"));
@@ -157,7 +157,7 @@ TEST_F(ModelConfig, MixedPrecisionHasRowsForEachScheme) {
            "b": {"targets": ["mlp"], "weights": {"num_bits": 4, "type": "float"}}})",
                               R"("quant_algo": "MIXED_PRECISION", "quantized_layers": {
            "layers.10.attn": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "NVFP4"}})"}) {
-    const Table table = quantized(members);
+    const TuningTable table = quantized(members);
     EXPECT_THAT(contracts(table), ElementsAre(kPerTensor, HasSubstr("no model of")));
     EXPECT_THAT(layers(table, true), Contains("down_2-1x512x1280"));
     EXPECT_THAT(table.warnings,

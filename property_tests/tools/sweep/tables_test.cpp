@@ -38,7 +38,7 @@ std::string replaced(const std::string& text, const char* pattern, const char* w
 }
 
 // All that a sweep does with a row.
-Names described(const Table& table) {
+Names described(const TuningTable& table) {
   Names rows;
   for (const TuningRow& row : table.rows) {
     rows.push_back(fmt::format("{} {} {} {} {} {}", row.name, row.kernel, row.arch, row.keys,
@@ -48,7 +48,7 @@ Names described(const Table& table) {
 }
 
 template <class Member>
-auto each(const Table& table, Member member) {
+auto each(const TuningTable& table, Member member) {
   std::vector<std::remove_cvref_t<std::invoke_result_t<Member, TuningRow&>>> values;
   for (const TuningRow& row : table.rows) values.push_back(std::invoke(member, row));
   return values;
@@ -106,7 +106,7 @@ TEST(Tables, ASavedVariantGivesTheSameCases) {
 }
 
 TEST(Tables, ARowKnowsItsLine) {
-  const Table table =
+  const TuningTable table =
       parse_table("Title\r\n\r\nM,N,K,note\r\n1,2,3,\"a\r\nb\"\r\n\r\n4,5,6,", kCsv);
   EXPECT_THAT(each(table, [](const TuningRow& row) { return row.origin.line; }), ElementsAre(4, 7));
 }
@@ -175,7 +175,7 @@ TEST(Tables, TheNameOrTheColumnsOrTheUserSayWhichKernel) {
   EXPECT_THAT(parse_table("M,N,K\n1,2,3", "a4w4_blockscale_tuned_gemm.csv").rows.at(0).unsupported,
               HasSubstr("no model of a4w4"));
 
-  const Table bare = parse_table("M,N,K\n1,2,3", "shapes.csv");
+  const TuningTable bare = parse_table("M,N,K\n1,2,3", "shapes.csv");
   EXPECT_EQ(bare.rows.at(0).kernel, "blockscale");
   EXPECT_THAT(bare.warnings, ElementsAre(HasSubstr("--kernel")));
 }
@@ -183,7 +183,7 @@ TEST(Tables, TheNameOrTheColumnsOrTheUserSayWhichKernel) {
 TEST(Tables, OnlyKernelsThatAddAtomicallyHaveSplitsInTheirContract) {
   const std::string text =
       "M,N,K,libtype,splitK\n1,128,7168,asm,7\n2,128,7168,asm,0\n3,128,7168,ck,2\n4,128,7168,ck,0";
-  const Table shuffled = parse_table(text, kShuffled);
+  const TuningTable shuffled = parse_table(text, kShuffled);
   EXPECT_THAT(each(shuffled, &TuningRow::atomic_splits), ElementsAre(7, 1, 1, 1));
   EXPECT_THAT(shuffled.warnings, ElementsAre(HasSubstr(":4: aiter ignores the splitK")));
   EXPECT_THAT(each(parse_table(text, kCsv), &TuningRow::atomic_splits), ElementsAre(7, 1, 4, 1));
@@ -207,7 +207,7 @@ TEST(Tables, SplitsThatLeavePartOfATileAreWarnedOf) {
 }
 
 TEST(Tables, BetweenFollowsAitersPadding) {
-  const Table table = parse_table(
+  const TuningTable table = parse_table(
       "M,N,K\n8,128,128\n32,128,128\n48,128,128\n256,128,128\n16,256,128", kCsv, {"", 1, true});
   // First a multiple of 16, and then a power of two.
   EXPECT_EQ(table.rows[0].between, from_to(5, 7));
@@ -218,7 +218,7 @@ TEST(Tables, BetweenFollowsAitersPadding) {
 }
 
 TEST(Tables, ATritonKeyRunsAtAnMThatTheLoaderSendsIt) {
-  const Table table = parse_table(
+  const TuningTable table = parse_table(
       "{\"M_LEQ_16\": {},\n\"M_LEQ_8\": {},\n\"M_LEQ_100\": {},\n\"M_GEQ_4096\": {},\n"
       "\"medium_M64\": {},\n\"any\": {}}",
       kTriton, {"", 1, true});
@@ -241,7 +241,7 @@ TEST(Tables, ATritonKeyRunsAtAnMThatTheLoaderSendsIt) {
 }
 
 TEST(Tables, VllmTakesTheNearestKey) {
-  const Table table =
+  const TuningTable table =
       parse_table(R"({"triton_version": "3.6", "1": {}, "4": {}, "8": {}})", kVllm, {"", 1, true});
   EXPECT_THAT(each(table, &TuningRow::shape),
               ElementsAre(Shape{1, 256, 512}, Shape{4, 256, 512}, Shape{8, 256, 512}));
@@ -271,7 +271,7 @@ TEST(Tables, LengthsAndTypesThatAFileLeavesOpenAreNamed) {
 }
 
 TEST(Tables, SglangsDownConfigIsNotGivenToVllm) {
-  const Table table =
+  const TuningTable table =
       parse_table(R"({"2": {"USE_TMA": true}})",
                   "E=16,N=384,device_name=X,dtype=fp8_w8a8,block_shape=[128, 128]_down.json");
   EXPECT_EQ(table.rows.at(0).name, "vllm_moe-M=2-2x1024x384x16x8");
@@ -328,7 +328,7 @@ TEST(Tables, NoRowOfARealTableIsLost) {
     if (file.filename() == "hf_quant_config.json") continue;  // is read with its config.json
     ++files;
     const std::string text = read_text(file);
-    const Table table = read_tables({file}, {});
+    const TuningTable table = read_tables({file}, {});
     EXPECT_THAT(each(table, &TuningRow::unsupported),
                 ::testing::Each(::testing::AnyOf("", HasSubstr("mxscale"), HasSubstr("fp4"))))
         << file;

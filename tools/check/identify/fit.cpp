@@ -10,7 +10,7 @@
 #include <map>
 #include <unordered_set>
 
-#include "identify/profile.h"
+#include "core/profile.h"
 #include "numerics/exact_sum.h"
 
 namespace fp8check {
@@ -85,13 +85,13 @@ ParametricUnit with_special_bits(ParametricUnit unit, const Observations& seen) 
 // What `further` lacks to confirm a fit to `fitted`, if anything. Easy sums would confirm any unit.
 std::string shortfall(const Observations& fitted, const Observations& further, int64_t& distinct) {
   std::unordered_set<uint64_t> known;
-  for (const Observations::Element& element : fitted.elements()) known.insert(element.hash);
+  for (const Observations::Observation& element : fitted.elements()) known.insert(element.hash);
   const std::vector<uint32_t> narrow = further.replay(narrow_stand_in());
   const std::vector<uint32_t> wide = further.replay(unit_with(as_parametric(exact_stand_in())));
   int64_t sparse = 0, dense = 0, extreme = 0;
   distinct = 0;
   for (size_t i = 0; i < narrow.size(); ++i) {
-    const Observations::Element& element = further.elements()[i];
+    const Observations::Observation& element = further.elements()[i];
     if (!known.insert(element.hash).second) continue;
     ++distinct;
     if (std::abs(as_float(narrow[i]) - as_float(wide[i])) > 0) {
@@ -128,7 +128,7 @@ double relative_error(const Dot& one) {
 }
 
 std::string example(const Observations& seen, size_t index, uint32_t fitted) {
-  const Observations::Element& element = seen.elements()[index];
+  const Observations::Observation& element = seen.elements()[index];
   const Dot one = seen.dot(index);
   std::string text = fmt::format("{}, element {}: c = {:a}", element.from->name, element.position,
                                  as_float(one.c));
@@ -140,7 +140,7 @@ std::string example(const Observations& seen, size_t index, uint32_t fitted) {
                      as_float(fitted));
 }
 
-void measure_misses(const Observations& all, Fit& result) {
+void measure_misses(const Observations& all, UnitFit& result) {
   const Unit unit = unit_with(result.unit);
   const std::vector<size_t> missed = all.misses(unit);
   result.observed = std::ssize(all.elements());
@@ -168,10 +168,10 @@ Observations all_of(std::span<const Case> cases) {
 
 }  // namespace
 
-Fit fit(std::span<const Case> cases, int64_t effort) {
+UnitFit fit(std::span<const Case> cases, int64_t effort) {
   const auto [first, second] = halves_of(cases);
   const std::array halves{Observations(first), Observations(second)};
-  Fit result;
+  UnitFit result;
   // A rare rule may show in the second half alone. Then the halves change places, and the search
   // starts afresh.
   for (size_t turn = 0; turn < halves.size(); ++turn) {

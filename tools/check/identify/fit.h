@@ -4,14 +4,18 @@
 #include <span>
 #include <string>
 
-#include "identify/search.h"
+#include "identify/observations.h"
 #include "numerics/names.h"
 
 namespace fp8check {
 
+// The search's patience, in products that it may multiply. It is a count, and no time, so that the
+// same files give the same profile on every machine.
+constexpr int64_t kFullEffort = 600'000'000;
+
 constexpr int64_t kLeastConfirmations = 100'000;
 
-struct Fit {
+struct UnitFit {
   ParametricUnit unit;  // the nearest that was found
   int64_t observed = 0;
   int64_t confirmed_on = 0;  // distinct dot products that played no part in the fit
@@ -27,9 +31,14 @@ struct Fit {
 };
 
 // The cases are of `mma` on one unit, with complete contracts and f32 outputs.
-Fit fit(std::span<const Case> cases, int64_t effort = kFullEffort);
+UnitFit fit(std::span<const Case> cases, int64_t effort = kFullEffort);
 
 // Whether the unit gives every bit of their outputs.
 bool replays(const Unit& unit, std::span<const Case> cases);
+
+// The plainest member of the family that gives the value of every observation, or else the nearest
+// that was found. It starts from an exact sum, and knows nothing of any GPU. The signs
+// of zeros and the bits of NaNs play no part.
+ParametricUnit search(const Observations& seen, int64_t effort);
 
 }  // namespace fp8check

@@ -1,4 +1,3 @@
-#include "identify/neighbours.h"
 
 #include <algorithm>
 #include <array>

@@ -5,11 +5,11 @@
 #include <cmath>
 #include <cstring>
 
+#include "core/mma_operands.h"
 #include "fast/parallel.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "numerics/random.h"
-#include "ops/mma/operands.h"
 
 namespace fp8check {
 namespace {
@@ -69,7 +69,7 @@ Observations::Observations(std::vector<Band> bands) : bands_(std::move(bands)) {
 }
 
 Dot Observations::dot(size_t index) const {
-  const Element& element = elements_[index];
+  const Observation& element = elements_[index];
   const MmaOperands in(*element.from);
   const int64_t row = element.position / in.n;
   Dot one{products_of(in.left(row).first, in.right(row).part(element.position % in.n, 1, 0).first,

@@ -31,7 +31,7 @@ class Observations {
  public:
   explicit Observations(std::vector<Band> bands);
 
-  struct Element {
+  struct Observation {
     const Case* from;
     int64_t position;  // in its `out`
     int products;      // at most this many are not zero
@@ -39,7 +39,7 @@ class Observations {
     uint64_t hash;  // of its inputs
   };
 
-  [[nodiscard]] std::span<const Element> elements() const { return elements_; }
+  [[nodiscard]] std::span<const Observation> elements() const { return elements_; }
   [[nodiscard]] Dot dot(size_t index) const;
 
   // What the unit gives for each element.
@@ -54,7 +54,7 @@ class Observations {
  private:
   std::vector<Band> bands_;
   std::vector<size_t> starts_;  // of each band's elements
-  std::vector<Element> elements_;
+  std::vector<Observation> elements_;
 };
 
 }  // namespace fp8check

@@ -1,5 +1,5 @@
-// The parameters of a ParametricUnit unit as a table, which the profile's format and the search
-// both read.
+// The parameters of a ParametricUnit as a table, which the profile's format and the search both
+// read, and the units that lie next to one.
 #pragma once
 
 #include <functional>
@@ -25,5 +25,13 @@ const std::vector<Parameter>& parameters();
 
 // Whether values that are each valid also go together.
 bool is_consistent(const ParametricUnit& unit);
+
+// Each changes one aspect of a unit, in every way. A search takes the best of them, or none.
+using Move = std::function<std::vector<ParametricUnit>(const ParametricUnit&)>;
+
+const std::vector<Move>& moves();
+
+// How much there is to say about a unit. Of two that fit alike, the plainer is kept.
+int complexity(const ParametricUnit& unit);
 
 }  // namespace fp8check

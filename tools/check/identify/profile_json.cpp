@@ -1,3 +1,5 @@
+#include "identify/profile_json.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -6,7 +8,6 @@
 #include <nlohmann/json.hpp>
 
 #include "identify/parameters.h"
-#include "identify/profile.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "numerics/format_traits.h"
@@ -48,7 +49,7 @@ std::string text_of(const Json& json) {
 
 Json json_of(const Profile& profile) {
   Json json{{"profile_version", kVersion},
-            {"arch", profile.arch},
+            {"arch", profile.arch.name},
             {"ran_on", origins().at(static_cast<size_t>(profile.ran_on))},
             {"source", profile.source},
             {"units", Json::array()}};
@@ -110,13 +111,12 @@ ProbedUnit unit_in(const Json& json, const Arch& arch) {
 }
 
 Profile profile_in(const Json& json) {
-  Profile profile{
-      find_arch(json.at("arch").get<std::string>()).name,
-      static_cast<RanOn>(find_name("ran_on", json.at("ran_on").get<std::string>(), origins())),
-      json.at("source"),
-      {}};
-  for (const Json& unit : json.at("units"))
-    profile.units.push_back(unit_in(unit, find_arch(profile.arch)));
+  const Arch& arch = find_arch(json.at("arch").get<std::string>());
+  const size_t ran_on = find_name("ran_on", json.at("ran_on").get<std::string>(), origins());
+  const std::string source = json.at("source");
+  std::vector<ProbedUnit> units;
+  for (const Json& unit : json.at("units")) units.push_back(unit_in(unit, arch));
+  Profile profile(arch.name, static_cast<RanOn>(ran_on), source, units);
   if (profile.units.empty()) throw Error("it holds no unit");
   if (nlohmann::json(json) != nlohmann::json(json_of(profile))) {
     throw Error("it has changed since `fp8check probe` wrote it, and fails its checksum");
@@ -150,10 +150,10 @@ Profile parse_profile(std::string_view text) {
   }
 }
 
-Profile load_profile(const std::filesystem::path& file) {
+std::shared_ptr<const Profile> load_profile(const std::filesystem::path& file) {
   const Tensor bytes = map_file(file);
   try {
-    return parse_profile(bytes_of(bytes));
+    return std::make_shared<const Profile>(parse_profile(bytes_of(bytes)));
   } catch (const Error& error) {
     throw Error(fmt::format("{}: {}", file.string(), error.what()));
   }

@@ -8,7 +8,6 @@
 #include "core/contract.h"
 #include "core/limits.h"
 #include "core/plan.h"
-#include "identify/lanes.h"
 #include "io/file.h"
 #include "numerics/format_traits.h"
 #include "run/verify.h"
@@ -21,10 +20,10 @@ struct FormRefused : Unavailable {
   using Unavailable::Unavailable;
 };
 
-void add(Case done, Samples& samples) {
+void add(Case done, ArchResults& samples) {
   const std::string unit = default_unit(done).name;
   const Form form = form_of(done);
-  auto sample = std::ranges::find_if(samples.units, [&](const Sample& other) {
+  auto sample = std::ranges::find_if(samples.units, [&](const UnitResults& other) {
     return other.unit == unit && is_fp8(other.forms.front().a) == is_fp8(form.a);
   });
   if (sample == samples.units.end()) sample = samples.units.insert(sample, {unit, {}, {}});
@@ -96,9 +95,9 @@ RanOn run_for_outputs(Subject& subject, Case& made, const Supports& supports) {
   return verdict.ran_on;
 }
 
-Samples sample_subject(Subject& subject, const Request& request) {
+ArchResults sample_subject(Subject& subject, const Request& request) {
   const Report about = subject.new_report();
-  Samples samples{
+  ArchResults samples{
       subject.arch(), RanOn::external, about.device.empty() ? about.subject : about.device, {}, {}};
   std::vector<Case> contracts = instructions_of(find_arch(subject.arch()), request.keys);
   std::erase_if(contracts, [&](const Case& contract) {
@@ -127,8 +126,8 @@ Samples sample_subject(Subject& subject, const Request& request) {
   return samples;
 }
 
-Samples sample_files(const Names& paths, const Keys& settings) {
-  Samples samples{"", RanOn::external, fmt::to_string(fmt::join(paths, " ")), {}, {}};
+ArchResults sample_files(const Names& paths, const Keys& settings) {
+  ArchResults samples{"", RanOn::external, fmt::to_string(fmt::join(paths, " ")), {}, {}};
   const auto read = [&](const Case& loaded) {
     if (loaded.kernel != "mma")
       throw Error("it is a case of " + loaded.kernel + ", and not of mma");

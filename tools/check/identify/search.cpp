@@ -1,17 +1,15 @@
 // A local search on a small sample of sparse dot products. Where it is stuck, those that it misses
 // gain weight, until a move that mends them is worth what it breaks. Where it fits the sample, the
 // observations that it still misses join the sample.
-#include "identify/search.h"
-
 #include <algorithm>
 #include <array>
 #include <limits>
 #include <numeric>
 #include <optional>
 
-#include "identify/neighbours.h"
+#include "core/profile.h"
+#include "identify/fit.h"
 #include "identify/parameters.h"
-#include "identify/profile.h"
 #include "numerics/random.h"
 
 namespace fp8check {

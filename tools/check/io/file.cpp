@@ -61,6 +61,32 @@ std::string checksum_of(const Tensor& tensor) {
 
 std::string checksum_of(const fs::path& path) { return checksum_of(map_file(path)); }
 
+[[noreturn]] void refuse_to_write(const fs::path& path, std::string_view why) {
+  throw Error(fmt::format("will not write to {}, since {}: name another place, or move it away",
+                          path.string(), why));
+}
+
+bool has_contents(const fs::path& path) {
+  std::error_code ignored;
+  return !is_stream(path) && fs::is_regular_file(path, ignored) && !fs::is_empty(path, ignored);
+}
+
+void check_writable(const fs::path& path, const std::vector<std::string>& inputs) {
+  const fs::path folder = path.parent_path();
+  if (!folder.empty() && !fs::is_directory(folder)) {
+    throw Error(
+        fmt::format("cannot write {}: there is no folder {}", path.string(), folder.string()));
+  }
+  if (fs::is_directory(path)) {
+    throw Error(fmt::format("cannot write {}: it is a folder", path.string()));
+  }
+  for (const std::string& input : inputs) {
+    std::error_code ignored;
+    if (fs::equivalent(path, input, ignored))
+      refuse_to_write(path, "it is an input of this command");
+  }
+}
+
 bool write_all(int descriptor, std::string_view text) {
   while (!text.empty()) {
     const ssize_t written = write(descriptor, text.data(), text.size());

@@ -40,6 +40,15 @@ void append_to_file(const std::filesystem::path& path, std::string_view text);
 // Whether writing there replaces nothing: a pipe, a device, or a name for an open descriptor.
 bool is_stream(const std::filesystem::path& path);
 
+// Whether writing there would replace something.
+bool has_contents(const std::filesystem::path& path);
+
+// Throws for a file that a command must not replace. `why` completes "..., since".
+[[noreturn]] void refuse_to_write(const std::filesystem::path& path, std::string_view why);
+
+// Throws unless the path is that of a file in a folder that exists, and is none of the inputs.
+void check_writable(const std::filesystem::path& path, const std::vector<std::string>& inputs);
+
 // False on a failure, with errno set.
 bool write_all(int descriptor, std::string_view text);
 

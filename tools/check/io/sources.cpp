@@ -1,6 +1,5 @@
 #include "io/sources.h"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -42,11 +41,11 @@ void add_input(SourceFiles& sources, const fs::path& path, bool is_table) {
 
 bool is_input(const std::string& name) { return name.starts_with('/'); }
 
-void add_loaded_libraries(SourceFiles& sources, pid_t process, const fs::path& kernel_file) {
+void add_loaded_libraries(SourceFiles& sources, const fs::path& kernel_file) {
   std::error_code ignored;
   const fs::path beside = fs::weakly_canonical(kernel_file, ignored).parent_path();
   const fs::path here = fs::current_path(ignored);
-  std::ifstream maps(fmt::format("/proc/{}/maps", process));
+  std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
     const fs::path library = line.substr(std::min(line.find('/'), line.size()));
     if (is_own_library(library, beside) || is_own_library(library, here)) {

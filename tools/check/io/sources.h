@@ -1,8 +1,6 @@
 // The files that a report's verdicts depend on, by which `merge` tells one build from another.
 #pragma once
 
-#include <sys/types.h>
-
 #include <filesystem>
 
 #include "fp8check/report.h"
@@ -16,11 +14,10 @@ void add_source(SourceFiles& sources, const std::string& name, const std::filesy
 void add_input(SourceFiles& sources, const std::filesystem::path& path, bool is_table);
 bool is_input(const std::string& name);
 
-// Adds the shared libraries that a process has loaded from the folder of `kernel_file` or from the
-// working directory. Those that the system, pip or conda installed, and those in caches, are left
-// out.
-void add_loaded_libraries(SourceFiles& sources, pid_t process,
-                          const std::filesystem::path& kernel_file);
+// Adds the shared libraries that this process has loaded from the folder of `kernel_file` or from
+// the working directory. Those that the system, pip or conda installed, and those in caches, are
+// left out.
+void add_loaded_libraries(SourceFiles& sources, const std::filesystem::path& kernel_file);
 
 // Whether the file is on this machine, with other contents.
 bool has_changed(const SourceFile& source);

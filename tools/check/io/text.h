@@ -37,8 +37,9 @@ std::string_view outcome_of(const Report& report);
 // The first few faults that its unexpected failures name, as diagnosis_of() writes them.
 std::string likeliest_of(const Report& report);
 
-// The report's, with fp8check's own.
+// The report's, with fp8check's own; and the same in one line.
 std::map<std::string, std::string> versions_of(const Report& report);
+std::string versions_line(const Report& report);
 
 // One line of valid UTF-8, fit for a terminal, a CI log or XML. Whatever else it held, or would
 // steer those, is written as escapes.

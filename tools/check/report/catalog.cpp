@@ -1,18 +1,22 @@
 #include <fmt/format.h>
 
 #include "core/operation.h"
+#include "core/profile.h"
 #include "fp8check/check.h"
 
 namespace fp8check {
 
 std::string version() { return FP8CHECK_VERSION; }
 
-std::string catalog() {
+std::string catalog(const Profile* profile) {
+  const auto measured = [&](const Arch& arch) -> const Arch& {
+    return profile != nullptr && profile->arch.name == arch.name ? profile->arch : arch;
+  };
   std::string text = "Kernels, with their shapes and keys (defaults first, for gfx950):\n";
   for (const Operation* operation : all_operations()) {
     text += fmt::format("  {}  {}\n      {}\n", operation->name(),
                         fmt::join(operation->dimensions(), "x"), operation->summary());
-    for (const Key& key : operation->keys(find_arch("gfx950"))) {
+    for (const Key& key : operation->keys(measured(find_arch("gfx950")))) {
       text += fmt::format("      {}={}{}\n", key.name, fmt::join(key.choices, "|"),
                           key.or_number ? "|NUMBER" : "");
     }
@@ -20,7 +24,7 @@ std::string catalog() {
   text += "\nArchs, with their FP8 format, their FP8 units and the evidence for each model:\n";
   for (const Arch& arch : all_archs()) {
     Names units;
-    for (const Unit& unit : arch.fp8) {
+    for (const Unit& unit : units_for(measured(arch), arch.e4m3, arch.e4m3)) {
       units.push_back(fmt::format("{} ({})", unit.name, name_of(unit.evidence)));
     }
     text +=

@@ -21,8 +21,11 @@ void add_range(Coverage& scope, const DimensionRange& range) {
   *known = {range.name, std::min(known->min, range.min), std::max(known->max, range.max)};
 }
 
-void add_contract(Coverage& scope, const Verdict& verdict) {
-  const Keys usual = with_complete_contract({"", verdict.kernel, verdict.arch, {}, {}, {}}).keys;
+void add_contract(Coverage& scope, const Verdict& verdict,
+                  const std::shared_ptr<const Profile>& profile) {
+  Case blank{"", verdict.kernel, verdict.arch, {}, {}, {}};
+  blank.profile = profile;
+  const Keys usual = with_complete_contract(blank).keys;
   for (const auto& [key, value] : verdict.contract) {
     scope.contract[key].insert(value);
     if (!usual.contains(key) || usual.at(key) != value) scope.declared.insert(key);
@@ -99,13 +102,13 @@ std::vector<Verdict> unprobed_rows(const std::vector<Verdict>& cases) {
 
 }  // namespace
 
-void measure_scope(Report& report) {
+void measure_scope(Report& report, const std::shared_ptr<const Profile>& profile) {
   const Verdict* last = nullptr;
   for (const Verdict& verdict : report.cases) {
     if (!was_judged(verdict) || verdict.contract.empty()) continue;
     if (last == nullptr || std::tie(last->kernel, last->arch, last->contract) !=
                                std::tie(verdict.kernel, verdict.arch, verdict.contract)) {
-      add_contract(report.scope, verdict);
+      add_contract(report.scope, verdict, profile);
     }
     last = &verdict;
     const Names names = find_operation(verdict.kernel).dimensions();

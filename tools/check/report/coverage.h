@@ -1,12 +1,14 @@
 // What a run covered, and whether that is enough for a pass.
 #pragma once
 
+#include "fp8check/case.h"
 #include "fp8check/report.h"
 
 namespace fp8check {
 
 // Sets the contract and the dimensions in the report's scope, from the cases that were judged.
-void measure_scope(Report& report);
+// The profile, which may be null, has a say in which values are the defaults.
+void measure_scope(Report& report, const std::shared_ptr<const Profile>& profile);
 
 // Widens `scope` to hold `other` too.
 void add_scope(Coverage& scope, const Coverage& other);

@@ -62,11 +62,7 @@ std::string overview(const Report& report) {
   html += paragraph("Totals", totals_of(report));
   html += paragraph("Likeliest faults", likeliest_of(report));
   for (const std::string& warning : report.warnings) html += paragraph("Warning", warning);
-  std::vector<std::string> versions;
-  for (const auto& [name, number] : versions_of(report)) {
-    versions.push_back(fmt::format("{} {}", name, number));
-  }
-  html += paragraph("Versions", fmt::to_string(fmt::join(versions, ", ")));
+  html += paragraph("Versions", versions_line(report));
 
   std::vector<int64_t> all;
   for (const Verdict& verdict : report.cases) {

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "core/random_data.h"
 #include "fp8check/check.h"
@@ -18,15 +19,159 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kSchema = 1;
+constexpr uint64_t kSchema = 1;
 constexpr std::string_view kHexDigits = "0123456789abcdef";
 
+// One JSON value, which is being either written or read. Each transcribe() lists the fields of a
+// type once for both. In reading, a value that is missing or null is empty, or zero.
+class JsonField {
+ public:
+  explicit JsonField(Json& written) : out_(&written) {}
+  JsonField(const nlohmann::json* read, std::string path)
+      : in_(read != nullptr && read->is_null() ? nullptr : read), path_(std::move(path)) {}
+
+  [[nodiscard]] bool reads() const { return out_ == nullptr; }
+  [[nodiscard]] bool present() const { return in_ != nullptr; }
+  [[nodiscard]] const nlohmann::json& value() const { return *in_; }
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+  // Each does nothing in the other direction.
+  void write(const Json& value) const {
+    if (!reads()) *out_ = value;
+  }
+  void expect(bool holds, std::string_view what) const {
+    if (holds || !reads()) return;
+    throw Error(fmt::format("{} must be {}", path_.empty() ? "it" : path_, what));
+  }
+
+  // In writing, the result lasts only until the next key or item is taken.
+  JsonField operator[](const std::string& key) const {
+    if (!reads()) return JsonField((*out_)[key]);
+    expect(present() && in_->is_object(), "an object");
+    return {in_->contains(key) ? &in_->at(key) : nullptr, path_.empty() ? key : path_ + '.' + key};
+  }
+  [[nodiscard]] JsonField item(size_t i) const {
+    return reads() ? JsonField(&(*in_)[i], fmt::format("{}[{}]", path_, i)) : JsonField((*out_)[i]);
+  }
+
+  template <class Value>
+  void scalar(Value& value, bool (nlohmann::json::*has_type)() const, std::string_view what) const {
+    if (!reads()) return write(value);
+    expect(!present() || (in_->*has_type)(), what);
+    value = present() ? in_->get<Value>() : Value();
+  }
+
+ private:
+  Json* out_ = nullptr;
+  const nlohmann::json* in_ = nullptr;
+  std::string path_;
+};
+
+void transcribe(const JsonField& field, std::string& text) {
+  field.scalar(text, &nlohmann::json::is_string, "text");
+}
+
+void transcribe(const JsonField& field, bool& flag) {
+  field.scalar(flag, &nlohmann::json::is_boolean, "true or false");
+}
+
+void transcribe(const JsonField& field, uint64_t& whole) {
+  field.scalar(whole, &nlohmann::json::is_number_unsigned, "a whole number");
+}
+
+void transcribe(const JsonField& field, int64_t& count) {
+  field.scalar(count, &nlohmann::json::is_number_unsigned, "a whole number");
+  field.expect(count >= 0 && count <= int64_t{1} << 53, "at most 2^53");
+}
+
+void text_or_null(const JsonField& field, std::string& text) {
+  if (field.reads() || !text.empty()) transcribe(field, text);
+}
+
+// Returns the place in `names` of the text that was read.
+size_t read_name(const JsonField& field, const Names& names) {
+  std::string text;
+  transcribe(field, text);
+  return find_name(field.path(), text, names);
+}
+
+void transcribe(const JsonField& field, double& number) {
+  if (!field.reads()) {
+    return field.write(std::isfinite(number) ? Json(number) : Json(fmt::to_string(number)));
+  }
+  const Names special{"inf", "-inf", "nan", "-nan"};
+  number = field.present() && field.value().is_number()
+               ? field.value().get<double>()
+               : std::stod(special[read_name(field, special)]);
+}
+
 // JSON has no Inf. No two numbers are 2^32 ULPs apart, so that stands for NaN against a number.
-int64_t ulps(double distance) { return static_cast<int64_t>(std::min(distance, 0x1p32)); }
+void ulps(const JsonField& field, double& distance) {
+  if (!field.reads()) return field.write(static_cast<int64_t>(std::min(distance, 0x1p32)));
+  uint64_t whole = 0;
+  transcribe(field, whole);
+  distance = whole >> 32 != 0 ? INFINITY : static_cast<double>(whole);
+}
 
-Json number(double x) { return std::isfinite(x) ? Json(x) : Json(fmt::to_string(x)); }
+// Null unless it applies and is finite.
+void fraction(const JsonField& field, double& share, bool applies) {
+  if (field.reads() ? field.present() : applies && std::isfinite(share)) transcribe(field, share);
+}
 
-Json text_or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
+template <class Enum>
+void by_name(const JsonField& field, Enum& value, Enum last) {
+  if (!field.reads()) return field.write(name_of(value));
+  Names names;
+  for (int i = 0; i <= static_cast<int>(last); ++i) names.emplace_back(name_of(Enum(i)));
+  value = static_cast<Enum>(read_name(field, names));
+}
+
+// Whether there is a value to transcribe.
+template <class Value>
+bool has_value(const JsonField& field, std::optional<Value>& value) {
+  if (field.present()) value.emplace();
+  return value.has_value();
+}
+
+template <class Item>
+void transcribe(const JsonField& field, std::vector<Item>& items) {
+  field.write(Json::array());
+  field.expect(!field.present() || field.value().is_array(), "a list");
+  for (size_t i = 0; i < (field.present() ? field.value().size() : items.size()); ++i) {
+    transcribe(field.item(i), field.reads() ? items.emplace_back() : items[i]);
+  }
+}
+
+void transcribe(const JsonField& field, std::set<std::string>& texts) {
+  Names all(texts.begin(), texts.end());
+  transcribe(field, all);
+  if (field.reads()) texts.insert(all.begin(), all.end());
+}
+
+template <class Value>
+void transcribe(const JsonField& field, std::map<std::string, Value>& values) {
+  field.write(Json::object());
+  if (field.present()) {
+    field.expect(field.value().is_object(), "an object");
+    for (const auto& item : field.value().items()) values.try_emplace(item.key());
+  }
+  for (auto& [key, value] : values) transcribe(field[key], value);
+}
+
+void transcribe(const JsonField& field, Refused& refused) {
+  transcribe(field["what"], refused.what);
+  transcribe(field["reason"], refused.reason);
+  transcribe(field["optional"], refused.optional);
+}
+
+void transcribe(const JsonField& field, WrongElement& element) {
+  transcribe(field["tensor"], element.tensor);
+  transcribe(field["index"], element.index);
+  transcribe(field["got"], element.got);
+  transcribe(field["expected"], element.expected);
+  ulps(field["ulps"], element.ulps);
+  ulps(field["limit"], element.limit);
+}
 
 // Four cells to a digit, the first in its highest bit.
 std::string hex_of(const std::vector<bool>& cells) {
@@ -36,175 +181,14 @@ std::string hex_of(const std::vector<bool>& cells) {
   return hex;
 }
 
-Json case_json(const Verdict& verdict) {
-  Json maps = Json::array();
-  for (const ErrorMap& map : verdict.maps) {
-    maps.push_back({{"tensor", map.tensor},
-                    {"shape", map.shape},
-                    {"cell_rows", map.cell_rows},
-                    {"cell_columns", map.cell_columns},
-                    {"wrong", hex_of(map.wrong)}});
-  }
-  Json row;
-  if (verdict.row) {
-    row = {{"file", verdict.row->file},
-           {"line", verdict.row->line},
-           {"kernel_name", text_or_null(verdict.row->kernel_name)}};
-  }
-  Json refused = Json::array();
-  for (const auto& [what, reason, optional] : verdict.refused) {
-    refused.push_back({{"what", what}, {"reason", reason}, {"optional", optional}});
-  }
-  Json worst = Json::array();
-  for (const WrongElement& element : verdict.worst) {
-    worst.push_back({{"tensor", element.tensor},
-                     {"index", element.index},
-                     {"got", number(element.got)},
-                     {"expected", number(element.expected)},
-                     {"ulps", ulps(element.ulps)},
-                     {"limit", ulps(element.limit)}});
-  }
-  return {{"name", verdict.name},
-          {"verdict", name_of(verdict.status)},
-          {"kernel", verdict.kernel},
-          {"arch", verdict.arch},
-          {"shape", verdict.shape},
-          {"row", row},
-          {"for_another_gpu", verdict.row && verdict.row->for_another_gpu},
-          {"probe_group", text_or_null(verdict.row ? verdict.row->group : "")},
-          {"all_probes", verdict.row && verdict.row->all_probes},
-          {"picked", text_or_null(verdict.picked)},
-          {"known", text_or_null(verdict.known)},
-          {"method", text_or_null(verdict.method ? name_of(*verdict.method) : "")},
-          {"max_ulp", ulps(verdict.max_ulp)},
-          {"limit_used", verdict.method == Method::bound ? Json(verdict.limit_used) : Json()},
-          {"passing_gain", verdict.passing_gain ? Json(*verdict.passing_gain) : Json()},
-          {"probes", verdict.probes},
-          {"refused", refused},
-          {"ran_on", name_of(verdict.ran_on)},
-          {"schedule", text_or_null(verdict.schedule)},
-          {"recipes", verdict.recipes},
-          {"unit", text_or_null(verdict.unit)},
-          {"weights", text_or_null(verdict.weights)},
-          {"evidence", text_or_null(verdict.evidence)},
-          {"diagnosis", verdict.diagnosis},
-          {"confirmed", verdict.confirmed},
-          {"failures", failures_of(verdict)},
-          {"where", text_or_null(verdict.where)},
-          {"shrunk", text_or_null(verdict.shrunk)},
-          {"notes", verdict.notes},
-          {"elements", verdict.elements},
-          {"wrong", verdict.wrong},
-          {"multiply_adds", verdict.multiply_adds},
-          {"worst", worst},
-          {"ulp_histogram", verdict.ulp_histogram},
-          {"maps", maps},
-          {"repeat", text_or_null(verdict.repeat)}};
-}
-
-Json scope_json(const Coverage& scope) {
-  Json dimensions = Json::array();
-  for (const auto& [name, min, max] : scope.dimensions) {
-    dimensions.push_back({{"name", name}, {"min", min}, {"max", max}});
-  }
-  return {{"level", text_or_null(scope.level)}, {"contract", scope.contract},
-          {"declared", scope.declared},         {"supports", scope.supports},
-          {"dimensions", dimensions},           {"chosen_cases", scope.chosen_cases}};
-}
-
-// A value being read. One that is missing or null is empty, or zero.
-class Field {
- public:
-  Field(const nlohmann::json* value, std::string path)
-      : value_(value != nullptr && value->is_null() ? nullptr : value), path_(std::move(path)) {}
-
-  [[nodiscard]] bool present() const { return value_ != nullptr; }
-  void expect(bool holds, std::string_view what) const {
-    if (!holds) throw Error(fmt::format("{} must be {}", path_.empty() ? "it" : path_, what));
-  }
-
-  Field operator[](const std::string& key) const {
-    expect(present() && value_->is_object(), "an object");
-    return {value_->contains(key) ? &value_->at(key) : nullptr,
-            path_.empty() ? key : path_ + '.' + key};
-  }
-  [[nodiscard]] std::vector<Field> items() const {
-    expect(!present() || value_->is_array(), "a list");
-    std::vector<Field> all;
-    for (size_t i = 0; present() && i < value_->size(); ++i) {
-      all.emplace_back(&(*value_)[i], fmt::format("{}[{}]", path_, i));
-    }
-    return all;
-  }
-  [[nodiscard]] std::string text() const {
-    expect(!present() || value_->is_string(), "text");
-    return present() ? value_->get<std::string>() : "";
-  }
-  [[nodiscard]] bool is_true() const {
-    expect(!present() || value_->is_boolean(), "true or false");
-    return present() && value_->get<bool>();
-  }
-  [[nodiscard]] uint64_t whole() const {
-    expect(!present() || value_->is_number_unsigned(), "a whole number");
-    return present() ? value_->get<uint64_t>() : 0;
-  }
-  [[nodiscard]] int64_t count() const {
-    expect(whole() <= kMostCounted, "at most 2^53");
-    return static_cast<int64_t>(whole());
-  }
-  [[nodiscard]] double distance() const {
-    return whole() >> 32 != 0 ? INFINITY : static_cast<double>(whole());
-  }
-  [[nodiscard]] double number() const {
-    if (present() && value_->is_number()) return value_->get<double>();
-    const Names special{"inf", "-inf", "nan", "-nan"};
-    return std::stod(special[find_name(path_, text(), special)]);
-  }
-  [[nodiscard]] Names texts() const {
-    Names all;
-    for (const Field& item : items()) all.push_back(item.text());
-    return all;
-  }
-  [[nodiscard]] std::vector<int64_t> counts() const {
-    std::vector<int64_t> all;
-    for (const Field& item : items()) all.push_back(item.count());
-    return all;
-  }
-  [[nodiscard]] std::set<std::string> text_set() const {
-    const Names all = texts();
-    return {all.begin(), all.end()};
-  }
-  [[nodiscard]] Names keys() const {
-    Names all;
-    if (!present()) return all;
-    expect(value_->is_object(), "an object");
-    for (const auto& item : value_->items()) all.push_back(item.key());
-    return all;
-  }
-  [[nodiscard]] Keys pairs() const {
-    Keys all;
-    for (const std::string& key : keys()) all[key] = (*this)[key].text();
-    return all;
-  }
-  template <class Enum>
-  [[nodiscard]] Enum one_of(Enum last) const {
-    Names names;
-    for (int i = 0; i <= static_cast<int>(last); ++i) {
-      names.emplace_back(name_of(static_cast<Enum>(i)));
-    }
-    return static_cast<Enum>(find_name(path_, text(), names));
-  }
-
- private:
-  static constexpr uint64_t kMostCounted = uint64_t{1} << 53;
-
-  const nlohmann::json* value_;
-  std::string path_;
-};
-
-ErrorMap read_map(const Field& field) {
-  ErrorMap map{field["tensor"].text(), field["shape"].counts(), field["cell_rows"].count(),
-               field["cell_columns"].count()};
+void transcribe(const JsonField& field, ErrorMap& map) {
+  transcribe(field["tensor"], map.tensor);
+  transcribe(field["shape"], map.shape);
+  transcribe(field["cell_rows"], map.cell_rows);
+  transcribe(field["cell_columns"], map.cell_columns);
+  std::string hex = hex_of(map.wrong);
+  transcribe(field["wrong"], hex);
+  if (!field.reads()) return;
   double size = 1;
   for (const int64_t length : map.shape) size *= static_cast<double>(length);
   field.expect(!map.shape.empty() && size >= 1 && size <= 0x1p53 && map.cell_rows > 0 &&
@@ -213,157 +197,145 @@ ErrorMap read_map(const Field& field) {
   const int64_t rows = static_cast<int64_t>(size) / map.shape.back();
   const int64_t cells =
       ceil_div(rows, map.cell_rows) * ceil_div(map.shape.back(), map.cell_columns);
-  const std::string hex = field["wrong"].text();
   field["wrong"].expect(std::ssize(hex) == ceil_div(cells, 4) &&
                             hex.find_first_not_of(kHexDigits) == std::string::npos,
                         "a hex digit for every four cells");
   for (int64_t i = 0; i < cells; ++i) {
     map.wrong.push_back((kHexDigits.find(hex[i / 4]) & 8 >> i % 4) != 0);
   }
-  return map;
-}
-
-Coverage read_scope(const Field& field) {
-  Coverage scope;
-  scope.level = field["level"].text();
-  for (const std::string& key : field["contract"].keys()) {
-    scope.contract[key] = field["contract"][key].text_set();
-  }
-  scope.declared = field["declared"].text_set();
-  scope.supports = field["supports"].pairs();
-  for (const Field& range : field["dimensions"].items()) {
-    scope.dimensions.push_back({range["name"].text(), range["min"].count(), range["max"].count()});
-  }
-  scope.chosen_cases = field["chosen_cases"].is_true();
-  return scope;
 }
 
 // The first release had neither `failures` nor `for_another_gpu`.
-void infer_missing_fields(const Field& field, Verdict& verdict) {
-  if (field["failures"].present()) return;
+void infer_missing_fields(Verdict& verdict) {
   for (const std::string& kind : verdict.confirmed) verdict.failures.push_back({kind});
   if (verdict.row && !verdict.notes.empty()) {
     verdict.row->for_another_gpu = verdict.notes.front().starts_with("it is for ");
   }
 }
 
-Verdict read_case(const Field& field) {
-  Verdict verdict;
-  for (const auto& [key, member] : {std::pair("name", &Verdict::name),
-                                    {"kernel", &Verdict::kernel},
-                                    {"arch", &Verdict::arch},
-                                    {"picked", &Verdict::picked},
-                                    {"known", &Verdict::known},
-                                    {"schedule", &Verdict::schedule},
-                                    {"unit", &Verdict::unit},
-                                    {"weights", &Verdict::weights},
-                                    {"evidence", &Verdict::evidence},
-                                    {"where", &Verdict::where},
-                                    {"shrunk", &Verdict::shrunk},
-                                    {"repeat", &Verdict::repeat}}) {
-    verdict.*member = field[key].text();
+void transcribe(const JsonField& field, Verdict& verdict) {
+  transcribe(field["name"], verdict.name);
+  by_name(field["verdict"], verdict.status, Status::skipped);
+  transcribe(field["kernel"], verdict.kernel);
+  transcribe(field["arch"], verdict.arch);
+  transcribe(field["shape"], verdict.shape);
+  TableRow no_row;
+  TableRow& row = has_value(field["row"], verdict.row) ? *verdict.row : no_row;
+  if (verdict.row) {
+    transcribe(field["row"]["file"], row.file);
+    transcribe(field["row"]["line"], row.line);
+    text_or_null(field["row"]["kernel_name"], row.kernel_name);
   }
-  verdict.status = field["verdict"].one_of(Status::skipped);
-  if (field["method"].present()) verdict.method = field["method"].one_of(Method::bound);
-  verdict.ran_on = field["ran_on"].one_of(RanOn::emulated);
-  verdict.max_ulp = field["max_ulp"].distance();
-  verdict.recipes = field["recipes"].texts();
-  verdict.diagnosis = field["diagnosis"].texts();
-  verdict.confirmed = field["confirmed"].texts();
-  verdict.notes = field["notes"].texts();
-  verdict.elements = field["elements"].count();
-  verdict.wrong = field["wrong"].count();
-  verdict.multiply_adds = field["multiply_adds"].count();
-  verdict.shape = field["shape"].counts();
-  verdict.ulp_histogram = field["ulp_histogram"].counts();
-  if (const Field row = field["row"]; row.present()) {
-    verdict.row = {row["file"].text(),          row["line"].count(),
-                   row["kernel_name"].text(),   field["for_another_gpu"].is_true(),
-                   field["probe_group"].text(), field["all_probes"].is_true()};
+  transcribe(field["for_another_gpu"], row.for_another_gpu);
+  text_or_null(field["probe_group"], row.group);
+  transcribe(field["all_probes"], row.all_probes);
+  text_or_null(field["picked"], verdict.picked);
+  text_or_null(field["known"], verdict.known);
+  if (has_value(field["method"], verdict.method)) {
+    by_name(field["method"], *verdict.method, Method::bound);
   }
-  if (field["limit_used"].present()) verdict.limit_used = field["limit_used"].number();
-  if (field["passing_gain"].present()) verdict.passing_gain = field["passing_gain"].number();
-  verdict.probes = field["probes"].texts();
-  for (const Field& one : field["refused"].items()) {
-    verdict.refused.push_back(
-        {one["what"].text(), one["reason"].text(), one["optional"].is_true()});
+  ulps(field["max_ulp"], verdict.max_ulp);
+  fraction(field["limit_used"], verdict.limit_used, verdict.method == Method::bound);
+  if (has_value(field["passing_gain"], verdict.passing_gain)) {
+    fraction(field["passing_gain"], *verdict.passing_gain, true);
   }
-  for (const Field& kinds : field["failures"].items()) verdict.failures.push_back(kinds.texts());
-  infer_missing_fields(field, verdict);
-  for (const Field& map : field["maps"].items()) verdict.maps.push_back(read_map(map));
-  for (const Field& wrong : field["worst"].items()) {
-    verdict.worst.push_back({wrong["tensor"].text(), wrong["index"].counts(), wrong["got"].number(),
-                             wrong["expected"].number(), wrong["ulps"].distance(),
-                             wrong["limit"].distance()});
+  transcribe(field["probes"], verdict.probes);
+  transcribe(field["refused"], verdict.refused);
+  by_name(field["ran_on"], verdict.ran_on, RanOn::emulated);
+  text_or_null(field["schedule"], verdict.schedule);
+  transcribe(field["recipes"], verdict.recipes);
+  text_or_null(field["unit"], verdict.unit);
+  text_or_null(field["weights"], verdict.weights);
+  text_or_null(field["evidence"], verdict.evidence);
+  transcribe(field["diagnosis"], verdict.diagnosis);
+  transcribe(field["confirmed"], verdict.confirmed);
+  std::vector<Names> failures = failures_of(verdict);
+  transcribe(field["failures"], field.reads() ? verdict.failures : failures);
+  text_or_null(field["where"], verdict.where);
+  text_or_null(field["shrunk"], verdict.shrunk);
+  transcribe(field["notes"], verdict.notes);
+  transcribe(field["elements"], verdict.elements);
+  transcribe(field["wrong"], verdict.wrong);
+  transcribe(field["multiply_adds"], verdict.multiply_adds);
+  transcribe(field["worst"], verdict.worst);
+  transcribe(field["ulp_histogram"], verdict.ulp_histogram);
+  transcribe(field["maps"], verdict.maps);
+  text_or_null(field["repeat"], verdict.repeat);
+  if (field.reads() && !field["failures"].present()) infer_missing_fields(verdict);
+}
+
+void transcribe(const JsonField& field, Shard& shard) {
+  transcribe(field["index"], shard.index);
+  transcribe(field["count"], shard.count);
+  transcribe(field["plan"], shard.plan);
+  field["index"].expect(shard.index >= 1 && shard.index <= shard.count, "from 1 to shard.count");
+}
+
+void transcribe(const JsonField& field, DimensionRange& range) {
+  transcribe(field["name"], range.name);
+  transcribe(field["min"], range.min);
+  transcribe(field["max"], range.max);
+}
+
+void transcribe(const JsonField& field, Coverage& scope) {
+  if (field.reads() && !field.present()) return;
+  text_or_null(field["level"], scope.level);
+  transcribe(field["contract"], scope.contract);
+  transcribe(field["declared"], scope.declared);
+  transcribe(field["supports"], scope.supports);
+  transcribe(field["dimensions"], scope.dimensions);
+  transcribe(field["chosen_cases"], scope.chosen_cases);
+}
+
+void transcribe(const JsonField& field, SourceFile& file) {
+  transcribe(field["path"], file.path);
+  transcribe(field["checksum"], file.checksum);
+}
+
+void transcribe(const JsonField& field, Report& report) {
+  uint64_t schema = kSchema;
+  transcribe(field["schema"], schema);
+  if (schema != kSchema) {
+    throw Error(fmt::format("its schema is {}, and this release reads {}: upgrade fp8check", schema,
+                            kSchema));
   }
-  return verdict;
+  field["verdict"].write(name_of(report.status()));
+  transcribe(field["subject"], report.subject);
+  text_or_null(field["device"], report.device);
+  std::string writer = version();
+  transcribe(field["version"], writer);
+  transcribe(field["versions"], report.versions);
+  if (!writer.empty() && writer != version()) report.versions.try_emplace("fp8check", writer);
+  if (has_value(field["shard"], report.shard)) transcribe(field["shard"], *report.shard);
+  transcribe(field["merged"], report.merged);
+  transcribe(field["scope"], report.scope);
+  field["refused"].write(count_refusals(report));
+  transcribe(field["warnings"], report.warnings);
+  if (has_value(field["seed"], report.seed)) transcribe(field["seed"], *report.seed);
+  uint64_t multiply_adds = 0;
+  for (const Verdict& verdict : report.cases) multiply_adds += verdict.multiply_adds;
+  field["multiply_adds"].write(multiply_adds);
+  transcribe(field["cases"], report.cases);
+  transcribe(field["sources"], report.sources);
 }
 
 }  // namespace
 
 std::string Report::to_json() const {
-  Json listed = Json::array();
-  uint64_t multiply_adds = 0;
-  for (const Verdict& verdict : cases) {
-    listed.push_back(case_json(verdict));
-    multiply_adds += verdict.multiply_adds;
-  }
-  Json part;
-  if (shard) part = {{"index", shard->index}, {"count", shard->count}, {"plan", shard->plan}};
-  Json files = Json::object();
-  for (const auto& [name, file] : sources) {
-    files[name] = {{"path", file.path}, {"checksum", file.checksum}};
-  }
-  const Json report{{"schema", kSchema},
-                    {"verdict", name_of(status())},
-                    {"subject", subject},
-                    {"device", text_or_null(device)},
-                    {"version", version()},
-                    {"versions", versions},
-                    {"shard", part},
-                    {"merged", merged},
-                    {"scope", scope_json(scope)},
-                    {"refused", count_refusals(*this)},
-                    {"warnings", warnings},
-                    {"seed", seed ? Json(*seed) : Json()},
-                    {"multiply_adds", multiply_adds},
-                    {"cases", listed},
-                    {"sources", files}};
-  return report.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
+  Json json;
+  transcribe(JsonField(json), const_cast<Report&>(*this));  // writing changes no member
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
 Report parse_report(std::string_view json) {
   const auto parsed = nlohmann::json::parse(json, nullptr, false);
   if (parsed.is_discarded()) throw Error("it is not JSON, or it was cut short");
-  const Field top(&parsed, "");
+  const JsonField top(&parsed, "");
   if (!parsed.is_object() || !top["schema"].present() || !top["cases"].present()) {
     throw Error("it is no report of fp8check's, which has 'schema' and 'cases'");
   }
-  if (top["schema"].whole() != kSchema) {
-    throw Error(fmt::format("its schema is {}, and this release reads {}: upgrade fp8check",
-                            top["schema"].whole(), kSchema));
-  }
   Report report;
-  report.subject = top["subject"].text();
-  report.device = top["device"].text();
-  if (top["seed"].present()) report.seed = top["seed"].whole();
-  report.versions = top["versions"].pairs();
-  if (const std::string writer = top["version"].text(); !writer.empty() && writer != version()) {
-    report.versions.try_emplace("fp8check", writer);
-  }
-  report.warnings = top["warnings"].texts();
-  report.merged = top["merged"].is_true();
-  if (top["scope"].present()) report.scope = read_scope(top["scope"]);
-  for (const std::string& name : top["sources"].keys()) {
-    const Field file = top["sources"][name];
-    report.sources[name] = {file["path"].text(), file["checksum"].text()};
-  }
-  if (const Field shard = top["shard"]; shard.present()) {
-    report.shard = {shard["index"].count(), shard["count"].count(), shard["plan"].text()};
-    shard["index"].expect(report.shard->index >= 1 && report.shard->index <= report.shard->count,
-                          "from 1 to shard.count");
-  }
-  for (const Field& field : top["cases"].items()) report.cases.push_back(read_case(field));
+  transcribe(top, report);
   return report;
 }
 

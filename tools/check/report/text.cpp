@@ -52,11 +52,15 @@ std::string first_of(const Cases& cases) {
 }
 
 // The distinct, non-empty values of a field.
-std::string values_of(const Report& report, std::string Verdict::*field) {
+std::set<std::string> distinct(const Report& report, std::string Verdict::*field) {
   std::set<std::string> values;
   for (const Verdict& verdict : report.cases) values.insert(verdict.*field);
   values.erase("");
-  return fmt::to_string(fmt::join(values, ", "));
+  return values;
+}
+
+std::string values_of(const Report& report, std::string Verdict::*field) {
+  return fmt::to_string(fmt::join(distinct(report, field), ", "));
 }
 
 void add_rest(Lines& lines, size_t count, size_t shown) {
@@ -154,14 +158,9 @@ void add_recipes(Lines& lines, const Cases& passed) {
 }
 
 void add_units(Lines& lines, const Report& report) {
-  std::set<std::string> units;
-  std::set<std::string> weights;
-  std::set<std::string> picked;
-  for (const Verdict& verdict : report.cases) {
-    if (!verdict.unit.empty()) units.insert(verdict.unit);
-    if (!verdict.weights.empty()) weights.insert(verdict.weights);
-    if (!verdict.picked.empty()) picked.insert(verdict.picked);
-  }
+  std::set<std::string> units = distinct(report, &Verdict::unit);
+  std::set<std::string> weights = distinct(report, &Verdict::weights);
+  const std::set<std::string> picked = distinct(report, &Verdict::picked);
   if (units.size() > 1) units.erase("undetermined");
   if (!units.empty()) {
     lines.add("matrix unit: {}; evidence for its model: {}", fmt::join(units, ", "),
@@ -278,6 +277,13 @@ std::map<std::string, std::string> versions_of(const Report& report) {
   return versions;
 }
 
+std::string versions_line(const Report& report) {
+  Names named;
+  for (const auto& [name, number] : versions_of(report))
+    named.push_back((name + ' ').append(number));
+  return fmt::to_string(fmt::join(named, ", "));
+}
+
 std::string_view name_of(Status status) {
   constexpr std::array<std::string_view, 4> kNames{"pass", "fail", "not-run", "skipped"};
   return kNames[static_cast<size_t>(status)];
@@ -329,12 +335,7 @@ std::string Report::to_text() const {
   if (const std::string faults = likeliest_of(*this); !faults.empty()) {
     lines.add("likeliest faults: {}", faults);
   }
-  if (!versions.empty()) {
-    Names named;
-    for (const auto& [name, number] : versions_of(*this))
-      named.push_back(fmt::format("{} {}", name, number));
-    lines.add("versions: {}", fmt::join(named, ", "));
-  }
+  if (!versions.empty()) lines.add("versions: {}", versions_line(*this));
   for (const auto& [label, text] : scope_lines(*this)) lines.add("{}: {}", label, text);
   lines.add("{}", totals_of(*this));
 

@@ -12,7 +12,7 @@
 #include "fast/memory.h"
 #include "gemm/gemm.h"
 #include "numerics/format_traits.h"
-#include "run/kernel_call.h"
+#include "run/kernel_host.h"
 
 namespace fp8check {
 namespace {
@@ -78,7 +78,13 @@ std::string read_back(const std::string& name, Tensor& tensor, const GuardedBuff
 
 std::string call_plugin(const std::function<fp8check_status(char* message)>& function) {
   std::array<char, FP8CHECK_MESSAGE_BYTES + 1> message{};
-  const fp8check_status status = function(message.data());
+  fp8check_status status = FP8CHECK_OK;
+  try {
+    status = function(message.data());
+  } catch (const PluginError& error) {
+    if (error.detail == PluginError::Detail::bad_usage) throw Error(error.what());
+    throw;
+  }
   if (status != FP8CHECK_OK) {
     throw PluginError(status, message[0] == 0 ? "the plug-in gave no reason" : message.data());
   }

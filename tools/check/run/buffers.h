@@ -18,8 +18,9 @@ namespace fp8check {
 // A plug-in answered with something other than FP8CHECK_OK.
 struct PluginError : std::runtime_error {
   // What a Python function can say beyond its status. `may_be_refusal` goes with FP8CHECK_FAILED:
-  // it raised the sort of error that code raises for inputs that it does not take.
-  enum class Detail : uint8_t { none, may_be_refusal, for_another_gpu };
+  // it raised the sort of error that code raises for inputs that it does not take. `bad_usage`
+  // is the user's mistake, and ends the run.
+  enum class Detail : uint8_t { none, may_be_refusal, for_another_gpu, bad_usage };
 
   PluginError(fp8check_status answer, const std::string& message, Detail more = Detail::none)
       : std::runtime_error(message), status(answer), detail(more) {}

@@ -1,16 +1,53 @@
 #include "run/emulation.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "core/contract.h"
 #include "fast/multiply.h"
 #include "fast/parallel.h"
+#include "run/buffers.h"
+#include "run/worker_process.h"
 
 namespace fp8check {
 
-Emulation::Emulation(const Arch& arch)
-    : machine_{[this](const device::MatrixInstruction& issued) { multiply(issued); },
+Emulation::Emulation(const Arch& arch, double seconds)
+    : seconds_(seconds),
+      machine_{[this](const device::MatrixInstruction& issued) { multiply(issued); },
                fast::parallel_for} {
+  use_units_of(arch);
+}
+
+fp8check_plugin Emulation::plugin() {
+  fp8check_plugin timed = device::emulated_backend(&machine_);
+  timed.context = this;
+  timed.run = [](void* self, const fp8check_call* call, char* message) {
+    return static_cast<Emulation*>(self)->run(call, message);
+  };
+  return timed;
+}
+
+// Emulation is no process that could be killed, so it looks at the clock between its blocks.
+fp8check_status Emulation::run(const fp8check_call* call, char* message) {
+  const fp8check_plugin inner = device::emulated_backend(&machine_);
+  if (seconds_ == 0) return inner.run(inner.context, call, message);
+  const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds_);
+  const auto late = [&] { return std::chrono::steady_clock::now() > end; };
+  const fast::Polling polling([&] {
+    if (late()) throw std::runtime_error("late");
+  });
+  const fp8check_status status = inner.run(inner.context, call, message);
+  if (late()) throw PluginError(FP8CHECK_FAILED, timed_out("the kernel", seconds_));
+  return status;
+}
+
+std::shared_ptr<KernelHost> Emulation::prepare(const Case& next) {
+  use_units_of(arch_of(next));
+  return nullptr;
+}
+
+void Emulation::use_units_of(const Arch& arch) {
+  instructions_.clear();
   std::vector<Dtype> dtypes = fp8_dtypes();
   dtypes.insert(dtypes.end(), {Dtype::f16, Dtype::bf16});
   for (const Dtype a : dtypes) {

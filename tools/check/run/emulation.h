@@ -4,17 +4,20 @@
 #include <vector>
 
 #include "backends/emulated.h"
+#include "run/kernel_host.h"
 #include "units/arch.h"
 
 namespace fp8check {
 
-class Emulation {
+class Emulation final : public KernelHost {
  public:
-  explicit Emulation(const Arch& arch);
-  Emulation(const Emulation&) = delete;
-  Emulation& operator=(const Emulation&) = delete;
+  // A call fails if it takes longer than `seconds`, unless that is 0.
+  explicit Emulation(const Arch& arch, double seconds = 0);
 
-  [[nodiscard]] fp8check_plugin plugin() { return device::emulated_backend(&machine_); }
+  fp8check_plugin plugin() override;
+
+  // Takes the units that the case's profile measured.
+  std::shared_ptr<KernelHost> prepare(const Case& next) override;
 
   // Whether the arch has a unit whose arithmetic is unknown, and what takes its place.
   [[nodiscard]] bool needs_stand_in() const;
@@ -28,8 +31,11 @@ class Emulation {
     Dtype a, b;
     std::vector<Unit> units;
   };
+  void use_units_of(const Arch& arch);
   void multiply(const device::MatrixInstruction& issued) const;
+  fp8check_status run(const fp8check_call* call, char* message);
 
+  double seconds_;
   std::vector<Instruction> instructions_;
   const Unit* stand_in_ = &narrow_stand_in();
   const Unit* half_stand_in_ = stand_in_;  // for 16-bit operands

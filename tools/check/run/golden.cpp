@@ -7,11 +7,13 @@
 
 #include "core/contract.h"
 #include "core/limits.h"
-#include "fp8check/check.h"
 #include "io/checksum.h"
 #include "io/file.h"
+#include "io/text.h"
 #include "judge/comparison.h"
 #include "report/coverage.h"
+#include "run/check_run.h"
+#include "run/subjects.h"
 
 namespace fp8check {
 namespace {
@@ -21,6 +23,15 @@ namespace fs = std::filesystem;
 constexpr const char* kComputed = "computed";
 constexpr const char* kCaptures = "captures";
 constexpr const char* kFindings = "findings";
+constexpr const char* kVersionsNote = "note_versions";
+constexpr const char* kOnceTaken = "the kernel once took this case";
+
+Case load_stored(const fs::path& file, const Request& request) {
+  Case stored = load_case(file);
+  stored.profile = request.profile;
+  check_limits(stored);
+  return stored;
+}
 
 // A finding holds while its wrong outputs fail.
 Verdict still_caught(const Verdict& found) {
@@ -34,9 +45,8 @@ Verdict still_caught(const Verdict& found) {
   return verdict;
 }
 
-Verdict judge_file(const fs::path& directory, const std::string& file) {
-  const Case stored = load_case(directory / file);
-  check_limits(stored);
+Verdict judge_file(const fs::path& directory, const std::string& file, const Request& request) {
+  const Case stored = load_stored(directory / file, request);
   Verdict verdict = verify(stored);
   if (file.starts_with(kFindings)) return still_caught(verdict);
   if (verdict.status == Status::skipped) add_fault(verdict, "", "all-zero output would pass");
@@ -51,8 +61,9 @@ Verdict judge_file(const fs::path& directory, const std::string& file) {
   return verdict;
 }
 
-Case computed_case(const Operation& operation, const Arch& arch) {
+Case computed_case(const Operation& operation, const Arch& arch, const Request& given) {
   Request request;
+  request.profile = given.profile;
   request.kernel = operation.name();
   request.arch = arch.name;
   request.shapes = {fmt::to_string(fmt::join(operation.golden_shape(), "x"))};
@@ -66,8 +77,6 @@ Case computed_case(const Operation& operation, const Arch& arch) {
   return computed;
 }
 
-}  // namespace
-
 Names files_in(const fs::path& directory, const char* folder) {
   Names files;
   if (!fs::is_directory(directory / folder)) return files;
@@ -77,44 +86,44 @@ Names files_in(const fs::path& directory, const char* folder) {
   return files;
 }
 
-GoldenSet::GoldenSet(const fs::path& directory)
-    : directory_(directory), manifest_(read_manifest(directory)) {}
-
-Names GoldenSet::files() const {
-  Manifest all = manifest_;
+// Those in the manifest, and those that should be.
+Names files_of_set(const fs::path& directory, Manifest all) {
   for (const char* folder : {kComputed, kCaptures, kFindings, kRecorded}) {
-    for (const std::string& file : files_in(directory_, folder)) all.try_emplace(file);
+    for (const std::string& file : files_in(directory, folder)) all.try_emplace(file);
   }
   Names names;
   for (const auto& entry : all) names.push_back(entry.first);
   return names;
 }
 
-Verdict GoldenSet::check(const std::string& file) const {
+Verdict check_file(const fs::path& directory, const Manifest& manifest, const std::string& file,
+                   const Request& request) {
   Verdict verdict;
   verdict.name = fs::path(file).stem();
-  if (!manifest_.contains(file)) {
+  if (!manifest.contains(file)) {
     add_fault(verdict, "", "it is not in the manifest: `fp8check golden regen` adds it");
-  } else if (!fs::exists(directory_ / file)) {
+  } else if (!fs::exists(directory / file)) {
     add_fault(verdict, "", "it is in the manifest, but missing");
-  } else if (checksum_of(directory_ / file) != manifest_.at(file)) {
+  } else if (checksum_of(directory / file) != manifest.at(file)) {
     add_fault(verdict, "", "its bytes have changed since the manifest was written");
   } else {
-    verdict = judge_file(directory_, file);
+    verdict = judge_file(directory, file, request);
   }
   return verdict;
 }
 
-void GoldenSet::note_unused_recordings(Report& report) const {
-  const size_t recordings = files_in(directory_, kRecorded).size();
+// A check with no kernel says nothing about the kernel that was recorded.
+void note_unused_recordings(const fs::path& directory, size_t files, Report& report) {
+  const size_t recordings = files_in(directory, kRecorded).size();
   if (recordings == 0) return;
   const std::string why =
       "no kernel was run: name one with --plugin, --impl or --backend, to compare it with the "
       "recorded outputs";
-  if (recordings < files().size()) return report.warnings.push_back(why);
+  if (recordings < files) return report.warnings.push_back(why);
   report.cases.push_back(not_run(kRecorded, why));
 }
 
+// Where a subject's outputs for a planned case go. `typed` is the request as the user gave it.
 std::string recorded_name(const Case& made, const Request& typed) {
   std::string name = fmt::format("{}/{}-{}", kRecorded, made.name, made.arch);
   if (!typed.keys.empty() || typed.seed != Request().seed) {
@@ -124,29 +133,139 @@ std::string recorded_name(const Case& made, const Request& typed) {
   return name + ".safetensors";
 }
 
-Report check_golden(const fs::path& directory) {
-  const GoldenSet set(directory);
-  Report report;
-  report.subject = "golden";
-  for (const std::string& file : set.files()) report.cases.push_back(set.check(file));
-  set.note_unused_recordings(report);
-  return report;
+std::string setting_of(const Report& report) {
+  return (report.device.empty() ? "" : report.device + ", ") + versions_line(report);
 }
 
-std::string regenerate_golden(const fs::path& directory) {
-  return recompute_golden(directory, "", "");
+void sign(Case& recorded, const Report& report, const Verdict& verdict) {
+  recorded.notes["source"] =
+      report.subject + (verdict.ran_on == RanOn::emulated ? ", emulated" : "");
+  recorded.notes.erase("device");
+  if (!report.device.empty()) recorded.notes["device"] = report.device;
+  recorded.notes[kVersionsNote] = setting_of(report);
 }
 
-std::string recompute_golden(const fs::path& directory, const std::string& kernel,
-                             const std::string& arch) {
+// Fails a right result whose bits have moved.
+void compare_bits(const Case& stored, const Case& again, const Report& report, Verdict& verdict) {
+  if (!is_deterministic(again)) return;
+  const std::string moved = differences(stored, again);
+  if (moved.empty()) return;
+  add_fault(verdict, "", moved);
+  verdict.notes.emplace_back(
+      "the new output is right too; `golden regen` with this subject accepts it");
+  const auto then = stored.notes.find(kVersionsNote);
+  if (then != stored.notes.end()) verdict.notes.push_back("recorded with " + then->second);
+  verdict.notes.push_back("now run with " + setting_of(report));
+}
+
+Report check_recorded(const RunOptions& options, const fs::path& directory,
+                      const Environment& environment) {
+  const Manifest manifest = read_manifest(directory);
+  Names files = files_of_set(directory, manifest);
+  std::erase_if(files, [](const std::string& file) { return !file.starts_with(kRecorded); });
+  if (files.empty()) {
+    throw Unavailable(
+        directory.string() +
+        " has no recorded outputs: make them with `golden regen --kernel K` and this subject");
+  }
+  CheckRun run(options, environment.observer);
+  Subjects subjects(options.subject, environment);
+  return run.judge_each(files.size(), Suites::one_for_each_case, [&](size_t i) {
+    Verdict verdict = check_file(directory, manifest, files[i], options.request);
+    if (verdict.status != Status::pass) return verdict;
+    const Case stored = load_stored(directory / files[i], options.request);
+    Case again = stored;
+    OpenSubject& opened = subjects.of(again.kernel, again.arch);
+    verdict = run.run(opened.subject, again, opened.supports,
+                      options.repeating_file("run", directory / files[i]));
+    if (verdict.status != Status::fail) verdict.repeat.clear();  // `run` would not fail it
+    if (verdict.status == Status::pass) compare_bits(stored, again, run.report(), verdict);
+    if (verdict.status == Status::skipped) add_fault(verdict, "", kOnceTaken);
+    return verdict;
+  });
+}
+
+// Runs a plan, and keeps each case in which another compiler might rightly give other bits.
+Report record_plan(const RunOptions& typed, const fs::path& directory,
+                   const Environment& environment, std::optional<GoldenUpdate>& update) {
+  RunOptions options = typed;
+  find_operation(options.request.kernel);
+  Subjects subjects(options.subject, environment);
+  Subject& subject = subjects.completing(options.request);
+  const std::vector<PlannedCase> cases = chosen_cases(options);
+  update.emplace(directory);
+  CheckRun run(options, environment.observer);
+  return run.run_plan(subject, cases, [&](Case& made, const Verdict& verdict) {
+    const bool discriminating = verdict.method != Method::exact || !options.only.empty() ||
+                                made.probe == "realistic" || made.probe == "checkpoint";
+    if (verdict.status != Status::pass || !discriminating) return;
+    sign(made, run.report(), verdict);
+    update->put(recorded_name(made, typed.request), made);
+  });
+}
+
+Report record_again(const RunOptions& options, const fs::path& directory,
+                    const Environment& environment, std::optional<GoldenUpdate>& update) {
+  const Names files = files_in(directory, kRecorded);
+  if (files.empty()) throw Error("name a kernel to record, as in --kernel blockscale");
+  CheckRun run(options, environment.observer);
+  Subjects subjects(options.subject, environment);
+  return run.judge_each(files.size(), Suites::one_for_each_case, [&](size_t i) {
+    Case again = load_stored(directory / files[i], options.request);
+    OpenSubject& opened = subjects.of(again.kernel, again.arch);
+    if (!update) update.emplace(directory);
+    Verdict verdict = run.run(opened.subject, again, opened.supports,
+                              options.repeating_file("run", directory / files[i]));
+    if (verdict.status == Status::skipped) add_fault(verdict, "", kOnceTaken);
+    if (verdict.status == Status::pass) {
+      sign(again, run.report(), verdict);
+      update->put(files[i], again);
+    }
+    return verdict;
+  });
+}
+
+}  // namespace
+
+Report check_golden(const RunOptions& options, const fs::path& directory,
+                    const Environment& environment) {
+  if (options.subject.is_named()) return check_recorded(options, directory, environment);
+  const Manifest manifest = read_manifest(directory);
+  const Names files = files_of_set(directory, manifest);
+  CheckRun run(options, environment.observer);
+  run.report().subject = "golden";
+  run.before_finish = [&](Report& report) {
+    note_unused_recordings(directory, files.size(), report);
+  };
+  return run.judge_each(files.size(), Suites::one_for_each_case, [&](size_t i) {
+    run.announce(files[i]);
+    return check_file(directory, manifest, files[i], options.request);
+  });
+}
+
+Report check_golden(const fs::path& directory) { return check_golden({}, directory, {}); }
+
+Recording record_golden(const RunOptions& options, const fs::path& directory,
+                        const Environment& environment) {
+  std::optional<GoldenUpdate> update;
+  const auto record = options.request.kernel.empty() ? record_again : record_plan;
+  Recording recording{record(options, directory, environment, update), std::nullopt};
+  if (update && recording.report.status() == Status::pass) recording.changes = update->commit();
+  return recording;
+}
+
+std::string regenerate_golden(const fs::path& directory) { return recompute_golden(directory, {}); }
+
+std::string recompute_golden(const fs::path& directory, const Request& request) {
+  const std::string& kernel = request.kernel;
   const auto operations = kernel.empty() ? all_operations() : std::vector{&find_operation(kernel)};
-  const std::string only = arch.empty() ? "" : std::string(find_arch(arch).name);
+  const std::string only = canonical_arch(request.arch);
   GoldenUpdate update(directory);
   // A capture cannot be made again, so its old checksum stays and goes on guarding it.
   for (const char* folder : {kCaptures, kFindings, kRecorded}) {
     for (const std::string& file : files_in(directory, folder)) {
       if (update.lists(file)) continue;
-      if (judge_file(directory, file).status != Status::pass) {
+      if (judge_file(directory, file, request).status != Status::pass) {
         throw Error(fmt::format("{} does not {} `fp8check verify`", (directory / file).string(),
                                 file.starts_with(kFindings) ? "fail" : "pass"));
       }
@@ -157,7 +276,7 @@ std::string recompute_golden(const fs::path& directory, const std::string& kerne
     for (const Arch& each : all_archs()) {
       if (!only.empty() && only != each.name) continue;
       update.put(fmt::format("{}/{}-{}.safetensors", kComputed, operation->name(), each.name),
-                 computed_case(*operation, each));
+                 computed_case(*operation, each, request));
     }
   }
   return update.commit();

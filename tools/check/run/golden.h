@@ -4,43 +4,32 @@
 #include <filesystem>
 #include <string>
 
-#include "fp8check/case.h"
-#include "fp8check/report.h"
 #include "io/manifest.h"
-#include "numerics/names.h"
+#include "run/options.h"
 
 namespace fp8check {
 
 // The folder of what a subject computed.
 constexpr const char* kRecorded = "recorded";
 
-Names files_in(const std::filesystem::path& directory, const char* folder);
+// `golden check`: of every file, or if a subject is named, of that against its recorded outputs.
+Report check_golden(const RunOptions& options, const std::filesystem::path& directory,
+                    const Environment& environment);
 
-// Where a subject's outputs for a planned case go. `typed` is the request as the user gave it.
-std::string recorded_name(const Case& made, const Request& typed);
+// regenerate_golden(), for the request's kernel or arch unless that is empty.
+std::string recompute_golden(const std::filesystem::path& directory, const Request& request);
+
+struct Recording {
+  Report report;
+  std::optional<std::string> changes;  // none unless the subject passed
+};
+
+// `golden regen` with a subject: on the request's plan, or with no kernel on what is recorded.
+Recording record_golden(const RunOptions& options, const std::filesystem::path& directory,
+                        const Environment& environment);
 
 // Which tensors have other bits, in how many elements and by how many ULPs; empty if none has.
 std::string differences(Case before, Case after);
-
-// regenerate_golden(), for one kernel or arch unless that is empty.
-std::string recompute_golden(const std::filesystem::path& directory, const std::string& kernel,
-                             const std::string& arch);
-
-class GoldenSet {
- public:
-  explicit GoldenSet(const std::filesystem::path& directory);
-
-  // Those in the manifest, and those that should be.
-  [[nodiscard]] Names files() const;
-  [[nodiscard]] Verdict check(const std::string& file) const;
-
-  // For a check with no kernel, which says nothing about the kernel that was recorded.
-  void note_unused_recordings(Report& report) const;
-
- private:
-  std::filesystem::path directory_;
-  Manifest manifest_;
-};
 
 // Changes to a set. All are written in full, beside it, before the first takes its place.
 class GoldenUpdate {

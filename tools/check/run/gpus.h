@@ -1,18 +1,11 @@
 // Which GPUs the machine has, found without any of our back ends.
 #pragma once
 
-#include <string>
-#include <vector>
+#include "numerics/names.h"
 
 namespace fp8check {
 
-enum class Vendor : uint8_t { nvidia, amd };
-
-struct Gpu {
-  Vendor vendor;
-  std::string arch;  // empty if its driver is too broken to say
-};
-
-std::vector<Gpu> gpus_present();
+// The arch of each; empty for one whose driver is too broken to say.
+Names gpus_present();
 
 }  // namespace fp8check

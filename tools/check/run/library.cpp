@@ -5,8 +5,11 @@
 
 #include <array>
 #include <fstream>
+#include <sstream>
 
 #include "fp8check/error.h"
+#include "io/sources.h"
+#include "run/worker.h"
 
 namespace fp8check {
 namespace {
@@ -44,6 +47,54 @@ std::string version_in(const char* name, const char* path) {
   return "";
 }
 
+// Lines of NAME=VERSION, for a loaded library and for the GPU software that it has loaded.
+std::string versions_around(const fs::path& library) {
+  std::string lines;
+  for (const auto& [name, holder, function, scale, step] : kNumbered) {
+    auto* get = function_in<int(int*)>(holder != nullptr ? holder : library.c_str(), function);
+    if (int number = 0; get != nullptr && get(&number) == 0) {
+      lines += fmt::format("{}={}.{}\n", name, number / scale, number % scale / step);
+    }
+  }
+  for (const char* holder : {"libcublasLt.so.12", "libcublasLt.so.13"}) {
+    if (auto* get = function_in<size_t()>(holder, "cublasLtGetVersion")) {
+      lines += fmt::format("cublaslt={}.{}.{}\n", get() / 10000, get() / 100 % 100, get() % 100);
+    }
+  }
+  if (lines.find("cuda") != std::string::npos) {
+    lines += version_in("driver", "/proc/driver/nvidia/version");
+  } else if (lines.find("hip") != std::string::npos) {
+    lines += version_in("driver", "/sys/module/amdgpu/version");
+    lines += version_in("rocm", "/opt/rocm/.info/version");
+  }
+  auto* own = function_in<const char*()>(library.c_str(), "fp8check_plugin_versions");
+  const char* stated = own != nullptr ? own() : nullptr;
+  return stated != nullptr ? lines + stated : lines;
+}
+
+class Library final : public KernelHost {
+ public:
+  explicit Library(const fs::path& file) : file_(file), plugin_(load_plugin(file)) {}
+
+  fp8check_plugin plugin() override { return plugin_; }
+
+  KernelFacts facts() override {
+    KernelFacts facts;
+    std::istringstream lines(versions_around(file_));
+    for (std::string line; std::getline(lines, line);) {
+      const size_t equals = line.find('=');
+      if (equals == std::string::npos) continue;
+      facts.versions[line.substr(0, equals)] = line.substr(equals + 1);
+    }
+    add_loaded_libraries(facts.sources, file_);
+    return facts;
+  }
+
+ private:
+  fs::path file_;
+  fp8check_plugin plugin_;
+};
+
 }  // namespace
 
 const fp8check_plugin& load_plugin(const fs::path& library) {
@@ -67,28 +118,8 @@ void check_complete(const fp8check_plugin& plugin) {
   }
 }
 
-std::string versions_around(const fs::path& library) {
-  std::string lines;
-  for (const auto& [name, holder, function, scale, step] : kNumbered) {
-    auto* get = function_in<int(int*)>(holder != nullptr ? holder : library.c_str(), function);
-    if (int number = 0; get != nullptr && get(&number) == 0) {
-      lines += fmt::format("{}={}.{}\n", name, number / scale, number % scale / step);
-    }
-  }
-  for (const char* holder : {"libcublasLt.so.12", "libcublasLt.so.13"}) {
-    if (auto* get = function_in<size_t()>(holder, "cublasLtGetVersion")) {
-      lines += fmt::format("cublaslt={}.{}.{}\n", get() / 10000, get() / 100 % 100, get() % 100);
-    }
-  }
-  if (lines.find("cuda") != std::string::npos) {
-    lines += version_in("driver", "/proc/driver/nvidia/version");
-  } else if (lines.find("hip") != std::string::npos) {
-    lines += version_in("driver", "/sys/module/amdgpu/version");
-    lines += version_in("rocm", "/opt/rocm/.info/version");
-  }
-  auto* own = function_in<const char*()>(library.c_str(), "fp8check_plugin_versions");
-  const char* stated = own != nullptr ? own() : nullptr;
-  return stated != nullptr ? lines + stated : lines;
+void serve_library(const fs::path& library) {
+  serve_kernel([&] { return std::make_shared<Library>(library); }, true);
 }
 
 }  // namespace fp8check

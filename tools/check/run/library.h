@@ -2,9 +2,8 @@
 #pragma once
 
 #include <filesystem>
-#include <string>
 
-#include "fp8check/plugin.h"
+#include "run/kernel_host.h"
 
 namespace fp8check {
 
@@ -12,7 +11,7 @@ namespace fp8check {
 const fp8check_plugin& load_plugin(const std::filesystem::path& library);
 void check_complete(const fp8check_plugin& plugin);
 
-// Lines of NAME=VERSION, for a loaded library and for the GPU software that it has loaded.
-std::string versions_around(const std::filesystem::path& library);
+// The main function of a library's worker.
+void serve_library(const std::filesystem::path& library);
 
 }  // namespace fp8check

@@ -26,20 +26,22 @@ bool fails_with_outputs(const Verdict& verdict) {
   return verdict.status == Status::fail && verdict.elements > 0;
 }
 
-struct Window {
+struct IndexRange {
   int64_t first, length;
 };
 
 // Parts of a dimension, the smaller first. Each keeps the tiles where they were, or the ragged edge
 // as it was.
-std::vector<Window> windows_in(int64_t length, int64_t grain) {
+std::vector<IndexRange> windows_in(int64_t length, int64_t grain) {
   const auto half = static_cast<int64_t>(std::bit_floor<uint64_t>(length - 1));
-  std::vector<Window> windows;
+  std::vector<IndexRange> windows;
   for (int64_t step = half; step >= std::max({half / 4, grain, int64_t{1}}); step /= 2) {
     windows.insert(windows.end(), {{0, step}, {step, length - step}, {0, length - step}});
   }
-  std::ranges::stable_sort(windows, {}, &Window::length);
-  const auto same = [](Window x, Window y) { return x.first == y.first && x.length == y.length; };
+  std::ranges::stable_sort(windows, {}, &IndexRange::length);
+  const auto same = [](IndexRange x, IndexRange y) {
+    return x.first == y.first && x.length == y.length;
+  };
   windows.erase(std::unique(windows.begin(), windows.end(), same), windows.end());
   return windows;
 }
@@ -78,7 +80,7 @@ class Shrinker {
     // confirmed fault to tell the two apart, lengths stay as round as they were.
     const int64_t grain =
         verdict_.confirmed.empty() ? std::min(lengths[axis] & -lengths[axis], kWidestTile) : 1;
-    for (const Window& window : windows_in(lengths[axis], grain)) {
+    for (const IndexRange& window : windows_in(lengths[axis], grain)) {
       Shape wanted = lengths;
       wanted[axis] = window.length;
       if (fit_shape(wanted, operation_.dimensions(), supports_) != wanted) continue;
@@ -88,7 +90,7 @@ class Shrinker {
     return false;
   }
 
-  bool still_fails(size_t axis, const Window& window) {
+  bool still_fails(size_t axis, const IndexRange& window) {
     Case inputs = best_;
     std::erase_if(inputs.tensors, [](const auto& entry) { return is_output(entry.first); });
     try {
@@ -97,6 +99,7 @@ class Shrinker {
       part->name = "shrinking";
       part->notes = best_.notes;
       part->tuning = best_.tuning;
+      part->profile = best_.profile;
       part->optional = best_.optional;
       part->effort = {std::ranges::count(verdict_.diagnosis, "flaky-tile") > 0,
                       best_.effort.far_strides};
@@ -130,26 +133,22 @@ class Shrinker {
   int tries_ = 0;
 };
 
-std::filesystem::path save_shrunk(Case shrunk, const Report& subject,
-                                  const std::filesystem::path& folder) {
-  shrunk.notes.erase("seed");  // it is no longer one of a generated suite
-  shrunk.generated.reset();
-  shrunk.notes["source"] = subject.subject;
-  if (!subject.device.empty()) shrunk.notes["device"] = subject.device;
-  std::string identity = fmt::format("{} {} {}", subject.subject, shrunk.arch, shrunk.keys);
-  for (const auto& entry : shrunk.tensors)
-    identity += std::to_string(checksum(bytes_of(entry.second)));
-  std::filesystem::path path =
-      folder / fmt::format("{}-{}-{:08x}.safetensors", shrunk.kernel,
-                           fmt::join(find_operation(shrunk.kernel).lengths(shrunk), "x"),
-                           static_cast<uint32_t>(checksum(identity)));
+}  // namespace
+
+std::string save_failure(Case failed, const Subject& subject, const std::filesystem::path& folder,
+                         const std::string& stem, const std::string& identity) {
+  const Report about = subject.new_report();
+  failed.notes["source"] = about.subject;
+  if (!about.device.empty()) failed.notes["device"] = about.device;
+  const uint64_t digest =
+      checksum(fmt::format("{} {} {}{}", about.subject, failed.arch, failed.keys, identity));
+  const std::filesystem::path path =
+      folder / fmt::format("{}-{:08x}.safetensors", stem, static_cast<uint32_t>(digest));
   std::error_code ignored;  // saving says what is wrong
   std::filesystem::create_directories(folder, ignored);
-  save_case(shrunk, path);
+  save_case(failed, path);
   return path;
 }
-
-}  // namespace
 
 bool is_worth_shrinking(const Verdict& verdict, const std::vector<Verdict>& earlier) {
   int shrunk = 0;
@@ -167,8 +166,16 @@ void shrink_and_save(Subject& subject, const Case& failed, const Supports& suppo
                      const std::filesystem::path& folder, Verdict& verdict) {
   Case shrunk = Shrinker(subject, failed, verdict, supports).run();
   shrunk.notes["note_shrunk_from"] = failed.name;
+  shrunk.notes.erase("seed");  // it is no longer one of a generated suite
+  shrunk.generated.reset();
+  const std::string stem = fmt::format(
+      "{}-{}", shrunk.kernel, fmt::join(find_operation(shrunk.kernel).lengths(shrunk), "x"));
+  std::string contents;
+  for (const auto& entry : shrunk.tensors) {
+    contents += std::to_string(checksum(bytes_of(entry.second)));
+  }
   try {
-    verdict.shrunk = save_shrunk(shrunk, subject.new_report(), folder);
+    verdict.shrunk = save_failure(shrunk, subject, folder, stem, contents);
   } catch (const Error& error) {
     verdict.notes.push_back(fmt::format("the shrunk case could not be saved: {}", error.what()));
   }

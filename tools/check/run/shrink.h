@@ -5,6 +5,11 @@
 
 namespace fp8check {
 
+// Saves a case with the subject's outputs, and returns its path. The name is `stem`, and a digest
+// of the subject, the contract and `identity`. Throws Error.
+std::string save_failure(Case failed, const Subject& subject, const std::filesystem::path& folder,
+                         const std::string& stem, const std::string& identity);
+
 // Whether it is a failure with outputs, and one of the first few that are unlike each other.
 bool is_worth_shrinking(const Verdict& verdict, const std::vector<Verdict>& earlier);
 

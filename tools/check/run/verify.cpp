@@ -2,13 +2,17 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "core/contract.h"
+#include "core/profile.h"
 #include "faults/diagnosis.h"
 #include "faults/mutant.h"
 #include "fp8check/check.h"
-#include "identify/profile.h"
 #include "io/file.h"
+#include "judge/comparison.h"
 #include "judge/locate.h"
+#include "units/parametric_unit.h"
 
 namespace fp8check {
 namespace {
@@ -32,7 +36,69 @@ void demand_generated_inputs(const Case& judged, const Generated& generated, Ver
       fmt::join(changed, "', '")));
 }
 
+bool is_weak(const Unit& unit) { return unit.probed && !bounds_hold_for(as_parametric(unit)); }
+
+// Attention and a mixture of experts are made of matrix products.
+bool uses_matrix_unit(const Operation& operation) {
+  return is_matrix_product(operation) || operation.needs_wide_halves() ||
+         std::ranges::count(operation.dimensions(), "E") > 0;
+}
+
+bool may_use_weak_unit(const Case& judged, const Operation& operation) {
+  const bool dequantizes =
+      judged.keys.contains("dequantize") && judged.keys.at("dequantize") != "none";
+  if (is_matrix_product(operation) && !dequantizes) {
+    return std::ranges::any_of(units_of(judged), is_weak);
+  }
+  const Arch& arch = arch_of(judged);
+  const auto too_narrow = [&](const Unit& unit) {
+    return is_weak(unit) || (unit.probed && is_narrow(unit) && operation.needs_wide_halves());
+  };
+  return uses_matrix_unit(operation) && operation.multiply_adds(judged) > 0 &&
+         (std::ranges::any_of(units_for(arch, arch.e4m3, arch.e4m3), is_weak) ||
+          std::ranges::any_of(units_for(arch, Dtype::f16, Dtype::f16), too_narrow));
+}
+
+// A profile's unit may lose more than probes and bounds allow for. A failure that it could explain
+// becomes a pass if the unit gives every bit, and is otherwise not judged.
+void allow_for_weak_unit(const Case& judged, Verdict& verdict) {
+  // A schedule in a failure is an illegal one that gave every bit.
+  if (!judged.profile || verdict.status != Status::fail || verdict.method == Method::replay ||
+      !verdict.schedule.empty()) {
+    return;
+  }
+  const Operation& operation = find_operation(judged.kernel);
+  if (!may_use_weak_unit(judged, operation)) return;
+  if (is_matrix_product(operation)) {
+    const Case expected = reference(judged);
+    const Tensor& codes = expected.tensors.at("out");
+    Comparison comparison("out", judged.tensors.at("out"));
+    for (int64_t i = 0; i < codes.size(); ++i)
+      comparison.add(i, {static_cast<uint32_t>(codes.code(i))});
+    if (comparison.wrong() == 0) {
+      verdict = comparison.verdict(Method::replay);
+      verdict.unit = default_unit(judged).name;
+      verdict.schedule = verdict.unit + ": the default schedule";
+      verdict.evidence = name_of(Evidence::measured);
+      return;
+    }
+    // Where the unit loses nothing of an exact sum, it is not to blame.
+    if (verdict.method == Method::exact && operation.judge(expected).status != Status::fail) return;
+  }
+  verdict = {};
+  verdict.status = Status::not_run;
+  verdict.notes = {
+      "it cannot be judged: no schedule replays it, and it misses limits that do not hold for the "
+      "profile's matrix unit"};
+}
+
 }  // namespace
+
+bool is_matrix_product(const Operation& operation) {
+  const Names all = operation.dimensions();
+  const Names last{"M", "N", "K"};
+  return all.size() >= last.size() && std::equal(last.rbegin(), last.rend(), all.rbegin());
+}
 
 Verdict verify(const Case& judged) { return verify(judged, Depth::diagnosis); }
 

@@ -1,8 +1,12 @@
 #pragma once
 
+#include "core/operation.h"
 #include "fp8check/check.h"
 
 namespace fp8check {
+
+// Whether it is one GEMM, or a batch of them. Its reference then replays the matrix unit.
+bool is_matrix_product(const Operation& operation);
 
 enum class Depth : uint8_t { verdict, diagnosis };
 

@@ -5,22 +5,20 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
-#include <sstream>
 #include <utility>
 
 #include "gemm/gemm.h"
-#include "io/sources.h"
-#include "run/buffers.h"
-#include "run/worker_process.h"
 
 namespace fp8check {
 namespace {
 
 constexpr double kUsualSeconds = 600;
+// A library that is pointed at a table builds its kernels when it is called.
+constexpr double kCompilingSeconds = 3600;
 // For all but running the kernel: a short --timeout must not fail the start of a GPU.
 constexpr double kLeastSeconds = 60;
 
-const Isolation* current_isolation = nullptr;
+constexpr size_t kMostSlowStarts = 3;  // that fail in a row
 
 // Lays a call out in shared memory, with pointers that are valid in the worker.
 class Packer {
@@ -74,83 +72,38 @@ std::string near_miss(uint64_t address, const fp8check_call& call,
   return said;
 }
 
-Answer ask(WorkerProcess& process, const Order& order, double seconds) {
-  process.send(order);
-  return process.receive(std::max(seconds, kLeastSeconds));
-}
-
-Keys ask_versions(WorkerProcess& process) {
-  ask(process, {Order::versions}, 0);
-  const auto& text = process.shared().versions;
-  std::istringstream lines({text.data(), strnlen(text.data(), text.size())});
-  Keys versions;
-  for (std::string line; std::getline(lines, line);) {
-    const size_t equals = line.find('=');
-    if (equals != std::string::npos) versions[line.substr(0, equals)] = line.substr(equals + 1);
-  }
-  return versions;
-}
-
-// `host` is read for an upload, and written for a download.
-void transfer(WorkerProcess& process, Order::What what, uint64_t address, std::byte* host,
-              size_t bytes, double seconds) {
-  const size_t pieces = (bytes + kSlotBytes - 1) / kSlotBytes;
-  const auto length = [&](size_t i) { return std::min(kSlotBytes, bytes - i * kSlotBytes); };
-  const auto slot = [&](size_t i) { return process.shared().slots[i % kSlots].data(); };
-  for (size_t sent = 0, done = 0; done < pieces; ++done) {
-    for (; sent < std::min(pieces, done + kSlots); ++sent) {
-      if (what == Order::upload) std::memcpy(slot(sent), host + sent * kSlotBytes, length(sent));
-      process.send({what, address + sent * kSlotBytes, length(sent), sent % kSlots});
-    }
-    try {
-      process.receive(std::max(seconds, kLeastSeconds));
-    } catch (const PluginError& error) {
-      // Other pieces are under way, so the process cannot go on.
-      if (error.status != FP8CHECK_UNSUPPORTED) throw;
-      throw PluginError(FP8CHECK_UNAVAILABLE, error.what());
-    }
-    if (what == Order::download) std::memcpy(host + done * kSlotBytes, slot(done), length(done));
-  }
-}
-
-Worker& self(void* context) { return *static_cast<Worker*>(context); }
-
 }  // namespace
 
-std::string timed_out(const char* who, double seconds) {
-  return fmt::format("{} timed out after {} s (see --timeout)", who, seconds);
-}
-
-Isolation::Isolation(Names words, double limit) : program(std::move(words)), seconds(limit) {
-  current_isolation = this;
-}
-
-Isolation::~Isolation() { current_isolation = nullptr; }
-
-const Isolation* Isolation::current() { return current_isolation; }
-
-Worker::Worker(const Isolation& isolation, const std::filesystem::path& library)
-    : command_(isolation.program),
-      seconds_(isolation.seconds > 0 ? isolation.seconds : kUsualSeconds) {
-  command_.push_back(std::filesystem::absolute(library));
-  add_source(sources_, library.filename(), library);
+Worker::Worker(WorkerProgram program) : program_(std::move(program)), facts_{{}, program_.sources} {
   try {
     start();
   } catch (const PluginError& error) {
     if (error.status == FP8CHECK_UNSUPPORTED) throw Error(error.what());
-    throw Unavailable(fmt::format("cannot load {}: {}", library.string(), error.what()));
+    if (error.status != FP8CHECK_FAILED) throw Unavailable(error.what());
+    throw Unavailable(fmt::format("cannot load {}: {}", program_.name, error.what()));
   }
 }
 
-Worker::~Worker() {
-  if (process_) process_->dismiss();
-}
-
 void Worker::start() {
-  process_ = std::make_unique<WorkerProcess>(command_);
-  const Answer loaded = ask(*process_, {Order::load}, seconds_);
+  process_ = std::make_unique<WorkerProcess>(program_.argv, variables_);
+  const WorkerReply loaded = ask({WorkerRequest::load});
   if (name_.empty()) name_ = loaded.message.data();
   opens_ = process_->shared().opens;
+}
+
+void Worker::stop(bool gently) {
+  if (process_ && gently) process_->dismiss();
+  process_.reset();
+  for (auto& entry : allocations_) entry.second.address = 0;
+}
+
+std::shared_ptr<KernelHost> Worker::prepare(const Case& next) {
+  const Keys wanted = program_.variables_for ? program_.variables_for(next.tuning) : Keys();
+  if (std::exchange(variables_, wanted) != wanted) {
+    stop(true);
+    failed_starts_.clear();
+  }
+  return nullptr;
 }
 
 // Replaces a process that has ended.
@@ -158,27 +111,66 @@ void Worker::ready() {
   if (!unreported_.empty()) throw PluginError(FP8CHECK_FAILED, std::exchange(unreported_, ""));
   if (process_) return;
   try {
-    start();
-    if (opens_) ask(*process_, {Order::open}, seconds_);
+    if (!program_.is_slow_to_start || failed_starts_.size() < kMostSlowStarts) {
+      start();
+      if (opens_) ask({WorkerRequest::open});
+      return failed_starts_.clear();
+    }
   } catch (const PluginError& error) {
-    throw PluginError(FP8CHECK_UNAVAILABLE,
-                      fmt::format("the kernel cannot be started again: {}", error.what()));
+    failed_starts_.emplace_back(error.what());
+    process_survives_ = false;
   }
+  throw PluginError(FP8CHECK_UNAVAILABLE,
+                    "the kernel cannot be started again: " + failed_starts_.back());
 }
 
-template <class Work>
-fp8check_status Worker::attempt(char* message, const Work& work) {
+// Throws PluginError unless the reply is FP8CHECK_OK, and comes in time.
+WorkerReply Worker::receive(WorkerRequest::What what) {
+  const bool runs = what == WorkerRequest::run;
+  const double usual = variables_.empty() ? kUsualSeconds : kCompilingSeconds;
+  const double seconds = program_.seconds > 0 ? program_.seconds : usual;
+  const double least = program_.is_slow_to_start ? kUsualSeconds : kLeastSeconds;
+  // release() must not throw, so only the requests that take long are interrupted.
+  const WorkerReply reply = process_->receive(
+      runs ? seconds : std::max(seconds, least), runs ? "the kernel" : program_.noun,
+      runs || what == WorkerRequest::load ? program_.poll : nullptr);
+  if (reply.has_new_facts && (runs || what == WorkerRequest::load)) fetch_facts();
+  if (reply.status == FP8CHECK_OK) return reply;
+  process_survives_ = reply.survives;
+  throw PluginError(static_cast<fp8check_status>(reply.status), reply.message.data(), reply.detail);
+}
+
+WorkerReply Worker::ask(const WorkerRequest& request) {
+  process_->send(request);
+  return receive(request.what);
+}
+
+// A file keeps its first checksum, since it may be edited later.
+void Worker::fetch_facts() {
+  ask({WorkerRequest::describe});
+  KernelFacts fresh = read_facts(process_->shared());
+  facts_.sources.merge(fresh.sources);
+  fresh.versions.merge(facts_.versions);
+  facts_.versions = fresh.versions;
+  facts_.placement = fresh.placement;
+}
+
+fp8check_status Worker::attempt(void* worker, char* message,
+                                const std::function<void(Worker&)>& work) {
+  Worker& self = *static_cast<Worker*>(worker);
+  self.process_survives_ = false;
   try {
-    ready();
-    work();
+    self.ready();
+    work(self);
     return FP8CHECK_OK;
   } catch (const PluginError& error) {
+    if (!self.process_survives_) self.stop(false);
     std::snprintf(message, FP8CHECK_MESSAGE_BYTES, "%s", error.what());
-    if (error.status != FP8CHECK_UNSUPPORTED) {
-      process_.reset();
-      for (auto& entry : allocations_) entry.second.address = 0;
-    }
+    if (error.detail != PluginError::Detail::none) throw;  // a status has no room for it
     return error.status;
+  } catch (...) {
+    self.stop(false);  // it still owes a reply
+    throw;
   }
 }
 
@@ -186,13 +178,13 @@ uint64_t Worker::address_of(const void* handle) {
   const auto wanted = reinterpret_cast<uint64_t>(handle);
   auto& [start, allocation] = *std::prev(allocations_.upper_bound(wanted));
   if (allocation.address == 0) {
-    allocation.address = ask(*process_, {Order::allocate, 0, allocation.bytes}, seconds_).address;
+    allocation.address = ask({WorkerRequest::allocate, 0, allocation.bytes}).address;
   }
   return allocation.address + (wanted - start);
 }
 
 void* Worker::allocate(size_t bytes) {
-  const uint64_t address = ask(*process_, {Order::allocate, 0, bytes}, seconds_).address;
+  const uint64_t address = ask({WorkerRequest::allocate, 0, bytes}).address;
   allocations_[next_handle_] = {bytes, address};
   const uint64_t next = next_handle_ + round_up(static_cast<int64_t>(bytes) + 1, 1 << 12);
   return reinterpret_cast<void*>(std::exchange(next_handle_, next));
@@ -202,10 +194,35 @@ void Worker::release(void* handle) {
   const Allocation gone = allocations_.extract(reinterpret_cast<uint64_t>(handle)).mapped();
   if (gone.address == 0) return;
   std::array<char, FP8CHECK_MESSAGE_BYTES> why{};
-  attempt(why.data(), [&] {
-    ask(*process_, {Order::release, gone.address, gone.bytes}, seconds_);
+  attempt(this, why.data(), [&](Worker&) {
+    ask({WorkerRequest::release, gone.address, gone.bytes});
   });
   unreported_ = why.data();
+}
+
+// `host` is read for an upload, and written for a download.
+void Worker::transfer(WorkerRequest::What what, const void* handle, std::byte* host, size_t bytes) {
+  const uint64_t address = address_of(handle);
+  const size_t pieces = (bytes + kSlotBytes - 1) / kSlotBytes;
+  const auto length = [&](size_t i) { return std::min(kSlotBytes, bytes - i * kSlotBytes); };
+  const auto slot = [&](size_t i) { return process_->shared().slots[i % kSlots].data(); };
+  for (size_t sent = 0, done = 0; done < pieces; ++done) {
+    for (; sent < std::min(pieces, done + kSlots); ++sent) {
+      if (what == WorkerRequest::upload)
+        std::memcpy(slot(sent), host + sent * kSlotBytes, length(sent));
+      process_->send({what, address + sent * kSlotBytes, length(sent), sent % kSlots});
+    }
+    try {
+      receive(what);
+    } catch (const PluginError& error) {
+      // Other pieces are under way, so the process cannot go on.
+      process_survives_ = false;
+      if (error.status != FP8CHECK_UNSUPPORTED) throw;
+      throw PluginError(FP8CHECK_UNAVAILABLE, error.what());
+    }
+    if (what == WorkerRequest::download)
+      std::memcpy(host + done * kSlotBytes, slot(done), length(done));
+  }
 }
 
 std::string Worker::run(const fp8check_call& call) {
@@ -224,15 +241,11 @@ std::string Worker::run(const fp8check_call& call) {
       tensors.size(),          packer.add(tensors.data(), tensors.size()),
       call.key_count,          packer.add_settings(call.keys, call.key_count),
       call.tuning_count,       packer.add_settings(call.tuning, call.tuning_count)};
-  process_->send({Order::run, reinterpret_cast<uint64_t>(packer.add(&moved, 1))});
   try {
-    const Answer answer = process_->receive(seconds_, "the kernel");
-    // Some libraries are loaded by the first call.
-    if (!std::exchange(has_run_, true)) {
-      versions_ = ask_versions(*process_);
-      add_loaded_libraries(sources_, process_->id(), command_.back());
-    }
-    return answer.message.data();
+    const WorkerReply reply =
+        ask({WorkerRequest::run, reinterpret_cast<uint64_t>(packer.add(&moved, 1))});
+    if (!std::exchange(has_run_, true)) fetch_facts();  // the first call may load libraries
+    return reply.message.data();
   } catch (const PluginError& error) {
     const uint64_t address = process_->shared().fault_address;
     if (address == 0) throw;
@@ -241,35 +254,33 @@ std::string Worker::run(const fp8check_call& call) {
 }
 
 fp8check_plugin Worker::plugin() {
-  const auto open = [](void* context, fp8check_device* device, char* message) {
-    Worker& worker = self(context);
-    return worker.attempt(message, [&] {
-      ask(*worker.process_, {Order::open}, worker.seconds_);
-      *device = worker.process_->shared().device;
-      worker.versions_ = ask_versions(*worker.process_);
+  const auto open = [](void* worker, fp8check_device* device, char* message) {
+    return attempt(worker, message, [&](Worker& self) {
+      self.ask({WorkerRequest::open});
+      *device = self.process_->shared().device;
+      self.fetch_facts();
     });
   };
-  const auto allocate = [](void* context, size_t bytes, void** memory, char* message) {
-    return self(context).attempt(message, [&] { *memory = self(context).allocate(bytes); });
+  const auto allocate = [](void* worker, size_t bytes, void** memory, char* message) {
+    return attempt(worker, message, [&](Worker& self) { *memory = self.allocate(bytes); });
   };
-  const auto release = [](void* context, void* memory) { self(context).release(memory); };
-  const auto upload = [](void* context, void* to, const void* from, size_t bytes, char* message) {
-    Worker& worker = self(context);
-    return worker.attempt(message, [&] {
-      transfer(*worker.process_, Order::upload, worker.address_of(to),
-               static_cast<std::byte*>(const_cast<void*>(from)), bytes, worker.seconds_);
+  const auto release = [](void* worker, void* memory) {
+    static_cast<Worker*>(worker)->release(memory);
+  };
+  const auto upload = [](void* worker, void* to, const void* from, size_t bytes, char* message) {
+    return attempt(worker, message, [&](Worker& self) {
+      self.transfer(WorkerRequest::upload, to, static_cast<std::byte*>(const_cast<void*>(from)),
+                    bytes);
     });
   };
-  const auto download = [](void* context, void* to, const void* from, size_t bytes, char* message) {
-    Worker& worker = self(context);
-    return worker.attempt(message, [&] {
-      transfer(*worker.process_, Order::download, worker.address_of(from),
-               static_cast<std::byte*>(to), bytes, worker.seconds_);
+  const auto download = [](void* worker, void* to, const void* from, size_t bytes, char* message) {
+    return attempt(worker, message, [&](Worker& self) {
+      self.transfer(WorkerRequest::download, from, static_cast<std::byte*>(to), bytes);
     });
   };
-  const auto run = [](void* context, const fp8check_call* call, char* message) {
-    return self(context).attempt(message, [&] {
-      std::snprintf(message, FP8CHECK_MESSAGE_BYTES, "%s", self(context).run(*call).c_str());
+  const auto run = [](void* worker, const fp8check_call* call, char* message) {
+    return attempt(worker, message, [&](Worker& self) {
+      std::snprintf(message, FP8CHECK_MESSAGE_BYTES, "%s", self.run(*call).c_str());
     });
   };
   return {name_.c_str(), this, opens_ ? +open : nullptr, allocate, release, upload, download, run};

@@ -8,13 +8,11 @@
 
 #include <csignal>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <thread>
 
 #include "gemm/gemm.h"
-#include "run/kernel_call.h"
-#include "run/library.h"
+#include "run/kernel_host.h"
 #include "run/worker.h"
 #include "run/worker_process.h"
 
@@ -24,7 +22,7 @@ namespace {
 // Wide enough to stop an access that is a whole tile of long rows away. It takes no memory.
 constexpr int64_t kFenceBytes = 1 << 22;
 
-SharedMemory* shared = nullptr;
+SharedMemory* shared = nullptr;  // a signal handler can reach nothing else
 
 void note_fault(int signal, siginfo_t* info, void* /*context*/) {
   if (info->si_code > 0) shared->fault_address = reinterpret_cast<uint64_t>(info->si_addr);
@@ -81,87 +79,105 @@ fp8check_status copy(void* /*context*/, void* to, const void* from, size_t bytes
 
 class Server {
  public:
-  explicit Server(std::filesystem::path library) : library_(std::move(library)) {}
+  explicit Server(const KernelLoader& load) : load_(load), process_(getpid()) {}
 
-  // `memory` is the order's address, and then the answer's.
-  fp8check_status obey(const Order& order, void*& memory, char* message) {
-    const bool host = plugin_.allocate == nullptr;
-    std::byte* slot = shared->slots.at(order.slot).data();
-    switch (order.what) {
-      case Order::load:
-        return load(message);
-      case Order::open:
-        return plugin_.open(plugin_.context, &shared->device, message);
-      case Order::versions:
-        std::snprintf(shared->versions.data(), shared->versions.size(), "%s",
-                      versions_around(library_).c_str());
-        return FP8CHECK_OK;
-      case Order::allocate:
-        return host ? Fenced(order.bytes).allocate(&memory, message)
-                    : plugin_.allocate(plugin_.context, order.bytes, &memory, message);
-      case Order::release:
-        host ? Fenced(order.bytes).release(memory) : plugin_.release(plugin_.context, memory);
-        return FP8CHECK_OK;
-      case Order::upload:
-        return (host ? copy : plugin_.upload)(plugin_.context, memory, slot, order.bytes, message);
-      case Order::download:
-        return (host ? copy : plugin_.download)(plugin_.context, slot, memory, order.bytes,
-                                                message);
-      case Order::run:
-        return plugin_.run(plugin_.context, static_cast<const fp8check_call*>(memory), message);
-      default:
-        std::exit(0);
+  WorkerReply reply_to(const WorkerRequest& request) {
+    WorkerReply reply{};
+    auto* memory = reinterpret_cast<void*>(request.address);
+    const auto fail = [&](fp8check_status status, const char* prefix, const char* why) {
+      reply.status = status;
+      std::snprintf(reply.message.data(), reply.message.size(), "%s%s", prefix, why);
+    };
+    try {
+      reply.status = obey(request, memory, reply.message.data());
+    } catch (const PluginError& error) {
+      fail(error.status, "", error.what());
+      reply.detail = error.detail;
+    } catch (const std::exception& error) {
+      fail(FP8CHECK_FAILED, "the plug-in threw: ", error.what());
     }
+    end_if_forked_from(process_);
+    if (reply.status < FP8CHECK_OK || reply.status > FP8CHECK_UNAVAILABLE) {
+      reply.status = FP8CHECK_FAILED;  // the plug-in made it up
+    }
+    reply.address = reinterpret_cast<uint64_t>(memory);
+    reply.survives = reply.status == FP8CHECK_OK ||
+                     (host_ && host_->survives(static_cast<fp8check_status>(reply.status)));
+    reply.has_new_facts = host_ && host_->has_new_facts();
+    return reply;
   }
 
  private:
+  // `memory` is the request's address, and then the reply's.
+  fp8check_status obey(const WorkerRequest& request, void*& memory, char* message) {
+    const bool host = plugin_.allocate == nullptr;
+    std::byte* slot = shared->slots.at(request.slot).data();
+    switch (request.what) {
+      case WorkerRequest::load:
+        return load(message);
+      case WorkerRequest::open:
+        return plugin_.open(plugin_.context, &shared->device, message);
+      case WorkerRequest::describe:
+        write_facts(host_->facts(), *shared);
+        return FP8CHECK_OK;
+      case WorkerRequest::allocate:
+        return host ? Fenced(request.bytes).allocate(&memory, message)
+                    : plugin_.allocate(plugin_.context, request.bytes, &memory, message);
+      case WorkerRequest::release:
+        host ? Fenced(request.bytes).release(memory) : plugin_.release(plugin_.context, memory);
+        return FP8CHECK_OK;
+      case WorkerRequest::upload:
+        return (host ? copy : plugin_.upload)(plugin_.context, memory, slot, request.bytes,
+                                              message);
+      case WorkerRequest::download:
+        return (host ? copy : plugin_.download)(plugin_.context, slot, memory, request.bytes,
+                                                message);
+      default:
+        return plugin_.run(plugin_.context, static_cast<const fp8check_call*>(memory), message);
+    }
+  }
+
   fp8check_status load(char* message) {
     try {
-      plugin_ = load_plugin(library_);
+      host_ = load_();
+    } catch (const Unavailable& error) {
+      throw PluginError(FP8CHECK_UNAVAILABLE, error.what());
     } catch (const Error& error) {
-      std::snprintf(message, FP8CHECK_MESSAGE_BYTES, "%s", error.what());
-      return FP8CHECK_UNSUPPORTED;
+      throw PluginError(FP8CHECK_UNSUPPORTED, error.what());
     }
+    plugin_ = host_->plugin();
     std::snprintf(message, FP8CHECK_MESSAGE_BYTES, "%s", plugin_.name);
     shared->opens = plugin_.open != nullptr;
     return FP8CHECK_OK;
   }
 
-  std::filesystem::path library_;
+  const KernelLoader& load_;
+  pid_t process_;
+  std::shared_ptr<KernelHost> host_;  // or null
   fp8check_plugin plugin_{};
 };
 
 }  // namespace
 
-void serve_plugin(const std::filesystem::path& library) {
+void serve_kernel(const KernelLoader& load, bool locates_faults) {
   int id = -1;
   if (recv(kWorkerSocket, &id, sizeof id, MSG_DONTWAIT) == sizeof id) shared = attach_memory(id);
   if (shared == nullptr) throw Error("only fp8check itself starts a worker");
   shared->own_address = reinterpret_cast<uint64_t>(shared);
-  const pid_t process = getpid();
   fcntl(kWorkerSocket, F_SETFD, FD_CLOEXEC);
   prctl(PR_SET_NAME, "fp8check-worker");
-  note_faults();
+  if (locates_faults) note_faults();
   std::thread(die_with_the_command).detach();
 
-  Server server(library);
-  for (Order order{};;) {
-    const ssize_t received = recv(kWorkerSocket, &order, sizeof order, 0);
+  Server server(load);
+  for (WorkerRequest request{};;) {
+    const ssize_t received = recv(kWorkerSocket, &request, sizeof request, 0);
     if (received < 0 && errno == EINTR) continue;
-    if (received != sizeof order) kill(-getpid(), SIGKILL);
-    Answer answer{};
-    auto* memory = reinterpret_cast<void*>(order.address);
-    try {
-      answer.status = server.obey(order, memory, answer.message.data());
-    } catch (const std::exception& error) {
-      answer.status = FP8CHECK_FAILED;
-      std::snprintf(answer.message.data(), answer.message.size(), "the plug-in threw: %s",
-                    error.what());
-    }
-    end_if_forked_from(process);
-    answer.address = reinterpret_cast<uint64_t>(memory);
+    if (received != sizeof request) kill(-getpid(), SIGKILL);
+    if (request.what == WorkerRequest::quit) return;
+    const WorkerReply reply = server.reply_to(request);
     std::fflush(stdout);
-    while (send(kWorkerSocket, &answer, sizeof answer, MSG_NOSIGNAL) < 0 && errno == EINTR) {
+    while (send(kWorkerSocket, &reply, sizeof reply, MSG_NOSIGNAL) < 0 && errno == EINTR) {
     }
   }
 }

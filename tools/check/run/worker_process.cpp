@@ -12,11 +12,9 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
+#include <sstream>
 #include <thread>
 #include <utility>
-
-#include "run/buffers.h"
-#include "run/worker.h"
 
 namespace fp8check {
 namespace {
@@ -52,21 +50,30 @@ int raised(int descriptor) {
   return moved;
 }
 
+std::vector<char*> null_terminated(const Names& texts) {
+  std::vector<char*> pointers;
+  for (const std::string& text : texts) pointers.push_back(const_cast<char*>(text.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
 // Returns an errno. No code of ours runs between fork and exec, so threads and CUDA do no harm.
-int spawn(const Names& command, int socket, pid_t& id) {
-  std::vector<char*> words;
-  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
-  words.push_back(nullptr);
+int spawn(const Names& argv, const Keys& variables, int socket, pid_t& id) {
+  Names environment;
+  for (const auto& [name, value] : variables) environment.push_back((name + '=').append(value));
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!variables.contains({*entry, std::strcspn(*entry, "=")})) environment.emplace_back(*entry);
+  }
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&files, socket, kWorkerSocket);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   // In a session of its own, Ctrl-C does not look like a crash, and its children die with it.
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-  const int error = posix_spawn(&id, words[0], &files, &attributes, words.data(), environ);
+  const int error = posix_spawn(&id, argv[0].c_str(), &files, &attributes,
+                                null_terminated(argv).data(), null_terminated(environment).data());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&files);
   return error;
@@ -80,7 +87,38 @@ SharedMemory* attach_memory(int id) {
                                                     : static_cast<SharedMemory*>(attached);
 }
 
-WorkerProcess::WorkerProcess(const Names& command) {
+// Each fact is four texts, which end in NUL.
+void write_facts(const KernelFacts& facts, SharedMemory& shared) {
+  std::string all;
+  const auto add = [&](const Names& texts) {
+    for (const std::string& text : texts) all += text + '\0';
+  };
+  for (const auto& [name, number] : facts.versions) add({"version", name, number, ""});
+  for (const auto& [name, value] : facts.placement) add({"placement", name, value, ""});
+  for (const auto& [name, file] : facts.sources) add({"source", name, file.path, file.checksum});
+  if (all.size() > sizeof shared.slots) throw Error("the kernel has too many source files to list");
+  std::memcpy(&shared.slots, all.data(), all.size());
+  shared.facts_bytes = all.size();
+}
+
+KernelFacts read_facts(const SharedMemory& shared) {
+  std::istringstream all(std::string(reinterpret_cast<const char*>(&shared.slots),
+                                     std::min(shared.facts_bytes, sizeof shared.slots)));
+  const auto next = [&](std::string& text) { return !std::getline(all, text, '\0').fail(); };
+  KernelFacts facts;
+  for (std::string kind, name, value, sum; next(kind) && next(name) && next(value) && next(sum);) {
+    if (kind == "version") facts.versions[name] = value;
+    if (kind == "placement") facts.placement[name] = value;
+    if (kind == "source") facts.sources[name] = {value, sum};
+  }
+  return facts;
+}
+
+std::string timed_out(const char* who, double seconds) {
+  return fmt::format("{} timed out after {} s (see --timeout)", who, seconds);
+}
+
+WorkerProcess::WorkerProcess(const Names& argv, const Keys& variables) {
   const int memory = shmget(IPC_PRIVATE, sizeof(SharedMemory), 0600);
   if (memory >= 0) {
     shared_ = attach_memory(memory);
@@ -93,7 +131,7 @@ WorkerProcess::WorkerProcess(const Names& command) {
     socket_ = ends[0];
     ends[1] = raised(ends[1]);
     ::send(socket_, &memory, sizeof memory, MSG_NOSIGNAL);
-    error = spawn(command, ends[1], id_);
+    error = spawn(argv, variables, ends[1], id_);
   } else {
     error = errno;
   }
@@ -115,41 +153,40 @@ void WorkerProcess::close_all() const {
 }
 
 // A dead worker shows in receive().
-void WorkerProcess::send(const Order& order) const {
-  while (::send(socket_, &order, sizeof order, MSG_NOSIGNAL) < 0 && errno == EINTR) {
+void WorkerProcess::send(const WorkerRequest& request) const {
+  while (::send(socket_, &request, sizeof request, MSG_NOSIGNAL) < 0 && errno == EINTR) {
   }
 }
 
 // Also true if it has died. Its own children may keep the socket open.
-bool WorkerProcess::has_answer_within(double seconds) const {
+bool WorkerProcess::has_reply_within(double seconds, const std::function<void()>& poll) const {
   for (const auto start = Clock::now();;) {
     const double left = std::clamp(seconds - seconds_since(start), 0.0, 0.1);
     pollfd watched{socket_, POLLIN, 0};
-    if (poll(&watched, 1, static_cast<int>(left * 1000) + 1) > 0 || has_ended(id_)) return true;
+    if (::poll(&watched, 1, static_cast<int>(left * 1000) + 1) > 0 || has_ended(id_)) return true;
     if (left == 0) return false;
+    if (poll) poll();
   }
 }
 
-Answer WorkerProcess::receive(double seconds, const char* who) {
-  if (!has_answer_within(seconds)) {
+WorkerReply WorkerProcess::receive(double seconds, const char* who,
+                                   const std::function<void()>& poll) {
+  if (!has_reply_within(seconds, poll)) {
     stop();
     throw PluginError(FP8CHECK_FAILED, timed_out(who, seconds));
   }
-  Answer answer{};
-  if (recv(socket_, &answer, sizeof answer, MSG_DONTWAIT) != sizeof answer) {
+  WorkerReply reply{};
+  if (recv(socket_, &reply, sizeof reply, MSG_DONTWAIT) != sizeof reply) {
     await_end(id_, kSecondsToExit);
     throw PluginError(FP8CHECK_FAILED,
                       fmt::format("{} crashed, or ended its process ({})", who, stop()));
   }
-  answer.message.back() = 0;
-  if (answer.status == FP8CHECK_OK) return answer;
-  const bool known = answer.status > FP8CHECK_OK && answer.status <= FP8CHECK_UNAVAILABLE;
-  throw PluginError(known ? static_cast<fp8check_status>(answer.status) : FP8CHECK_FAILED,
-                    answer.message.data());
+  reply.message.back() = 0;
+  return reply;
 }
 
 void WorkerProcess::dismiss() const {
-  send({Order::quit});
+  send({WorkerRequest::quit});
   await_end(id_, kSecondsToExit);
 }
 

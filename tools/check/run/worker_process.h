@@ -1,4 +1,5 @@
-// A worker's process, and what it is told. Orders go over a socket, and data through shared memory.
+// A worker's process, and what it is told. Requests go over a socket, and data through shared
+// memory.
 #pragma once
 
 #include <sys/types.h>
@@ -6,10 +7,13 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "fp8check/plugin.h"
 #include "numerics/names.h"
+#include "run/buffers.h"
+#include "run/kernel_host.h"
 
 namespace fp8check {
 
@@ -27,49 +31,58 @@ struct SharedMemory {
   // The worker fills in the rest.
   uint64_t own_address;
   uint64_t fault_address;  // of the access that killed it, or 0
+  size_t facts_bytes;      // in the slots
   bool opens;
   fp8check_device device;
-  std::array<char, 4096> versions;  // lines of NAME=VERSION
 };
 
-struct Order {
-  enum What : uint64_t { load, open, versions, allocate, release, upload, download, run, quit };
+struct WorkerRequest {
+  enum What : uint64_t { load, open, describe, allocate, release, upload, download, run, quit };
   What what;
   uint64_t address = 0;
   uint64_t bytes = 0;
   uint64_t slot = 0;
 };
 
-struct Answer {
-  int64_t status;  // an fp8check_status, unless the plug-in made one up
+struct WorkerReply {
+  int64_t status;  // an fp8check_status
+  PluginError::Detail detail;
+  bool survives;       // the process can go on
+  bool has_new_facts;  // which `describe` fetches
   uint64_t address;
-  std::array<char, FP8CHECK_MESSAGE_BYTES> message;
+  std::array<char, 4 * FP8CHECK_MESSAGE_BYTES> message;  // Python's may be longer than a plug-in's
 };
+
+// The reply to `describe` is in the slots.
+void write_facts(const KernelFacts& facts, SharedMemory& shared);
+KernelFacts read_facts(const SharedMemory& shared);
+
+std::string timed_out(const char* who, double seconds);
 
 // Null on a failure.
 SharedMemory* attach_memory(int id);
 
 class WorkerProcess {
  public:
-  explicit WorkerProcess(const Names& command);  // throws PluginError
-  ~WorkerProcess();                              // kills it, and whatever it started
+  // `variables` are added to this process's environment. Throws PluginError.
+  WorkerProcess(const Names& argv, const Keys& variables);
+  ~WorkerProcess();  // kills it, and whatever it started
   WorkerProcess(const WorkerProcess&) = delete;
   WorkerProcess& operator=(const WorkerProcess&) = delete;
 
   [[nodiscard]] SharedMemory& shared() const { return *shared_; }
-  [[nodiscard]] pid_t id() const { return id_; }
 
-  void send(const Order& order) const;
+  void send(const WorkerRequest& request) const;
 
-  // The answer to the oldest order that has had none. Throws PluginError unless it is FP8CHECK_OK
-  // and comes in time. `who` is blamed for a crash or a hang.
-  Answer receive(double seconds, const char* who = "the plug-in");
+  // The reply to the oldest request that has had none. Throws PluginError for a crash or a hang,
+  // which is blamed on `who`. `poll` is called now and then, if it is set, and may throw.
+  WorkerReply receive(double seconds, const char* who, const std::function<void()>& poll);
 
   // Lets it exit by itself, so that profilers and sanitizers can report.
   void dismiss() const;
 
  private:
-  bool has_answer_within(double seconds) const;
+  bool has_reply_within(double seconds, const std::function<void()>& poll) const;
   std::string stop();
   void close_all() const;
 

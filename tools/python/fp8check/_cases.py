@@ -3,69 +3,57 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
+import threading
 import unittest
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from . import _core, _profile
-from ._keys import Supports, key_texts, limit_texts
+from . import _core
+from ._keys import File, Supports, key_texts, limit_texts, path_of
 from ._loading import Kernel
 from ._report import Report
 from ._subject import Subject
 
 Shape = Sequence[int] | Mapping[str, int] | str
 
-_FAILURES = Path("fp8check-failures")
 _MOST_SAVED = 3  # as many as a report shows in full
 
 
 class _Check:
     """What the cases of one function share."""
 
-    def __init__(self, subject: Subject, request: _core.Request, seed: int) -> None:
-        self.subject, self.seed = subject, seed
-        self._request = request
-        self.planned = _core.plan(request)
+    def __init__(self, subject: Subject, suite: _core.Suite) -> None:
+        self._subject, self._suite = subject, suite
+        self._lock = threading.Lock()  # a subject has one set of buffers
         self.gap = functools.cache(self._gap)
-        # A case that fails ahead of its own test may not fail again, as if only first calls do.
-        self.early_failures: dict[str, _core.Verdict] = {}
 
-    def report(self, verdicts: Sequence[_core.Verdict], *, whole: bool) -> Report:
-        subject = self.subject
-        versions, sources = subject.versions(), subject.sources()
-        head = subject.function.new_report(self._request, not whole, versions, sources)
-        return Report(verdicts, head)
+    def run(self, index: int | None, most_saved: int) -> Report:
+        """Of one case, or else of all."""
+        test = os.environ.get("PYTEST_CURRENT_TEST", "")
+        with self._lock:
+            opened = self._subject.opened
+            return Report(self._suite.run(opened, index, most_saved, test, self._subject.named()))
 
-    def _gap(self, probe: str | None) -> Report | None:
+    def _gap(self, probe: str) -> Report | None:
         """The report of the cases of this probe, or else of all, if each of them is skipped."""
-        verdicts = []
-        with _profile.using(self.subject.profile or None):
-            for one in (one for one in self.planned if probe in (None, one.probe)):
-                verdicts.append(self.subject.run(one.make()))
-                if verdicts[-1].status == "fail":
-                    self.early_failures[one.name] = verdicts[-1]
-                if verdicts[-1].status != "skipped":
-                    return None
-            return self.report(verdicts, whole=True)
+        with self._lock:
+            report = self._suite.gap(self._subject.opened, probe)
+        return None if report is None else Report(report)
 
 
 class Case:
     """One case of a function, from `cases`. Its tensors are built when it is run."""
 
-    def __init__(self, shared: _Check, planned: _core.PlannedCase) -> None:
-        self._shared = shared
-        self._subject = shared.subject
-        self._planned = planned
-        self.name = self.__name__ = planned.name  # pytest takes a parameter's id from __name__
+    def __init__(self, shared: _Check, index: int, name: str) -> None:
+        self._shared, self._index = shared, index
+        self.name = self.__name__ = name  # pytest takes a parameter's id from __name__
 
     def __repr__(self) -> str:
         return self.name
 
     def check(self) -> Report:
-        return _run([self], most_saved=0, whole=False)[0]
+        return self._shared.run(self._index, most_saved=0)
 
     def assert_conforms(self) -> Report:
         """As `fp8check.assert_conforms`, but a refused case skips the test.
@@ -73,34 +61,14 @@ class Case:
         It fails if the function refuses every case of this kind of probe.
         """
         __tracebackhide__ = True
-        report, [verdict] = _run([self], most_saved=1, whole=False)
-        if verdict.status != "skipped":
+        report = self._shared.run(self._index, most_saved=1)
+        case = report.cases[0]
+        if case["verdict"] != "skipped":
             return _demand_pass(report)
-        gap = self._shared.gap(self._planned.probe if verdict.refuses_probe else None)
+        gap = self._shared.gap(next((x["what"] for x in case["refused"] if not x["optional"]), ""))
         if gap is None:
-            raise unittest.SkipTest("; ".join(report.cases[0]["notes"]))
+            raise unittest.SkipTest("; ".join(case["notes"]))
         return _demand_pass(gap)
-
-    def _judge(self, save: bool, earlier: list[_core.Verdict]) -> _core.Verdict:
-        made = self._planned.make()
-        verdict = self._subject.run(made)
-        if verdict.status != "fail":
-            return self._shared.early_failures.get(self.name, verdict)
-        if save:
-            # Other functions and contracts have cases of the same name.
-            test = os.environ.get("PYTEST_CURRENT_TEST")
-            identity = repr((test, self._subject.name, made.arch, made.keys, self._shared.seed))
-            digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
-            file = _FAILURES / f"{self.name}-{digest}.safetensors"
-            try:
-                _FAILURES.mkdir(exist_ok=True)
-                made.save(str(file), self._subject.notes())
-                verdict.repeat = self._subject.repeating(file, _verify_fails(verdict))
-            except (OSError, _core.Error) as error:
-                verdict.repeat = f"not possible, as the case could not be saved: {error}"
-            else:
-                self._subject.shrink(made, _FAILURES, verdict, earlier)
-        return verdict
 
 
 def cases(
@@ -111,12 +79,12 @@ def cases(
     shapes: Iterable[Shape] = (),
     level: str = "standard",
     seed: int = 1,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: File = None,
     supports: Supports | None = None,
     framework: str | None = None,
     device: Any = None,
     timeout: float | None = None,
-    profile: _profile.File = None,
+    profile: File = None,
     **keys: Any,
 ) -> list[Case]:
     """The cases of `fn`, for `pytest.mark.parametrize`.
@@ -132,37 +100,26 @@ def cases(
     if timeout is not None and not (isinstance(timeout, int | float) and 1e-3 <= timeout <= 1e7):
         raise _core.Error(f"timeout={timeout!r} must be a number of seconds, from 0.001 to 10^7")
     where = "" if device is None else str(device)
-    subject = Subject(
-        fn,
+    limits = limit_texts(supports)
+    subject = Subject(fn, kernel, arch or "", framework or "", where, limits, timeout or 0)
+    suite = _core.Suite(
         kernel,
-        arch or "",
-        framework or "",
-        where,
-        limit_texts(supports),
-        timeout or 0,
-        _profile.path_of("profile", profile),
+        subject.arch,
+        [_shape_text(shape) for shape in ([shapes] if isinstance(shapes, str) else shapes or ())],
+        {**subject.keys, **key_texts(keys)},
+        level,
+        seed,
+        path_of("checkpoint", checkpoint),
+        subject.supports,
+        path_of("profile", profile),
     )
-    with _profile.using(profile):
-        request = _core.make_request(
-            kernel,
-            subject.arch,
-            [
-                _shape_text(shape)
-                for shape in ([shapes] if isinstance(shapes, str) else shapes or ())
-            ],
-            {**subject.keys, **key_texts(keys)},
-            level,
-            seed,
-            _profile.path_of("checkpoint", checkpoint),
-            subject.supports,
-        )
-        shared = _Check(subject, request, seed)
-    return [Case(shared, one) for one in shared.planned]
+    shared = _Check(subject, suite)
+    return [Case(shared, index, name) for index, name in enumerate(suite.names())]
 
 
 def check(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
     """Runs `fn` on each of its cases, and judges every element. The options are as for `cases`."""
-    return _run(cases(fn, kernel=kernel, **options), most_saved=0, whole=True)[0]
+    return cases(fn, kernel=kernel, **options)[0]._shared.run(None, most_saved=0)
 
 
 def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
@@ -171,25 +128,7 @@ def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
     The first failing cases are saved in fp8check-failures/, both whole and shrunk.
     """
     __tracebackhide__ = True
-    return _demand_pass(_run(cases(fn, kernel=kernel, **options), _MOST_SAVED, whole=True)[0])
-
-
-def _run(
-    chosen: Sequence[Case], most_saved: int, *, whole: bool
-) -> tuple[Report, list[_core.Verdict]]:
-    subject = chosen[0]._subject
-    verdicts: list[_core.Verdict] = []
-    failures = 0
-    with _profile.using(subject.profile or None):
-        for case in chosen:
-            verdicts.append(case._judge(failures < most_saved, verdicts))
-            failures += verdicts[-1].status == "fail"
-        return chosen[0]._shared.report(verdicts, whole=whole), verdicts
-
-
-def _verify_fails(verdict: _core.Verdict) -> bool:
-    """Whether the fault lies in the saved outputs, and not in how the function ran."""
-    return bool(Report([verdict]).cases[0]["wrong"])
+    return _demand_pass(cases(fn, kernel=kernel, **options)[0]._shared.run(None, _MOST_SAVED))
 
 
 def _demand_pass(report: Report) -> Report:

@@ -1,6 +1,7 @@
 """Contract keys and limits, between Python's values and the text that the checker takes."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from . import _core
 from ._arrays import Arrays, dtype_name
 
 Supports = Mapping[str, int | range | bool]
+File = str | os.PathLike[str] | None
 
 
 def key_texts(keys: Mapping[str, Any]) -> dict[str, str]:
@@ -48,3 +50,10 @@ def _limit(name: str, limit: int | range | bool) -> str:
     if limit.start % limit.step != 0:
         raise _core.Error(f"supports {name}={limit}: it must start at a multiple of its step")
     return f"{limit.start}..{limit.stop - 1}/{limit.step}"
+
+
+def path_of(option: str, file: File) -> str:
+    """Empty for None. An empty path is more likely an unset variable than a wish for none."""
+    if file == "":
+        raise _core.Error(f"{option}= is empty: give a path, or None")
+    return os.fspath(file or "")

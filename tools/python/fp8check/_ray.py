@@ -1,5 +1,6 @@
 """Running the shards of a sweep on a Ray cluster."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from . import _core
-from ._process import die_with_parent
 
 _RETRIES = 3
 _BAD_INPUT = 2
+_PR_SET_PDEATHSIG = 1
 
 
 class _Killed(Exception):
@@ -77,6 +78,7 @@ def _run_shard(arguments: list[str], folder: str, digests: dict[str, str]) -> tu
                 "",
                 f"{table} is missing on the node {os.uname()[1]}, or differs there",
             )
+    prctl = ctypes.CDLL(None).prctl
     finished = subprocess.run(
         [sys.executable, "-m", "fp8check", *arguments, "--json", "-"],
         capture_output=True,
@@ -86,7 +88,7 @@ def _run_shard(arguments: list[str], folder: str, digests: dict[str, str]) -> tu
         cwd=folder,
         env={name: text for name, text in os.environ.items() if name != "GITHUB_STEP_SUMMARY"},
         # If this worker dies, Ray gives its GPU to another, so the shard must not go on using it.
-        preexec_fn=die_with_parent,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     if finished.returncode < 0:
         raise _Killed(f"it was killed ({signal.strsignal(-finished.returncode)})")

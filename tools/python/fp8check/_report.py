@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from . import _core
@@ -10,11 +9,9 @@ from . import _core
 class Report:
     """The outcome of a check. It prints as the command's report, and is true only if it passed."""
 
-    def __init__(
-        self, verdicts: Sequence[_core.Verdict], head: _core.ReportHead | None = None
-    ) -> None:
-        text, self._json = _core.render(verdicts, head)
-        self._text = text.decode(errors="replace").rstrip()
+    def __init__(self, report: _core.Report) -> None:
+        self._json = report.to_json()
+        self._text = report.to_text().decode(errors="replace").rstrip()
 
     @property
     def verdict(self) -> str:

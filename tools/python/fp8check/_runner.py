@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import os
 import re
 import sys
 import traceback
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +19,7 @@ from ._loading import Kernel, load, missing_library, source_of
 from ._sources import Sources
 
 if TYPE_CHECKING:
-    from ._core import _Buffer, _Sources
+    from ._core import _Sources
 
 _MOST_QUOTED = 260  # characters of an exception, so that the rest of a reason fits its buffer
 # What code raises for inputs that it does not take. A NameError or a TypeError is a bug.
@@ -45,8 +43,7 @@ class _BadResult(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(NamedTuple):
     """What to run. Empty strings are for the runner to decide."""
 
     impl: Kernel | str
@@ -54,15 +51,6 @@ class Setup:
     arch: str
     framework: str
     device: str
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where it runs."""
-
-    framework: str
-    device: str
-    gpu: tuple[str, str] | None
 
 
 class Buffer(NamedTuple):
@@ -88,14 +76,16 @@ class Runner:
         else:
             self._fn = load(setup.impl) if isinstance(setup.impl, str) else setup.impl
         self._arrays = self._choose_arrays()
-        self.place = Place(self._arrays.name, self._arrays.device, self._arrays.gpu())
+        self.placement = {"framework": self._arrays.name, "device": self._arrays.device}
+        self.gpu = self._arrays.gpu()
         if self._adapter is not None and not setup.device:
-            self._adapter.require_gpu(self.place.gpu)
+            self._adapter.require_gpu(self.gpu)
         self._inputs = _core.inputs(setup.kernel)
         try:
             self._signature = inspect.signature(getattr(self._fn, "forward", self._fn))
         except ValueError:  # a built-in function
             self._signature = inspect.signature(lambda **inputs: None)
+        self._told: tuple[dict[str, str], _Sources] | None = None
         self._memory: dict[int, Any] = {}  # kept between calls, so that stale results show
         if self._adapter is not None:
             self._sources = Sources(self._adapter.library.module.partition(".")[0], "")
@@ -103,8 +93,14 @@ class Runner:
             self._sources = Sources(*source_of(setup.impl))
 
     def __call__(
-        self, arch: str, keys: dict[str, str], tuning: dict[str, str], fields: list[_Buffer]
+        self, arch: str, keys: dict[str, str], tuning: dict[str, str], fields: list[Any]
     ) -> tuple[str, str]:
+        """Takes the contract, a table's row and each Buffer's fields. It changes their pieces.
+
+        Returns "ok" and any kernel that it picked; or "unsupported", "failed" or "unavailable", and
+        the reason. "raised" is "unsupported" where the call may be refused, and otherwise "failed".
+        "other-gpu" is "unsupported" for a row that was tuned on another GPU.
+        """
         buffers = [Buffer(*one) for one in fields]
         if self._adapter is not None and (refusal := self._adapter.refusal(arch, keys)):
             return "unsupported", refusal
@@ -114,15 +110,12 @@ class Runner:
         except (RuntimeError, MemoryError) as error:
             return "unavailable", f"its buffers cannot be set up: {_describe(error)}"
         arguments = self._arguments({"arch": arch, **keys}, tuning, tensors)
-        process = os.getpid()
         try:
             with self._arrays.as_current():
                 self._call(arguments, tensors)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the verdict
             return self._answer(error)
         finally:
-            if os.getpid() != process:  # the function forked, and its child came back here too
-                os._exit(0)
             self._sources.update()
         try:
             self._arrays.wait()
@@ -141,15 +134,14 @@ class Runner:
             return False
         return True
 
-    def versions(self) -> dict[str, str]:
-        """Of what has been loaded so far."""
+    def news(self) -> tuple[dict[str, str], _Sources] | None:
+        """The versions and files of what has been loaded, unless they are as they were last time."""
         library = [self._adapter.library.module.partition(".")[0]] if self._adapter else []
         found = {x: getattr(sys.modules.get(x), "__version__", None) for x in ("triton", *library)}
         found |= self._arrays.versions()
-        return {name: str(number) for name, number in found.items() if number}
-
-    def sources(self) -> _Sources:
-        return self._sources.found
+        now = {name: str(number) for name, number in found.items() if number}, self._sources.found
+        before, self._told = self._told, now
+        return None if now == before else now
 
     def _choose_arrays(self) -> Arrays:
         framework, device, arch = self._setup.framework, self._setup.device, self._setup.arch
@@ -259,7 +251,7 @@ class Runner:
         if not self.is_healthy() or _DEVICE_FAULT.search(str(error)):
             return "failed", f"the kernel crashed: {_describe(error)}"
         is_refusal = isinstance(error, _REFUSALS) and not isinstance(error, RecursionError)
-        given = f"{self.place.framework} inputs on {self.place.device}"
+        given = f"{self._arrays.name} inputs on {self._arrays.device}"
         return "raised" if is_refusal else "failed", (
             f"the function raised {_describe(error)}. It was given {given} (framework=, device=)"
         )

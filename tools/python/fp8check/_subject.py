@@ -1,19 +1,19 @@
+"""Opening a function, in this process or in a worker. The worker's supervisor is in C++."""
+
 from __future__ import annotations
 
 import functools
-import shlex
-import threading
+import io
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import _adapters, _core
 from ._loading import Kernel, loadable_name, title_of
-from ._runner import Setup
-from ._worker import InProcess, Worker
+from ._runner import Runner, Setup
 
 if TYPE_CHECKING:
-    from ._core import _Sources
+    from ._core import _Named
 
 
 class Subject:
@@ -27,8 +27,7 @@ class Subject:
         framework: str,
         device: str,
         supports: Mapping[str, str],
-        timeout: float = 0,
-        profile: str = "",
+        timeout: float,
     ) -> None:
         if not isinstance(impl, str) and not callable(impl):
             raise _core.Error(f"expected a function or its name, but got {type(impl).__name__}")
@@ -42,66 +41,58 @@ class Subject:
         self.keys = adapter.default_keys() if adapter else {}
         self.supports = {**(adapter.supports if adapter else {}), **supports}
         self._setup = Setup(impl, kernel, arch and _core.arch(arch), framework, device)
-        self.profile = profile
         self._timeout = timeout
-        self._lock = threading.Lock()
+        # The checker borrows these two for as long as the subject is open.
+        self._variables_for = adapter.library.environment if adapter else None
+        self._runner: Runner | None = None
+        self._placement: dict[str, str] = {}
 
     @functools.cached_property
-    def _runner(self) -> InProcess | Worker:
-        if isinstance(self._setup.impl, str):
-            return Worker(self._setup, self._timeout)
-        return InProcess(self._setup, loadable_name(self._setup.impl))
+    def opened(self) -> _core.Subject:
+        setup = self._setup
+        if not isinstance(setup.impl, str):
+            self._runner = runner = Runner(setup)
+            # After a GPU fault, it goes on in a worker if another process can import it.
+            framework, device = runner.placement["framework"], runner.placement["device"]
+            setup = setup._replace(impl=self._impl, framework=framework, device=device)
+        serving = _python_running("import fp8check._subject as s; s.serve()")
+        argv = [*serving, *map(str, setup)] if setup.impl else []
+        subject, self._placement = _core.open_function(
+            self.name, setup.arch, self._runner, argv, self._timeout, self._variables_for
+        )
+        return subject
 
-    @functools.cached_property
+    @property
     def arch(self) -> str:
-        if self._setup.arch:
-            return self._setup.arch
-        if self._runner.place.gpu is None:
-            raise _core.Error(
-                "the function runs on the host, so no GPU decides the arch: name one, such as cpu"
-            )
-        return self._runner.place.gpu[0]
+        return self._setup.arch or self.opened.arch
 
     @functools.cached_property
-    def function(self) -> _core.Function:
-        arch = self._setup.arch if self._runner.place.gpu else self.arch
-        return _core.Function(self.name, self._runner, arch, self._runner.place.gpu)
-
-    def run(self, case: _core.Case) -> _core.Verdict:
-        with self._lock:
-            return self.function.run(case, self.supports)
-
-    def shrink(
-        self, case: _core.Case, folder: Path, verdict: _core.Verdict, earlier: list[_core.Verdict]
-    ) -> None:
-        with self._lock:
-            self.function.shrink(case, self.supports, str(folder), verdict, earlier)
-
-    def versions(self) -> dict[str, str]:
-        return self._runner.versions()
-
-    def sources(self) -> _Sources:
-        return self._runner.sources()
-
-    def notes(self) -> dict[str, str]:
-        """For a case file that holds its outputs."""
-        gpu = self._runner.place.gpu
-        return {"source": self.name, **({"device": gpu[1]} if gpu else {})}
-
-    def repeating(self, file: Path, verify_fails: bool) -> str:
-        """The command that runs a saved case again, or judges it if the function has no name."""
+    def _impl(self) -> str:
+        """The name by which another process finds the function; empty if it has none."""
         impl = self._setup.impl
-        name = impl if isinstance(impl, str) else loadable_name(impl)
-        profile = ["--profile", self.profile] if self.profile else []
-        if name is None and verify_fails:
-            return shlex.join(["fp8check", "verify", str(file), *profile])
-        name = name or "MODULE:FUNCTION"
-        words = ["fp8check", "run", str(file), "--impl", name, *profile]
-        if self._timeout:
-            words += ["--timeout", f"{self._timeout:g}"]
-        if ":" in name or self._setup.device:
-            place = self._runner.place
-            words += ["--framework", place.framework, "--device", place.device]
-        if "strided" in self.supports:
-            words += ["--supports", f"strided={self.supports['strided']}"]
-        return shlex.join(words)
+        return impl if isinstance(impl, str) else loadable_name(impl) or ""
+
+    def named(self) -> _Named:
+        """The options that open it in the command, once it is open here."""
+        if self._impl and ":" not in self._impl and not self._setup.device:  # an adapter
+            return self._impl, "", "", self._timeout
+        return self._impl, self._placement["framework"], self._placement["device"], self._timeout
+
+
+def _python_running(code: str) -> list[str]:
+    """The arguments that start a Python which finds modules where this one does."""
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {code}"]
+
+
+def command() -> list[str]:
+    """The arguments that start the `fp8check` command as it runs here."""
+    return _python_running("import fp8check.__main__ as m; sys.exit(m._main())")
+
+
+def serve() -> None:
+    """The main function of a worker."""
+    setup = Setup(*sys.argv[1:])
+    del sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # a crash loses no line
+    _core.serve(str(setup.impl), lambda: Runner(setup))

@@ -3,32 +3,32 @@
 from collections.abc import Mapping
 from typing import Any
 
-from . import _core, _profile
+from . import _core
 from ._arrays import arrays_of, pack
-from ._keys import key_texts
+from ._keys import File, key_texts, path_of
 from ._report import Report
 
 
 def verify(
-    *, kernel: str, arch: str | None = None, profile: _profile.File = None, **tensors_and_keys: Any
+    *, kernel: str, arch: str | None = None, profile: File = None, **tensors_and_keys: Any
 ) -> Report:
     """Judges every element of the outputs (`out=`, ...), given the inputs and contract keys.
 
     With no `arch`, the GPU that holds the tensors decides.
     """
-    with _profile.using(profile):
-        return Report([_core.verify(case_of("tensors", kernel, arch, tensors_and_keys))])
+    file = path_of("profile", profile)
+    return Report(_core.verify(case_of("tensors", kernel, arch, tensors_and_keys), file))
 
 
 def reference(
-    *, kernel: str, arch: str | None = None, profile: _profile.File = None, **tensors_and_keys: Any
+    *, kernel: str, arch: str | None = None, profile: File = None, **tensors_and_keys: Any
 ) -> Any:
     """The output (a tuple for several), bit for bit as the arch's default schedule computes it.
 
     It has the framework and the device of the first tensor.
     """
-    with _profile.using(profile):
-        filled = _core.reference(case_of("tensors", kernel, arch, tensors_and_keys))
+    file = path_of("profile", profile)
+    filled = _core.reference(case_of("tensors", kernel, arch, tensors_and_keys), file)
     arrays = next(filter(None, map(arrays_of, tensors_and_keys.values())))
     outputs = tuple(arrays.from_bytes(*packed) for packed in filled.outputs().values())
     return outputs[0] if len(outputs) == 1 else outputs

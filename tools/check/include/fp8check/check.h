@@ -21,6 +21,8 @@ Verdict verify(const Case& judged);
 /// Its "source" note says how. Throws Error.
 Case reference(const Case& inputs);
 
+class KernelHost;
+
 /// A kernel under test, with the buffers that it runs on.
 class Subject {
  public:
@@ -34,6 +36,9 @@ class Subject {
   /// A plug-in in this process. Its context must outlive the subject.
   Subject(const fp8check_plugin& plugin, const std::string& arch);
 
+  /// For fp8check's own use.
+  Subject(std::shared_ptr<KernelHost> host, const std::string& arch);
+
   [[nodiscard]] const std::string& arch() const;
 
   /// A report with no cases yet, which names this subject and its device.
@@ -45,7 +50,6 @@ class Subject {
 
  private:
   struct State;
-  explicit Subject(std::shared_ptr<State> state);
   std::shared_ptr<State> state_;
 };
 
@@ -59,7 +63,7 @@ Report check_golden(const std::filesystem::path& directory);
 std::string regenerate_golden(const std::filesystem::path& directory);
 
 /// The kernels, keys, archs and units, as text.
-std::string catalog();
+std::string catalog(const Profile* profile = nullptr);
 
 /// Limits the whole process to this many threads; 0 lifts the limit. No result depends on it.
 void set_threads(int threads);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/operation.h"
 #include "sweep/tables/csv.h"
 #include "sweep/tables/padding.h"
 
@@ -88,7 +89,7 @@ std::string family_by(const Names& columns, const std::string& words) {
   return has(columns, "outdtype") || says("bf16") ? "bf16" : "";
 }
 
-const Family& family_of(const Source& source, const Csv& csv, Table& table) {
+const Family& family_of(const Source& source, const Csv& csv, TuningTable& table) {
   std::string kernels;
   for (const Record& record : csv.records) {
     if (record.cells.contains("kernelName")) kernels += record.cells.at("kernelName") + ' ';
@@ -137,11 +138,13 @@ class RowReader {
     if (family.kernel.empty()) unsupported(fmt::format("{} GEMMs", family.name));
   }
 
-  TuningRow read(Table& table) {
+  TuningRow read(TuningTable& table) {
     const bool moe = row_.kernel == "moe";
     for (const std::string& name : moe ? moe_lengths() : gemm_lengths()) {
       if (row_.tuning.contains(name)) row_.shape.push_back(number(name));
     }
+    if (moe) row_.dimensions = find_operation(row_.kernel).dimensions();
+    if (!moe && row_.tuning.contains("B")) row_.dimensions = gemm_lengths();
     read_gpu();
     if (moe) {
       read_moe();
@@ -219,7 +222,7 @@ class RowReader {
 
   void read_gemm() {
     row_.origin.kernel_name = kernel_name("kernelName");
-    const bool batched = row_.shape.size() == 4;
+    const bool batched = row_.has("B");
     if (batched) row_.keys["batched"] = "true";
     if (row_.kernel == "a8w8") {
       const std::string type = dtype("q_dtype_w", batched ? "int8" : "e4m3");
@@ -237,7 +240,7 @@ class RowReader {
     }
   }
 
-  void read_split(Table& table) {
+  void read_split(TuningTable& table) {
     // The bf16 tuner leaves it empty where it does not apply.
     if (!row_.tuning.contains("splitK") || (row_.kernel == "a16w16" && cell("splitK").empty()))
       return;
@@ -292,19 +295,20 @@ void add_between(std::vector<TuningRow>& rows, Padding padding) {
   std::map<std::string, std::set<int64_t>> tuned;
   for (TuningRow& row : rows) tuned[group_of(row)].insert(row.m());
   for (TuningRow& row : rows) {
-    row.between = thinned(padded_to(row.m(), row.shape.end()[-2], tuned[group_of(row)], padding));
+    const int64_t n = row.has("N") ? row.length("N") : 0;  // experts are padded by M alone
+    row.between = thinned(padded_to(row.m(), n, tuned[group_of(row)], padding));
   }
 }
 
 }  // namespace
 
-Table read_aiter_csv(const Source& source) {
+TuningTable read_aiter_csv(const Source& source) {
   const std::optional<Csv> csv = read_csv(source, known_columns(), is_header);
   if (!csv) {
     source.refuse(1, fmt::format("no line is a header with the columns M, N and K, or with {}",
                                  fmt::join(moe_lengths(), ", ")));
   }
-  Table table;
+  TuningTable table;
   const Family& family = family_of(source, *csv, table);
   if (family.kernel == "moe" && has(csv->columns, "M")) {
     source.refuse(csv->header_line, "it has columns of both a GEMM and a mixture of experts");

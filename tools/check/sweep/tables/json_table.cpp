@@ -12,10 +12,10 @@ using Json = nlohmann::json;
 constexpr size_t kMostEntries = 4096;
 
 // The parser tells no positions, so each key is looked for after the one before it.
-void find_lines(const Source& source, std::vector<Entry>& entries) {
+void find_lines(const Source& source, std::vector<JsonMember>& entries) {
   size_t at = 0;
   int64_t line = 1;
-  for (Entry& entry : entries) {
+  for (JsonMember& entry : entries) {
     const size_t found = source.text.find('"' + entry.key + '"', at);
     for (; found != std::string_view::npos && at <= found; ++at) {
       line += line_end_at(source.text, at) == 1 ? 1 : 0;
@@ -35,8 +35,8 @@ Json parse(const Source& source, const Json::parser_callback_t& callback = nullp
   }
 }
 
-std::vector<Entry> entries_of(const Source& source) {
-  std::vector<Entry> entries;
+std::vector<JsonMember> entries_of(const Source& source) {
+  std::vector<JsonMember> entries;
   parse(source, [&](int depth, Json::parse_event_t event, const Json& parsed) {
     using enum Json::parse_event_t;
     if (entries.size() > kMostEntries) source.refuse(1, "it has more keys than any table");
@@ -57,7 +57,7 @@ std::string text_of(const Json& value) {
   return value.is_string() ? value.get<std::string>() : value.dump();
 }
 
-Table read_json_table(const Source& saved) {
+TuningTable read_json_table(const Source& saved) {
   std::string text;
   try {
     text = strict_json(saved.text);
@@ -74,7 +74,7 @@ Table read_json_table(const Source& saved) {
   if (whole.contains("quantization") || whole.contains("weight_map")) {
     source.refuse(1, "it gives no layer's shape: name the model's config.json, which is beside it");
   }
-  const std::vector<Entry> entries = entries_of(source);
+  const std::vector<JsonMember> entries = entries_of(source);
   const bool vllm = source.stem().find("device_name=") != std::string::npos;
   return vllm ? read_vllm_configs(source, entries) : read_triton_configs(source, entries);
 }

@@ -5,8 +5,7 @@
 #include <set>
 
 #include "io/model_json.h"
-#include "sweep/tables/model_omissions.h"
-#include "sweep/tables/model_schemes.h"
+#include "sweep/tables/json_table.h"
 
 namespace fp8check::tables {
 namespace {
@@ -53,7 +52,7 @@ class Model {
                       std::back_inserter(table.warnings));
   }
 
-  Table table;
+  TuningTable table;
 
  private:
   [[nodiscard]] bool is(std::string_view types) const {
@@ -252,7 +251,7 @@ class Model {
 
 }  // namespace
 
-Table read_model_config(const Source& source, const Json& config) {
+TuningTable read_model_config(const Source& source, const Json& config) {
   return Model(source, config).table;
 }
 

@@ -1,5 +1,3 @@
-#include "sweep/tables/model_omissions.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,19 +5,20 @@
 
 #include "io/model_files.h"
 #include "io/text.h"
+#include "sweep/tables/json_table.h"
 
 namespace fp8check::tables {
 namespace {
 
 using Json = nlohmann::json;
 
-struct Part {
+struct ModelPart {
   std::string name;
   Names starts;  // of the keys that show it
 };
 
-const std::vector<Part>& parts() {
-  static const std::vector<Part> all{
+const std::vector<ModelPart>& parts() {
+  static const std::vector<ModelPart> all{
       {"the vision tower", {"vision_config", "visual"}},
       {"the audio encoder", {"audio_config"}},
       {"the Mamba layers", {"mamba_d_", "mamba_n", "mamba_head", "ssm_state", "state_size"}},
@@ -67,7 +66,7 @@ Names omissions_of(const Source& source, const Json& whole, const Json& language
     if (value.is_object() && !value.empty() && &value != &language_model) unused.insert(item.key());
   }
   Names left_out;
-  for (const Part& part : parts()) {
+  for (const ModelPart& part : parts()) {
     const auto shows = [&](const std::string& key) {
       return std::ranges::any_of(part.starts,
                                  [&](const auto& start) { return key.starts_with(start); });

@@ -1,5 +1,3 @@
-#include "sweep/tables/model_schemes.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -8,6 +6,7 @@
 #include "io/model_files.h"
 #include "io/model_json.h"
 #include "io/text.h"
+#include "sweep/tables/json_table.h"
 
 namespace fp8check::tables {
 namespace {

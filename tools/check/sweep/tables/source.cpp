@@ -91,7 +91,7 @@ std::vector<int64_t> thinned(const std::vector<int64_t>& values) {
 }
 
 void check_split(const Source& source, const TuningRow& row, int64_t splits, int64_t tile,
-                 Table& table) {
+                 TuningTable& table) {
   const int64_t k = row.shape.back();
   if (splits <= 1 || k % (splits * tile) == 0) return;
   table.warnings.push_back(source.say(

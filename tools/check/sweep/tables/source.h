@@ -32,9 +32,9 @@ std::vector<int64_t> thinned(const std::vector<int64_t>& values);
 
 // Adds a warning unless each slice of K holds whole tiles.
 void check_split(const Source& source, const TuningRow& row, int64_t splits, int64_t tile,
-                 Table& table);
+                 TuningTable& table);
 
-Table read_aiter_csv(const Source& source);
-Table read_json_table(const Source& saved);
+TuningTable read_aiter_csv(const Source& source);
+TuningTable read_json_table(const Source& saved);
 
 }  // namespace fp8check::tables

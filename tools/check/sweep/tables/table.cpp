@@ -6,6 +6,7 @@
 
 #include "core/operation.h"
 #include "io/file.h"
+#include "run/verify.h"
 #include "sweep/tables/source.h"
 
 namespace fp8check {
@@ -31,17 +32,15 @@ void refuse_conflict_markers(const Source& source) {
 
 // The row's shape, for another operation than its table's.
 void run_as(const Source& source, const Operation& operation, TuningRow& row) {
-  const size_t rank = operation.dimensions().size();
-  const bool gemm = operation.dimensions().back() == "K" && rank >= 3;
-  if (!gemm || row.shape.size() > rank ||
-      row.shape.size() + operation.optional_dimensions() < rank) {
+  const bool takes_batch = std::ranges::count(operation.dimensions(), "B") > 0;
+  if (!is_matrix_product(operation) || !row.has("K") || (row.has("B") && !takes_batch)) {
     source.refuse(row.origin.line,
                   fmt::format("--kernel {} takes {}, which is not this row's shape",
                               operation.name(), fmt::join(operation.dimensions(), "x")));
   }
   row.forget_kernel();
   row.kernel = operation.name();
-  row.keys = row.shape.size() == 4 ? Keys{{"batched", "true"}} : Keys();
+  row.keys = row.has("B") ? Keys{{"batched", "true"}} : Keys();
   row.aiter_adapter = row.unsupported = "";
 }
 
@@ -58,7 +57,8 @@ std::string duplicate_warning(const TuningRow& first, const TuningRow& row) {
 
 }  // namespace
 
-Table parse_table(std::string_view text, const std::string& file, const TableSettings& settings) {
+TuningTable parse_table(std::string_view text, const std::string& file,
+                        const TableSettings& settings) {
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
   const Source source{text, file, settings};
   if (text.size() > kMostBytes) source.refuse(1, "it is over 64 MiB, which no table is");
@@ -69,7 +69,7 @@ Table parse_table(std::string_view text, const std::string& file, const TableSet
   const size_t first = text.find_first_not_of(" \t\r\n");
   if (first == std::string_view::npos) source.refuse(1, "the file is empty");
   const bool json = text[first] == '{' || lower_case(file).ends_with(".json");
-  Table table = json ? read_json_table(source) : read_aiter_csv(source);
+  TuningTable table = json ? read_json_table(source) : read_aiter_csv(source);
   for (TuningRow& row : table.rows) {
     if (!settings.kernel.empty() && row.kernel != settings.kernel) {
       run_as(source, find_operation(settings.kernel), row);
@@ -79,13 +79,13 @@ Table parse_table(std::string_view text, const std::string& file, const TableSet
   return table;
 }
 
-Table read_tables(const std::vector<std::string>& files, const TableSettings& settings) {
-  Table all;
+TuningTable read_tables(const std::vector<std::string>& files, const TableSettings& settings) {
+  TuningTable all;
   std::map<std::string, int> uses;
   std::map<std::string, size_t> lookups;
   for (const std::string& file : files) {
     const Tensor bytes = map_file(file);
-    Table table = parse_table(bytes_of(bytes), file, settings);
+    TuningTable table = parse_table(bytes_of(bytes), file, settings);
     all.warnings.insert(all.warnings.end(), table.warnings.begin(), table.warnings.end());
     if (table.rows.empty()) all.warnings.push_back(file + ": it has no rows");
     for (TuningRow& row : table.rows) {

@@ -1,6 +1,7 @@
 // Tuning tables and model configs, as lists of things to test. docs/sweep.md gives the formats.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,7 @@ struct TuningRow {
   TableRow origin;
   std::string kernel;
   Shape shape;
+  Names dimensions{"M", "N", "K"};  // of the shape, since no operation may have this kernel
   Keys keys;                  // what the row says of any kernel for it; e4m3 is the arch's own
   int64_t atomic_splits = 1;  // slices of K that its own kernel adds in the output's type
   Keys tuning;
@@ -32,8 +34,16 @@ struct TuningRow {
   std::string lookup;            // what the library finds it by
   std::vector<int64_t> between;  // other M that the library sends to it
 
-  // The first of the kernel's dimensions, but for a batch.
-  int64_t& m() { return shape.at(shape.size() == 4 ? 1 : 0); }
+  [[nodiscard]] bool has(std::string_view dimension) const {
+    return std::ranges::count(dimensions, dimension) > 0;
+  }
+  [[nodiscard]] int64_t length(std::string_view dimension) const {
+    return shape.at(axis(dimension));
+  }
+  int64_t& m() { return shape.at(axis("M")); }
+  [[nodiscard]] size_t axis(std::string_view dimension) const {
+    return std::ranges::find(dimensions, dimension) - dimensions.begin();
+  }
 
   // Leaves a shape that any kernel may run.
   void forget_kernel() {
@@ -43,16 +53,16 @@ struct TuningRow {
   }
 };
 
-struct Table {
+struct TuningTable {
   std::vector<TuningRow> rows;
   Names warnings;
 };
 
 // The file's name says what it is for. Throws an Error that gives the file, the line and the cause.
-Table parse_table(std::string_view text, const std::string& file,
-                  const TableSettings& settings = {});
+TuningTable parse_table(std::string_view text, const std::string& file,
+                        const TableSettings& settings = {});
 
 // Every file's rows, with a row for each M between them, and no name twice.
-Table read_tables(const std::vector<std::string>& files, const TableSettings& settings);
+TuningTable read_tables(const std::vector<std::string>& files, const TableSettings& settings);
 
 }  // namespace fp8check

@@ -5,6 +5,7 @@
 #include <array>
 #include <set>
 
+#include "core/operation.h"
 #include "sweep/tables/json_table.h"
 #include "units/arch.h"
 
@@ -62,7 +63,7 @@ int64_t setting(const Source& source, const TuningRow& row, const std::string& n
 }
 
 // `blank` has all that the file's name says, and the table's kind as its name.
-TuningRow row_of(const Source& source, TuningRow blank, const Entry& entry,
+TuningRow row_of(const Source& source, TuningRow blank, const JsonMember& entry,
                  const std::string& kernel_name) {
   if (!entry.value.is_object()) {
     source.refuse(entry.line, fmt::format("'{:.40}' must be an object of settings", entry.key));
@@ -121,17 +122,18 @@ TuningRow aiter_blank(const Source& source) {
   row.shape = named.gemm_shape();
   if (row.name.starts_with("BATCHED")) {
     row.shape.insert(row.shape.begin(), named.length("B", 2));
+    row.dimensions.insert(row.dimensions.begin(), "B");
     row.keys["batched"] = "true";
     if (row.kernel == "a8w8") row.keys["a_dtype"] = row.keys["b_dtype"] = "int8";
   }
   return row;
 }
 
-void warn_of_chosen_lengths(const Source& source, const TuningRow& blank, Table& table) {
+void warn_of_chosen_lengths(const Source& source, const TuningRow& blank, TuningTable& table) {
   const NameParts named(source, split(source.stem(), "-,"));
-  const Names dimensions = blank.kernel == "moe"     ? Names{"", "hidden size", "N", "E", "top-k"}
-                           : blank.shape.size() == 4 ? Names{"B", "", "N", "K"}
-                                                     : Names{"", "N", "K"};
+  const Names dimensions = blank.kernel == "moe" ? Names{"", "hidden size", "N", "E", "top-k"}
+                           : blank.has("B")      ? Names{"B", "", "N", "K"}
+                                                 : Names{"", "N", "K"};
   Names chosen;
   for (size_t axis = 0; axis < dimensions.size(); ++axis) {
     if (dimensions[axis].empty() || !named.text(dimensions[axis]).empty()) continue;
@@ -144,9 +146,9 @@ void warn_of_chosen_lengths(const Source& source, const TuningRow& blank, Table&
 }
 
 // The M that aiter's loader sends to each key.
-std::map<std::string, std::vector<int64_t>> routes(const std::vector<Entry>& entries) {
+std::map<std::string, std::vector<int64_t>> routes(const std::vector<JsonMember>& entries) {
   std::set<std::string> keys;
-  for (const Entry& entry : entries) keys.insert(entry.key);
+  for (const JsonMember& entry : entries) keys.insert(entry.key);
   std::vector<std::string> chosen(kMostM + 1, "any");
   for (const int64_t bound : kBounds) {
     const std::string key = fmt::format("M_GEQ_{}", bound);
@@ -162,7 +164,7 @@ std::map<std::string, std::vector<int64_t>> routes(const std::vector<Entry>& ent
 }
 
 // The M that a key was meant for, though the loader sends it none.
-int64_t meant_m(const Source& source, const Entry& entry) {
+int64_t meant_m(const Source& source, const JsonMember& entry) {
   if (entry.key.starts_with("M_LEQ_") || entry.key.starts_with("M_GEQ_")) {
     return source.number(entry.line, "the key's bound", entry.key.substr(6));
   }
@@ -202,6 +204,7 @@ TuningRow vllm_blank(const Source& source) {
     const int64_t experts = named.length("E", 1);
     row.name = "vllm_moe";
     row.kernel = "moe";
+    row.dimensions = find_operation(row.kernel).dimensions();
     row.shape = {1, 1024, named.length("N", 512), experts, std::min<int64_t>(experts, 8)};
   }
   const Names blocks = row.kernel == "moe" ? Names{"128x128"} : Names{"128x128", "64x64", "32x32"};
@@ -214,12 +217,12 @@ TuningRow vllm_blank(const Source& source) {
 
 }  // namespace
 
-Table read_triton_configs(const Source& source, const std::vector<Entry>& entries) {
+TuningTable read_triton_configs(const Source& source, const std::vector<JsonMember>& entries) {
   const TuningRow blank = aiter_blank(source);
   auto sent = routes(entries);
-  Table table;
+  TuningTable table;
   warn_of_chosen_lengths(source, blank, table);
-  for (const Entry& entry : entries) {
+  for (const JsonMember& entry : entries) {
     TuningRow row = row_of(source, blank, entry, entry.key);
     const std::vector<int64_t>& own = sent[entry.key];
     if (own.empty()) {
@@ -241,7 +244,7 @@ Table read_triton_configs(const Source& source, const std::vector<Entry>& entrie
     check_split(source, row, splits, setting(source, row, "BLOCK_SIZE_K", 128), table);
     table.rows.push_back(row);
   }
-  if (blank.unsupported.empty() && std::ranges::count(entries, "any", &Entry::key) == 0 &&
+  if (blank.unsupported.empty() && std::ranges::count(entries, "any", &JsonMember::key) == 0 &&
       !sent["any"].empty()) {
     table.warnings.push_back(source.say(
         1, fmt::format("aiter's loader finds no key for M = {}, and raises", sent["any"].front())));
@@ -249,9 +252,9 @@ Table read_triton_configs(const Source& source, const std::vector<Entry>& entrie
   return table;
 }
 
-Table read_vllm_configs(const Source& source, const std::vector<Entry>& entries) {
+TuningTable read_vllm_configs(const Source& source, const std::vector<JsonMember>& entries) {
   const TuningRow blank = vllm_blank(source);
-  Table table;
+  TuningTable table;
   warn_of_chosen_lengths(source, blank, table);
   const bool down = blank.kernel == "moe" && source.stem().ends_with("_down");
   if (down) {
@@ -261,7 +264,7 @@ Table read_vllm_configs(const Source& source, const std::vector<Entry>& entries)
         "whole layer, and no adapter loads it: --shapes-only tests its shapes"));
   }
   std::vector<int64_t> tuned;
-  for (const Entry& entry : entries) {
+  for (const JsonMember& entry : entries) {
     if (entry.key == "triton_version") continue;
     tuned.push_back(source.number(entry.line, "a key", entry.key));
     TuningRow row = row_of(source, blank, entry, fmt::format("M={}", tuned.back()));

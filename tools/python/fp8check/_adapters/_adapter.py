@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .. import _core
 from .._keys import Supports, limit_texts
@@ -13,6 +13,10 @@ from .._loading import Kernel
 from ._environment import aiter_environment
 
 _Kernel = TypeVar("_Kernel", bound=Kernel)
+Tensor = Any
+
+HALF = ("bf16", "f16")
+ANY_FLOAT = (*HALF, "f32")
 
 # These keys say how a result is judged, and ask nothing of the function.
 _FREEDOMS = {"accumulate", "partials", "splits", "deterministic", "unit"}

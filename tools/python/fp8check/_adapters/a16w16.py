@@ -3,12 +3,9 @@
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, TORCH, adapter
+from ._adapter import AITER, HALF, TORCH, Tensor, adapter
 from ._rows import Tuning, aiter_config
 
-Tensor = Any
-
-_HALF = ("bf16", "f16")
 _ON_NVIDIA = "H200, with tables of our own"
 
 
@@ -18,8 +15,8 @@ _ON_NVIDIA = "H200, with tables of our own"
     TORCH,
     archs=["sm_", "gfx", "cpu"],
     keys={
-        "a_dtype": _HALF,
-        "out_dtype": _HALF,
+        "a_dtype": HALF,
+        "out_dtype": HALF,
         "batched": ("false", "true"),
         "bias_add": ("f32", "after-round"),
     },
@@ -40,7 +37,7 @@ def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> T
     "a16w16",
     AITER,
     archs=["gfx"],
-    keys={"a_dtype": _HALF, "out_dtype": _HALF},
+    keys={"a_dtype": HALF, "out_dtype": HALF},
     run_on=_ON_NVIDIA,
 )
 def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tuning: Tuning) -> None:
@@ -56,7 +53,7 @@ def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tuning:
     "a16w16",
     AITER,
     archs=["gfx"],
-    keys={"a_dtype": _HALF, "out_dtype": ("f32", *_HALF), "deterministic": ("false", "true")},
+    keys={"a_dtype": HALF, "out_dtype": ("f32", *HALF), "deterministic": ("false", "true")},
     run_on=_ON_NVIDIA,
 )
 def aiter_atomic(a: Tensor, b: Tensor, out: Tensor, tuning: Tuning) -> None:

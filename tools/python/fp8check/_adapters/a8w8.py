@@ -3,12 +3,9 @@
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, TORCH, adapter
+from ._adapter import AITER, HALF, TORCH, Tensor, adapter
 from ._rows import Tuning, aiter_config, aiter_csv
 
-Tensor = Any
-
-_HALF = ("bf16", "f16")
 _ONE_OR_ROWS = {"a_scale_per": ("token", "tensor"), "b_scale_per": ("channel", "tensor")}
 _CONTIGUOUS = {"N": 16, "K": 128, "strided": False}
 # Their launchers shrink the tile to a shorter K, and an 8-bit tl.dot may then not compile.
@@ -31,7 +28,7 @@ def _batched(bias: Tensor | None, b: Tensor) -> Tensor | None:
     "a8w8",
     TORCH,
     archs=["sm_", "gfx942", "gfx950", "gfx1201"],
-    keys={"out_dtype": (*_HALF, "f32"), **_ONE_OR_ROWS},
+    keys={"out_dtype": (*HALF, "f32"), **_ONE_OR_ROWS},
     supports={"N": 16, "K": 16},
     run_on="H200",
 )
@@ -73,7 +70,7 @@ def torch_scaled_mm(
     "a8w8",
     AITER,
     archs=["gfx"],
-    keys={"out_dtype": _HALF, "bias_add": ("f32", "after-round")},
+    keys={"out_dtype": HALF, "bias_add": ("f32", "after-round")},
     supports=_CONTIGUOUS,
 )
 def aiter_plain(
@@ -99,7 +96,7 @@ def aiter_plain(
     "a8w8",
     AITER,
     archs=["gfx942", "gfx950"],
-    keys={"out_dtype": _HALF},
+    keys={"out_dtype": HALF},
     supports=_CONTIGUOUS,
 )
 def aiter_bpreshuffle(
@@ -130,7 +127,7 @@ def aiter_bpreshuffle(
     "a8w8",
     AITER,
     archs=["gfx942", "gfx950"],
-    keys={"a_dtype": ["int8"], "out_dtype": _HALF, "batched": ["true"]},
+    keys={"a_dtype": ["int8"], "out_dtype": HALF, "batched": ["true"]},
     supports=_CONTIGUOUS,
 )
 def aiter_batched(
@@ -154,7 +151,7 @@ def aiter_batched(
     "a8w8",
     AITER,
     archs=["gfx"],
-    keys={"out_dtype": _HALF, "bias_add": ("after-round", "f32")},
+    keys={"out_dtype": HALF, "bias_add": ("after-round", "f32")},
     supports=_WHOLE_STEP,
     run_on=_ON_NVIDIA,
 )
@@ -180,7 +177,7 @@ def aiter_triton(
     "a8w8",
     AITER,
     archs=["gfx"],
-    keys={"out_dtype": _HALF},
+    keys={"out_dtype": HALF},
     supports=_WHOLE_STEP,
     run_on=_ON_NVIDIA,
 )
@@ -200,7 +197,7 @@ def aiter_per_token(
     archs=["gfx"],
     keys={
         "a_dtype": ["int8"],
-        "out_dtype": _HALF,
+        "out_dtype": HALF,
         "batched": ["true"],
         "bias_add": ["after-round"],
     },

@@ -3,11 +3,8 @@
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, FMS, VLLM, adapter
+from ._adapter import AITER, FMS, HALF, VLLM, Tensor, adapter
 
-Tensor = Any
-
-_HALF = ("bf16", "f16")
 _AITER_KEYS = {
     "out_dtype": ["f32"],
     "causal": ["false", "true"],
@@ -15,7 +12,7 @@ _AITER_KEYS = {
 }
 # These kernels cast their softmax weights with no lift, so they fail any other `p_scale`.
 _UNLIFTED = {"p_scale": ["1", "128", "256"]}
-_FMS_KEYS = {key: _HALF for key in ("q_dtype", "dequantize", "p_dtype", "out_dtype")}
+_FMS_KEYS = {key: HALF for key in ("q_dtype", "dequantize", "p_dtype", "out_dtype")}
 _FMS_PAGE = range(64, 65, 64)
 
 
@@ -156,7 +153,7 @@ def _vllm_store(
     store(k.flatten(0, -3), v.flatten(0, -3), *codes, slots.flatten().long(), name, *scales)
 
 
-_VLLM_KEYS = {"x_dtype": (*_HALF, "f32"), "scales": ["tensor"]}
+_VLLM_KEYS = {"x_dtype": (*HALF, "f32"), "scales": ["tensor"]}
 
 
 @adapter(
@@ -228,7 +225,7 @@ def _fms_math(q: Tensor, caches: tuple[Tensor, ...], scale: float, **options: bo
     return _math_fp8_compute_op(q, k, v, q.shape[2], caches[0].shape[2], 0.0, scale, **options)
 
 
-_FMS_MATH_KEYS = {**_FMS_KEYS, "score_dtype": _HALF, "causal": ["top-left", "false"]}
+_FMS_MATH_KEYS = {**_FMS_KEYS, "score_dtype": HALF, "causal": ["top-left", "false"]}
 
 
 @adapter(
@@ -285,7 +282,7 @@ def fms_math_scaled_bmm(
     "paged-store",
     FMS,
     archs=["cpu"],
-    keys={"x_dtype": (*_HALF, "f32"), "recipe": ["fms", "vllm-cuda"], "scales": ["sequence"]},
+    keys={"x_dtype": (*HALF, "f32"), "recipe": ["fms", "vllm-cuda"], "scales": ["sequence"]},
     supports={"Page": _FMS_PAGE},
     run_on="CPU",
 )

@@ -5,13 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, DEEPGEMM, SGLANG, TORCH, VLLM, adapter
+from ._adapter import AITER, ANY_FLOAT, DEEPGEMM, HALF, SGLANG, TORCH, VLLM, Tensor, adapter
 from ._rows import Tuning, aiter_config, aiter_csv, vllm_config
 
-Tensor = Any
-
-_HALF = ("bf16", "f16")
-_ANY_FLOAT = (*_HALF, "f32")
 _BLOCK = [128, 128]
 
 
@@ -42,7 +38,7 @@ _CUBLASLT = {"M": 4, "N": 16, "K": 16}
     "torch",
     "blockscale",
     TORCH,
-    keys={"out_dtype": _ANY_FLOAT},
+    keys={"out_dtype": ANY_FLOAT},
     supports=_CUBLASLT,
     run_on="H200, torch 2.11: FAILS (see docs/adapters.md)",
 )
@@ -57,7 +53,7 @@ def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out:
     "torch-functional",
     "blockscale",
     TORCH,
-    keys={"out_dtype": _ANY_FLOAT},
+    keys={"out_dtype": ANY_FLOAT},
     supports=_CUBLASLT,
     run_on="H200, torch 2.11: passes",
 )
@@ -77,7 +73,7 @@ def torch_functional(
     "blockscale",
     AITER,
     archs=["gfx"],
-    keys={"out_dtype": _HALF},
+    keys={"out_dtype": HALF},
     supports={"N": 16, "K": 128, "strided": False},
 )
 def aiter_plain(
@@ -94,7 +90,7 @@ def aiter_plain(
     "blockscale",
     AITER,
     archs=["gfx"],
-    keys={"out_dtype": _HALF},
+    keys={"out_dtype": HALF},
     supports={"N": 16, "K": 128, "strided": False},
     run_on="H200, its Triton fallback alone: passes; never on AMD",
 )
@@ -116,7 +112,7 @@ def aiter_bpreshuffle(
     "blockscale",
     AITER,
     archs=["gfx"],
-    keys={"out_dtype": _HALF},
+    keys={"out_dtype": HALF},
     supports={"K": range(128, 2**31)},
     run_on="H200, its Triton files alone: passes; never on AMD",
 )
@@ -134,7 +130,7 @@ def aiter_triton(
     "blockscale",
     AITER,
     archs=["gfx"],
-    keys={"out_dtype": _HALF},
+    keys={"out_dtype": HALF},
     supports={"N": 16, "K": 128, "strided": False},
 )
 def aiter_triton_preshuffled(
@@ -154,7 +150,7 @@ def aiter_triton_preshuffled(
     "vllm-triton",
     "blockscale",
     VLLM,
-    keys={"out_dtype": _ANY_FLOAT},
+    keys={"out_dtype": ANY_FLOAT},
     supports={"strided": False},
     run_on="H200, the kernel's file from 0.35.0 alone: passes",
 )
@@ -172,7 +168,7 @@ def vllm_triton(
     "blockscale",
     VLLM,
     archs=["sm_90", "sm_100", "sm_120"],
-    keys={"out_dtype": _HALF},
+    keys={"out_dtype": HALF},
     supports={"N": 16, "K": 128, "strided": False},
 )
 def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
@@ -185,7 +181,7 @@ def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dty
     "sglang-triton",
     "blockscale",
     SGLANG,
-    keys={"out_dtype": _ANY_FLOAT},
+    keys={"out_dtype": ANY_FLOAT},
     supports={"strided": False},
     run_on="H200, the kernel's file from 1.0.1 alone: passes",
 )

@@ -3,19 +3,15 @@
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, FMS, TORCH, VLLM, adapter
+from ._adapter import AITER, ANY_FLOAT, FMS, HALF, TORCH, VLLM, Tensor, adapter
 from ._rows import Tuning, aiter_moe, vllm_config
 
-Tensor = Any
-
-_HALF = ("bf16", "f16")
-_FLOATS = (*_HALF, "f32")
 _ANYWHERE = ("cpu", "sm_", "gfx")
-_AITER_KEYS = {"recipe": ["aiter-triton-fused"], "quant": ["group"], "x_dtype": _HALF}
-_FMS_KEYS = {"dequantize": (*_HALF, "none")}
+_AITER_KEYS = {"recipe": ["aiter-triton-fused"], "quant": ["group"], "x_dtype": HALF}
+_FMS_KEYS = {"dequantize": (*HALF, "none")}
 
 
-@adapter("torch", "rmsnorm", TORCH, archs=_ANYWHERE, keys={"x_dtype": _FLOATS}, run_on="CPU")
+@adapter("torch", "rmsnorm", TORCH, archs=_ANYWHERE, keys={"x_dtype": ANY_FLOAT}, run_on="CPU")
 def torch_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     import torch
 
@@ -27,7 +23,7 @@ def torch_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     "silu-mul",
     TORCH,
     archs=_ANYWHERE,
-    keys={"x_dtype": _FLOATS, "rounds": ["each"]},
+    keys={"x_dtype": ANY_FLOAT, "rounds": ["each"]},
     run_on="CPU",
 )
 def torch_silu(x: Tensor) -> Tensor:
@@ -41,7 +37,7 @@ def torch_silu(x: Tensor) -> Tensor:
     "vllm",
     "rmsnorm",
     VLLM,
-    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static", "token"), "x_dtype": _HALF},
+    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static", "token"), "x_dtype": HALF},
     supports={"K": 8, "strided": False},
 )
 def vllm_norm(
@@ -77,7 +73,7 @@ def vllm_norm(
     "vllm",
     "silu-mul",
     VLLM,
-    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static"), "x_dtype": _HALF},
+    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static"), "x_dtype": HALF},
     supports={"N": 8, "strided": False},
 )
 def vllm_silu(x: Tensor, scale: Tensor | None, out: Tensor) -> None:
@@ -109,7 +105,7 @@ def aiter_silu(x: Tensor, out_dtype: Any) -> Tensor:
     return act_mul_and_fp8_group_quant(x, "silu", 128, out_dtype)
 
 
-@adapter("vllm", "moe", VLLM, keys={"x_dtype": _HALF}, supports={"strided": False})
+@adapter("vllm", "moe", VLLM, keys={"x_dtype": HALF}, supports={"strided": False})
 def vllm_moe(
     x: Tensor,
     w1: Tensor,
@@ -144,7 +140,7 @@ def vllm_moe(
     "moe",
     AITER,
     archs=["gfx942", "gfx950"],
-    keys={"x_dtype": _HALF, "recipe": ["aiter-hip"], "deterministic": ("false", "true")},
+    keys={"x_dtype": HALF, "recipe": ["aiter-hip"], "deterministic": ("false", "true")},
     supports={"strided": False},
 )
 def aiter_experts(

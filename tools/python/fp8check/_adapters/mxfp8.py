@@ -1,10 +1,5 @@
-from typing import Any
+from ._adapter import AITER, ANY_FLOAT, TORCH, Tensor, adapter
 
-from ._adapter import AITER, TORCH, adapter
-
-Tensor = Any
-
-_ANY_FLOAT = ("bf16", "f16", "f32")
 _SWIZZLED = ["swizzle-128x4"]
 
 
@@ -14,7 +9,7 @@ _SWIZZLED = ["swizzle-128x4"]
     TORCH,
     archs=["sm_100", "sm_120"],
     keys={
-        "out_dtype": _ANY_FLOAT,
+        "out_dtype": ANY_FLOAT,
         "block": ["1x32"],
         "a_scale_layout": _SWIZZLED,
         "b_scale_layout": _SWIZZLED,
@@ -32,7 +27,7 @@ def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out:
     "mxfp8",
     AITER,
     archs=["gfx950"],
-    keys={"out_dtype": _ANY_FLOAT, "block": ("32x32", "1x32")},
+    keys={"out_dtype": ANY_FLOAT, "block": ("32x32", "1x32")},
     supports={"strided": False},
 )
 def aiter_group32(

@@ -5,14 +5,22 @@ from typing import Any
 
 from .._keys import Supports
 from .._loading import Kernel
-from ._adapter import AITER, DEEPGEMM, SGLANG, TORCHAO, VLLM, Library, adapter
+from ._adapter import (
+    AITER,
+    ANY_FLOAT,
+    DEEPGEMM,
+    HALF,
+    SGLANG,
+    TORCHAO,
+    VLLM,
+    Library,
+    Tensor,
+    adapter,
+)
 
-Tensor = Any
 Pair = tuple[Tensor, Tensor]
 _Decorator = Callable[[Kernel], Kernel]
 
-_HALF = ("bf16", "f16")
-_ANY_FLOAT = (*_HALF, "f32")
 _GROUPS = ("128", "64", "32")
 _FLOAT_LAYOUTS = ("row-major", "transposed", "tma-aligned")
 _EVERYWHERE = ("sm_", "gfx", "cpu")
@@ -31,7 +39,7 @@ def _quantizer(
     **keys: Any,
 ) -> _Decorator:
     own: dict[str, Any] = {"scale_ub": ("none",)} if kernel == "quant-token" else {}
-    own |= {"recipe": (*recipes.split(), "any"), "x_dtype": _ANY_FLOAT, **keys}
+    own |= {"recipe": (*recipes.split(), "any"), "x_dtype": ANY_FLOAT, **keys}
     return adapter(name, kernel, library, archs=archs, keys=own, supports=supports, run_on=run_on)
 
 
@@ -144,7 +152,7 @@ def sglang_triton(x: Tensor, out_scale: Tensor, group: int, out_scale_layout: st
     "sglang-cuda",
     archs=("sm_",),
     supports=_CONTIGUOUS,
-    x_dtype=_HALF,
+    x_dtype=HALF,
     group=_GROUPS,
     out_scale_layout=_FLOAT_LAYOUTS,
 )
@@ -177,7 +185,7 @@ def _aiter_hip(kernel: str, recipe: str, k: int, **keys: Any) -> _Decorator:
         recipe,
         archs=("gfx",),
         supports=limits,
-        x_dtype=_HALF,
+        x_dtype=HALF,
         **keys,
     )
 

@@ -1,0 +1,65 @@
+// The loop that turns cases into a report, for the command, sweeps, golden files, C++ and Python.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "run/options.h"
+
+namespace fp8check {
+
+// A suite is the verdicts of one kernel under one contract. Some faults show only in all of them
+// together.
+enum class Suites : uint8_t { shared, one_for_each_case };
+
+class CheckRun {
+ public:
+  explicit CheckRun(RunOptions options, RunObserver observer = {});
+
+  // Adds what `judge` returns for each index below `count` to the report, and finishes it.
+  Report judge_each(size_t count, Suites suites,
+                    const std::function<std::optional<Verdict>(size_t index)>& judge);
+
+  // The same for planned cases, as one suite. `amend` may change each verdict.
+  Report run_plan(Subject& subject, const std::vector<PlannedCase>& cases,
+                  const std::function<void(Case&, Verdict&)>& amend = {});
+
+  // The rest are for `judge` and `amend`. This is Subject::run(), with a failure saved and shrunk
+  // as the options ask. `repeat` is the command that runs the case again.
+  Verdict run(Subject& subject, Case& inputs, const Supports& supports, const std::string& repeat,
+              bool shrinks = true);
+
+  // Tells the observer, as run() does by itself.
+  void announce(const std::string& name) const;
+
+  void end_suite();
+  void skip_the_rest() { total_ = 0; }
+  Report& report() { return report_; }
+
+  // Takes the report's seed, level and limits from the request, and its checkpoint's warnings.
+  void describe_request();
+
+  // Called once every case is judged, before the report's scope is measured.
+  std::function<void(Report&)> before_finish;
+
+ private:
+  void describe(const Subject& subject);
+  bool save_whole(const Subject& subject, const Case& failed, Verdict& verdict) const;
+
+  RunOptions options_;
+  RunObserver observer_;
+  Report report_;
+  size_t total_ = 0;
+  size_t suite_start_ = 0;
+  int failures_ = 0;
+};
+
+// The plan's cases, or those that `only` names.
+std::vector<PlannedCase> chosen_cases(const RunOptions& options);
+
+// Opens the subject, and runs the plan on it.
+Report check_planned(RunOptions options, const Environment& environment);
+
+}  // namespace fp8check

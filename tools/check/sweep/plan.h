@@ -1,0 +1,47 @@
+// What a sweep does with each row, and which shard does it.
+#pragma once
+
+#include "sweep/sweep.h"
+#include "sweep/tables/table.h"
+
+namespace fp8check {
+
+struct PlannedRow {
+  TuningRow row;
+  std::string skipped;       // why, if it is
+  bool all_probes = false;   // otherwise "positions" and "realistic"
+  std::string race_group{};  // the same in rows that run the same kernel in the same way
+  bool is_largest = false;   // of its race group
+
+  // With no outcome, unless it is skipped.
+  [[nodiscard]] Verdict blank_verdict(const std::string& arch) const;
+};
+
+struct SweepPlan {
+  std::vector<PlannedRow> rows;  // of this shard
+  Names warnings;
+  std::optional<Shard> shard;
+};
+
+// Throws Error.
+TuningTable tables_of(const RunOptions& options, const SweepOptions& sweep);
+
+// With an empty arch, no row is for another GPU. Throws Error.
+SweepPlan plan_sweep(const RunOptions& options, const SweepOptions& sweep, TuningTable table);
+
+// By file and line, so that a report is the same however its rows were shared out.
+void sort_by_row(std::vector<Verdict>& verdicts);
+
+// The number of cases in all the shards of Shard::plan; empty if it does not say.
+std::optional<size_t> cases_in(const std::string& plan);
+
+// Every row gets these kinds of probe, and is not judged without them.
+bool is_essential(const std::string& probe);
+
+// Throws Error if the row's shape is not taken.
+std::vector<PlannedCase> probes_of(const TuningRow& row, Request request, bool all);
+
+// The one verdict of a row. It shows the first probe that failed, and keeps the faults of them all.
+Verdict row_verdict(std::vector<Verdict> parts);
+
+}  // namespace fp8check

@@ -1,0 +1,258 @@
+#include "sweep/sweep.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/contract.h"
+#include "core/plan.h"
+#include "io/sources.h"
+#include "run/case_runner.h"
+#include "run/check_run.h"
+#include "run/subjects.h"
+#include "sweep/plan.h"
+
+namespace fp8check {
+namespace {
+
+constexpr const char* kShapeAlone =
+    "the subject does not say which kernel it ran, so this tested the row's shape, and not its "
+    "kernel";
+constexpr const char* kShapesAlone =
+    "rows were tested at their shapes alone: the subject does not say which kernel it ran";
+constexpr const char* kNoAtomics =
+    "it passes with the row's atomic adds, which are allowed only if it says that it ran the "
+    "row's kernel, or with --set partials=TYPE";
+
+OpenSubject& subject_for(const TuningRow& row, const RunOptions& options, Subjects& subjects) {
+  return subjects.of(row.kernel, options.request.arch,
+                     options.subject.impl == "aiter" ? row.aiter_adapter : "");
+}
+
+// The user's keys come first, then the row's, and then the adapter's.
+Request request_for(const TuningRow& row, Request request, const OpenSubject& opened,
+                    bool own_kernel) {
+  request.kernel = row.kernel;
+  request.arch = opened.subject.arch();
+  request.shapes = {fmt::to_string(fmt::join(row.shape, "x"))};
+  request.keys.merge(Keys(row.keys));
+  request.keys.merge(Keys(opened.keys));
+  request.level = Level::quick;
+  request.supports = opened.supports;
+  const Case contract = contract_of(request);
+  if (own_kernel && row.atomic_splits > 1) {
+    request.keys.merge(Keys{{"partials", contract.keys.at("out_dtype")},
+                            {"splits", std::to_string(row.atomic_splits)},
+                            {"deterministic", "false"}});
+  }
+  return request;
+}
+
+// Bad usage is reported before any row runs.
+void check_requests(const SweepPlan& plan, const RunOptions& options, Subjects& subjects) {
+  std::map<std::string, Request> by_kernel;
+  for (const PlannedRow& planned : plan.rows) {
+    if (!planned.skipped.empty()) continue;
+    by_kernel[planned.row.kernel] = request_for(planned.row, options.request,
+                                                subject_for(planned.row, options, subjects), false);
+  }
+  if (options.request.supports.waived.empty() || by_kernel.empty()) return;
+  Names kinds;
+  for (auto& [kernel, request] : by_kernel) {
+    request.shapes.clear();
+    std::ranges::copy(probe_kinds(request), std::back_inserter(kinds));
+  }
+  for (const std::string& kind : options.request.supports.waived) find_name("probe", kind, kinds);
+}
+
+bool another_ran(const TuningRow& row, const Verdict& verdict) {
+  const std::string& own = row.origin.kernel_name;
+  return !own.empty() && !verdict.picked.empty() && verdict.picked != own;
+}
+
+class Sweeper {
+ public:
+  Sweeper(const RunOptions& options, const SweepOptions& sweep, Subjects& subjects, CheckRun& run)
+      : options_(options), sweep_(sweep), subjects_(subjects), run_(run) {}
+
+  Verdict judge(const PlannedRow& planned) {
+    const TuningRow& row = planned.row;
+    // Our own back ends have one kernel, and take no freedom from a row.
+    const bool may_pick = !options_.subject.is_built_in();
+    // What a row was chosen for passes to its kernel's next row, if it is skipped or crashes.
+    const bool all_probes = planned.all_probes || unprobed_.contains(row.origin.group);
+    const bool thorough = options_.request.level == Level::thorough;
+    const Effort effort{thorough || planned.is_largest || !raced_.contains(planned.race_group),
+                        thorough};
+    Verdict verdict = run(planned, may_pick, all_probes, effort);
+    // Only a subject that ran the row's kernel may add as that kernel does.
+    if (may_pick && row.atomic_splits > 1 && verdict.status == Status::pass &&
+        verdict.picked.empty()) {
+      verdict = run(planned, false, all_probes, effort);
+      if (verdict.status == Status::fail) verdict.notes.emplace_back(kNoAtomics);
+    }
+    RunOptions again = options_;
+    again.only = {row.name};
+    if (all_probes && !planned.all_probes) again.request.level = Level::thorough;
+    verdict.repeat = again.command_line(sweep_.arguments(again));
+    const bool finished = verdict.method && verdict.status != Status::skipped &&
+                          std::ranges::count(verdict.failures, Names{kCrash}) == 0;
+    if (verdict.row) verdict.row->all_probes = finished && all_probes;
+    if (finished) {
+      raced_.insert(planned.race_group);
+      unprobed_.erase(row.origin.group);
+    } else if (all_probes) {
+      unprobed_.insert(row.origin.group);
+    }
+    if (!row.origin.kernel_name.empty() && verdict.method && verdict.picked.empty()) {
+      verdict.notes.emplace_back(kShapeAlone);
+      Names& warnings = run_.report().warnings;
+      if (std::ranges::count(warnings, kShapesAlone) == 0) {
+        warnings.emplace(warnings.begin(), kShapesAlone);
+      }
+    }
+    return verdict;
+  }
+
+ private:
+  // `effort` is for the realistic probe. A failure does not end a row, since it may be a known
+  // one. A probe that another kernel ran does.
+  Verdict run(const PlannedRow& planned, bool own_kernel, bool all_probes, const Effort& effort) {
+    const TuningRow& row = planned.row;
+    OpenSubject& opened = subject_for(row, options_, subjects_);
+    const Request request = request_for(row, options_.request, opened, own_kernel);
+    const auto unjudged = [&](Status status, const std::string& why) {
+      Verdict verdict = planned.blank_verdict(request.arch);
+      verdict.status = status;
+      verdict.notes = {why};
+      return verdict;
+    };
+    std::vector<PlannedCase> probes;
+    try {
+      probes = probes_of(row, request, all_probes);
+    } catch (const Error& error) {  // the contract is valid, so it is this shape that is not taken
+      return unjudged(Status::skipped, error.what());
+    }
+    std::vector<Verdict> parts;
+    std::string picked;
+    int64_t multiply_adds = 0;
+    for (const PlannedCase& probe : probes) {
+      // If the row's first kind of probe is refused throughout, so is the row.
+      const auto is_refusal = [](const Verdict& part) {
+        return !part.method && !part.refused.empty();
+      };
+      if (probe.probe != probes.front().probe && is_essential(probes.front().probe) &&
+          std::ranges::all_of(parts, is_refusal)) {
+        break;
+      }
+      const bool has_failed = std::ranges::count(parts, Status::fail, &Verdict::status) > 0;
+      std::optional<Case> made;
+      try {
+        made = probe.make();
+        made->name = row.name;
+        made->tuning = row.tuning;
+        if (made->effort.seeks_races) made->effort = effort;
+        parts.push_back(run_.run(opened.subject, *made, request.supports, "", !has_failed));
+      } catch (const std::bad_alloc&) {
+        parts.push_back(unjudged(Status::not_run, "out of memory"));
+      } catch (const Unavailable& error) {
+        parts.push_back(unjudged(Status::not_run, error.what()));
+      } catch (const Error& error) {
+        if (made) throw;
+        parts.push_back(unjudged(Status::not_run, error.what()));
+      }
+      Verdict& part = parts.back();
+      // The row's contract is not that kernel's, so not even a failure counts.
+      if (another_ran(row, part)) {
+        Verdict other = unjudged(
+            Status::not_run, "this row's kernel did not run: the subject picked " + part.picked +
+                                 (part.status == Status::fail ? ", which failed" : ""));
+        other.picked = part.picked;
+        other.ran_on = part.ran_on;
+        other.shrunk = part.shrunk;
+        return other;
+      }
+      multiply_adds += part.multiply_adds;
+      if (part.method) picked = part.picked;
+      if (part.status == Status::pass) part.notes.clear();  // they are about that probe's data
+      if (part.status == Status::fail) part.notes.push_back("the probe was " + probe.name);
+      if (part.status == Status::not_run) break;
+    }
+    Verdict verdict = row_verdict(parts);
+    verdict.shape = row.shape;
+    verdict.row = row.origin;
+    verdict.row->for_another_gpu = parts.front().row.value_or(TableRow()).for_another_gpu;
+    verdict.picked = picked;
+    verdict.multiply_adds = multiply_adds;
+    return verdict;
+  }
+
+  const RunOptions& options_;
+  const SweepOptions& sweep_;
+  Subjects& subjects_;
+  CheckRun& run_;
+  std::set<std::string> raced_, unprobed_;  // groups of rows
+};
+
+// M, N and K: of one matrix of a batch, or of an expert's first product.
+Shape product_of(const TuningRow& row) {
+  if (row.has("E")) return {row.length("M"), 2 * row.length("I"), row.length("H")};
+  return {row.length("M"), row.length("N"), row.length("K")};
+}
+
+}  // namespace
+
+Report run_sweep(RunOptions options, const SweepOptions& sweep, const Environment& environment) {
+  std::string& arch = options.request.arch;
+  arch = canonical_arch(arch);
+  const TuningTable table = tables_of(options, sweep);
+  if (!options.subject.is_named()) options.subject.backend = "device";
+  const std::string& impl = options.subject.impl;
+  Subjects subjects(options.subject, environment);
+  CheckRun run(options, environment.observer);
+  Report& report = run.report();
+  // The first subject to be opened decides the arch, if the user did not.
+  const auto first = std::ranges::find(table.rows, "", &TuningRow::unsupported);
+  if (first != table.rows.end() && (arch.empty() || impl.empty())) {
+    const Subject& subject = subject_for(*first, options, subjects).subject;
+    arch = subject.arch();
+    report.subject = subject.new_report().subject;
+  }
+  SweepPlan plan = plan_sweep(options, sweep, table);
+  check_requests(plan, options, subjects);
+  std::ranges::stable_partition(plan.rows, &PlannedRow::all_probes);
+
+  run.describe_request();
+  for (const std::string& file : sweep.tables) add_input(report.sources, file, true);
+  report.warnings = plan.warnings;
+  report.shard = plan.shard;
+  run.before_finish = [&](Report&) {
+    sort_by_row(report.cases);
+    if (impl.empty()) return;
+    report.subject = impl;
+    // Even a shard whose rows were all skipped says which code it loaded.
+    for (const auto& entry : subjects.opened()) {
+      report.sources.merge(entry.second.subject.new_report().sources);
+    }
+  };
+  Sweeper sweeper(options, sweep, subjects, run);
+  return run.judge_each(plan.rows.size(), Suites::one_for_each_case, [&](size_t i) {
+    const PlannedRow& planned = plan.rows[i];
+    return planned.skipped.empty() ? sweeper.judge(planned) : planned.blank_verdict(arch);
+  });
+}
+
+Report list_sweep(RunOptions options, const SweepOptions& sweep) {
+  options.request.arch = canonical_arch(options.request.arch);
+  const SweepPlan plan = plan_sweep(options, sweep, tables_of(options, sweep));
+  Report listed;
+  listed.warnings = plan.warnings;
+  for (const PlannedRow& planned : plan.rows) {
+    listed.cases.push_back(planned.blank_verdict(options.request.arch));
+    listed.cases.back().shape = product_of(planned.row);
+  }
+  return listed;
+}
+
+}  // namespace fp8check

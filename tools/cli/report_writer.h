@@ -1,0 +1,50 @@
+// Writing a report wherever the command line wants it.
+#pragma once
+
+#include "fp8check/report.h"
+#include "options.h"
+#include "report/known_failures.h"
+
+namespace fp8check::cli {
+
+class ReportWriter {
+ public:
+  // Replaces the report files at once, by `heading` and a case that was not run, so that no older
+  // report outlives this run. Throws Error for what would otherwise spoil the end of a long one.
+  // Standard output is the one of this moment.
+  ReportWriter(const Options& options, Report heading);
+  ~ReportWriter();
+  ReportWriter(const ReportWriter&) = delete;
+  ReportWriter& operator=(const ReportWriter&) = delete;
+
+  // Writes each report that it can, and returns the exit status, or throws for the first that it
+  // could not.
+  int write(Report report, bool prints = true) const;
+
+  // Only the files that a later report will replace. It never throws.
+  void write_partial(Report report) const;
+
+  [[nodiscard]] bool has_files() const { return !files_.empty(); }
+
+ private:
+  struct File {
+    std::string path;
+    std::string (*render)(const Report&);
+  };
+
+  void mark_known(Report& report) const;
+  void summarize(const Report& report) const;
+
+  const Options& options_;
+  std::optional<KnownFailures> known_;
+  std::vector<File> files_;
+  int output_ = -1;
+};
+
+// Throws an Error that names the file, unless it is absent, empty or an earlier report.
+void check_report_path(const std::filesystem::path& path, const Options& options);
+
+// If the file is a report, replaces it by one that was not run.
+void withdraw_report(const std::string& path, const std::string& why);
+
+}  // namespace fp8check::cli
