@@ -126,11 +126,11 @@ void by_name(const JsonField& field, Enum& value, Enum last) {
   value = static_cast<Enum>(read_name(field, names));
 }
 
-// Whether there is a value to transcribe.
+// The value to transcribe, or null if there is none.
 template <class Value>
-bool has_value(const JsonField& field, std::optional<Value>& value) {
+Value* value_in(const JsonField& field, std::optional<Value>& value) {
   if (field.present()) value.emplace();
-  return value.has_value();
+  return value ? &*value : nullptr;
 }
 
 template <class Item>
@@ -220,8 +220,9 @@ void transcribe(const JsonField& field, Verdict& verdict) {
   transcribe(field["arch"], verdict.arch);
   transcribe(field["shape"], verdict.shape);
   TableRow no_row;
-  TableRow& row = has_value(field["row"], verdict.row) ? *verdict.row : no_row;
-  if (verdict.row) {
+  TableRow* own_row = value_in(field["row"], verdict.row);
+  TableRow& row = own_row != nullptr ? *own_row : no_row;
+  if (own_row != nullptr) {
     transcribe(field["row"]["file"], row.file);
     transcribe(field["row"]["line"], row.line);
     text_or_null(field["row"]["kernel_name"], row.kernel_name);
@@ -231,13 +232,13 @@ void transcribe(const JsonField& field, Verdict& verdict) {
   transcribe(field["all_probes"], row.all_probes);
   text_or_null(field["picked"], verdict.picked);
   text_or_null(field["known"], verdict.known);
-  if (has_value(field["method"], verdict.method)) {
-    by_name(field["method"], *verdict.method, Method::bound);
+  if (Method* method = value_in(field["method"], verdict.method)) {
+    by_name(field["method"], *method, Method::bound);
   }
   ulps(field["max_ulp"], verdict.max_ulp);
   fraction(field["limit_used"], verdict.limit_used, verdict.method == Method::bound);
-  if (has_value(field["passing_gain"], verdict.passing_gain)) {
-    fraction(field["passing_gain"], *verdict.passing_gain, true);
+  if (double* gain = value_in(field["passing_gain"], verdict.passing_gain)) {
+    fraction(field["passing_gain"], *gain, true);
   }
   transcribe(field["probes"], verdict.probes);
   transcribe(field["refused"], verdict.refused);
@@ -306,12 +307,12 @@ void transcribe(const JsonField& field, Report& report) {
   transcribe(field["version"], writer);
   transcribe(field["versions"], report.versions);
   if (!writer.empty() && writer != version()) report.versions.try_emplace("fp8check", writer);
-  if (has_value(field["shard"], report.shard)) transcribe(field["shard"], *report.shard);
+  if (Shard* shard = value_in(field["shard"], report.shard)) transcribe(field["shard"], *shard);
   transcribe(field["merged"], report.merged);
   transcribe(field["scope"], report.scope);
   field["refused"].write(count_refusals(report));
   transcribe(field["warnings"], report.warnings);
-  if (has_value(field["seed"], report.seed)) transcribe(field["seed"], *report.seed);
+  if (uint64_t* seed = value_in(field["seed"], report.seed)) transcribe(field["seed"], *seed);
   uint64_t multiply_adds = 0;
   for (const Verdict& verdict : report.cases) multiply_adds += verdict.multiply_adds;
   field["multiply_adds"].write(multiply_adds);

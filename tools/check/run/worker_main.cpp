@@ -171,6 +171,7 @@ void serve_kernel(const KernelLoader& load, bool locates_faults) {
 
   Server server(load);
   for (WorkerRequest request{};;) {
+    spin_for_message(kWorkerSocket);
     const ssize_t received = recv(kWorkerSocket, &request, sizeof request, 0);
     if (received < 0 && errno == EINTR) continue;
     if (received != sizeof request) kill(-getpid(), SIGKILL);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
+#include <sched.h>
 #include <spawn.h>
 #include <sys/shm.h>
 #include <sys/socket.h>
@@ -24,6 +25,7 @@ using Clock = std::chrono::steady_clock;
 // A process that is stuck in a driver outlives SIGKILL for a while.
 constexpr double kSecondsToDie = 30;
 constexpr double kSecondsToExit = 5;
+constexpr double kSecondsToSpin = 50e-6;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -80,6 +82,14 @@ int spawn(const Names& argv, const Keys& variables, int socket, pid_t& id) {
 }
 
 }  // namespace
+
+void spin_for_message(int socket) {
+  pollfd watched{socket, POLLIN, 0};
+  for (const auto start = Clock::now(); seconds_since(start) < kSecondsToSpin;) {
+    if (poll(&watched, 1, 0) != 0) return;
+    sched_yield();  // the other process may be waiting for this core
+  }
+}
 
 SharedMemory* attach_memory(int id) {
   void* attached = shmat(id, nullptr, 0);
@@ -160,6 +170,7 @@ void WorkerProcess::send(const WorkerRequest& request) const {
 
 // Also true if it has died. Its own children may keep the socket open.
 bool WorkerProcess::has_reply_within(double seconds, const std::function<void()>& poll) const {
+  spin_for_message(socket_);
   for (const auto start = Clock::now();;) {
     const double left = std::clamp(seconds - seconds_since(start), 0.0, 0.1);
     pollfd watched{socket_, POLLIN, 0};

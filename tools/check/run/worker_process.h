@@ -59,6 +59,10 @@ KernelFacts read_facts(const SharedMemory& shared);
 
 std::string timed_out(const char* who, double seconds);
 
+// Returns once the socket has a message, or after a few tens of microseconds. Most requests and
+// replies follow each other more quickly than a sleeping process can be woken.
+void spin_for_message(int socket);
+
 // Null on a failure.
 SharedMemory* attach_memory(int id);
 
