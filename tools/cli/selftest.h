@@ -1,6 +1,6 @@
 #pragma once
 
-#include "python_side.h"
+#include "options.h"
 
 namespace fp8check::cli {
 

@@ -6,7 +6,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "identify/profile.h"
+#include "core/profile.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -59,7 +59,6 @@ Case with_complete_contract(Case partial) {
   const Operation& operation = find_operation(partial.kernel);
   const Arch& arch = arch_of(partial);
   partial.arch = arch.name;
-  expect_no_other_profile(arch.name);
   const std::vector<Key> keys = operation.keys(arch);
   for (auto& [name, value] : partial.keys) {
     value = canonical_value(keys[find_name("key", name, names_in(keys))], value);

@@ -9,8 +9,8 @@
 #include <span>
 
 #include "core/contract.h"
+#include "core/mma_operands.h"
 #include "numerics/format_traits.h"
-#include "ops/mma/operands.h"
 
 namespace fp8check {
 namespace {

@@ -6,13 +6,13 @@
 #include <cmath>
 
 #include "core/contract.h"
+#include "core/mma_operands.h"
 #include "core/random_data.h"
 #include "faults/diagnosis.h"
 #include "faults/mutant.h"
 #include "faults/sampling.h"
 #include "faults/trigger.h"
 #include "numerics/format_traits.h"
-#include "ops/mma/operands.h"
 
 namespace fp8check {
 namespace {

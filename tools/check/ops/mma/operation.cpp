@@ -3,15 +3,15 @@
 #include <fmt/format.h>
 
 #include "core/contract.h"
+#include "core/mma_operands.h"
+#include "core/profile.h"
 #include "fast/parallel.h"
-#include "identify/profile.h"
 #include "judge/comparison.h"
 #include "ops/gemm/bound.h"
 #include "ops/gemm/family.h"
 #include "ops/gemm/judge.h"
 #include "ops/gemm/reference.h"
 #include "ops/mma/faults.h"
-#include "ops/mma/operands.h"
 #include "ops/mma/probes.h"
 
 namespace fp8check {
@@ -19,7 +19,7 @@ namespace {
 
 // Only an arch's fastest FP8 unit can. A profile may have moved it from the front.
 bool applies_scales(const std::string& arch_name, const Unit& unit) {
-  const Arch& arch = built_in_arch(arch_name);
+  const Arch& arch = find_arch(arch_name);
   return arch.scales_in_unit && unit.name == arch.fp8.front().name;
 }
 

@@ -5,10 +5,10 @@
 #include <cmath>
 
 #include "core/contract.h"
+#include "core/mma_operands.h"
 #include "core/plan.h"
 #include "numerics/format_traits.h"
 #include "ops/mma/designs.h"
-#include "ops/mma/operands.h"
 
 namespace fp8check {
 namespace {
