@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cfloat>
 #include <cmath>
 #include <set>
@@ -138,6 +139,75 @@ TEST(Format, CountsUlpsAsTheValuesInBetween) {
   EXPECT_EQ(ulp_distance(bf16, 0x8000, 0), 0);
   EXPECT_EQ(ulp_at(bf16, -3), 0x1p-6);
   EXPECT_EQ(ulp_at(f16, 0), 0x1p-24);
+}
+
+TEST(Format, HasAConsistentTable) {
+  EXPECT_EQ(fp8_dtypes(), (std::vector{e4m3fn, e5m2, e4m3fnuz, e5m2fnuz}));
+  for (const Dtype dtype : all_dtypes()) {
+    SCOPED_TRACE(name_of(dtype));
+    const Format& format = format_of(dtype);
+    EXPECT_EQ(parse_dtype(format.safetensors_name), dtype);
+    EXPECT_EQ(sibling_of(sibling_of(dtype)), dtype);
+    EXPECT_EQ(sibling_of(dtype) != dtype, is_fp8(dtype));
+    EXPECT_EQ(format_of(sibling_of(dtype)).fraction_bits, format.fraction_bits);
+    const uint64_t poison =
+        uint64_t{0x0101010101010101} * format.poison_byte() >> (64 - 8 * format.bytes());
+    EXPECT_EQ(std::isnan(oracle::decode(dtype, poison)), format.has_nan());
+  }
+}
+
+// FP4 is no Dtype, but its row is all that the routines need. The values are those of the OCP
+// Microscaling Formats specification.
+constexpr Format kE2m1{"e2m1", "F4", FormatClass::element, 4, 1, 1, Specials::none, 0x7, 0};
+constexpr std::array kE2m1Values{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+
+// Under both overflow rules, and for both signs. Bit 3 is the sign.
+void expect_e2m1_code(double magnitude, Rounding rounding, uint32_t code) {
+  const Rounding mirrored = rounding == Rounding::up     ? Rounding::down
+                            : rounding == Rounding::down ? Rounding::up
+                                                         : rounding;
+  for (const Overflow overflow : {Overflow::saturate, Overflow::ieee}) {
+    EXPECT_EQ(encode(kE2m1, magnitude, rounding, overflow), code) << magnitude;
+    EXPECT_EQ(encode(kE2m1, -magnitude, mirrored, overflow), code + 8) << -magnitude;
+  }
+}
+
+TEST(E2m1, HasSixteenNumbersAndNoNan) {
+  EXPECT_EQ(kE2m1.bytes(), 1);
+  for (uint32_t code = 0; code < 8; ++code) {
+    EXPECT_TRUE(same(decode(kE2m1, code), kE2m1Values[code])) << code;
+    EXPECT_TRUE(same(decode(kE2m1, code + 8), -kE2m1Values[code])) << code;
+    EXPECT_EQ(ulp_distance(kE2m1, code, code + 8), 2 * code);
+  }
+  EXPECT_FALSE(kE2m1.has_nan());
+  EXPECT_THROW(encode(kE2m1, NAN, Rounding::nearest_even, Overflow::saturate), Error);
+  EXPECT_EQ(ulp_distance(kE2m1, kE2m1.poison_byte(), 0xF), INFINITY);
+}
+
+TEST(E2m1, RoundsAtEveryBoundary) {
+  using enum Rounding;
+  constexpr std::array<uint32_t, 7> kTiesToEven{0, 2, 2, 4, 4, 6, 6};
+  for (uint32_t code = 0; code < 7; ++code) {
+    const double low = kE2m1Values[code];
+    const double high = kE2m1Values[code + 1];
+    const double tie = (low + high) / 2;
+    for (const Rounding rounding : {nearest_even, nearest_away, toward_zero, up, down}) {
+      expect_e2m1_code(low, rounding, code);
+    }
+    expect_e2m1_code(tie, nearest_even, kTiesToEven[code]);
+    expect_e2m1_code(tie, nearest_away, code + 1);
+    expect_e2m1_code(std::nextafter(tie, low), nearest_even, code);
+    expect_e2m1_code(std::nextafter(tie, high), nearest_even, code + 1);
+    expect_e2m1_code(std::nextafter(high, low), toward_zero, code);
+    expect_e2m1_code(std::nextafter(low, high), up, code + 1);
+  }
+}
+
+TEST(E2m1, AlwaysSaturates) {
+  using enum Rounding;
+  for (const Rounding rounding : {nearest_even, nearest_away, toward_zero, up, down}) {
+    for (const double x : {6.0, 6.5, 7.0, 8.0, DBL_MAX, HUGE_VAL}) expect_e2m1_code(x, rounding, 7);
+  }
 }
 
 }  // namespace

@@ -142,7 +142,7 @@ class BlockMultiplier {
   // Replaces each value by its weight_of().
   static void weigh(const Format& format, Across<float>* values, int64_t depth) {
     const auto least_normal =
-        static_cast<float>(format.specials == Specials::integer ? 0 : pow2(format.min_exponent()));
+        static_cast<float>(format.is_integer() ? 0 : pow2(format.min_exponent()));
     for (int64_t i = 0; i < depth; ++i) {
       for (int64_t row = 0; row < kStrip; row += kLanes32) {
         const F32 x = hn::Abs(hn::Load(kF32, values[i] + row));

@@ -59,7 +59,7 @@ class Caster {
  public:
   explicit Caster(const Quantizer& quantizer) {
     const Format& format = format_of(quantizer.out());
-    integer_ = format.specials == Specials::integer;
+    integer_ = format.is_integer();
     cut_ = 23 - format.fraction_bits;
     limit_ = std::bit_cast<int32_t>(quantizer.limit());
     least_ = (127 + format.min_exponent()) << 23;

@@ -126,18 +126,16 @@ inline void transpose(const Panel& strip, int64_t bytes, int64_t count, Words* H
 }
 
 // Whether floating-point units take this format.
-inline bool is_operand(Dtype dtype) {
-  return is_fp8(dtype) || dtype == Dtype::f16 || dtype == Dtype::bf16;
-}
+inline bool is_operand(Dtype dtype) { return is_fp8(dtype) || is_half(dtype); }
 
 // The values of a strip's first k codes, without its scales, then zeros up to `depth`.
 inline void decode_strip(const Panel& strip, int64_t k, int64_t depth,
                          float (*HWY_RESTRICT values)[kStrip]) {
   const Format format = format_of(strip.first.dtype);
-  const int64_t per_word = 32 / format.bits;
+  const int64_t per_word = 4 / format.bytes();
   const int64_t count = (depth + per_word - 1) / per_word;
   alignas(64) Words words[kDepth / 2];
-  transpose(strip, k * format.bits / 8, count, words);
+  transpose(strip, k * format.bytes(), count, words);
 
   const int unused = 32 - format.bits;
   const auto sign_bit = static_cast<int32_t>(format.sign_bit());
@@ -149,13 +147,13 @@ inline void decode_strip(const Panel& strip, int64_t k, int64_t depth,
   const F32 least =
       hn::Set(kF32, static_cast<float>(pow2(format.min_exponent() - format.fraction_bits)));
   for (int64_t i = 0; i < per_word; ++i) {
-    const auto above = static_cast<int>(unused - i * format.bits);
+    const auto above = static_cast<int>(unused - i * 8 * format.bytes());
     for (int64_t w = 0; w < count; ++w) {
       for (int64_t row = 0; row < kStrip; row += kLanes32) {
         const I32 code =
             hn::ShiftRightSame(hn::ShiftLeftSame(hn::Load(kI32, words[w] + row), above), unused);
         float* to = values[w * per_word + i] + row;
-        if (format.specials == Specials::integer) {
+        if (format.is_integer()) {
           hn::Store(hn::ConvertTo(kF32, code), kF32, to);
           continue;
         }

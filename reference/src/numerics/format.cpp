@@ -1,6 +1,6 @@
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <iterator>
 #include <limits>
 #include <string>
 
@@ -14,28 +14,11 @@ namespace {
 constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// In the order of Dtype.
-constexpr std::array<Format, 12> kFormats{{
-    // name, bits, fraction, bias, specials, largest, NaN
-    {"e4m3fn", 8, 3, 7, Specials::finite, 0x7E, 0x7F},
-    {"e5m2", 8, 2, 15, Specials::ieee, 0x7B, 0x7E},
-    {"e4m3fnuz", 8, 3, 8, Specials::fnuz, 0x7F, 0x80},
-    {"e5m2fnuz", 8, 2, 16, Specials::fnuz, 0x7F, 0x80},
-    {"e8m0", 8, 0, 127, Specials::exponent, 0xFE, 0xFF},
-    {"f16", 16, 10, 15, Specials::ieee, 0x7BFF, 0x7E00},
-    {"bf16", 16, 7, 127, Specials::ieee, 0x7F7F, 0x7FC0},
-    {"f32", 32, 23, 127, Specials::ieee, 0x7F7FFFFF, 0x7FC00000},
-    {"int8", 8, 0, 0, Specials::integer, 0x7F, 0},
-    {"uint8", 8, 0, 0, Specials::integer, 0xFF, 0},
-    {"int32", 32, 0, 0, Specials::integer, 0x7FFFFFFF, 0},
-    {"int64", 64, 0, 0, Specials::integer, 0, 0},
-}};
-
-double decode_integer(Dtype dtype, uint64_t code) {
-  const int unused = 64 - format_of(dtype).bits;
-  return static_cast<double>(dtype == Dtype::uint8
-                                 ? static_cast<int64_t>(code & 0xFF)
-                                 : static_cast<int64_t>(code << unused) >> unused);
+double decode_integer(const Format& format, uint64_t code) {
+  const int unused = 64 - format.bits;
+  return format.kind == FormatClass::unsigned_integer
+             ? static_cast<double>(code << unused >> unused)
+             : static_cast<double>(static_cast<int64_t>(code << unused) >> unused);
 }
 
 // Whether a magnitude that was cut to `kept` moves up by one. `rest` is what was cut off, as a
@@ -73,13 +56,38 @@ uint64_t round_magnitude(const Format& format, double value, Rounding rounding) 
   return format.specials == Specials::exponent ? std::max<uint64_t>(code, 1) - 1 : code;
 }
 
+// Between two codes, whose values are x and y.
+double steps_between(const Format& format, uint64_t first, double x, uint64_t second, double y) {
+  if (format.is_integer()) return std::abs(x - y);
+  if (std::isnan(x) || std::isnan(y)) return std::isnan(x) && std::isnan(y) ? 0 : kInf;
+  const uint64_t sign = format.sign_bit();
+  return std::abs(std::copysign(static_cast<double>(first & ~sign), x) -
+                  std::copysign(static_cast<double>(second & ~sign), y));
+}
+
 }  // namespace
 
-const Format& format_of(Dtype dtype) { return kFormats[static_cast<size_t>(dtype)]; }
+const std::vector<Dtype>& all_dtypes() {
+  static const std::vector<Dtype> all = [] {
+    std::vector<Dtype> dtypes(kFormats.size());
+    for (size_t row = 0; row < dtypes.size(); ++row) dtypes[row] = static_cast<Dtype>(row);
+    return dtypes;
+  }();
+  return all;
+}
+
+const std::vector<Dtype>& fp8_dtypes() {
+  static const std::vector<Dtype> fp8 = [] {
+    std::vector<Dtype> dtypes;
+    std::ranges::copy_if(all_dtypes(), std::back_inserter(dtypes), is_fp8);
+    return dtypes;
+  }();
+  return fp8;
+}
 
 std::string_view name_of(Dtype dtype) { return format_of(dtype).name; }
 
-int size_of(Dtype dtype) { return format_of(dtype).bits / 8; }
+int size_of(Dtype dtype) { return format_of(dtype).bytes(); }
 
 Dtype parse_dtype(std::string_view name) {
   std::string text = lower_case(name);
@@ -100,8 +108,11 @@ double decode(Dtype dtype, uint64_t code) {
         std::bit_cast<float>(static_cast<uint32_t>(code) << (dtype == Dtype::f32 ? 0 : 16));
     if (std::isnormal(x)) return x;
   }
-  const Format& format = format_of(dtype);
-  if (format.specials == Specials::integer) return decode_integer(dtype, code);
+  return decode(format_of(dtype), code);
+}
+
+double decode(const Format& format, uint64_t code) {
+  if (format.is_integer()) return decode_integer(format, code);
   if (format.specials == Specials::fnuz && code == format.nan_code) return kNan;
   // Signs are random, so a branch on one would be mispredicted.
   const double sign = 1 - 2 * static_cast<int>((code & format.sign_bit()) != 0);
@@ -118,13 +129,19 @@ double decode(Dtype dtype, uint64_t code) {
 }
 
 uint32_t encode(Dtype dtype, double value, Rounding rounding, Overflow overflow) {
-  const Format& format = format_of(dtype);
-  if (format.specials == Specials::integer) {
+  return encode(format_of(dtype), value, rounding, overflow);
+}
+
+uint32_t encode(const Format& format, double value, Rounding rounding, Overflow overflow) {
+  if (format.is_integer()) {
     throw Error("cannot round to " + std::string(format.name) + ": it is no floating-point format");
   }
   const bool negative = std::signbit(value);
   const uint32_t sign = format.sign_bit() * static_cast<uint32_t>(negative);
-  if (std::isnan(value)) return sign | format.nan_code;
+  if (std::isnan(value)) {
+    if (format.has_nan()) return sign | format.nan_code;
+    throw Error("cannot round NaN to " + std::string(format.name) + ": it has no NaN");
+  }
   if (format.specials == Specials::exponent && value <= 0) {
     return value == 0 && overflow == Overflow::saturate ? 0 : format.nan_code;
   }
@@ -133,19 +150,19 @@ uint32_t encode(Dtype dtype, double value, Rounding rounding, Overflow overflow)
   if (magnitude <= format.largest_code) return sign | static_cast<uint32_t>(magnitude);
 
   const bool stops_at_largest =
-      std::isfinite(value) && !rounds_away(rounding, negative, 0, ~uint64_t{0});
+      !format.has_nan() ||
+      (std::isfinite(value) && !rounds_away(rounding, negative, 0, ~uint64_t{0}));
   if (overflow == Overflow::saturate || stops_at_largest) return sign | format.largest_code;
   return sign | (format.specials == Specials::ieee ? format.largest_code + 1 : format.nan_code);
 }
 
 double ulp_distance(Dtype dtype, uint64_t first, uint64_t second) {
-  const double x = decode(dtype, first);
-  const double y = decode(dtype, second);
-  if (is_integer(dtype)) return std::abs(x - y);
-  if (std::isnan(x) || std::isnan(y)) return std::isnan(x) && std::isnan(y) ? 0 : kInf;
-  const uint64_t sign = format_of(dtype).sign_bit();
-  return std::abs(std::copysign(static_cast<double>(first & ~sign), x) -
-                  std::copysign(static_cast<double>(second & ~sign), y));
+  return steps_between(format_of(dtype), first, decode(dtype, first), second,
+                       decode(dtype, second));
+}
+
+double ulp_distance(const Format& format, uint64_t first, uint64_t second) {
+  return steps_between(format, first, decode(format, first), second, decode(format, second));
 }
 
 double ulp_at(Dtype dtype, double x) {

@@ -100,8 +100,9 @@ void Tensor::set_code(int64_t index, uint64_t code) {
 
 void Tensor::set_value(int64_t index, double value) {
   if (!is_integer(dtype_)) return set_code(index, nearest_code(dtype_, value));
-  const double high = dtype_ == Dtype::int64 ? 0x1p53 : largest(dtype_);
-  const double low = dtype_ == Dtype::uint8 ? 0 : -high - 1;
+  const Format& format = format_of(dtype_);
+  const double high = format.bits == 64 ? 0x1p53 : largest(dtype_);
+  const double low = format.kind == FormatClass::unsigned_integer ? 0 : -high - 1;
   const double whole = std::isnan(value) ? 0 : std::clamp(std::nearbyint(value), low, high);
   set_code(index, static_cast<uint64_t>(static_cast<int64_t>(whole)));
 }

@@ -26,7 +26,8 @@ Names scale_layouts();
 
 // Whether the layout holds e8m0 codes and nothing else.
 inline bool needs_e8m0(Layout layout) {
-  return layout >= Layout::packed_ue8m0 && layout <= Layout::aiter_shuffle;
+  return layout == Layout::packed_ue8m0 || layout == Layout::swizzle_128x4 ||
+         layout == Layout::aiter_shuffle;
 }
 
 // Throws Error if the layout cannot hold such a matrix.

@@ -3,22 +3,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "io/file.h"
 #include "io/text.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 namespace {
 
 using nlohmann::json;
-
-// In the order of Dtype.
-constexpr std::array<std::string_view, 12> kTypeNames{
-    "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0", "F16",
-    "BF16",    "F32",     "I8",          "U8",          "I32",     "I64"};
 
 constexpr int64_t kLengthBytes = 8;
 
@@ -102,12 +97,13 @@ Shape add_tensor(Safetensors& contents, const std::string& name, const json& ent
   }
   if (!entry.contains("dtype") || !entry["dtype"].is_string()) throw Error("it has no dtype");
   const auto type = entry["dtype"].get<std::string>();
-  const auto* known = std::find(kTypeNames.begin(), kTypeNames.end(), type);
-  if (known == kTypeNames.end()) {
+  const auto known = std::ranges::find_if(
+      all_dtypes(), [&](Dtype dtype) { return format_of(dtype).safetensors_name == type; });
+  if (known == all_dtypes().end()) {
     contents.foreign[name] = type;
     return range;
   }
-  const auto dtype = static_cast<Dtype>(known - kTypeNames.begin());
+  const Dtype dtype = *known;
   Tensor tensor = data.view(dtype, counts(entry, "shape"), range[0]);
   if (tensor.size() * size_of(dtype) != range[1] - range[0]) {
     throw Error(fmt::format("its shape and type need {} bytes, but its data_offsets give {}",
@@ -190,7 +186,7 @@ void write_safetensors(const Safetensors& contents, const std::filesystem::path&
     for (const auto& [name, tensor] : contents.tensors) {
       if (size_of(tensor.dtype()) != bytes) continue;
       pieces.push_back(bytes_of(tensor));
-      header[name] = {{"dtype", kTypeNames[static_cast<size_t>(tensor.dtype())]},
+      header[name] = {{"dtype", format_of(tensor.dtype()).safetensors_name},
                       {"shape", tensor.shape()},
                       {"data_offsets", {offset, offset + pieces.back().size()}}};
       offset += pieces.back().size();
