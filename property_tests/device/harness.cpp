@@ -97,7 +97,7 @@ device::EmulatedMachine machine_with(const Unit& unit) {
       return fast::Panel{{dtype, static_cast<const std::byte*>(codes), scales},
                          rows,
                          x.k * size_of(dtype),
-                         x.k / kUnitScaleBlock};
+                         x.k / kMxBlock};
     };
     if (unit.evidence != Evidence::assumed) {
       EXPECT_EQ(x.unit, unit.name);

@@ -42,7 +42,7 @@ class Module : public ::testing::Test {
     open(name);
     if (plugin_ == nullptr) return;
     const Arch& arch = find_arch(device_.arch);
-    if (arch.fp8[0].evidence == Evidence::assumed) GTEST_SKIP() << arch.name << " has no model";
+    if (arch.fp8_unit().evidence == Evidence::assumed) GTEST_SKIP() << arch.name << " has no model";
     expect_kernels_match_the_models(arch, [&](const Unit&, const auto& use) { use(*plugin_); });
   }
 
@@ -73,7 +73,7 @@ TEST_F(Module, CublasLtMatchesTheScalarModel) {
       shape.order = Schedule::Order::a_then_b;
     }
     SCOPED_TRACE(std::to_string(shape.m) + " " + ::testing::PrintToString(shape.keys));
-    const Outcome outcome = run_blockscale(*plugin_, arch, arch.fp8[0], shape);
+    const Outcome outcome = run_blockscale(*plugin_, arch, arch.fp8_unit(), shape);
     if (shape.keys["a_dtype"] == "e5m2" && shape.keys["b_dtype"] == "e5m2") {
       EXPECT_EQ(outcome.answer.status, FP8CHECK_UNSUPPORTED) << outcome.answer.message;
     } else {

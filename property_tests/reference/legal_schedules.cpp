@@ -15,7 +15,7 @@ float floored_sum(const Row& a, const Row& b, int64_t k, float c) {
   const auto factor = [](const Row& row, int64_t i, int& exponent) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(row.codes) + i * size_of(row.dtype);
     const double x = decode(row.dtype, bytes[0] | (size_of(row.dtype) == 2 ? bytes[1] << 8 : 0));
-    const int scale = row.scales == nullptr ? 0 : row.scales[i / kUnitScaleBlock] - 127;
+    const int scale = row.scales == nullptr ? 0 : row.scales[i / kMxBlock] - 127;
     exponent += std::max(exponent_of(x), format_of(row.dtype).min_exponent()) + scale;
     return std::ldexp(x, scale);
   };
@@ -107,7 +107,7 @@ double add_slices(const Gemm& gemm, Random& random, const SliceSum& slice_sum) {
 
 std::vector<uint8_t> e8m0_scales(const Gemm& gemm, const Operand& operand) {
   std::vector<uint8_t> codes;
-  for (int64_t k = 0; k < gemm.k(); k += kUnitScaleBlock) {
+  for (int64_t k = 0; k < gemm.k(); k += kMxBlock) {
     const float scale = operand.scale(0, gemm.group_at(k));
     if (round_to(Dtype::e8m0, scale) != scale) return {};
     codes.push_back(nearest_code(Dtype::e8m0, scale));
@@ -168,8 +168,8 @@ double legal_sum(const Gemm& gemm, const AnyUnit& unit, Random& random) {
       Row a = gemm.a.row(0, begin);
       Row b = gemm.b.row(0, begin);
       if (in_unit) {
-        a.scales = &a_scales[begin / kUnitScaleBlock];
-        b.scales = &b_scales[begin / kUnitScaleBlock];
+        a.scales = &a_scales[begin / kMxBlock];
+        b.scales = &b_scales[begin / kMxBlock];
         terms.push_back({unit.sum(a, b, end - begin, emptied ? 0 : std::exchange(bias, 0))});
       } else {
         terms.push_back({unit.sum(a, b, end - begin, 0), gemm.a.scale(0, gemm.group_at(begin)),

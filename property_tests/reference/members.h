@@ -1,4 +1,4 @@
-// Random members of the ParametricUnit family.
+// Random parametric units.
 #pragma once
 
 #include <array>

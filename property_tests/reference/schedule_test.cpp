@@ -148,7 +148,8 @@ Schedule draw_schedule(const Gemm& gemm) {
   };
   const bool integer = is_integer(gemm.a.codes.dtype());
   if (!integer && e8m0(gemm.a) && e8m0(gemm.b)) scalings.push_back(Scaling::in_unit);
-  return {integer ? find_arch("cpu").int8[0] : draw_from({unit(), exact_stand_in()}),
+  return {integer ? units_for(find_arch("cpu"), Dtype::int8, Dtype::int8)[0]
+                  : draw_from({unit(), exact_stand_in()}),
           32 * draw(0, 5),
           draw_from(scalings),
           static_cast<Order>(draw(0, 2)),

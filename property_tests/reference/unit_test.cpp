@@ -5,11 +5,13 @@
 #include <array>
 #include <cmath>
 
+#include "fast/gemm.h"
 #include "numerics/format_traits.h"
 #include "oracle/oracle.h"
 #include "reference/gemm_cases.h"
 #include "support/property.h"
 #include "units/arch.h"
+#include "units/parametric_unit.h"
 
 namespace fp8check::testing::unit_test {
 namespace {
@@ -23,8 +25,8 @@ struct Product {
 
 uint32_t bits(float x) { return std::bit_cast<uint32_t>(x); }
 
-const Unit& fp8_unit(const char* arch, size_t index = 0) { return find_arch(arch).fp8.at(index); }
-const Unit& half_unit(const char* arch) { return find_arch(arch).half.at(0); }
+Unit fp8_unit(const char* arch, size_t index = 0) { return find_arch(arch).fp8_units().at(index); }
+Unit half_unit(const char* arch) { return find_arch(arch).half_units().at(0); }
 
 // K is 32, and the products that are not listed are zero.
 uint32_t run(const Unit& unit, Dtype dtype, const std::vector<Product>& products, uint32_t c = 0,
@@ -64,7 +66,7 @@ TEST(Unit, GivesTheWorkedExamples) {
 }
 
 TEST(Unit, AlignsByStoredExponents) {
-  const Unit& wgmma = fp8_unit("sm_90");
+  const Unit wgmma = fp8_unit("sm_90");
   EXPECT_EQ(run(wgmma, e4m3fn, {{0, 1.5, 1.5}, {1, -1, 1}, {2, 0x1p-6, 0x1p-7}}),
             bits(1.25F + 0x1p-13F));
   EXPECT_EQ(run(wgmma, e4m3fn, {{0, 1.125, 2}, {1, -1, 1}, {2, 0x1p-6, 0x1p-7}}), bits(1.25F));
@@ -73,17 +75,17 @@ TEST(Unit, AlignsByStoredExponents) {
 }
 
 TEST(Unit, FollowsEachVendorsSpecialValues) {
-  struct Vendor {
+  struct Expected {
     const char* arch;
     uint32_t nan_factor, invalid, nan_c, huge_pair, underflow;
   };
-  for (const Vendor& vendor :
-       {Vendor{"sm_89", 0x7FFFFFFF, 0x7FFFFFFF, 0x7FFFFFFF, 0, 0},
-        Vendor{"sm_90", 0x7FFFFFFF, 0x7FFFFFFF, 0x7FFFFFFF, 0, 0},
-        Vendor{"gfx942", 0xFFC00000, 0xFFC00000, 0xFFC00000, 0xFFC00000, 0x80000000},
-        Vendor{"gfx1201", 0xFFC00A3D, 0xFFC00000, 0x7FC00001, 0, 0}}) {
+  for (const Expected& vendor :
+       {Expected{"sm_89", 0x7FFFFFFF, 0x7FFFFFFF, 0x7FFFFFFF, 0, 0},
+        Expected{"sm_90", 0x7FFFFFFF, 0x7FFFFFFF, 0x7FFFFFFF, 0, 0},
+        Expected{"gfx942", 0xFFC00000, 0xFFC00000, 0xFFC00000, 0xFFC00000, 0x80000000},
+        Expected{"gfx1201", 0xFFC00A3D, 0xFFC00000, 0x7FC00001, 0, 0}}) {
     SCOPED_TRACE(vendor.arch);
-    const Unit& unit = half_unit(vendor.arch);
+    const Unit unit = half_unit(vendor.arch);
     EXPECT_EQ(run(unit, bf16, {{3, NAN, 0}}), vendor.nan_factor);
     EXPECT_EQ(run(unit, bf16, {{3, INFINITY, 0}}), vendor.invalid);
     EXPECT_EQ(run(unit, bf16, {{0, INFINITY, 1}, {31, INFINITY, -1}}), vendor.invalid);
@@ -104,7 +106,7 @@ TEST(Unit, Gfx942FloorsATinyCOnlyWithSixteenBitInputs) {
 }
 
 TEST(Unit, RoundsAnF16AccumulatorToNearest) {
-  const Unit& unit = half_unit("sm_90");
+  const Unit unit = half_unit("sm_90");
   EXPECT_EQ(run(unit, f16, {{0, 3, 0x1p-12}}, 0x3C00, f16), 0x3C01);
   EXPECT_EQ(run(unit, f16, {{0, 256, 256}}, 0, f16), 0x7C00);
   EXPECT_EQ(run(unit, f16, {{0, NAN, 1}}, 0, f16), 0x7FFF);
@@ -124,8 +126,69 @@ TEST(Unit, AppliesBlockScalesBeforeAligning) {
   EXPECT_EQ(scaled({127, 255}, {127, 127}, 0), 0x7FFFFFFF);
 }
 
+constexpr ScaleFormat kE4m3Each16{e4m3fn, 16};
+
+// A scale's fraction multiplies the products, and its stored exponent moves the window.
+TEST(Unit, AlignsByTheStoredExponentsOfE4m3Scales) {
+  std::vector<double> values(32);
+  values[15] = values[16] = 1;
+  const Gemm gemm = dot_product(e4m3fn, values, values);
+  const Unit window = fp8_unit("sm_100");
+  for (const Unit& unit : {window, Unit{"", as_parametric(window), Evidence::assumed}}) {
+    const auto scaled = [&](double first, double second, float c) {
+      const std::array<uint8_t, 2> codes{static_cast<uint8_t>(nearest_code(e4m3fn, first)),
+                                         static_cast<uint8_t>(nearest_code(e4m3fn, second))};
+      return dot(unit, {e4m3fn, gemm.a.codes.data(), codes.data(), kE4m3Each16}, gemm.b.row(0, 0),
+                 32, f32, bits(c));
+    };
+    EXPECT_EQ(scaled(448, 1.125, 0.5), bits(449.625));
+    EXPECT_EQ(scaled(0, 0, 0x1p-100F), bits(0x1p-100F));
+    // The subnormal 2^-9 counts at 2^-6, so the window's 25 bits end at 2^-31.
+    EXPECT_EQ(scaled(0x1p-9, 0, 0x1p-31F), bits(0x1p-9F + 0x1p-31F));
+    EXPECT_EQ(scaled(0x1p-9, 0, 0x1p-32F), bits(0x1p-9F));
+    EXPECT_EQ(scaled(1, NAN, 0), 0x7FFFFFFF);
+  }
+}
+
+// Any finite codes, under any positive e4m3 scale for each 16.
+Gemm gemm_with_e4m3_scales(Random& random, int64_t rows, int64_t k) {
+  const auto operand = [&] {
+    Operand made{Tensor(e4m3fn, {rows, k}), {}, 1, ceil_div(k, 16)};
+    for (int64_t i = 0; i < made.codes.size(); ++i) {
+      made.codes.set_code(i, random.below(0x7F) + 0x80 * random.below(2));
+    }
+    for (int64_t i = 0; i < rows * made.groups; ++i) {
+      made.scales.push_back(static_cast<float>(decode(e4m3fn, random.between(1, 0x7E))));
+    }
+    return made;
+  };
+  return {operand(), operand(), 16, {}, {.out = f32}};
+}
+
+TEST(Unit, AppliesE4m3ScalesForEach16Exactly) {
+  constexpr int64_t kRows = 3;
+  const Unit exact{"exact", ExactStep{128}, Evidence::assumed};
+  Random random(1);
+  for (int64_t k = 1; k <= 128; ++k) {
+    const Gemm gemm = gemm_with_e4m3_scales(random, kRows, k);
+    for (const Unit& unit : {exact, Unit{"parametric", as_parametric(exact), Evidence::assumed}}) {
+      const Schedule schedule{.unit = unit,
+                              .run = 0,
+                              .scaling = Schedule::Scaling::in_unit,
+                              .scale_format = kE4m3Each16};
+      const std::vector<float> tile = fast::replay(gemm, schedule, {0, 0, kRows, kRows});
+      for (int64_t i = 0; i < kRows * kRows; ++i) {
+        const uint32_t expected = oracle::gemm_output(gemm, i / kRows, i % kRows);
+        ASSERT_EQ(bits(replay(gemm, schedule, i / kRows, i % kRows)), expected)
+            << unit.name << ", K = " << k;
+        ASSERT_EQ(bits(tile[i]), expected) << unit.name << ", K = " << k;
+      }
+    }
+  }
+}
+
 TEST(Unit, IntegersWrapOrSaturateAfterEachStep) {
-  const Unit& wraps = find_arch("sm_90").int8.at(0);
+  const Unit wraps = units_for(find_arch("sm_90"), int8, int8).at(0);
   EXPECT_EQ(run(wraps, int8, {{0, -128, -128}, {31, 127, -3}}, 5, int32), 16384 - 381 + 5);
   EXPECT_EQ(run(wraps, int8, {{0, 1, 2}}, INT32_MAX, int32), 0x80000001);
   const Unit clamps{"clamp", IntegerStep{8, true}, Evidence::published};
@@ -135,7 +198,7 @@ TEST(Unit, IntegersWrapOrSaturateAfterEachStep) {
 TEST(Unit, OnlyAdaAndHopperFp8AreNarrow) {
   std::vector<std::string> narrow;
   for (const Arch& arch : all_archs()) {
-    for (const Unit& unit : arch.fp8) {
+    for (const Unit& unit : arch.fp8_units()) {
       if (is_narrow(unit)) narrow.push_back(arch.name + " " + unit.name);
     }
   }

@@ -98,7 +98,7 @@ void add_row(const std::string& name, const Arguments&... arguments) {
 void add_rows() {
   std::vector<std::pair<Family, Expansion>> seen;
   for (const Arch& arch : all_archs()) {
-    for (const Unit& unit : arch.fp8) {
+    for (const Unit& unit : arch.fp8_units()) {
       const std::pair arithmetic{unit.family, unit.expansion};
       if (std::ranges::count(seen, arithmetic) > 0 || unit.evidence == Evidence::assumed) continue;
       seen.push_back(arithmetic);

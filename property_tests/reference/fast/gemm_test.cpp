@@ -153,7 +153,7 @@ Gemm blockscale(Dtype dtype, int64_t m, int64_t n, int64_t k, Fill fill) {
   return gemm;
 }
 
-const Unit& wgmma() { return find_arch("sm_90").fp8[0]; }
+const Unit& wgmma() { return find_arch("sm_90").fp8_unit(); }
 
 TEST(FastReplay, HasTheScalarBitsForEverySchedule) {
   for_all(600, [] {

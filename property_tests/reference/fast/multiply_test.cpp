@@ -154,7 +154,7 @@ TEST(FastMultiply, TakesEvery16BitCode) {
   for (const Dtype dtype : {Dtype::f16, Dtype::bf16}) {
     Side one{Tensor(dtype, {1, 1}), {}, 0};
     one.codes.set_value(0, 1);
-    expect_scalar_bits(find_arch("sm_90").half[0], one, every_code(dtype, false), 1,
+    expect_scalar_bits(find_arch("sm_90").half_units()[0], one, every_code(dtype, false), 1,
                        std::vector<float>(65536));
   }
 }

@@ -56,12 +56,12 @@ struct Problem {
   }
 };
 
-TEST(ParametricUnit, SpansEveryKnownUnitBitForBit) {
+TEST(ParametricUnit, ExpressesEveryKnownUnitBitForBit) {
   uint64_t seed = 0;
-  for (const Arch& arch : built_in_archs()) {
+  for (const Arch& arch : all_archs()) {
     for (const Dtype dtype : {arch.e4m3, arch.e5m2, Dtype::f16, Dtype::bf16}) {
       for (const Unit& unit : units_for(arch, dtype, dtype)) {
-        const Unit same{"staged", as_parametric(unit), Evidence::assumed};
+        const Unit same{"parametric", as_parametric(unit), Evidence::assumed};
         EXPECT_EQ(is_narrow(same), is_narrow(unit));
         EXPECT_TRUE(bounds_hold_for(as_parametric(unit))) << arch.name << ' ' << unit.name;
         for (int i = 0; i < 56; ++i) {

@@ -31,7 +31,7 @@ Strip* scratch() {
 // The most K that a strip holds in whole spans and scale blocks; 0 if there is none.
 int64_t depth_for(int64_t span) {
   if (span <= 0) return 0;
-  return kDepth % span == 0 ? kDepth : kDepth - kDepth % std::lcm(span, kUnitScaleBlock);
+  return kDepth % span == 0 ? kDepth : kDepth - kDepth % std::lcm(span, kMxBlock);
 }
 
 template <class Kernel>
@@ -91,16 +91,12 @@ bool multiply_as(const Unit& unit, const Panel& a, const Panel& b, int64_t k, fl
 
 }  // namespace
 
-void multiply_panels(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
-  if (is_operand(a.first.dtype) && is_operand(b.first.dtype) &&
-      (multiply_as<OneWindow>(unit, a, b, k, c) || multiply_as<ExactStep>(unit, a, b, k, c) ||
-       multiply_as<InterleavedGroups>(unit, a, b, k, c) ||
-       multiply_as<FlooredHalves>(unit, a, b, k, c))) {
-    return;
-  }
-  for (int64_t i = 0; i < a.rows; ++i) {
-    for (int64_t j = 0; j < b.rows; ++j, ++c) *c = scalar_dot(unit, a, b, i, j, k, *c);
-  }
+// False if no vector kernel takes the unit.
+bool multiply_panels(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
+  return is_operand(a.first.dtype) && is_operand(b.first.dtype) &&
+         (multiply_as<OneWindow>(unit, a, b, k, c) || multiply_as<ExactStep>(unit, a, b, k, c) ||
+          multiply_as<InterleavedGroups>(unit, a, b, k, c) ||
+          multiply_as<FlooredHalves>(unit, a, b, k, c));
 }
 
 }  // namespace fp8check::fast::HWY_NAMESPACE
@@ -112,18 +108,23 @@ namespace fp8check::fast {
 HWY_EXPORT(multiply_panels);
 
 Panel Panel::part(int64_t row, int64_t count, int64_t k) const {
-  const uint8_t* scales =
-      first.scales == nullptr ? nullptr : first.scales + row * scale_stride + k / kUnitScaleBlock;
-  return {{first.dtype, first.codes + row * stride + k * size_of(first.dtype), scales},
-          std::min(count, rows - row),
-          stride,
-          scale_stride};
+  Row start = first;
+  start.codes += row * stride + k * size_of(first.dtype);
+  if (start.scales != nullptr) start.scales += row * scale_stride + k / first.scale_format.block;
+  return {start, std::min(count, rows - row), stride, scale_stride};
 }
 
 void multiply(const Unit& unit, const Panel& a, const Panel& b, int64_t k, float* c) {
-  if (const auto* as_parametric = std::get_if<ParametricUnit>(&unit.family))
-    return multiply(*as_parametric, a, b, k, c);
-  HWY_DYNAMIC_DISPATCH(multiply_panels)(unit, a, b, k, c);
+  // The vector kernels know only MX scales. They leave other kinds to the scalar model.
+  if (a.first.scale_format == kMxScales && b.first.scale_format == kMxScales) {
+    if (const auto* parametric = std::get_if<ParametricUnit>(&unit.family)) {
+      return multiply(*parametric, a, b, k, c);
+    }
+    if (HWY_DYNAMIC_DISPATCH(multiply_panels)(unit, a, b, k, c)) return;
+  }
+  for (int64_t i = 0; i < a.rows; ++i) {
+    for (int64_t j = 0; j < b.rows; ++j, ++c) *c = scalar_dot(unit, a, b, i, j, k, *c);
+  }
 }
 
 }  // namespace fp8check::fast

@@ -1,4 +1,4 @@
-// A ParametricUnit unit on lanes of doubles, with exponents held as their powers. A lane becomes
+// A ParametricUnit on lanes of doubles, with exponents held as their powers. A lane becomes
 // NaN, and is left to the scalar model, if it meets Inf or NaN, or a sum that a double cannot hold.
 #include "fast/parametric_kernel.h"
 
@@ -86,7 +86,7 @@ class ParametricKernel {
     alignas(64) double scales[kStrip];
     std::fill_n(scales, kStrip, 1.0);
     for (int64_t i = 0; i < depth; ++i) {
-      if (strip.first.scales != nullptr && i < k && i % kUnitScaleBlock == 0) {
+      if (strip.first.scales != nullptr && i < k && i % kMxBlock == 0) {
         for (int64_t row = 0; row < strip.rows; ++row) {
           scales[row] = decode(Dtype::e8m0, *strip.part(row, 1, i).first.scales);
         }

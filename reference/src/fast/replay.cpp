@@ -118,16 +118,18 @@ struct TileArithmetic {
     return scales;
   }
 
-  // `scales` keeps the e8m0 codes, if the unit takes them.
+  // `scales` keeps the codes of the scales, if the unit takes them.
   Panel panel(const Operand& operand, int64_t first, int64_t rows, int64_t begin, int64_t end,
               std::vector<uint8_t>& scales) const {
     Panel panel{operand.row(first, begin), rows, operand.codes.strides()[0]};
     if (schedule.scaling != Schedule::Scaling::in_unit) return panel;
     for (int64_t i = 0; i < rows; ++i) {
-      const std::vector<uint8_t> codes = scale_codes(gemm, operand, first + i, begin, end);
+      const std::vector<uint8_t> codes =
+          scale_codes(gemm, schedule.scale_format, operand, first + i, begin, end);
       scales.insert(scales.end(), codes.begin(), codes.end());
     }
     panel.first.scales = scales.data();
+    panel.first.scale_format = schedule.scale_format;
     panel.scale_stride = std::ssize(scales) / rows;
     return panel;
   }

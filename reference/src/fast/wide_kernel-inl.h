@@ -38,12 +38,6 @@ std::optional<uint32_t> nan_code(const Family& unit, float c) {
   }
 }
 
-inline float scalar_dot(const Unit& unit, const Panel& a, const Panel& b, int64_t i, int64_t j,
-                        int64_t k, float c) {
-  return std::bit_cast<float>(dot(unit, a.part(i, 1, 0).first, b.part(j, 1, 0).first, k, Dtype::f32,
-                                  std::bit_cast<uint32_t>(c)));
-}
-
 // Factors in the order that the steps take them.
 struct WideStrip {
   Factors factors[kDepth];
@@ -74,10 +68,10 @@ struct WideKernel {
     const int64_t products = family.products;
     const bool paired = expanded();
     for (int64_t i = 0, start = 0; i < depth; ++i) {
-      if (strip.first.scales != nullptr && i % kUnitScaleBlock == 0) {
+      if (strip.first.scales != nullptr && i % kMxBlock == 0) {
         for (int64_t row = 0; row < strip.rows; ++row) {
           const int code =
-              i < k ? strip.first.scales[row * strip.scale_stride + i / kUnitScaleBlock] : 127;
+              i < k ? strip.first.scales[row * strip.scale_stride + i / kMxBlock] : 127;
           scales[row] = code == 0xFF ? NAN : pow2(code - 127);
         }
       }

@@ -51,11 +51,11 @@ int64_t run_end(const Gemm& gemm, const Schedule& schedule, int64_t begin, int64
   return end;
 }
 
-std::vector<uint8_t> scale_codes(const Gemm& gemm, const Operand& operand, int64_t row,
-                                 int64_t begin, int64_t end) {
+std::vector<uint8_t> scale_codes(const Gemm& gemm, ScaleFormat format, const Operand& operand,
+                                 int64_t row, int64_t begin, int64_t end) {
   std::vector<uint8_t> codes;
-  for (int64_t k = begin; k < end; k += kUnitScaleBlock) {
-    codes.push_back(nearest_code(Dtype::e8m0, operand.scale(row, gemm.group_at(k))));
+  for (int64_t k = begin; k < end; k += format.block) {
+    codes.push_back(nearest_code(format.dtype, operand.scale(row, gemm.group_at(k))));
   }
   return codes;
 }
@@ -71,10 +71,11 @@ float run_sum(const Gemm& gemm, const Schedule& schedule, int64_t row, int64_t c
   std::vector<uint8_t> a_scales;
   std::vector<uint8_t> b_scales;
   if (schedule.scaling == Schedule::Scaling::in_unit) {
-    a_scales = scale_codes(gemm, gemm.a, row, begin, end);
-    b_scales = scale_codes(gemm, gemm.b, column, begin, end);
+    a_scales = scale_codes(gemm, schedule.scale_format, gemm.a, row, begin, end);
+    b_scales = scale_codes(gemm, schedule.scale_format, gemm.b, column, begin, end);
     a.scales = a_scales.data();
     b.scales = b_scales.data();
+    a.scale_format = b.scale_format = schedule.scale_format;
   }
   return std::bit_cast<float>(
       dot(schedule.unit, a, b, end - begin, Dtype::f32, std::bit_cast<uint32_t>(c)));

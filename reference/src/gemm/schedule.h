@@ -11,7 +11,8 @@
 namespace fp8check {
 
 struct Schedule {
-  // Where the scales enter. The last three need one scale along K, or e8m0 scales.
+  // Where the scales enter. The last three need one scale along K, or scales that
+  // `scale_format` holds.
   enum class Scaling : uint8_t { each_run, each_slice, once, in_unit };
   // P*(sa*sb), (P*sa)*sb or (P*sb)*sa.
   enum class Order : uint8_t { product, a_then_b, b_then_a };
@@ -30,6 +31,7 @@ struct Schedule {
   Dtype partials = Dtype::f32;
   Bias bias = Bias::last;
   Rounding rounding = Rounding::nearest_even;  // of the output
+  ScaleFormat scale_format = kMxScales;        // for Scaling::in_unit
 };
 
 // The fault that makes a schedule illegal under the GEMM's contract; empty if it is legal.
@@ -43,9 +45,9 @@ int64_t run_end(const Gemm& gemm, const Schedule& schedule, int64_t begin, int64
 // The schedule's f32 sum for one element, ready for output_code.
 float replay(const Gemm& gemm, const Schedule& schedule, int64_t row, int64_t column);
 
-// The e8m0 codes of a row's scales, one for each kUnitScaleBlock of [begin, end).
-std::vector<uint8_t> scale_codes(const Gemm& gemm, const Operand& operand, int64_t row,
-                                 int64_t begin, int64_t end);
+// The codes of a row's scales, one for each block of [begin, end).
+std::vector<uint8_t> scale_codes(const Gemm& gemm, ScaleFormat format, const Operand& operand,
+                                 int64_t row, int64_t begin, int64_t end);
 
 // The unit's sum for one element over [begin, end), started from c. An int32 sum is rounded to f32.
 float run_sum(const Gemm& gemm, const Schedule& schedule, int64_t row, int64_t column,

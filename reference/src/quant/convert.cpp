@@ -1,28 +1,13 @@
-// docs/quantizers.md gives the source of each row.
 #include "quant/convert.h"
 
 #include <cmath>
-#include <map>
 
 #include "numerics/format_traits.h"
 
 namespace fp8check {
 
 Converter converter_of(const Arch& arch, Dtype to) {
-  using enum Evidence;
-  static const std::map<std::string, Converter> converters{
-      // saturates, keeps Inf, Inf in doubt, edge in doubt, NaN as e4m3, NaN as e5m2
-      {"sm_89", {true, false, false, false, 0x7F, 0x7F, published}},
-      {"sm_90", {true, false, false, false, 0x7F, 0x7F, measured}},
-      {"sm_100", {true, false, false, false, 0x7F, 0x7F, published}},
-      {"sm_120", {true, false, false, false, 0x7F, 0x7F, published}},
-      {"gfx942", {false, false, true, true, 0x80, 0x80, published}},
-      {"gfx950", {false, false, true, true, 0, 0, assumed}},
-      {"gfx1201", {false, true, true, false, 0xFF, 0xFE, published}},
-  };
-  const auto found = converters.find(arch.name);
-  const bool native = found != converters.end() && (to == arch.e4m3 || to == arch.e5m2);
-  return native ? found->second : Converter{};
+  return to == arch.e4m3 || to == arch.e5m2 ? arch.converter : Converter{};
 }
 
 uint32_t Conversion::code(uint64_t input) const {

@@ -6,17 +6,6 @@
 
 namespace fp8check {
 
-// Where the instructions of different archs disagree. All round to nearest even, with subnormals.
-struct Converter {
-  bool saturates = false;      // by default
-  bool keeps_inf = false;      // saturating leaves Inf to overflow
-  bool inf_in_doubt = false;   // saturating may take Inf either way
-  bool edge_in_doubt = false;  // a value that rounds down to the largest may overflow instead
-  uint32_t e4m3_nan = 0;       // the result of a NaN; 0 for the format's own, with the input's sign
-  uint32_t e5m2_nan = 0;
-  Evidence evidence = Evidence::published;
-};
-
 // For a format that the arch has no instruction for, a plain cast in software.
 Converter converter_of(const Arch& arch, Dtype to);
 

@@ -1,38 +1,72 @@
 // The GPUs, as data.
 #pragma once
 
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "units/unit.h"
 
 namespace fp8check {
 
+enum class Vendor : uint8_t { none, nvidia, amd };
+
+// Where the FP8 convert instructions of different archs disagree. All round to nearest even, with
+// subnormals.
+struct Converter {
+  bool saturates = false;      // by default
+  bool keeps_inf = false;      // saturating leaves Inf to overflow
+  bool inf_in_doubt = false;   // saturating may take Inf either way
+  bool edge_in_doubt = false;  // a value that rounds down to the largest may overflow instead
+  uint32_t e4m3_nan = 0;       // the result of a NaN; 0 for the format's own, with the input's sign
+  uint32_t e5m2_nan = 0;
+  Evidence evidence = Evidence::published;
+};
+
+// A matrix instruction: what it multiplies, and how it rounds.
+struct Instruction {
+  std::vector<std::pair<Dtype, Dtype>> operands;  // each pair of formats that it takes, as a and b
+  Unit unit;
+  std::optional<ScaleFormat> scales{};  // the block scales that it can apply, if it is given any
+
+  [[nodiscard]] bool takes(Dtype a, Dtype b) const;
+};
+
 struct Arch {
   std::string name;
   std::vector<std::string> products;  // other names that users may give
-  Dtype e4m3;                         // its native FP8 formats
+  Vendor vendor;
+  Dtype e4m3;  // its native FP8 formats
   Dtype e5m2;
-  // The units for each kind of operand, fastest first.
-  std::vector<Unit> fp8;
-  std::vector<Unit> half;  // f16 and bf16
-  std::vector<Unit> int8;
-  bool scales_in_unit;  // whether its fastest FP8 unit can apply e8m0 block scales
+  Converter converter;                    // to those
+  std::vector<Instruction> instructions;  // the first that takes a pair of formats is their default
+
+  // units_for() its FP8 formats, and for f16 and bf16.
+  [[nodiscard]] std::vector<Unit> fp8_units() const;
+  [[nodiscard]] std::vector<Unit> half_units() const;
+  // The default for its FP8 formats.
+  [[nodiscard]] const Unit& fp8_unit() const;
+  // Whether the FP8 instruction with this unit's name can apply block scales.
+  [[nodiscard]] bool applies_scales(const Unit& unit) const;
+  // Whether the default one can.
+  [[nodiscard]] bool scales_in_unit() const { return applies_scales(fp8_unit()); }
 };
 
 const std::vector<Arch>& all_archs();
 
-// The same, as they are without a profile.
-const std::vector<Arch>& built_in_archs();
-
-// Puts `changed` in the place of the arch of its name. No other thread may be using that arch.
-void replace_arch(const Arch& changed);
-
 // Takes product names and spellings such as sm90 and sm_90a. Throws Error.
 const Arch& find_arch(std::string_view name);
 
-// The arch's units that multiply these formats, fastest first; none if it has no such instruction.
+// The arch's units that multiply these formats, the default first. There may be none.
 std::vector<Unit> units_for(const Arch& arch, Dtype a, Dtype b);
+
+// The arch with `unit` in the place of its unit of that name for these formats, and as the default
+// for all that the instruction takes. Throws Error if it has no such unit.
+Arch with_default_unit(Arch arch, Dtype a, Dtype b, const Unit& unit);
+
+// The names of all GPUs' units, each once.
+std::vector<std::string> unit_names();
 
 // The two ends of what a legal unit may be. They stand in for one whose arithmetic is unknown.
 const Unit& narrow_stand_in();

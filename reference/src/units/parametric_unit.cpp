@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <cstring>
 #include <optional>
 #include <stdexcept>
 
@@ -20,6 +19,7 @@ using Subnormal = ParametricUnit::Subnormal;
 constexpr int kLeastNormal = -126;
 constexpr int kLeastBit = -149;
 
+// A product, with the step and the group that it is added in.
 struct PlacedTerm {
   double value;
   int exponent;
@@ -123,7 +123,7 @@ uint32_t result_of(const ParametricUnit& unit, double sum) {
   return as_code(std::copysign(stays ? 0x1p128 - pow2(127 - unit.result.bits) : INFINITY, x));
 }
 
-uint32_t take_term(const ParametricUnit& unit, std::span<const PlacedTerm> terms, uint32_t c_code) {
+uint32_t add_step(const ParametricUnit& unit, std::span<const PlacedTerm> terms, uint32_t c_code) {
   double c = as_float(c_code);
   double plain = 0;
   bool nan_factor = false;
@@ -238,15 +238,9 @@ ParametricUnit as_parametric(const ExactStep& unit) {
 }
 
 ParametricUnit as_parametric(const IntegerStep& /*unit*/) {
-  throw std::logic_error("an integer unit is not staged");
+  throw std::logic_error("an integer unit has no parametric form");
 }
 ParametricUnit as_parametric(const ParametricUnit& unit) { return unit; }
-
-double value_at(const Row& row, int64_t k) {
-  uint16_t code = std::to_integer<uint8_t>(row.codes[k]);
-  if (size_of(row.dtype) == 2) std::memcpy(&code, row.codes + 2 * k, 2);
-  return decode(row.dtype, code);
-}
 
 }  // namespace
 
@@ -256,16 +250,16 @@ std::vector<Product> products_of(const Row& a, const Row& b, int64_t k) {
   for (int64_t i = 0; i < k; ++i) {
     Product product{1, i, {}, false, false};
     for (const Row* row : {&a, &b}) {
-      const double value = value_at(*row, i);
-      const int scale = row->scales == nullptr ? 127 : row->scales[i / kUnitScaleBlock];
+      const double value = row->value(i);
+      const BlockScale scale = row->scale(i);
       const int own = exponent_of(value);
       const int least = format_of(row->dtype).min_exponent();
-      product.value *= scale == 0xFF ? NAN : value * pow2(scale - 127);
-      product.exponents[0] += std::max(own, least) + scale - 127;
-      product.exponents[1] += std::max(own, format_of(Dtype::f16).min_exponent()) + scale - 127;
-      product.exponents[2] += own + scale - 127;
+      product.value *= value * scale.value;
+      product.exponents[0] += std::max(own, least) + scale.exponent;
+      product.exponents[1] += std::max(own, format_of(Dtype::f16).min_exponent()) + scale.exponent;
+      product.exponents[2] += own + scale.exponent;
       product.subnormal_factor = product.subnormal_factor || own < least;
-      product.nan_factor = product.nan_factor || std::isnan(value) || scale == 0xFF;
+      product.nan_factor = product.nan_factor || std::isnan(value) || std::isnan(scale.value);
     }
     if (product.value != 0 || std::signbit(product.value)) products.push_back(product);
   }
@@ -299,7 +293,7 @@ uint32_t dot(const ParametricUnit& unit, std::span<const Product> products, int6
       while (end < terms.size() && terms[end].step == start + step) ++end;
       if (begin < end || d != settled) {
         const uint32_t before = d;
-        d = take_term(unit, std::span(terms).subspan(begin, end - begin), d);
+        d = add_step(unit, std::span(terms).subspan(begin, end - begin), d);
         if (begin == end && d == before) settled = d;
       }
       step = (step - unit.step_mask) & unit.step_mask;  // the next subset of the mask

@@ -1,4 +1,4 @@
-// The arithmetic of a ParametricUnit unit, and how that family relates to the others.
+// The arithmetic of a ParametricUnit, and how that family relates to the others.
 #pragma once
 
 #include <array>
@@ -45,7 +45,8 @@ bool needs_promotion(const Unit& unit);
 // Whether it is a unit that the exact probes and the limits of docs/bounds.md allow for.
 bool bounds_hold_for(const ParametricUnit& unit);
 
-// A floating-point unit whose steps have a power of two of products, with the same f32 results.
+// The parameters that give the same f32 results as `unit`, which is a floating-point one whose
+// steps have a power of two of products.
 ParametricUnit as_parametric(const Unit& unit);
 
 }  // namespace fp8check

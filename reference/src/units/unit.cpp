@@ -1,5 +1,5 @@
-// Every value here is held exactly in a double: a product has at most 22 significant bits, and a
-// sum of aligned terms at most 40.
+// Every value here is held exactly in a double: a product has at most 22 significant bits, or 30
+// with e4m3 scales, and a sum of aligned terms at most 42.
 #include "units/unit.h"
 
 #include <algorithm>
@@ -144,12 +144,10 @@ uint32_t take(const IntegerStep& unit, const Step& step) {
 
 // Element k of a row, times its block scale, as the format `seen_as` stores it.
 Term factor(const Row& row, int64_t k, Dtype seen_as) {
-  uint16_t code = std::to_integer<uint8_t>(row.codes[k]);
-  if (size_of(row.dtype) == 2) std::memcpy(&code, row.codes + 2 * k, 2);
-  const Term term = stored(decode(row.dtype, code), seen_as);
+  const Term term = stored(row.value(k), seen_as);
   if (row.scales == nullptr) return term;
-  const uint8_t scale = row.scales[k / kUnitScaleBlock];
-  return {term.value * decode(Dtype::e8m0, scale), term.exponent + scale - 127};
+  const BlockScale scale = row.scale(k);
+  return {term.value * scale.value, term.exponent + scale.exponent};
 }
 
 // One step over the products at position(0), position(1), ...
@@ -208,22 +206,25 @@ std::string_view name_of(Evidence evidence) {
 }
 
 bool is_narrow(const Unit& unit) {
-  if (const auto* as_parametric = std::get_if<ParametricUnit>(&unit.family))
-    return fewest_bits(*as_parametric) < 23;
+  if (const auto* parametric = std::get_if<ParametricUnit>(&unit.family)) {
+    return fewest_bits(*parametric) < 23;
+  }
   const auto* window = std::get_if<OneWindow>(&unit.family);
   return window != nullptr && std::min(window->alignment_bits, window->result_bits) < 23;
 }
 
-int64_t period_of(const Unit& unit) {
-  return std::visit(
-      [&]<class Kind>(const Kind& family) {
-        if constexpr (std::is_same_v<Kind, ParametricUnit>) {
-          return family.length;
-        } else {
-          return family.products * (unit.expansion == Expansion::none ? 1 : 2);
-        }
-      },
-      unit.family);
+double Row::value(int64_t k) const {
+  uint16_t code = std::to_integer<uint8_t>(codes[k]);
+  if (size_of(dtype) == 2) std::memcpy(&code, codes + 2 * k, 2);
+  return decode(dtype, code);
+}
+
+BlockScale Row::scale(int64_t k) const {
+  if (scales == nullptr) return {1, 0};
+  const Format& format = format_of(scale_format.dtype);
+  const uint8_t code = scales[k / scale_format.block];
+  const auto field = static_cast<int>((code & ~format.sign_bit()) >> format.fraction_bits);
+  return {decode(format, code), std::max(field - format.bias, format.min_exponent())};
 }
 
 uint32_t dot(const Unit& unit, const Row& a, const Row& b, int64_t k, Dtype accumulator,

@@ -48,9 +48,9 @@ struct IntegerStep {
   bool operator==(const IntegerStep&) const = default;
 };
 
-// What `fp8check probe` fits. It spans the floating-point families above, for an f32 accumulator.
-// A step sums products into groups, groups into a total, and the total with c. Each stage has a
-// window, whose top is the largest exponent among its terms.
+// What `fp8check probe` fits. With an f32 accumulator, it can express each floating-point family
+// above. A step sums products into groups, groups into a total, and the total with c. Each stage
+// has a window, whose top is the largest exponent among its terms.
 struct ParametricUnit {
   static constexpr int kAll = 99;        // as a number of bits: nothing is lost
   static constexpr int kNoFloor = -900;  // as an exponent: below every other
@@ -134,17 +134,33 @@ std::string_view name_of(Evidence evidence);
 // Whether the unit is known to keep fewer bits than f32.
 bool is_narrow(const Unit& unit);
 
-// The K after which a chain may be stopped, and resumed from its result, with the same bits.
-int64_t period_of(const Unit& unit);
+// Scales that a unit applies itself: one code of one byte for each `block` consecutive k.
+struct ScaleFormat {
+  Dtype dtype;
+  int block;
+  bool operator==(const ScaleFormat&) const = default;
+};
 
-// Products that share one e8m0 scale inside a unit.
-constexpr int64_t kUnitScaleBlock = 32;
+// Those of the OCP Microscaling (MX) formats.
+constexpr int64_t kMxBlock = 32;
+constexpr ScaleFormat kMxScales{Dtype::e8m0, kMxBlock};
+
+struct BlockScale {
+  double value;
+  int exponent;  // as it is stored, so a subnormal counts at its format's least exponent
+};
 
 // Contiguous codes along k.
 struct Row {
   Dtype dtype;
   const std::byte* codes;
-  const uint8_t* scales = nullptr;  // e8m0, one for each kUnitScaleBlock codes
+  const uint8_t* scales = nullptr;
+  ScaleFormat scale_format = kMxScales;
+
+  // Element k, without its scale.
+  [[nodiscard]] double value(int64_t k) const;
+  // The scale of element k: 1 if the row has none.
+  [[nodiscard]] BlockScale scale(int64_t k) const;
 };
 
 // d as a code of the accumulator's format (f32, f16 or int32), as is c. A last, partial step is

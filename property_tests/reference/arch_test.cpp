@@ -1,0 +1,40 @@
+#include "units/arch.h"
+
+#include <gtest/gtest.h>
+
+#include "fp8check/error.h"
+#include "numerics/names.h"
+
+namespace fp8check::arch_test {
+namespace {
+
+using enum Dtype;
+
+TEST(Arch, NamesTheUnitsOfAllGpus) {
+  EXPECT_EQ(unit_names(), (Names{"wgmma", "mma.sync", "widened-f16", "tcgen05", "mfma", "wmma"}));
+}
+
+TEST(Arch, SaysWhichUnitsApplyScales) {
+  Names scaling;
+  for (const Arch& arch : all_archs()) {
+    for (const Unit& unit : arch.fp8_units()) {
+      if (arch.applies_scales(unit)) scaling.push_back(arch.name + " " + unit.name);
+    }
+  }
+  EXPECT_EQ(scaling, (Names{"sm_100 tcgen05", "sm_120 mma.sync", "gfx950 mfma"}));
+}
+
+TEST(Arch, ACopyTakesAnotherDefaultUnit) {
+  const Arch& known = find_arch("sm_100");
+  const Unit found{"mma.sync", ExactStep{8}, Evidence::measured};
+  const Arch changed = with_default_unit(known, e4m3fn, e5m2, found);
+  EXPECT_TRUE(units_for(changed, e5m2, e5m2) == (std::vector{found, known.fp8_unit()}));
+  EXPECT_TRUE(changed.half_units() == known.half_units());
+  EXPECT_TRUE(known.scales_in_unit());
+  EXPECT_FALSE(changed.scales_in_unit());
+  EXPECT_TRUE(changed.applies_scales(known.fp8_unit()));
+  EXPECT_THROW(with_default_unit(known, f16, bf16, found), Error);
+}
+
+}  // namespace
+}  // namespace fp8check::arch_test
