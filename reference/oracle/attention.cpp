@@ -89,16 +89,18 @@ std::vector<double> attention_row(const Attention& attention, int64_t row, bool 
   }
 
   Real total = 0;
-  std::vector<Real> sums(size);
+  std::vector<Real> sums(attention.value_d());
   for (const auto& [key, logit] : logits) {
     Real weight = exp(logit - top);
     total += weight;
     if (cast_weights)
       weight = Real(rounded(contract.weights, weight * contract.p_scale)) / contract.p_scale;
-    for (int64_t d = 0; d < size; ++d) sums[d] += weight * element(attention.v, key, d, v_scale);
+    for (int64_t d = 0; d < std::ssize(sums); ++d) {
+      sums[d] += weight * element(attention.v, key, d, v_scale);
+    }
   }
-  std::vector<double> out(size);
-  for (int64_t d = 0; d < size && total != 0; ++d) {
+  std::vector<double> out(sums.size());
+  for (int64_t d = 0; d < std::ssize(out) && total != 0; ++d) {
     out[d] = (sums[d] * (early ? 1 : v_scale) / total).convert_to<double>();
   }
   return out;

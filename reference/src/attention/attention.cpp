@@ -64,10 +64,8 @@ Head::Head(const Attention& attention, int64_t index)
     v_.values[code] =
         dequantized(contract(), decode(v_.cache.dtype(), code), attention.v_scales[index]);
   }
-  for (int64_t d = 0; d < attention.d(); ++d) {
-    k_.places.push_back(k_.cache.place_of(d));
-    v_.places.push_back(v_.cache.place_of(d));
-  }
+  for (int64_t d = 0; d < attention.d(); ++d) k_.places.push_back(k_.cache.place_of(d));
+  for (int64_t d = 0; d < attention.value_d(); ++d) v_.places.push_back(v_.cache.place_of(d));
 }
 
 Query Head::query(int64_t row) const {
@@ -157,7 +155,7 @@ std::vector<double> Head::dots(const Query& query, const std::optional<Unit>& un
 
 std::vector<double> attend(const Head& head, const Query& query, std::span<const double> dots) {
   const AttentionContract& contract = head.contract();
-  std::vector<double> out(query.values.size());
+  std::vector<double> out(head.attention().value_d());
   if (dots.empty()) return out;
   double top = -INFINITY;
   for (const double dot : dots) top = std::max(top, head.logit(query, dot));

@@ -13,7 +13,7 @@
 
 namespace fp8check {
 
-// Under this p_scale, e4m3 holds a weight of 2^-16.
+// With a p_scale of this or more, e4m3 holds a weight of 2^-16.
 constexpr double kLeastSafePScale = 128;
 
 struct AttentionContract {
@@ -38,8 +38,8 @@ struct AttentionContract {
   // The kernel may scale them by any factor from kLeastSafePScale up, or per tile. `p_scale` is
   // then what a kernel gets if it asks.
   bool any_p_scale = false;
-  // For the bound alone: the p_scale is unknown, but at least `p_scale`, and its cast moves it by
-  // at most this share.
+  // For the bound alone: the kernel's factor is unknown, but at least `p_scale`, and its cast moves
+  // it by at most this share.
   std::optional<double> p_scale_rounding{};
   bool promoted = true;         // false: the sum over keys may stay in a narrow unit
   Dtype partials = Dtype::f32;  // the outputs of splits of the keys may be rounded to this
@@ -66,8 +66,8 @@ struct KeyRange {
 KeyRange visible_keys(const AttentionContract& contract, const Sequence& sequence, int64_t query);
 
 struct Attention {
-  Tensor q;  // [B, Sq, Hq, D], contiguous
-  Cache k, v;
+  Tensor q;    // [B, Sq, Hq, D], contiguous
+  Cache k, v;  // V's head size may differ from D, and is that of the output
   std::vector<Sequence> sequences;
   std::vector<float> q_scales;            // [B, Hq]
   std::vector<float> k_scales, v_scales;  // [B, Hkv]
@@ -76,6 +76,7 @@ struct Attention {
   [[nodiscard]] int64_t queries() const { return q.shape()[1]; }
   [[nodiscard]] int64_t heads() const { return q.shape()[2]; }
   [[nodiscard]] int64_t d() const { return q.shape()[3]; }
+  [[nodiscard]] int64_t value_d() const { return v.size().d; }
   [[nodiscard]] int64_t kv_heads() const { return k.size().heads; }
   // Query head h uses KV head h / group().
   [[nodiscard]] int64_t group() const { return heads() / kv_heads(); }
@@ -106,7 +107,7 @@ class Head {
   // Rows go by query, then by head.
   [[nodiscard]] Query query(int64_t row) const;
 
-  // A key's D elements as they are multiplied.
+  // A key's d() elements and its value's value_d(), as they are multiplied.
   void key(int64_t key, double* values) const { fetch(k_, key, values); }
   void value(int64_t key, double* values) const { fetch(v_, key, values); }
 

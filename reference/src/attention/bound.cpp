@@ -109,7 +109,7 @@ double aligned_to(double least_normal, double weight) {
 // The limits of any one key of a row. Each choice is by a level that its logit reaches or not, so
 // that a loop over keys can be vectorised.
 struct KeyLimits {
-  struct MinMax {
+  struct OfOneKey {
     double least, most;  // in the denominator
     double radius;
     double faint;  // the most that the weight is before its cast, if the key is faint
@@ -121,7 +121,7 @@ struct KeyLimits {
   double snap_level, snapped;                // and from which it snaps to one, moving by this share
   double underflow, underflow_in_product, least_normal;
 
-  [[nodiscard]] MinMax of(double x, double weight) const {
+  [[nodiscard]] OfOneKey of(double x, double weight) const {
     const double drift = x < strong_level ? faint.drift : strong.drift;
     const double sum = x < strong_level ? faint.sum : strong.sum;
     const double most = weight * (1 + drift);
@@ -199,7 +199,7 @@ class WeightLimits {
   double bound_each(Weights& weights) const {
     const auto terms = [limits = key_limits(), x = x_.data(), exact = weights.exact.data(),
                         radii = weights.radii.data()](int64_t j) {
-      const KeyLimits::MinMax key = limits.of(x[j], exact[j]);
+      const KeyLimits::OfOneKey key = limits.of(x[j], exact[j]);
       radii[j] = key.radius;
       return std::array{key.least, key.most, key.faint};
     };
@@ -220,8 +220,8 @@ class WeightLimits {
     for (const int64_t j : between_) {
       const double weight = weights.exact[j];
       const auto cast = [&](double factor) {
-        const double lifted = weight * factor * contract_.p_scale;
-        return decode(narrow, encode(narrow, lifted, Rounding::nearest_even, Overflow::saturate)) /
+        const double scaled = weight * factor * contract_.p_scale;
+        return decode(narrow, encode(narrow, scaled, Rounding::nearest_even, Overflow::saturate)) /
                contract_.p_scale;
       };
       const double low = std::min(cast(1 / leeway), weight * (1 - strong_.cast));
@@ -271,8 +271,7 @@ class WeightLimits {
   }
 
  private:
-  // How far p_scale / total is from a value of the format, and the most that faint keys can move
-  // it.
+  // How far p_scale / total is from a value of the format, and how far faint keys can move it.
   [[nodiscard]] double miss_of_a_pair(double total) const {
     double level = 0;
     for (const double x : x_) level = x >= faint_level_ ? std::min(level, x) : level;
@@ -324,18 +323,19 @@ HeadFacts::HeadFacts(const Head& head)
     : column_peaks(head.attention().d()),
       column_lowest_bits(column_peaks.size(), kNoBit),
       lowest_value_bit(kNoBit),
-      non_finite(column_peaks.size()) {
-  const auto size = std::ssize(column_peaks);
+      non_finite(head.attention().value_d()) {
+  const int64_t key_size = head.attention().d();
+  const int64_t value_size = head.attention().value_d();
   const Aligned weight(head, head.attention().k.dtype());
-  std::vector<double> values(size);
-  std::vector<int64_t> in_column(size);
-  std::vector<int64_t> in_run(size);
-  std::vector<uint8_t> last_run(kPromotion * size);  // whether each element was non-zero
+  std::vector<double> values(std::max(key_size, value_size));
+  std::vector<int64_t> in_column(value_size);
+  std::vector<int64_t> in_run(value_size);
+  std::vector<uint8_t> last_run(kPromotion * value_size);  // whether each element was non-zero
   for (int64_t j = 0; j < head.keys(); ++j) {
     head.key(j, values.data());
     double squares = 0;
     int64_t count = 0;
-    for (int64_t d = 0; d < size; ++d) {
+    for (int64_t d = 0; d < key_size; ++d) {
       const double magnitude = weight(values[d]);
       if (magnitude == 0) continue;
       column_peaks[d] = std::max(column_peaks[d], magnitude);
@@ -347,7 +347,7 @@ HeadFacts::HeadFacts(const Head& head)
     most_in_a_key = std::max(most_in_a_key, count);
 
     head.value(j, values.data());
-    for (int64_t d = 0; d < size; ++d) {
+    for (int64_t d = 0; d < value_size; ++d) {
       if (std::isfinite(values[d])) {
         largest_value = std::max(largest_value, std::abs(values[d]));
         if (values[d] != 0) lowest_value_bit = std::min(lowest_value_bit, lowest_bit_of(values[d]));
@@ -355,7 +355,7 @@ HeadFacts::HeadFacts(const Head& head)
         non_finite[d].push_back(j);
       }
       const uint8_t term = values[d] != 0 ? 1 : 0;
-      in_run[d] += term - std::exchange(last_run[j % kPromotion * size + d], term);
+      in_run[d] += term - std::exchange(last_run[j % kPromotion * value_size + d], term);
       most_in_a_run = std::max(most_in_a_run, in_run[d]);
       most_in_a_column = std::max(most_in_a_column, in_column[d] += term);
     }
@@ -526,7 +526,7 @@ RowEstimate estimate(const Head& head, const HeadFacts& facts, const Query& quer
                      const Logits& logits, double tile_spread) {
   const Weights weights(head, facts, logits, tile_spread);
   const Aligned weight(head, head.attention().v.dtype());
-  std::vector<WeightedSums> sums(query.values.size());
+  std::vector<WeightedSums> sums(head.attention().value_d());
   std::vector<double> v(sums.size());
   for (int64_t j = 0; j < query.keys.size(); ++j) {
     head.value(query.keys.begin + j, v.data());

@@ -70,7 +70,7 @@ struct Logits {
 
 // One row's weights, and how far a kernel's can be from them.
 struct Weights {
-  // `tile_spread` is the largest Logits::spread() of the head's rows, if the p_scale is per tile.
+  // `tile_spread` is the largest Logits::spread() of the head's rows, if p_scale is per tile.
   Weights(const Head& head, const HeadFacts& facts, const Logits& logits, double tile_spread);
 
   // A key whose casts are known, so that its interval need not be centred on its exact weight.

@@ -21,7 +21,8 @@ class Cache {
 
   static Shape shape_of(Layout layout, const Size& size);
 
-  // `codes` is contiguous, one byte an element, and has the rank of its layout.
+  // `codes` has one byte an element, and the rank of its layout. It is contiguous, or in nhd and
+  // hnd a view of the first elements of each head of a wider cache.
   Cache(Tensor codes, Layout layout);
 
   [[nodiscard]] Dtype dtype() const { return codes_.dtype(); }

@@ -16,16 +16,17 @@ constexpr int64_t kMostRows = 192;
 constexpr int64_t kMostLogits = 1 << 20;  // in a block, unless one row has more
 constexpr int64_t kTile = 256;            // keys in one product
 
-// Radii and variances are summed in f32. This lifts them clear of its subnormals, and the floor and
-// the margin keep a sum from falling under the true one.
-constexpr double kPScale = 0x1p60, kFloor = 0x1p-150, kMargin = 1 + 2 * kTile * 0x1p-24;
+// Radii and variances are summed in f32. This factor keeps them clear of its subnormals, and the
+// floor and the margin keep a sum from falling under the true one.
+constexpr double kHeadroom = 0x1p60, kFloor = 0x1p-150, kMargin = 1 + 2 * kTile * 0x1p-24;
 
 constexpr int64_t kPanel = Panels<double>::kWidth;
 
 // Some rows of a head, over all the keys that any of them sees.
 class Block {
  public:
-  Block(const Head& head, int64_t first, int64_t rows) : head_(head), size_(head.attention().d()) {
+  Block(const Head& head, int64_t first, int64_t rows)
+      : head_(head), key_size_(head.attention().d()), value_size_(head.attention().value_d()) {
     KeyRange seen{head.keys(), 0};
     for (int64_t row = first; row < std::min(first + rows, head.rows()); ++row) {
       const KeyRange keys = queries_.emplace_back(head.query(row)).keys;
@@ -37,7 +38,7 @@ class Block {
     stride_ = round_up(keys_.size(), tile_) + 16;  // so that rows fall in different cache sets
     dots_ = kept<double, 0>();
     const Attention& all = head.attention();
-    const bool as_stored = all.has_fp8_logits() && size_ > 0 &&
+    const bool as_stored = all.has_fp8_logits() && key_size_ > 0 &&
                            all.contract.prescale == AttentionContract::Prescale::none;
     as_stored ? multiply_key_codes() : multiply_keys();
   }
@@ -57,17 +58,17 @@ class Block {
     for (int64_t i = 0; i < rows_; ++i) {
       Weights& row = weights.emplace_back(head_, facts, logits(facts, i), tile_spread);
       store(i, row.exact, dots_, [](double x) { return x; });
-      store(i, row.radii, radii, [](double x) { return lifted(x, kFloor); });
-      store(i, row.variances, variances, [](double x) { return lifted(x, 0x1p-110); });
+      store(i, row.radii, radii, [](double x) { return to_f32(x, kFloor); });
+      store(i, row.variances, variances, [](double x) { return to_f32(x, 0x1p-110); });
       varied = varied || !row.variances.empty();
       for (auto* used : {&row.exact, &row.radii, &row.variances}) *used = std::vector<double>();
     }
 
     const Sums all = multiply_values(facts, radii, varied ? variances : nullptr);
     std::vector<EstimatedRow> rows;
-    std::vector<WeightedSums> sums(size_);
+    std::vector<WeightedSums> sums(value_size_);
     for (int64_t i = 0; i < rows_; ++i) {
-      for (int64_t d = 0, at = i * round_up(size_, kPanel); d < size_; ++d, ++at) {
+      for (int64_t d = 0, at = i * round_up(value_size_, kPanel); d < value_size_; ++d, ++at) {
         sums[d] = {all.exact[at], all.radius[at], all.variance[at]};
       }
       rows.push_back({queries_[i].row, finish_row(head_, facts, queries_[i], weights[i], sums)});
@@ -89,8 +90,8 @@ class Block {
     return memory.data();
   }
 
-  static float lifted(double x, double floor) {
-    return static_cast<float>(std::max(x, floor) * kPScale);
+  static float to_f32(double x, double floor) {
+    return static_cast<float>(std::max(x, floor) * kHeadroom);
   }
 
   // Where a row's own keys start in it.
@@ -116,9 +117,9 @@ class Block {
   // Twice as fast for e4m3.
   void multiply_key_codes() {
     const Tensor& all = head_.attention().q;
-    Tensor q(all.dtype(), {rows_, size_});
+    Tensor q(all.dtype(), {rows_, key_size_});
     for (int64_t i = 0; i < rows_; ++i) {
-      std::copy_n(all.data() + queries_[i].row * size_, size_, q.data() + i * size_);
+      std::copy_n(all.data() + queries_[i].row * key_size_, key_size_, q.data() + i * key_size_);
     }
     dot_products(q, head_.key_codes(keys_), {dots_, stride_});
   }
@@ -126,26 +127,26 @@ class Block {
   void multiply_keys() {
     std::vector<double> q;
     for (const Query& query : queries_) q.insert(q.end(), query.values.begin(), query.values.end());
-    std::vector<double> key(size_);
-    Panels<double> k(size_, tile_);
+    std::vector<double> key(key_size_);
+    Panels<double> k(key_size_, tile_);
     for (int64_t first = 0; first < keys_.size(); first += tile_) {
       for (int64_t j = 0; j < std::min(tile_, keys_.size() - first); ++j) {
         head_.key(keys_.begin + first + j, key.data());
         double* column = &k.at(0, j);
-        for (int64_t d = 0; d < size_; ++d) column[d * kPanel] = key[d];
+        for (int64_t d = 0; d < key_size_; ++d) column[d * kPanel] = key[d];
       }
-      multiply({q.data(), size_}, k, rows_, {dots_ + first, stride_});
+      multiply({q.data(), key_size_}, k, rows_, {dots_ + first, stride_});
     }
   }
 
-  // Each sum is [rows, D in whole panels]. There may be no variances.
+  // Each sum is [rows, V's head size in whole panels]. There may be no variances.
   [[nodiscard]] Sums multiply_values(const HeadFacts& facts, const float* radii,
                                      const float* variances) const {
     const Aligned aligned(head_, head_.attention().v.dtype());
     const double unit = facts.largest_value > 0 ? pow2(exponent_of(facts.largest_value)) : 1;
-    Panels<double> values(tile_, size_);
-    Panels<float> magnitudes(tile_, size_);
-    Panels<float> squares(tile_, size_);
+    Panels<double> values(tile_, value_size_);
+    Panels<float> magnitudes(tile_, value_size_);
+    Panels<float> squares(tile_, value_size_);
     const int64_t width = values.columns();
     std::vector<double> row(width);
     std::vector<double> wide_part(rows_ * width);
@@ -172,16 +173,17 @@ class Block {
         });
       };
       add(dots_, values, wide_part, 1, sums.exact);
-      add(radii, magnitudes, narrow_part, unit * kMargin / kPScale, sums.radius);
+      add(radii, magnitudes, narrow_part, unit * kMargin / kHeadroom, sums.radius);
       if (variances != nullptr) {
-        add(variances, squares, narrow_part, unit * unit / kPScale, sums.variance);
+        add(variances, squares, narrow_part, unit * unit / kHeadroom, sums.variance);
       }
     }
     return sums;
   }
 
   const Head& head_;
-  int64_t size_, rows_ = 0, tile_ = 0, stride_ = 0;
+  int64_t key_size_, value_size_;
+  int64_t rows_ = 0, tile_ = 0, stride_ = 0;
   KeyRange keys_;
   std::vector<Query> queries_;
   double* dots_ = nullptr;
