@@ -20,10 +20,29 @@ enum class Format : uint8_t {
   int64
 };
 
+FP8CHECK_ANYWHERE bool is_fnuz(Format format) {
+  return format == Format::e4m3fnuz || format == Format::e5m2fnuz;
+}
+FP8CHECK_ANYWHERE bool is_fp8(Format format) {
+  return format == Format::e4m3fn || format == Format::e5m2 || is_fnuz(format);
+}
+FP8CHECK_ANYWHERE bool is_half(Format format) {
+  return format == Format::f16 || format == Format::bf16;
+}
+FP8CHECK_ANYWHERE bool is_wide_float(Format format) {
+  return is_half(format) || format == Format::f32;
+}
+FP8CHECK_ANYWHERE bool is_index(Format format) {
+  return format == Format::int32 || format == Format::int64;
+}
+
 FP8CHECK_ANYWHERE int bytes_in(Format format) {
-  if (format < Format::f16) return 1;
-  if (format < Format::f32) return 2;
-  return format < Format::int64 ? 4 : 8;
+  if (is_fp8(format) || format == Format::e8m0 || format == Format::int8 ||
+      format == Format::uint8) {
+    return 1;
+  }
+  if (is_half(format)) return 2;
+  return format == Format::int64 ? 8 : 4;
 }
 
 FP8CHECK_DEVICE uint16_t to_bf16(float x) {

@@ -13,7 +13,7 @@ struct Fp8 {
 
   FP8CHECK_ANYWHERE explicit Fp8(Format format)
       : fraction_bits(format == Format::e4m3fn || format == Format::e4m3fnuz ? 3 : 2),
-        fnuz(format == Format::e4m3fnuz || format == Format::e5m2fnuz),
+        fnuz(is_fnuz(format)),
         has_inf(format == Format::e5m2) {
     bias = (fraction_bits == 3 ? 7 : 15) + (fnuz ? 1 : 0);
     largest_code = fnuz ? 0x7F : has_inf ? 0x7B : 0x7E;

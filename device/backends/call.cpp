@@ -83,7 +83,7 @@ Matrix Call::matrix(std::string_view tensor) const {
 
 Matrix Call::floats(std::string_view tensor) const {
   const Matrix found = matrix(tensor);
-  if (found.format < Format::f16 || found.format > Format::f32) {
+  if (!is_wide_float(found.format)) {
     unsupported(std::string(tensor) + " is " + std::string(name_of(found.format)) +
                 ", not f32, bf16 or f16");
   }

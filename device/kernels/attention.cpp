@@ -189,8 +189,8 @@ struct Attention {
       shared.peaks[thread] = peak;
     }
 
-    [[nodiscard]] FP8CHECK_DEVICE float lift() const {
-      if (call.lift > 0) return call.lift;
+    [[nodiscard]] FP8CHECK_DEVICE float tile_p_scale() const {
+      if (call.p_scale > 0) return call.p_scale;
       float peak = 1e-9F;
       for (int row = 0; row < rows; ++row)
         peak = shared.peaks[row] > peak ? shared.peaks[row] : peak;
@@ -202,10 +202,11 @@ struct Attention {
     FP8CHECK_DEVICE void gather(int64_t position, int keys, Results* outputs) const {
       const Operands formats = call.value_operands;
       const int depth = kTileBytes / bytes_in(formats.a);
-      const float lifted = lift();
-      const float lowered = 1 / lifted;
+      const float p_scale = tile_p_scale();
+      const float inverse_p_scale = 1 / p_scale;
       for (int j = 0; j < depth && thread < rows; ++j) {
-        put(shared.tiles.a, thread, j, formats.a, j < keys ? shared.scores[thread][j] * lifted : 0);
+        put(shared.tiles.a, thread, j, formats.a,
+            j < keys ? shared.scores[thread][j] * p_scale : 0);
       }
       const Passage passage{call.v.format, formats.b, early(call.v_scale(sequence, kv_head)), 1};
       const uint8_t* value = thread < keys ? token(call.v, position + thread) : nullptr;
@@ -220,7 +221,7 @@ struct Attention {
         Results sums;
         multiply(sums, formats, extent);
         Results::for_each(thread, extent, [&](int i, int row, int /*column*/) {
-          (*outputs)[i] = fmaf((*outputs)[i], shared.rescales[row], sums[i] * lowered);
+          (*outputs)[i] = fmaf((*outputs)[i], shared.rescales[row], sums[i] * inverse_p_scale);
         });
         barrier();
       }

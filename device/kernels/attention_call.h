@@ -25,7 +25,7 @@ struct AttentionCall {
   float dot_factor;                             // applied after it
   float to_base_2 = kLog2E;
   Format scores;
-  float lift;  // 0: the largest weight of each tile goes to the largest code
+  float p_scale;  // 0: the largest weight of each tile goes to the largest code
 
   explicit AttentionCall(const Call& call)
       : q(call, "q", "bshd"),
@@ -45,17 +45,16 @@ struct AttentionCall {
         dequantizes(call.key("dequantize") != "none"),
         dot_factor(static_cast<float>(number(call, "softmax_scale"))),
         scores(format_named(call.key("score_dtype"))),
-        lift(static_cast<float>(number(call, "p_scale"))) {
+        p_scale(static_cast<float>(number(call, "p_scale"))) {
     require(k.heads > 0 && q.heads % k.heads == 0 && k.size == q.size && v.size == q.size,
             "heads that divide, all of one size");
     const Format query = dequantizes ? format_named(call.key("dequantize")) : q.format;
     logit_operands = {query, is_fp8(query) ? k.format : query};
     if (call.key("p_dtype") == "e4m3") {
-      const bool fnuz = v.format == Format::e4m3fnuz || v.format == Format::e5m2fnuz;
-      value_operands = {fnuz ? Format::e4m3fnuz : Format::e4m3fn, v.format};
+      value_operands = {is_fnuz(v.format) ? Format::e4m3fnuz : Format::e4m3fn, v.format};
     } else {
       value_operands.a = value_operands.b = format_named(call.key("p_dtype"));
-      if (lift == 0) lift = 1;
+      if (p_scale == 0) p_scale = 1;
     }
     if (dequantizes && value_operands.b != query) unsupported("p_dtype must be that of dequantize");
 

@@ -40,7 +40,6 @@ fp8check_status guarded(char* message, Work work) {
 
 std::string_view name_of(Format format);
 Format format_named(std::string_view name);
-inline bool is_fp8(Format format) { return format <= Format::e5m2fnuz; }
 
 constexpr int64_t pieces(int64_t total, int64_t length) { return (total + length - 1) / length; }
 

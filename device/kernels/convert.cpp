@@ -13,7 +13,7 @@ struct Convert {
   [[nodiscard]] FP8CHECK_DEVICE float load(const uint8_t* from) const {
     const Format format = x.first.format;
     if (format == Format::e8m0) return from_e8m0(*from);
-    return format < Format::e8m0 ? from_fp8(format, *from) : load_float(format, from);
+    return is_fp8(format) ? from_fp8(format, *from) : load_float(format, from);
   }
 
   FP8CHECK_DEVICE void operator()(int64_t index) const {
@@ -25,7 +25,7 @@ struct Convert {
     const Format format = out.first.format;
     if (x.first.format == Format::e4m3fn && format == Format::e4m3fnuz) {
       *to = *from == 0x80 ? 0 : *from;
-    } else if (format < Format::e8m0) {
+    } else if (is_fp8(format)) {
       *to = to_fp8(format, load(from), saturate);
     } else {
       const float largest = format == Format::f16    ? 65504

@@ -64,14 +64,14 @@ struct Gemm {
 };
 
 void run_gemm(const Call& call) {
+  const ArchRow& arch = arch_of(call);
   for (int64_t index = 0; index < GemmCall::count(call); ++index) {
     const GemmCall gemm(call, index);
     const Format format = gemm.a.codes.format;
-    const bool unit_scales = call.arch() == "gfx950" && gemm.fast && gemm.group > 0 &&
+    const bool unit_scales = arch.applies_scales() && gemm.fast && gemm.group > 0 &&
                              gemm.a_scale.stored.are_bytes() && gemm.b_scale.stored.are_bytes();
     // A 16-bit unit whose width is unknown is emptied as often as an FP8 one.
-    const bool wide = format == Format::int8 ||
-                      (!is_fp8(format) && call.arch() != "gfx950" && call.arch() != "cpu");
+    const bool wide = format == Format::int8 || (!is_fp8(format) && arch.wide_half_unit);
     const bool one_chain = unit_scales || (gemm.group == 0 && (gemm.fast || wide));
     const int64_t run = one_chain ? gemm.k() : gemm.group > 0 ? gemm.group : 128;
     with_instruction(call, {format, gemm.b.codes.format, unit_scales}, [&](auto instruction) {

@@ -38,7 +38,7 @@ struct GemmCall {
         b{call.batch("b")[index], call.choice("b_layout", {"row-major", "preshuffle-16x16"}) == 1},
         out(call.batch("out")[index]),
         fast(call.choice("accumulate", {"promoted", "fast"}) == 1) {
-    if (out.format < Format::f16 || out.format > Format::f32) {
+    if (!is_wide_float(out.format)) {
       unsupported("out must be f32, bf16 or f16");
     }
     require(b.codes.columns == k() && out.rows == a.codes.rows && out.columns == b.codes.rows,

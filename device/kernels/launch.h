@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "arch/multiply.h"
+#include "kernels/archs.h"
 #include "kernels/call.h"
 
 #if defined(FP8CHECK_GPU)
@@ -61,40 +62,45 @@ class Scratch {
 
 #endif
 
-// Calls run(Instruction{}) with the arch's fastest instruction for these operands, or with the one
-// that the key `unit` demands.
-template <class Run>
-void with_instruction(const Call& call, Operands operands, Run run) {
-  const std::string arch = call.arch();
+// The arch's fastest instruction for these operands, or the one that the key `unit` demands.
+inline InstructionId choose_instruction(const Call& call, Operands operands) {
+  const ArchRow& arch = arch_of(call);
   const std::string unit = call.key("unit");
-  const auto native = [&](Format format) {
-    const bool fnuz = format == Format::e4m3fnuz || format == Format::e5m2fnuz;
-    return is_fp8(format) && (arch == "cpu" || fnuz == (arch == "gfx942"));
-  };
-  const bool fp8 = native(operands.a) && native(operands.b);
-  const bool half = operands.a == Format::f16 || operands.a == Format::bf16;
+  bool takes_formats = false;
+  bool takes_scales = false;
+  for (const ArchRow::Instruction& instruction : arch.instructions) {
+    if (!instruction.takes(operands.a, operands.b)) continue;
+    takes_formats = true;
+    if (operands.scaled && !instruction.applies_scales) continue;
+    takes_scales = true;
+    if (unit == "any" || unit == instruction.unit) return instruction.id;
+  }
+  const std::string name(arch.name);
   const std::string formats =
       std::string(name_of(operands.a)) + " x " + std::string(name_of(operands.b));
-  if (!fp8 && (operands.a != operands.b || !(half || operands.a == Format::int8))) {
-    unsupported(arch + " has no instruction for " + formats);
+  if (!takes_formats) unsupported(name + " has no instruction for " + formats);
+  if (!takes_scales) {
+    unsupported("the built-in kernel has no instruction that applies scales on " + name);
   }
-  if (operands.scaled && !(fp8 && arch == "gfx950")) {
-    unsupported("the built-in kernel has no instruction that applies scales on " + arch);
-  }
-  const auto allows = [&](const char* name) { return unit == "any" || unit == name; };
+  unsupported("the built-in kernel lacks unit=" + unit + " for " + formats + " on " + name);
+}
+
+// Calls run(Instruction{}) with that instruction.
+template <class Run>
+void with_instruction(const Call& call, Operands operands, Run run) {
+  const InstructionId id = choose_instruction(call, operands);
 #if !defined(__HIP__)
-  if (arch == "sm_90" && allows(Wgmma::kUnit)) return run(Wgmma{});
-  if (arch.starts_with("sm_") && allows(MmaSync::kUnit)) return run(MmaSync{});
-  if (arch == "sm_90" && fp8 && allows(WidenedF16::kUnit)) return run(WidenedF16{});
+  if (id == InstructionId::wgmma) return run(Wgmma{});
+  if (id == InstructionId::mma_sync) return run(MmaSync{});
+  if (id == InstructionId::widened_f16) return run(WidenedF16{});
 #endif
 #if !defined(__CUDACC__)
-  if (arch == "gfx950" && fp8 && allows(Mfma::kUnit)) return run(ScaledMfma{});
-  if ((arch == "gfx942" || arch == "gfx950") && allows(Mfma::kUnit)) return run(Mfma{});
-  if ((arch == "gfx1201" && allows(Wmma<1>::kUnit)) || (arch == "cpu" && allows("exact"))) {
-    return half ? run(Wmma<2>{}) : run(Wmma<1>{});
-  }
+  if (id == InstructionId::mfma) return run(Mfma{});
+  if (id == InstructionId::scaled_mfma) return run(ScaledMfma{});
+  if (id == InstructionId::wmma_8_bit) return run(Wmma<1>{});
+  if (id == InstructionId::wmma_16_bit) return run(Wmma<2>{});
 #endif
-  unsupported("the built-in kernel lacks unit=" + unit + " for " + formats + " on " + arch);
+  unsupported("this back end is for another vendor's GPUs than " + std::string(arch_of(call).name));
 }
 
 }  // namespace fp8check::device

@@ -153,7 +153,7 @@ void run_moe(const Call& call) {
   Routes routes{};
   routes.ids = call.matrix("topk_ids");
   routes.weights = call.floats("topk_weights");
-  require(routes.ids.format >= Format::int32 && routes.ids.rows == x.rows &&
+  require(is_index(routes.ids.format) && routes.ids.rows == x.rows &&
               routes.weights.rows == x.rows && routes.weights.columns == routes.ids.columns &&
               out.rows == x.rows && out.columns == x.columns,
           "x and out of [M,H], and integer ids and their weights of [M,topk]");

@@ -25,7 +25,7 @@ class Scales {
       : stored_(stored), layout_(static_cast<Layout>(layout)) {
     const bool words = layout_ == packed;
     bytes_ = words || stored.format == Format::e8m0 || stored.format == Format::uint8;
-    const bool floats = stored.format >= Format::f16 && stored.format <= Format::f32;
+    const bool floats = is_wide_float(stored.format);
     require(words ? stored.format == Format::int32 : bytes_ || (floats && layout_ < packed),
             "scales of a type that their layout holds");
     const auto up = [](int64_t x, int64_t unit) { return pieces(x, unit) * unit; };
