@@ -52,24 +52,25 @@ void for_each_index(int64_t count, const Body& body) {
 template <class Terms, class Fold = std::plus<>>
 auto fold_over(int64_t count, const Terms& terms, double start = 0, Fold fold = {}) {
   return vectorised([&] {
-    constexpr int64_t kVariants = 64;
+    constexpr int64_t kAccumulators = 64;
     const Terms own = terms;
     decltype(own(0)) all;
     constexpr size_t kMembers = all.size();
-    double variants[kMembers][kVariants];
-    for (auto& member : variants) std::fill_n(member, kVariants, start);
-    for (int64_t first = 0, end = count; first < end; first += kVariants) {
-      for (int64_t i = 0, left = std::min(end - first, int64_t{kVariants}); i < left; ++i) {
+    double accumulators[kMembers][kAccumulators];
+    for (auto& member : accumulators) std::fill_n(member, kAccumulators, start);
+    for (int64_t first = 0, end = count; first < end; first += kAccumulators) {
+      for (int64_t i = 0, left = std::min(end - first, int64_t{kAccumulators}); i < left; ++i) {
         const auto term = own(first + i);
-        for (size_t n = 0; n < kMembers; ++n) variants[n][i] = fold(variants[n][i], term[n]);
+        for (size_t n = 0; n < kMembers; ++n)
+          accumulators[n][i] = fold(accumulators[n][i], term[n]);
       }
     }
     for (size_t n = 0; n < kMembers; ++n) {
-      for (int64_t half = kVariants / 2; half > 0; half /= 2) {
+      for (int64_t half = kAccumulators / 2; half > 0; half /= 2) {
         for (int64_t i = 0; i < half; ++i)
-          variants[n][i] = fold(variants[n][i], variants[n][i + half]);
+          accumulators[n][i] = fold(accumulators[n][i], accumulators[n][i + half]);
       }
-      all[n] = variants[n][0];
+      all[n] = accumulators[n][0];
     }
     return all;
   });

@@ -136,7 +136,7 @@ std::vector<ProductSum> legal_sums(const Gemm& gemm) {
     const auto exact = fast::certified_sums(gemm, tile);
     const bool exact_runs = exact || fast::certified_sums(unscaled, tile);
     const std::vector<Estimate> near = exact ? std::vector<Estimate>{} : fast::estimate(gemm, tile);
-    const auto span_at = [&](int64_t i) {
+    const auto interval_at = [&](int64_t i) {
       if (exact) return Interval{(*exact)[i]};
       const double limit = exact_runs ? near[i].wide : near[i].narrow;
       return std::isfinite(near[i].sum + limit) ? Interval{near[i].sum}.widened(0, limit)
@@ -144,7 +144,7 @@ std::vector<ProductSum> legal_sums(const Gemm& gemm) {
     };
     for (int64_t i = 0; i < tile.size(); ++i) {
       sums[(tile.row + i / tile.columns) * gemm.n() + tile.column + i % tile.columns] = {
-          span_at(i), exact_runs};
+          interval_at(i), exact_runs};
     }
   });
   return sums;
