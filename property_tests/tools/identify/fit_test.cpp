@@ -61,8 +61,9 @@ std::vector<Hidden> members(ParametricUnit (*draw)(Random&), int first, int coun
 TEST(Probe, RecoversEachKnownUnit) {
   std::vector<Hidden> all;
   for (const Arch& arch : all_archs()) {
-    for (const auto& [units, dtype] : {std::pair(&arch.fp8, "e4m3fn"), {&arch.half, "bf16"}}) {
-      for (const Unit& unit : *units) {
+    for (const auto& [units, dtype] :
+         {std::pair(arch.fp8_units(), "e4m3fn"), {arch.half_units(), "bf16"}}) {
+      for (const Unit& unit : units) {
         const bool is_new = std::ranges::none_of(all, [&](const Hidden& other) {
           return other.unit.family == unit.family && other.unit.expansion == unit.expansion;
         });
@@ -110,7 +111,7 @@ TEST(Probe, DeclinesAUnitOutsideTheFamily) {
 // Wherever it lies: in the half that is fitted, or in the other.
 TEST(Probe, DeclinesForOneWrongBit) {
   for (const int64_t row : {0, 16}) {
-    std::vector<Case> cases = filled_cases(outputs_of(find_arch("sm_100").fp8.front()));
+    std::vector<Case> cases = filled_cases(outputs_of(find_arch("sm_100").fp8_unit()));
     Tensor& out =
         std::ranges::find(cases, "mma-realistic-64x64x32", &Case::name)->tensors.at("out");
     out.set_code(row * 64, out.code(row * 64) ^ 1);

@@ -21,8 +21,8 @@ using ::testing::HasSubstr;
 using ::testing::IsSupersetOf;
 using Order = GemmKernel::Order;
 
-const Unit& wgmma() { return find_arch("sm_90").fp8.front(); }
-const Unit& wide_unit() { return find_arch("sm_100").fp8.front(); }
+const Unit& wgmma() { return find_arch("sm_90").fp8_unit(); }
+const Unit& wide_unit() { return find_arch("sm_100").fp8_unit(); }
 
 // gfx950 has no model, so nothing but the probes and the bounds can judge it.
 Request unmodelled(const std::string& kernel, const Keys& keys = {},

@@ -139,7 +139,7 @@ TEST(Captures, ShowASilentFallback) {
               Contains("silent-fallback"));
 }
 
-const Unit& wgmma() { return find_arch("sm_90").fp8.front(); }
+const Unit& wgmma() { return find_arch("sm_90").fp8_unit(); }
 
 // The built-in kernel's schedule on this unit gives the bits of the usual one on mma.sync.
 TEST(GemmJudge, TriesEachScheduleOfTheDemandedUnitBeforeItBlamesAnother) {
@@ -149,7 +149,7 @@ TEST(GemmJudge, TriesEachScheduleOfTheDemandedUnitBeforeItBlamesAnother) {
 }
 
 TEST(GemmJudge, AFewOutputsShowWhetherTheDemandedUnitRan) {
-  const std::vector<Unit>& units = find_arch("sm_90").fp8;
+  const std::vector<Unit>& units = find_arch("sm_90").fp8_units();
   for (uint64_t seed = 0; seed < 120; ++seed) {
     Random random(seed);
     const std::string kernel = one_of<std::string>(random, {"blockscale", "a8w8"});
@@ -171,7 +171,7 @@ TEST(GemmJudge, AFewOutputsShowWhetherTheDemandedUnitRan) {
 
 void expect_legal_kernels_to_pass(const Names& shapes, const Names& out_dtypes) {
   using enum GemmKernel::Order;
-  const Unit& other_13_bits = find_arch("sm_89").fp8.front();
+  const Unit& other_13_bits = find_arch("sm_89").fp8_unit();
   const Unit between{"18-bit", OneWindow{32, 18, 18, -133}, Evidence::assumed};
   const std::vector<GemmKernel> kernels{{wgmma(), false, reversed},
                                         {wgmma(), true, shuffled},
@@ -375,7 +375,7 @@ TEST(GemmJudge, PassesAKernelWhoseLastRowsUseAnotherUnit) {
   const Case inputs = case_of_kind(
       request_for("blockscale", "sm_90", {"289x128x1024"}, {{"out_dtype", "f32"}}), "realistic");
   const Case narrow = filled_by(GemmKernel{wgmma()}, inputs);
-  const Case wide = filled_by(GemmKernel{find_arch("sm_90").fp8.back()}, inputs);
+  const Case wide = filled_by(GemmKernel{find_arch("sm_90").fp8_units().back()}, inputs);
   for (const auto& [most, rest] : {std::pair(&narrow, &wide), {&wide, &narrow}}) {
     Case mixed = *most;
     Tensor& out = mixed.tensors["out"] = clone(most->tensors.at("out"));

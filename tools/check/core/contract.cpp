@@ -36,7 +36,7 @@ void take_dtype_from_tensor(const Key& key, Case& partial) {
   // Older tools have no FP8 or e8m0 types, and save the codes as bytes.
   const auto given = partial.keys.find(key.name);
   if (tensor->second.dtype() == Dtype::uint8 && given != partial.keys.end() &&
-      parse_dtype(given->second) <= Dtype::e8m0) {
+      size_of(parse_dtype(given->second)) == 1 && !is_integer(parse_dtype(given->second))) {
     tensor->second = tensor->second.view(parse_dtype(given->second), tensor->second.shape());
   }
   const std::string stored(name_of(tensor->second.dtype()));
@@ -173,13 +173,10 @@ Names dtype_choices(Dtype first, const std::vector<Dtype>& all) {
   return names;
 }
 
-const std::vector<Dtype>& fp8_dtypes() {
-  static const std::vector<Dtype> all{Dtype::e4m3fn, Dtype::e5m2, Dtype::e4m3fnuz, Dtype::e5m2fnuz};
-  return all;
-}
-
 Key unit_key() {
-  return {"unit", {"any", "wgmma", "mma.sync", "widened-f16", "tcgen05", "mfma", "wmma"}};
+  Names choices = unit_names();
+  choices.insert(choices.begin(), "any");
+  return {"unit", choices};
 }
 
 std::vector<Unit> units_of(const Case& contract) {

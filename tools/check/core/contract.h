@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/operation.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 
@@ -59,8 +60,6 @@ std::optional<int64_t> integer_key(const Case& from, const std::string& key);
 
 // Choices for a dtype key: `first`, then the rest.
 Names dtype_choices(Dtype first, const std::vector<Dtype>& all);
-
-const std::vector<Dtype>& fp8_dtypes();
 
 // What scales and a bias may be stored as, and what indices may.
 inline std::vector<Dtype> float_dtypes() { return {Dtype::f32, Dtype::bf16, Dtype::f16}; }

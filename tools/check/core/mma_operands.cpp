@@ -68,7 +68,7 @@ fast::Panel MmaOperands::right(int64_t row) const { return panel_of(b, b_scale, 
 Gemm MmaOperands::as_gemm(int64_t row) const {
   Gemm gemm{operand_of(a, a_scale, row, 1),
             operand_of(b, b_scale, row / m * n, n),
-            a_scale == nullptr ? k : kUnitScaleBlock,
+            a_scale == nullptr ? k : kMxBlock,
             {},
             {Dtype::f32, false}};
   for (int64_t j = 0; j < n; ++j) gemm.bias.push_back(static_cast<float>(c.value(row * n + j)));

@@ -92,6 +92,7 @@ class Operation {
   [[nodiscard]] const Signature& signature() const;
   [[nodiscard]] Names dimensions() const { return names_in(signature().dimensions); }
   [[nodiscard]] Names inputs() const;  // optional ones too
+  [[nodiscard]] bool is_matrix_product() const { return signature().units == UnitUse::replayed; }
 
   // The outputs that go with these inputs. Throws Error if the inputs do not fit together.
   [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const;

@@ -25,13 +25,13 @@ Unit as_measured(Unit known, const ParametricUnit& found) {
 Arch with_measured_units(const Arch& built_in, const std::vector<ProbedUnit>& all_probed) {
   Arch arch = built_in;
   for (auto probed = all_probed.rbegin(); probed != all_probed.rend(); ++probed) {
-    std::vector<Unit>& units = is_fp8(probed->forms.front().a) ? arch.fp8 : arch.half;
+    const Dtype a = probed->forms.front().a;
+    const std::vector<Unit> units = is_fp8(a) ? arch.fp8_units() : arch.half_units();
     const auto unit = std::ranges::find(units, probed->name, &Unit::name);
     if (unit == units.end()) continue;  // files can show operands that the arch has no unit for
-    *unit = as_measured(*unit, probed->arithmetic);
-    std::rotate(units.begin(), unit, unit + 1);
+    const Dtype own = is_fp8(a) ? arch.e4m3 : Dtype::f16;
+    arch = with_default_unit(arch, own, own, as_measured(*unit, probed->arithmetic));
   }
-  arch.scales_in_unit &= arch.fp8.front().name == built_in.fp8.front().name;
   return arch;
 }
 

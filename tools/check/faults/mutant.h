@@ -31,14 +31,4 @@ inline Request request_of(const std::string& kernel, const std::string& arch, co
   return {kernel, arch, shapes, keys, Level::quick, 1, {}, {}};
 }
 
-// The FP8 format that differs only in being fnuz or not; any other format itself.
-inline Dtype sibling_of(Dtype dtype) {
-  using enum Dtype;
-  return dtype == e4m3fn     ? e4m3fnuz
-         : dtype == e4m3fnuz ? e4m3fn
-         : dtype == e5m2     ? e5m2fnuz
-         : dtype == e5m2fnuz ? e5m2
-                             : dtype;
-}
-
 }  // namespace fp8check

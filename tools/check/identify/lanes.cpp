@@ -35,7 +35,7 @@ Case case_for(LaneContent part, Case made, const Shape& shape) {
   made.tensors = {{"a", a}, {"b", b}, {"c", c}};
   for (const auto& [name, rows] : {std::pair("a_scale", m), {"b_scale", n}}) {
     if (!is_scaled(made)) break;
-    Tensor scales(Dtype::e8m0, {rows, ceil_div(k, kUnitScaleBlock)});
+    Tensor scales(Dtype::e8m0, {rows, ceil_div(k, kMxBlock)});
     for (int64_t i = 0; i < scales.size(); ++i) {
       scales.set_value(i, pow2(part == LaneContent::scales ? random.between(-8, 8) : 0));
     }
@@ -48,8 +48,7 @@ double only_term(const MmaOperands& in, int64_t row, int64_t column) {
   const int64_t k = k_of(row, in.k);
   const auto factor = [&](const Tensor& codes, const Tensor* scales, int64_t i) {
     return codes.value(i * in.k + k) *
-           (scales == nullptr ? 1
-                              : scales->value(i * scales->shape().back() + k / kUnitScaleBlock));
+           (scales == nullptr ? 1 : scales->value(i * scales->shape().back() + k / kMxBlock));
   };
   return in.c.value(row * in.n + column) +
          factor(in.a, in.a_scale, row) * factor(in.b, in.b_scale, column);

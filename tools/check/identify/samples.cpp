@@ -52,15 +52,15 @@ std::vector<Case> instructions_of(const Arch& arch, const Keys& wanted) {
       all.push_back(contract);
     }
   };
-  for (const Unit& unit : arch.fp8) {
+  for (const Unit& unit : arch.fp8_units()) {
     for (const bool scaled : {false, true}) {
-      if (scaled && !(arch.scales_in_unit && unit == arch.fp8.front())) continue;
+      if (scaled && !(arch.scales_in_unit() && unit == arch.fp8_unit())) continue;
       for (const Dtype a : {arch.e4m3, arch.e5m2}) {
         for (const Dtype b : {arch.e4m3, arch.e5m2}) consider(unit, a, b, scaled);
       }
     }
   }
-  for (const Unit& unit : arch.half) {
+  for (const Unit& unit : arch.half_units()) {
     for (const Dtype dtype : {Dtype::f16, Dtype::bf16}) consider(unit, dtype, dtype, false);
   }
   if (all.empty()) throw Error("only floating-point instructions with an f32 result can be probed");

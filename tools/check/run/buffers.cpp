@@ -93,7 +93,7 @@ std::string call_plugin(const std::function<fp8check_status(char* message)>& fun
 
 uint8_t poison_of(Dtype dtype, bool finite) {
   if (finite) return 0x5A;
-  return format_of(dtype).specials == Specials::fnuz ? 0x80 : 0xFF;
+  return format_of(dtype).poison_byte();
 }
 
 std::byte* Buffers::image_of(const Placed& placed) {

@@ -69,7 +69,7 @@ void Emulation::multiply(const device::MatrixInstruction& issued) const {
     return fast::Panel{{dtype, static_cast<const std::byte*>(codes), scales},
                        rows,
                        issued.k * size_of(dtype),
-                       issued.k / kUnitScaleBlock};
+                       issued.k / kMxBlock};
   };
   for (const Instruction& known : instructions_) {
     if (name_of(known.a) != issued.a_dtype || name_of(known.b) != issued.b_dtype) continue;

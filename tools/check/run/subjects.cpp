@@ -69,11 +69,11 @@ Subject open_backend(const std::string& name, const std::string& arch, const Iso
   const Names gpus = name == "emulated" && !arch.empty() ? Names{} : gpus_present();
   const auto match = std::ranges::find_if(gpus, [&](const std::string& gpu) {
     if (chosen.empty()) return is_known_arch(gpu);
-    return gpu == chosen || (gpu.empty() && chosen.starts_with("sm_"));
+    return gpu == chosen || (gpu.empty() && find_arch(chosen).vendor == Vendor::nvidia);
   });
   const bool present = match != gpus.end();
   if (present && chosen.empty()) chosen = *match;
-  const bool is_amd = chosen.starts_with("gfx");
+  const bool is_amd = !chosen.empty() && find_arch(chosen).vendor == Vendor::amd;
 
   if (name == "cublaslt" && is_amd) {
     throw Error("cuBLASLt runs on NVIDIA GPUs, and " + chosen + " is AMD's");

@@ -38,25 +38,16 @@ void demand_generated_inputs(const Case& judged, const Generated& generated, Ver
 
 bool is_weak(const Unit& unit) { return unit.probed && !bounds_hold_for(as_parametric(unit)); }
 
-// Attention and a mixture of experts are made of matrix products.
-bool uses_matrix_unit(const Operation& operation) {
-  return is_matrix_product(operation) || operation.needs_wide_halves() ||
-         std::ranges::count(operation.dimensions(), "E") > 0;
-}
-
 bool may_use_weak_unit(const Case& judged, const Operation& operation) {
-  const bool dequantizes =
-      judged.keys.contains("dequantize") && judged.keys.at("dequantize") != "none";
-  if (is_matrix_product(operation) && !dequantizes) {
-    return std::ranges::any_of(units_of(judged), is_weak);
-  }
+  const UnitUse use = operation.signature_for(judged).units;
+  if (use == UnitUse::replayed) return std::ranges::any_of(units_of(judged), is_weak);
   const Arch& arch = arch_of(judged);
   const auto too_narrow = [&](const Unit& unit) {
-    return is_weak(unit) || (unit.probed && is_narrow(unit) && operation.needs_wide_halves());
+    return is_weak(unit) || (unit.probed && is_narrow(unit) && use == UnitUse::wide_halves);
   };
-  return uses_matrix_unit(operation) && operation.multiply_adds(judged) > 0 &&
-         (std::ranges::any_of(units_for(arch, arch.e4m3, arch.e4m3), is_weak) ||
-          std::ranges::any_of(units_for(arch, Dtype::f16, Dtype::f16), too_narrow));
+  return use != UnitUse::none && operation.multiply_adds(judged) > 0 &&
+         (std::ranges::any_of(arch.fp8_units(), is_weak) ||
+          std::ranges::any_of(arch.half_units(), too_narrow));
 }
 
 // A profile's unit may lose more than probes and bounds allow for. A failure that it could explain
@@ -69,7 +60,7 @@ void allow_for_weak_unit(const Case& judged, Verdict& verdict) {
   }
   const Operation& operation = find_operation(judged.kernel);
   if (!may_use_weak_unit(judged, operation)) return;
-  if (is_matrix_product(operation)) {
+  if (operation.is_matrix_product()) {
     const Case expected = reference(judged);
     const Tensor& codes = expected.tensors.at("out");
     Comparison comparison("out", judged.tensors.at("out"));
@@ -93,12 +84,6 @@ void allow_for_weak_unit(const Case& judged, Verdict& verdict) {
 }
 
 }  // namespace
-
-bool is_matrix_product(const Operation& operation) {
-  const Names all = operation.dimensions();
-  const Names last{"M", "N", "K"};
-  return all.size() >= last.size() && std::equal(last.rbegin(), last.rend(), all.rbegin());
-}
 
 Verdict verify(const Case& judged) { return verify(judged, Depth::diagnosis); }
 
@@ -124,8 +109,9 @@ Verdict verify(const Case& judged, Depth depth) {
     }
     verdict = operation.judge(complete);
     allow_for_weak_unit(complete, verdict);
-    verdict.multiply_adds = operation.multiply_adds(complete);
-    verdict.shape = operation.lengths(complete);
+    const CaseSize size = operation.size_of_case(complete);
+    verdict.multiply_adds = size.multiply_adds;
+    verdict.shape = size.lengths;
     verdict.contract = complete.keys;
     if (!complete.probe.empty()) verdict.probes = {complete.probe};
     fit_maps(complete, verdict);

@@ -15,11 +15,8 @@
 namespace fp8check {
 namespace {
 
-// The one place where a sweep reckons the multiply-adds at a shape.
 double multiply_adds(const TuningRow& row) {
-  const auto length = [&](const char* name) { return static_cast<double>(row.length(name)); };
-  if (row.has("E")) return 3 * length("M") * length("H") * length("I") * length("topk");
-  return std::accumulate(row.shape.begin(), row.shape.end(), 1.0, std::multiplies());
+  return find_operation(row.kernel).signature().work(row.shape);
 }
 
 // Those of the experts' weights, or of a product's operands and result.
@@ -41,7 +38,7 @@ double work_of(const PlannedRow& planned) {
 // A count of compute units tells AMD's GPUs apart, and says nothing about any other.
 bool is_for_another_gpu(const TuningRow& row, const std::string& arch) {
   return !arch.empty() && !row.arch.empty() && row.arch != arch &&
-         (!row.arch_from_count || arch.starts_with("gfx"));
+         (!row.arch_from_count || find_arch(arch).vendor == Vendor::amd);
 }
 
 // Rounding and special values are a kernel's own whatever the shape, so each kernel meets every

@@ -180,7 +180,7 @@ static std::vector<Specimen> attention_mutants(const Operation& operation) {
 
 static Specimen legal_attention(const Operation& operation, Random random) {
   const bool paged = operation.name() == "paged-attention";
-  const Arch& arch = built_in_archs()[random.below(std::ssize(built_in_archs()))];
+  const Arch& arch = all_archs()[random.below(std::ssize(all_archs()))];
   const int64_t kv_heads = random.between(1, 2);
   const bool decodes = random.below(3) == 0;
   Shape shape{random.between(1, 3),

@@ -203,7 +203,7 @@ std::vector<KRun> slice_of(const Gemm& gemm, int64_t begin, int64_t end, int64_t
 
 double code_value(const Operand& operand, int64_t index) {
   static const auto tables = [] {
-    std::array<std::array<double, 256>, 4> all{};
+    std::array<std::array<double, 256>, kFormats.size()> all{};
     for (size_t i = 0; i < all.size() * 256; ++i) {
       all[i / 256][i % 256] = decode(static_cast<Dtype>(i / 256), i % 256);
     }

@@ -33,8 +33,8 @@ Unit random_unit(const Case& contract, Random& random) {
   const bool unknown = units.empty() || units.front().evidence == Evidence::assumed;
   if (unknown && is_fp8(dtype_key(contract, "a_dtype"))) {
     units = {narrow_stand_in(),
-             find_arch("sm_89").fp8.front(),
-             find_arch("gfx942").fp8.front(),
+             find_arch("sm_89").fp8_unit(),
+             find_arch("gfx942").fp8_unit(),
              {"18-bit", OneWindow{32, 18, 18, -133}, Evidence::assumed}};
   }
   if (!is_integer(dtype_key(contract, "a_dtype"))) units.push_back(exact_stand_in());
@@ -256,8 +256,9 @@ static std::vector<Specimen> mutants_of_gemm(const Operation& operation) {
   }
   if (name != "a16w16") {
     const Request demanding = request_of(name, "sm_90", {"18x40x512"}, {{"unit", "wgmma"}});
-    all.push_back({"silent-fallback", "the operands are widened to f16", demanding,
-                   [](Case& filled) { run_gemm_kernel({find_arch("sm_90").fp8.back()}, filled); }});
+    all.push_back(
+        {"silent-fallback", "the operands are widened to f16", demanding,
+         [](Case& filled) { run_gemm_kernel({find_arch("sm_90").fp8_units().back()}, filled); }});
   }
   return all;
 }

@@ -58,8 +58,8 @@ std::vector<Key> GemmOperation::keys(const Arch& arch) const {
       {"b_layout", {"row-major", "preshuffle-16x16"}},
       {"a_scale_layout", layouts},
       {"b_scale_layout", layouts},
-      {"accumulate", variant_.fast && arch.scales_in_unit ? Names{"fast", "promoted"}
-                                                          : Names{"promoted", "fast"}},
+      {"accumulate", variant_.fast && arch.scales_in_unit() ? Names{"fast", "promoted"}
+                                                            : Names{"promoted", "fast"}},
       {"partials", {"f32", "bf16", "f16"}},
       {"splits", {"any"}, "", true},
       {"deterministic", {"true", "false"}},

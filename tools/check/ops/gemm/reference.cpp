@@ -134,7 +134,7 @@ std::string GemmOperation::reference(Case& filled) const {
   std::string how;
   for (int64_t i = 0; i < std::ssize(gemms); ++i) {
     Tensor out = output_of(filled, i);
-    how = compute_gemm(gemms[i], unit, out, arch.scales_in_unit && unit == arch.fp8.front());
+    how = compute_gemm(gemms[i], unit, out, arch.scales_in_unit() && unit == arch.fp8_unit());
   }
   return how;
 }

@@ -249,7 +249,7 @@ std::vector<Specimen> store_mutants() {
 }
 
 Specimen legal_store(Random random) {
-  const Arch& arch = built_in_archs()[random.below(std::ssize(built_in_archs()))];
+  const Arch& arch = all_archs()[random.below(std::ssize(all_archs()))];
   Keys keys{{"recipe", one_of(random, {"vllm-cuda", "vllm-triton", "fms"})},
             {"x_dtype", one_of(random, {"bf16", "f16", "f32"})},
             {"cache_dtype", std::string(name_of(one_of(random, {arch.e4m3, arch.e5m2})))},

@@ -116,7 +116,7 @@ class Designer {
     const bool extreme = design_ == Design::extremes;
     const int common = extreme ? extreme_exponent(random_) : random_.between(-20, 20);
     const int spread = one_in(2, random_) ? 0 : random_.between(1, 16);
-    std::vector<double> row(ceil_div(k_, kUnitScaleBlock));
+    std::vector<double> row(ceil_div(k_, kMxBlock));
     for (double& scale : row) {
       scale = pow2(std::clamp(common + random_.between(-spread, spread), -127, 127));
       if (extreme && non_finite_ && one_in(200, random_)) scale = NAN;
@@ -238,7 +238,7 @@ template <class MakeRow>
 std::vector<double> add_operand(Case& made, const std::string& name, const Shape& shape,
                                 Designer& designer, MakeRow make_row) {
   const int64_t k = shape[1];
-  const int64_t blocks = ceil_div(k, kUnitScaleBlock);
+  const int64_t blocks = ceil_div(k, kMxBlock);
   const bool scaled = is_scaled(made);
   Tensor codes(dtype_key(made, name + "_dtype"), shape);
   Tensor scales(Dtype::e8m0, {shape[0], blocks});
@@ -249,7 +249,7 @@ std::vector<double> add_operand(Case& made, const std::string& name, const Shape
     for (int64_t j = 0; j < blocks; ++j) scales.set_value(row * blocks + j, scale[j]);
     for (int64_t i = 0; i < k; ++i) {
       codes.set_value(row * k + i, drawn[i]);
-      values.push_back(codes.value(row * k + i) * scale[i / kUnitScaleBlock]);
+      values.push_back(codes.value(row * k + i) * scale[i / kMxBlock]);
     }
   }
   made.tensors[name] = codes;

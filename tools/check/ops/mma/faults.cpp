@@ -154,7 +154,7 @@ Specimen legal_mma(Random random) {
       arch.name, {{"a_dtype", std::string(name_of(a))}, {"b_dtype", std::string(name_of(b))}},
       {shape});
   Unit unit = one_of(units_for(arch, a, b));
-  if (is_fp8(a) && arch.scales_in_unit && unit == arch.fp8.front() && random.below(2) == 0) {
+  if (is_fp8(a) && arch.scales_in_unit() && unit == arch.fp8_unit() && random.below(2) == 0) {
     request.keys["scaled"] = "true";
   }
   if (unit.evidence == Evidence::assumed && random.below(2) == 0) unit = narrow_stand_in();

@@ -17,12 +17,6 @@
 namespace fp8check {
 namespace {
 
-// Only an arch's fastest FP8 unit can. A profile may have moved it from the front.
-bool applies_scales(const std::string& arch_name, const Unit& unit) {
-  const Arch& arch = find_arch(arch_name);
-  return arch.scales_in_unit && unit.name == arch.fp8.front().name;
-}
-
 Verdict replayed(const MmaOperands& in, const Tensor& out, const Unit& unit) {
   const Tensor expected = chain(in, unit);
   Comparison comparison("out", out);
@@ -41,7 +35,7 @@ Verdict judge_on_known_units(const Case& judged) {
   std::vector<Verdict> tried;
   Names fitting;
   for (const Unit& unit : units_of(judged)) {
-    if (is_scaled(judged) && !applies_scales(judged.arch, unit)) continue;
+    if (is_scaled(judged) && !arch_of(judged).applies_scales(unit)) continue;
     tried.push_back(replayed(in, judged.tensors.at("out"), unit));
     if (tried.back().wrong == 0) fitting.push_back(unit.name);
   }
@@ -124,12 +118,12 @@ class Mma final : public Operation {
                               contract.keys.at("a_dtype"), contract.keys.at("b_dtype"),
                               name_of(out)));
     }
-    if (is_scaled(contract) && (out != Dtype::f32 || !applies_scales(contract.arch, unit) ||
+    if (is_scaled(contract) && (out != Dtype::f32 || !arch_of(contract).applies_scales(unit) ||
                                 !is_fp8(dtype_key(contract, "a_dtype")))) {
       throw Error(fmt::format("{} has no {} that applies block scales to {} into {}", contract.arch,
                               unit.name, contract.keys.at("a_dtype"), name_of(out)));
     }
-    const Axis blocks = Axis("K") / kUnitScaleBlock;
+    const Axis blocks = Axis("K") / kMxBlock;
     const KeyValue scaled{"scaled", "true"};
     return {.dimensions = {batch_dimension(), {"M", 70, 1024}, {"N", 150, 256}, {"K", 420, 1024}},
             .tensors = {{"a", {dtype_key(contract, "a_dtype")}, {"B", "M", "K"}, kStrided},

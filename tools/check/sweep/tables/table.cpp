@@ -6,7 +6,6 @@
 
 #include "core/operation.h"
 #include "io/file.h"
-#include "run/verify.h"
 #include "sweep/tables/source.h"
 
 namespace fp8check {
@@ -33,7 +32,7 @@ void refuse_conflict_markers(const Source& source) {
 // The row's shape, for another operation than its table's.
 void run_as(const Source& source, const Operation& operation, TuningRow& row) {
   const bool takes_batch = std::ranges::count(operation.dimensions(), "B") > 0;
-  if (!is_matrix_product(operation) || !row.has("K") || (row.has("B") && !takes_batch)) {
+  if (!operation.is_matrix_product() || !row.has("K") || (row.has("B") && !takes_batch)) {
     source.refuse(row.origin.line,
                   fmt::format("--kernel {} takes {}, which is not this row's shape",
                               operation.name(), fmt::join(operation.dimensions(), "x")));
