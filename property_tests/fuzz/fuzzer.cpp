@@ -18,9 +18,7 @@
 #include "io/manifest.h"
 #include "io/model_files.h"
 #include "io/safetensors.h"
-#include "report/ci.h"
-#include "report/html.h"
-#include "report/json.h"
+#include "report/files.h"
 #include "report/known_failures.h"
 #include "sweep/tables/table.h"
 

@@ -12,7 +12,7 @@
 #include <cstdlib>
 
 #include "io/file.h"
-#include "report/json.h"
+#include "report/files.h"
 
 namespace fp8check::testing {
 

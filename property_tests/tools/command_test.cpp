@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/file.h"
-#include "run/gpus.h"
+#include "run/subjects.h"
 
 namespace fp8check::testing::command_test {
 namespace {

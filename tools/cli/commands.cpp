@@ -1,22 +1,21 @@
 #include "commands.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
-#include <utility>
 
 #include "identify/probe.h"
 #include "identify/profile_json.h"
-#include "interrupt_handler.h"
 #include "io/file.h"
 #include "io/text.h"
 #include "progress.h"
+#include "report_writer.h"
 #include "run/case_files.h"
 #include "run/check_run.h"
-#include "run/golden.h"
-#include "run/library.h"
+#include "run/kernel_host.h"
 #include "selftest.h"
 #include "sweep/plan.h"
 
@@ -34,21 +33,30 @@ void print_now(const std::string& text) {
   std::fflush(stdout);
 }
 
-// Returns what `work` makes with the command's Environment. What a kernel prints meanwhile goes to
-// standard error. `interrupts` may be null.
-template <class Work>
-auto with_environment(PythonSide& python, InterruptHandler* interrupts, const Work& work) {
-  const QuietOutput quiet;
-  std::optional<Progress> progress;
-  Environment environment{python.program(), std::bind_front(&PythonSide::open, &python), {}};
-  environment.worker.emplace_back(kWorkerFlag);
-  environment.observer = [&](const Report& so_far, size_t total, const std::string& name) {
-    if (interrupts != nullptr) interrupts->note(so_far, total, name);
-    progress.reset();
-    if (!name.empty()) progress.emplace(so_far.cases.size(), total, name);
-  };
-  return work(environment);
-}
+// While it lasts, whatever a kernel prints goes to standard error, and so stays out of a report.
+class CommandEnvironment : public Environment {
+ public:
+  explicit CommandEnvironment(PythonSide& python, InterruptHandler* interrupts = nullptr)
+      : Environment{python.program(), std::bind_front(&PythonSide::open, &python), {}} {
+    worker.emplace_back(kWorkerFlag);
+    observer = [this, interrupts](const Report& so_far, size_t total, const std::string& name) {
+      if (interrupts != nullptr) interrupts->note(so_far, total, name);
+      progress_.reset();
+      if (!name.empty()) progress_.emplace(so_far.cases.size(), total, name);
+    };
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+  }
+
+  ~CommandEnvironment() {
+    std::fflush(stdout);
+    dup2(output_, STDOUT_FILENO);
+    close(output_);
+  }
+
+ private:
+  int output_ = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
+  std::optional<Progress> progress_;
+};
 
 void apply_profile(Options& options) {
   if (options.profile.empty()) return;
@@ -103,9 +111,7 @@ Report judge_or_write_partial(Options& options, PythonSide& python, const Report
   InterruptHandler interrupts(writer, heading(options));
   try {
     apply_profile(options);
-    return with_environment(python, &interrupts, [&](const Environment& environment) {
-      return judge(options, python, environment);
-    });
+    return judge(options, python, CommandEnvironment(python, &interrupts));
   } catch (const std::exception& error) {
     const Report partial = interrupts.abandon(error.what());
     if (dynamic_cast<const Unavailable*>(&error) != nullptr ||
@@ -130,9 +136,7 @@ int judge_and_report(Options& options, PythonSide& python) {
 
 int probe(const Options& options, PythonSide& python) {
   const ArchResults results =
-      with_environment(python, nullptr, [&](const Environment& environment) {
-        return gather_results(options, options.paths, options.out, environment);
-      });
+      gather_results(options, options.paths, options.out, CommandEnvironment(python));
   return write_profile(results, options.paths.empty(), options.out, print_now) ? 0 : 1;
 }
 
@@ -149,10 +153,7 @@ int golden_regen(const Options& options, PythonSide& python) {
     fmt::print("{}", recompute_golden(options.golden, request));
     return 0;
   }
-  const auto [report, changes] =
-      with_environment(python, nullptr, [&](const Environment& environment) {
-        return record_golden(options, options.golden, environment);
-      });
+  const auto [report, changes] = record_golden(options, options.golden, CommandEnvironment(python));
   fmt::print("{}{}", report.to_text(),
              changes.value_or("Nothing was written: only a kernel that passes is recorded.\n"));
   return changes ? 0 : report.status() == Status::fail ? 1 : kNotRun;
@@ -189,7 +190,12 @@ void print_sweep(const Options& options) {
 
 int perform(Options& options, PythonSide& python) {
   set_threads(options.threads);
-  if (options.makes_report()) return judge_and_report(options, python);
+  const Command command = options.command;
+  if (command == Command::check || command == Command::verify || command == Command::run ||
+      command == Command::golden_check || command == Command::merge ||
+      (command == Command::sweep && !options.list)) {
+    return judge_and_report(options, python);
+  }
   apply_profile(options);
   switch (options.command) {
     case Command::probe:
@@ -215,7 +221,7 @@ int perform(Options& options, PythonSide& python) {
 
 // A command line that is refused must not leave its last reports for `merge` or a CI job to pass.
 // What follows --json in a mistaken `merge` is likely to be one of its inputs.
-std::optional<Options> parse_or_withdraw(const std::vector<std::string>& arguments) {
+std::optional<Options> parse_or_withdraw(const Names& arguments) {
   try {
     return parse_options(arguments);
   } catch (const Error& error) {
@@ -241,7 +247,7 @@ int complain(int status, std::string_view message) {
 
 }  // namespace
 
-int run_command(const std::vector<std::string>& arguments, PythonSide& python) {
+int run_command(const Names& arguments, PythonSide& python) {
   try {
     if (arguments.size() == 3 && arguments[1] == kWorkerFlag) {
       serve_library(arguments[2]);

@@ -1,5 +1,4 @@
-#include "interrupt_handler.h"
-
+// Keeping the verdicts of a run that does not reach its end.
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
@@ -8,11 +7,12 @@
 #include <array>
 #include <atomic>
 #include <chrono>
-#include <csignal>
 #include <cstring>
 #include <utility>
 
 #include "io/text.h"
+#include "report/coverage.h"
+#include "report_writer.h"
 
 namespace fp8check::cli {
 namespace {
@@ -100,9 +100,7 @@ void InterruptHandler::note(const Report& so_far, size_t total, const std::strin
 
 Report InterruptHandler::unfinished(const std::string& why) {
   const std::lock_guard lock(mutex_);
-  Verdict rest;
-  rest.name = kUnfinished;
-  rest.notes = {why};
+  Verdict rest = not_run(std::string(kUnfinished), why);
   if (total_ > 0) {
     rest.notes.push_back(fmt::format("it had done {} of {}{}", report_.cases.size(),
                                      counted(total_, "case"),

@@ -4,12 +4,9 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
-#include <iostream>
 
 #include "core/plan.h"
 #include "core/supports.h"
-#include "fp8check/check.h"
-#include "numerics/names.h"
 
 namespace fp8check::cli {
 namespace {
@@ -51,6 +48,20 @@ Shard parse_shard(const std::string& text) {
   return shard;
 }
 
+// `type` stands for the value in the help. An option that may be repeated takes one at a time.
+template <class Value>
+CLI::Option* add_option(CLI::App& app, const char* name, const char* type, Value& value,
+                        const char* help) {
+  CLI::Option* option = app.add_option(name, value, help)->type_name(type);
+  return option->nonpositional() ? option->allow_extra_args(false) : option;
+}
+
+// A range that the help does not show.
+template <class Number>
+CLI::Validator within(Number least, Number most) {
+  return CLI::Range(least, most).description("");
+}
+
 class Parser {
  public:
   Parser() {
@@ -66,7 +77,7 @@ class Parser {
     CLI::App& gen = add(app_, Command::gen, "gen", "Write the cases as files, with inputs only");
     add_request(gen);
     add_supports(gen);
-    gen.add_option("--out", options_.out, "Where to put them")->type_name("DIR")->required();
+    add_option(gen, "--out", "DIR", options_.out, "Where to put them")->required();
 
     add_reports(add_paths(add(app_, Command::verify, "verify",
                               "Judge files whose outputs another program filled in")));
@@ -79,22 +90,19 @@ class Parser {
     CLI::App& reference =
         add(app_, Command::reference, "reference",
             "Fill in a file's outputs as the arch's default schedule computes them");
-    reference.add_option("file", options_.paths, "A case file")->type_name("FILE")->required();
-    reference.add_option("--out", options_.out, "The file to write")->type_name("FILE")->required();
+    add_option(reference, "file", "FILE", options_.paths, "A case file")->required();
+    add_option(reference, "--out", "FILE", options_.out, "The file to write")->required();
     add_settings(reference);
 
     add_sweep(add(app_, Command::sweep, "sweep", "Check every row of tuning tables"));
 
     CLI::App& merge = add(app_, Command::merge, "merge", "Join the JSON reports of all shards");
-    merge.add_option("reports", options_.paths, "One from each shard")
-        ->type_name("REPORT.json")
-        ->required();
+    add_option(merge, "reports", "REPORT.json", options_.paths, "One from each shard")->required();
     add_reports(merge);
 
     CLI::App& golden = *app_.add_subcommand("golden", "Check or regenerate the golden files");
     golden.require_subcommand(1)->fallthrough();
-    golden.add_option("--dir", options_.golden, "The golden set (default: golden)")
-        ->type_name("DIR");
+    add_option(golden, "--dir", "DIR", options_.golden, "The golden set (default: golden)");
     CLI::App& check =
         *add(golden, Command::golden_check, "check", "Check every file").fallthrough();
     add_reports(check);
@@ -106,31 +114,27 @@ class Parser {
 
     CLI::App& probe =
         add(app_, Command::probe, "probe", "Learn a matrix unit's arithmetic from its outputs");
-    probe.add_option("dir", options_.paths, "Case files of `mma`, in place of a GPU")
-        ->type_name("DIR");
-    probe.add_option("--arch", options_.request.arch, "(default: the GPU present)")->type_name("A");
-    probe.add_option("--out", options_.out, "The profile to write")
-        ->type_name("PROFILE.json")
-        ->required();
+    add_option(probe, "dir", "DIR", options_.paths, "Case files of `mma`, in place of a GPU");
+    add_option(probe, "--arch", "A", options_.request.arch, "(default: the GPU present)");
+    add_option(probe, "--out", "PROFILE.json", options_.out, "The profile to write")->required();
     add_seed(probe);
     add_settings(probe);
     add_subject(probe);
 
     CLI::App& selftest = add(app_, Command::selftest, "selftest",
                              "Score the checker on wrong kernels and on right ones");
-    selftest.add_option("--kernel", options_.request.kernel, "Only this operation")->type_name("K");
-    selftest.add_option("--fault", options_.only, "Only this kind of fault; may be repeated")
-        ->type_name("KIND")
-        ->allow_extra_args(false);
-    selftest.add_option("--legal", options_.legal_cases, "Cases of right kernels (default: 10000)")
-        ->check(CLI::Range(0, 1 << 30).description(""))
-        ->type_name("N");
+    add_option(selftest, "--kernel", "K", options_.request.kernel, "Only this operation");
+    add_option(selftest, "--fault", "KIND", options_.only,
+               "Only this kind of fault; may be repeated");
+    add_option(selftest, "--legal", "N", options_.legal_cases,
+               "Cases of right kernels (default: 10000)")
+        ->check(within(0, 1 << 30));
     add_seed(selftest);
 
     add(app_, Command::list, "list", "Show the kernels, keys, archs, back ends and adapters");
   }
 
-  std::optional<Options> parse(const std::vector<std::string>& arguments) {
+  std::optional<Options> parse(const Names& arguments) {
     options_.program = arguments.at(0);
     try {
       app_.parse(Names(arguments.rbegin(), arguments.rend() - 1));
@@ -153,42 +157,37 @@ class Parser {
     return added;
   }
   void add_common(CLI::App& app) {
-    app.add_option("--threads", options_.threads, "CPU threads (default: all)")
-        ->check(CLI::Range(1, 1 << 16).description(""))
-        ->type_name("N");
-    app.add_option("--profile", options_.profile, "A matrix unit that `probe` measured")
-        ->type_name("PROFILE.json");
+    add_option(app, "--threads", "N", options_.threads, "CPU threads (default: all)")
+        ->check(within(1, 1 << 16));
+    add_option(app, "--profile", "PROFILE.json", options_.profile,
+               "A matrix unit that `probe` measured");
   }
   void add_reports(CLI::App& app) {
-    app.add_option("--json", options_.json, "Also write a JSON report; - for standard output alone")
-        ->type_name("FILE");
-    app.add_option("--junit", options_.junit, "Also write a JUnit report")->type_name("FILE");
-    app.add_option("--html", options_.html, "Also write a page with maps of the errors")
-        ->type_name("FILE");
-    app.add_option("--summary", options_.summary,
-                   "Append a Markdown summary (default: to $GITHUB_STEP_SUMMARY, if that is set)")
-        ->type_name("FILE");
-    app.add_option("--known-failures", options_.known_failures, "Cases that are expected to fail")
-        ->type_name("FILE");
+    add_option(app, "--json", "FILE", options_.json,
+               "Also write a JSON report; - for standard output alone");
+    add_option(app, "--junit", "FILE", options_.junit, "Also write a JUnit report");
+    add_option(app, "--html", "FILE", options_.html, "Also write a page with maps of the errors");
+    add_option(app, "--summary", "FILE", options_.summary,
+               "Append a Markdown summary (default: to $GITHUB_STEP_SUMMARY, if that is set)");
+    add_option(app, "--known-failures", "FILE", options_.known_failures,
+               "Cases that are expected to fail");
   }
   void add_seed(CLI::App& app) {
-    app.add_option("--seed", seed_, "Of the data (default: 1)")->type_name("N");
+    add_option(app, "--seed", "N", seed_, "Of the data (default: 1)");
   }
   void add_settings(CLI::App& app) {
-    app.add_option("--set", settings_, "A contract key, as `list` shows them; may be repeated")
-        ->type_name("KEY=VALUE")
-        ->allow_extra_args(false);
+    add_option(app, "--set", "KEY=VALUE", settings_,
+               "A contract key, as `list` shows them; may be repeated");
   }
   CLI::App& add_paths(CLI::App& app) {
-    app.add_option("paths", options_.paths, "Case files, or folders of them")
-        ->type_name("FILE|DIR")
+    add_option(app, "paths", "FILE|DIR", options_.paths, "Case files, or folders of them")
         ->required();
     add_settings(app);
     return app;
   }
   void add_sweep(CLI::App& app) {
-    app.add_option("tables", options_.paths, "aiter's CSVs, Triton configs, or a config.json")
-        ->type_name("TABLE")
+    add_option(app, "tables", "TABLE", options_.paths,
+               "aiter's CSVs, Triton configs, or a config.json")
         ->required();
     add_cases(app);
     app.add_flag("--list", options_.list, "Show the cases, and run nothing");
@@ -196,9 +195,8 @@ class Parser {
                  "Add other M that the library sends to each row");
     app.add_flag("--shapes-only", options_.sweep.shapes_only,
                  "Run every row's shape here, whichever GPU and kernel it names");
-    app.add_option("--tp", options_.sweep.tp, "GPUs that share a model's layers (default: 1)")
-        ->check(CLI::Range(1, 1 << 16).description(""))
-        ->type_name("N");
+    add_option(app, "--tp", "N", options_.sweep.tp, "GPUs that share a model's layers (default: 1)")
+        ->check(within(1, 1 << 16));
     CLI::Option* shard =
         app.add_option_function<std::string>(
                "--shard",
@@ -206,81 +204,69 @@ class Parser {
                "Run part I of N, from 1/N to N/N; `merge` joins their reports")
             ->type_name("I/N");
     CLI::Option* ray =
-        app.add_option("--ray", options_.ray, "Run the shards on this Ray cluster, one GPU each")
-            ->type_name("ADDRESS")
+        add_option(app, "--ray", "ADDRESS", options_.ray,
+                   "Run the shards on this Ray cluster, one GPU each")
             // With "local", Ray would start a cluster, and with it its own telemetry.
             ->check([](const std::string& text) {
               return text.empty() || text == "local" ? "it needs a running cluster's address" : "";
             })
             ->excludes(shard);
-    app.add_option("--shards", options_.shards, "How many, on Ray (default: one for each GPU)")
-        ->check(CLI::Range(1, kMostShards).description(""))
-        ->type_name("N")
+    add_option(app, "--shards", "N", options_.shards,
+               "How many, on Ray (default: one for each GPU)")
+        ->check(within(1, kMostShards))
         ->needs(ray);
     add_subject(app);
     add_reports(app);
   }
   void add_request(CLI::App& app) {
     add_cases(app);
-    app.add_option("--shape", options_.request.shapes, "Test at this shape alone; may be repeated")
-        ->type_name("MxNxK")
-        ->allow_extra_args(false);
-    app.add_option("--checkpoint", checkpoint_, "Add cases with a safetensors model's weights")
-        ->type_name("PATH");
+    add_option(app, "--shape", "MxNxK", options_.request.shapes,
+               "Test at this shape alone; may be repeated");
+    add_option(app, "--checkpoint", "PATH", checkpoint_,
+               "Add cases with a safetensors model's weights");
   }
   void add_cases(CLI::App& app) {
     Request& request = options_.request;
-    app.add_option("--kernel", request.kernel, "The operation, such as blockscale")->type_name("K");
-    app.add_option("--arch", request.arch, "Such as gfx950 or h100 (default: the GPU present)")
-        ->type_name("A");
+    add_option(app, "--kernel", "K", request.kernel, "The operation, such as blockscale");
+    add_option(app, "--arch", "A", request.arch,
+               "Such as gfx950 or h100 (default: the GPU present)");
     add_settings(app);
-    app.add_option("--level", level_, "quick, standard (the default) or thorough")->type_name("L");
+    add_option(app, "--level", "L", level_, "quick, standard (the default) or thorough");
     add_seed(app);
-    app.add_option("--case", options_.only, "Only the case of this name; may be repeated")
-        ->type_name("NAME")
-        ->allow_extra_args(false);
+    add_option(app, "--case", "NAME", options_.only, "Only the case of this name; may be repeated");
   }
   void add_subject(CLI::App& app) {
     CLI::Option* backend =
-        app.add_option("--backend", options_.subject.backend,
-                       "auto, device or emulated for the built-in kernel; or cublaslt")
-            ->type_name("B");
-    CLI::Option* plugin =
-        app.add_option("--plugin", options_.subject.plugin, "Test the kernel in this library")
-            ->type_name("LIB.so")
-            ->excludes(backend);
-    CLI::Option* impl = app.add_option("--impl", options_.subject.impl,
-                                       "Test an adapter's kernel, or a Python function")
-                            ->type_name("NAME|MODULE:FUNCTION")
+        add_option(app, "--backend", "B", options_.subject.backend,
+                   "auto, device or emulated for the built-in kernel; or cublaslt");
+    CLI::Option* plugin = add_option(app, "--plugin", "LIB.so", options_.subject.plugin,
+                                     "Test the kernel in this library")
+                              ->excludes(backend);
+    CLI::Option* impl = add_option(app, "--impl", "NAME|MODULE:FUNCTION", options_.subject.impl,
+                                   "Test an adapter's kernel, or a Python function")
                             ->excludes(backend, plugin);
-    app.add_option("--framework", options_.subject.framework,
-                   "The function's arrays: torch or numpy")
-        ->type_name("F")
+    add_option(app, "--framework", "F", options_.subject.framework,
+               "The function's arrays: torch or numpy")
         ->needs(impl);
-    app.add_option("--device", options_.subject.device,
-                   "Where its torch tensors live, such as cuda:1")
-        ->type_name("D")
+    add_option(app, "--device", "D", options_.subject.device,
+               "Where its torch tensors live, such as cuda:1")
         ->needs(impl);
-    app.add_option("--timeout", options_.subject.timeout,
-                   "Fail a call of the kernel that takes longer")
-        ->check(CLI::Range(1e-3, 1e7).description(""))
-        ->type_name("SECONDS");
-    app.add_option("--failures", options_.failures,
-                   "Where to put shrunk failures (default: fp8check-failures); '' for no shrinking")
-        ->type_name("DIR");
+    add_option(app, "--timeout", "SECONDS", options_.subject.timeout,
+               "Fail a call of the kernel that takes longer")
+        ->check(within(1e-3, 1e7));
+    add_option(app, "--failures", "DIR", options_.failures,
+               "Where to put shrunk failures (default: fp8check-failures); '' for no shrinking");
     add_supports(app);
   }
   void add_supports(CLI::App& app) {
-    app.add_option("--supports", limits_,
-                   "The kernel's limits, such as K=128, M=1..64, strided=false, nan=false, "
-                   "or PROBE=false to waive a kind of probe")
-        ->type_name("LIMIT")
-        ->allow_extra_args(false);
+    add_option(app, "--supports", "LIMIT", limits_,
+               "The kernel's limits, such as K=128, M=1..64, strided=false, nan=false, "
+               "or PROBE=false to waive a kind of probe");
   }
 
   // Throws if the first stray word is a misspelt option or command.
   void suggest() const {
-    const std::vector<std::string> stray = app_.remaining(true);
+    const Names stray = app_.remaining(true);
     if (stray.empty()) return;
     const CLI::App* app = &app_;
     while (!app->get_subcommands().empty()) app = app->get_subcommands().front();
@@ -350,8 +336,8 @@ class Parser {
   CLI::App app_{"Tells whether an FP8 GPU kernel is right, with no tolerance to choose.",
                 "fp8check"};
   Options options_;
-  std::vector<std::string> settings_;
-  std::vector<std::string> limits_;
+  Names settings_;
+  Names limits_;
   std::string level_ = "standard";
   std::string seed_ = "1";
   std::string checkpoint_;
@@ -359,14 +345,6 @@ class Parser {
 
 }  // namespace
 
-bool Options::makes_report() const {
-  return command == Command::check || command == Command::verify || command == Command::run ||
-         command == Command::golden_check || command == Command::merge ||
-         (command == Command::sweep && !list);
-}
-
-std::optional<Options> parse_options(const std::vector<std::string>& arguments) {
-  return Parser().parse(arguments);
-}
+std::optional<Options> parse_options(const Names& arguments) { return Parser().parse(arguments); }
 
 }  // namespace fp8check::cli

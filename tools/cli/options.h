@@ -2,8 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <string>
-#include <vector>
 
 #include "sweep/sweep.h"
 
@@ -42,12 +40,9 @@ struct Options : RunOptions {
   bool list = false;
   std::string ray;     // an address
   int64_t shards = 0;  // on Ray; 0 for one on each GPU
-
-  // Whether the command ends with a report of verdicts.
-  [[nodiscard]] bool makes_report() const;
 };
 
 // Empty if there is nothing more to do, as after --help. Throws Error.
-std::optional<Options> parse_options(const std::vector<std::string>& arguments);
+std::optional<Options> parse_options(const Names& arguments);
 
 }  // namespace fp8check::cli

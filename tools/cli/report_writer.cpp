@@ -7,14 +7,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <functional>
 
 #include "io/file.h"
 #include "io/text.h"
-#include "report/ci.h"
 #include "report/coverage.h"
-#include "report/html.h"
-#include "report/json.h"
+#include "report/files.h"
 
 namespace fp8check::cli {
 namespace {

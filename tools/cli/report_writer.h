@@ -1,7 +1,10 @@
-// Writing a report wherever the command line wants it.
+// Writing a report wherever the command line wants it, even if the run does not reach its end.
 #pragma once
 
-#include "fp8check/report.h"
+#include <csignal>
+#include <mutex>
+#include <thread>
+
 #include "options.h"
 #include "report/known_failures.h"
 
@@ -46,5 +49,38 @@ void check_report_path(const std::filesystem::path& path, const Options& options
 
 // If the file is a report, replaces it by one that was not run.
 void withdraw_report(const std::string& path, const std::string& why);
+
+// While it lasts, a signal that ends the process writes the verdicts so far, and the report files
+// are brought up to date every few seconds, in case of SIGKILL. Each such report has a case that
+// was not run, so it is never a pass. One at a time.
+class InterruptHandler {
+ public:
+  // `heading` has no cases.
+  InterruptHandler(const ReportWriter& writer, Report heading);
+  ~InterruptHandler();
+  InterruptHandler(const InterruptHandler&) = delete;
+  InterruptHandler& operator=(const InterruptHandler&) = delete;
+
+  // Takes note of a growing report, as a RunObserver.
+  void note(const Report& so_far, size_t total, const std::string& running);
+
+  // Stops writing. Returns the verdicts so far; if there is to be a report, it says `why`.
+  Report abandon(const std::string& why);
+
+ private:
+  void watch();
+  void stop();
+  [[noreturn]] void die(int signal);
+  Report unfinished(const std::string& why);
+
+  const ReportWriter& writer_;
+  std::mutex mutex_;  // of the next four
+  Report report_;
+  size_t total_ = 0;
+  std::string running_;
+  bool changed_ = true;
+  std::vector<struct sigaction> replaced_;
+  std::thread watcher_;
+};
 
 }  // namespace fp8check::cli

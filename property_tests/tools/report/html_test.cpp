@@ -1,11 +1,9 @@
-#include "report/html.h"
-
 #include <gmock/gmock.h>
 
 #include <regex>
 #include <set>
 
-#include "report/charts.h"
+#include "report/files.h"
 #include "support/paths.h"
 #include "tools/subjects.h"
 

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "io/text.h"
-#include "report/ci.h"
+#include "report/files.h"
 #include "report/known_failures.h"
 #include "tools/command.h"
 

@@ -1,8 +1,7 @@
 // The call on other data is judged too, so that data must be fair to every right kernel.
-#include "run/priming.h"
-
 #include "core/contract.h"
 #include "faults/mutant.h"
+#include "run/case_runner.h"
 #include "tools/each_operation.h"
 
 namespace fp8check::testing::priming_test {

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "core/contract.h"
-#include "run/gpus.h"
+#include "run/subjects.h"
 #include "support/paths.h"
 #include "support/property.h"
 #include "tools/each_operation.h"

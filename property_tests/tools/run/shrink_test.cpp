@@ -1,9 +1,8 @@
-#include "run/shrink.h"
-
 #include <fmt/format.h>
 
 #include "core/contract.h"
 #include "core/operation.h"
+#include "run/check_run.h"
 #include "tools/command.h"
 #include "tools/each_operation.h"
 

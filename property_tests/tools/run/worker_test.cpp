@@ -3,7 +3,7 @@
 
 #include <csignal>
 
-#include "report/json.h"
+#include "report/files.h"
 #include "tools/command.h"
 
 namespace fp8check::testing::worker_test {

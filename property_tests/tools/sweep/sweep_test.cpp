@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "run/gpus.h"
+#include "run/subjects.h"
 #include "tools/command.h"
 
 namespace fp8check::testing::sweep_test {

@@ -1,14 +1,12 @@
-#include "report/ci.h"
-
+// The JUnit and Markdown reports.
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 #include <sstream>
 
 #include "io/text.h"
 #include "report/coverage.h"
-#include "report/scope.h"
+#include "report/files.h"
 
 namespace fp8check {
 namespace {

@@ -1,4 +1,4 @@
-// What a run covered, and whether that is enough for a pass.
+// What a run covered, how a report says so, and whether that is enough for a pass.
 #pragma once
 
 #include "fp8check/case.h"
@@ -20,5 +20,15 @@ void add_gaps(Report& report);
 
 // A case that stands for something that was not run.
 Verdict not_run(const std::string& name, const std::string& why);
+
+// The number of cases in which each kind of probe, or "strided", was refused.
+std::map<std::string, size_t> count_refusals(const Report& report);
+
+// The level, shapes and limits; the contract; and what the kernel refused. Each has a label, and
+// those with nothing to say are left out.
+std::vector<std::pair<std::string, std::string>> scope_lines(const Report& report);
+
+// How tight a pass by `bound` is, over these cases.
+std::string margin_of(const std::vector<const Verdict*>& passed);
 
 }  // namespace fp8check

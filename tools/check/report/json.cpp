@@ -1,18 +1,16 @@
-#include "report/json.h"
-
+// Writing and reading the JSON report.
 #include <fmt/format.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <utility>
 
-#include "core/random_data.h"
 #include "fp8check/check.h"
 #include "gemm/gemm.h"
 #include "io/text.h"
 #include "judge/comparison.h"
 #include "numerics/names.h"
-#include "report/scope.h"
+#include "report/coverage.h"
+#include "report/files.h"
 
 namespace fp8check {
 namespace {

@@ -1,9 +1,7 @@
 // A file that lists the cases that are expected to fail: see docs/ci.md.
 #pragma once
 
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include "fp8check/report.h"
 

@@ -1,16 +1,15 @@
+// The text report, and the phrases that the other reports share with it.
 #include "io/text.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
-#include <map>
-#include <set>
 
 #include "core/contract.h"
 #include "faults/diagnosis.h"
 #include "fp8check/check.h"
-#include "report/scope.h"
+#include "report/coverage.h"
 
 namespace fp8check {
 namespace {
@@ -144,17 +143,14 @@ void add_recipes(Lines& lines, const Cases& passed) {
     cases += verdict->recipes.empty() ? 0 : 1;
     for (const std::string& recipe : verdict->recipes) ++fits[recipe];
   }
-  if (cases == 0) return;
-  size_t most = 0;
-  for (const auto& entry : fits) most = std::max(most, entry.second);
-  std::vector<std::string> best;
+  Names fitting;
   for (const auto& [recipe, count] : fits) {
-    if (count == most) best.push_back(recipe);
+    if (count >= cases) fitting.push_back(recipe);
   }
-  if (most < cases) return;
+  if (fitting.empty()) return;
   const bool are_recipes = passed.front()->weights.empty();  // attention's are kinds of p_scale
   lines.add("{} that fit every passing case: {}", are_recipes ? "recipes" : "choices",
-            fmt::join(best, ", "));
+            fmt::join(fitting, ", "));
 }
 
 void add_units(Lines& lines, const Report& report) {

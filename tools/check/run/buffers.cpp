@@ -6,13 +6,14 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/contract.h"
 #include "fast/memory.h"
 #include "gemm/gemm.h"
-#include "numerics/format_traits.h"
-#include "run/kernel_host.h"
+#include "io/file.h"
 
 namespace fp8check {
 namespace {
@@ -24,18 +25,6 @@ std::shared_ptr<std::byte> host_memory(int64_t bytes) {
   if (memory == nullptr) throw std::bad_alloc();
   fast::prefer_huge_pages(static_cast<std::byte*>(memory), bytes);
   return {static_cast<std::byte*>(memory), std::free};
-}
-
-// Memory that is followed by a page which cannot be read.
-std::shared_ptr<std::byte> fenced_memory(int64_t bytes) {
-  const int64_t page = sysconf(_SC_PAGESIZE);
-  const int64_t usable = round_up(bytes, page);
-  void* start = mmap(nullptr, usable + page, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (start == MAP_FAILED) throw std::bad_alloc();
-  std::byte* end = static_cast<std::byte*>(start) + usable;
-  mprotect(end, page, PROT_NONE);
-  return {end - bytes, [=](std::byte*) { munmap(start, usable + page); }};
 }
 
 // Each tensor has a gap of its own, so that one's stride cannot stand in for another's.
@@ -62,17 +51,48 @@ std::vector<fp8check_setting> settings_of(const Keys& keys) {
 }
 
 // Takes an output from its image, or compares an input with it. Returns any damage, in words.
-std::string read_back(const std::string& name, Tensor& tensor, const GuardedBuffer& frame,
+std::string read_back(const std::string& name, Tensor& tensor, const GuardedBuffer& buffer,
                       const std::byte* image) {
   if (is_output(name)) {
     tensor = Tensor(tensor.dtype(), tensor.shape());
-    frame.read(image, tensor.data());
-  } else if (const int64_t row = frame.changed_row(image, tensor.data()); row >= 0) {
+    buffer.read(image, tensor.data());
+  } else if (const int64_t row = buffer.changed_row(image, tensor.data()); row >= 0) {
     return fmt::format("the kernel changed row {} of its input '{}'", row, name);
   }
-  const std::string where = frame.damage(image);
+  const std::string where = buffer.damage(image);
   return where.empty() ? "" : fmt::format("the kernel wrote {} '{}'", where, name);
 }
+
+// A handler of exit() can reach nothing else.
+std::atomic<int> calls_under_way = 0;
+std::atomic<pid_t> calling_process = 0;
+
+void fail_the_exit() {
+  if (calls_under_way == 0 || getpid() != calling_process) return;
+  std::fflush(nullptr);
+  write_all(STDERR_FILENO, "fp8check: FAIL: the kernel under test ended the process\n");
+  _exit(1);
+}
+
+// While one lasts, exit() ends the process with status 1, whatever status it was given.
+class KernelCall {
+ public:
+  KernelCall() {
+    [[maybe_unused]] static const int registered =
+        std::atexit(fail_the_exit) + std::at_quick_exit(fail_the_exit);
+    calling_process = process_;
+    ++calls_under_way;
+  }
+  ~KernelCall() {
+    end_if_forked_from(process_);
+    --calls_under_way;
+  }
+  KernelCall(const KernelCall&) = delete;
+  KernelCall& operator=(const KernelCall&) = delete;
+
+ private:
+  pid_t process_ = getpid();
+};
 
 }  // namespace
 
@@ -91,14 +111,31 @@ std::string call_plugin(const std::function<fp8check_status(char* message)>& fun
   return message.data();
 }
 
+void end_if_forked_from(pid_t process) {
+  if (getpid() != process) _exit(0);
+}
+
+std::shared_ptr<std::byte> fenced_memory(int64_t bytes, int64_t fence) {
+  const int64_t usable = round_up(bytes, getpagesize());
+  const int64_t whole = usable + 2 * fence;
+  void* mapped =
+      mmap(nullptr, whole, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc();
+  std::byte* start = static_cast<std::byte*>(mapped) + fence;
+  std::shared_ptr<std::byte> memory(start + usable - bytes,
+                                    [=](std::byte*) { munmap(mapped, whole); });
+  if (mprotect(start, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  return memory;
+}
+
 uint8_t poison_of(Dtype dtype, bool finite) {
   if (finite) return 0x5A;
   return format_of(dtype).poison_byte();
 }
 
 std::byte* Buffers::image_of(const Placed& placed) {
-  const int64_t bytes = placed.frame.image_bytes();
-  if (plugin_.allocate == nullptr && bytes == placed.frame.buffer_bytes()) {
+  const int64_t bytes = placed.buffer.image_bytes();
+  if (plugin_.allocate == nullptr && bytes == placed.buffer.buffer_bytes()) {
     return placed.memory.start.get();
   }
   if (staging_.bytes < bytes) {
@@ -109,7 +146,7 @@ std::byte* Buffers::image_of(const Placed& placed) {
 }
 
 Buffers::Memory Buffers::allocate(int64_t bytes) const {
-  if (plugin_.allocate == nullptr) return {fenced_memory(bytes), bytes};
+  if (plugin_.allocate == nullptr) return {fenced_memory(bytes, getpagesize()), bytes};
   void* start = nullptr;
   call_plugin([&](char* why) { return plugin_.allocate(plugin_.context, bytes, &start, why); });
   const auto release = [plugin = plugin_](std::byte* old) { plugin.release(plugin.context, old); };
@@ -141,8 +178,8 @@ void Buffers::copy(Transfer transfer, std::byte* to, const std::byte* from, int6
 void Buffers::upload(const std::string& name, const Tensor& tensor) {
   const Placed& placed = placed_.at(name);
   std::byte* image = image_of(placed);
-  placed.frame.fill(image, is_output(name) ? nullptr : tensor.data());
-  for (const GuardedBuffer::Piece& piece : placed.frame.pieces()) {
+  placed.buffer.fill(image, is_output(name) ? nullptr : tensor.data());
+  for (const GuardedBuffer::Piece& piece : placed.buffer.pieces()) {
     copy(plugin_.upload, placed.memory.start.get() + piece.in_buffer, image + piece.in_image,
          piece.bytes);
   }
@@ -153,8 +190,8 @@ void Buffers::launch(const Case& call) {
   for (const auto& [name, tensor] : call.tensors) {
     const Placed& placed = placed_.at(name);
     tensors.push_back({name.c_str(), placed.dtype.c_str(), tensor.shape().size(),
-                       tensor.shape().data(), placed.frame.strides().data(),
-                       placed.memory.start.get() + placed.frame.first_element()});
+                       tensor.shape().data(), placed.buffer.strides().data(),
+                       placed.memory.start.get() + placed.buffer.first_element()});
   }
   const Keys settled = keys_for_kernel(call);
   const std::vector<fp8check_setting> keys = settings_of(settled);
@@ -177,11 +214,11 @@ Names Buffers::download(Case& call, bool outputs) {
     if (is_output(name) != outputs) continue;
     const Placed& placed = placed_.at(name);
     std::byte* image = image_of(placed);
-    for (const GuardedBuffer::Piece& piece : placed.frame.pieces()) {
+    for (const GuardedBuffer::Piece& piece : placed.buffer.pieces()) {
       copy(plugin_.download, image + piece.in_image, placed.memory.start.get() + piece.in_buffer,
            piece.bytes);
     }
-    const std::string found = read_back(name, tensor, placed.frame, image);
+    const std::string found = read_back(name, tensor, placed.buffer, image);
     if (!found.empty()) damage.push_back(found);
     if (outputs) last_.tensors[name] = tensor;
   }
@@ -191,11 +228,11 @@ Names Buffers::download(Case& call, bool outputs) {
 Names Buffers::run(Case& call, const Placement& placement) {
   placed_.clear();
   for (const auto& [name, tensor] : call.tensors) {
-    const GuardedBuffer frame = guarded_buffer_of(name, tensor, placement);
+    const GuardedBuffer buffer = guarded_buffer_of(name, tensor, placement);
     const Memory memory = placement.tight && !is_output(name)
-                              ? allocate(frame.buffer_bytes())
-                              : kept(name == placement.far ? "" : name, frame.buffer_bytes());
-    placed_.try_emplace(name, frame, memory, std::string(name_of(tensor.dtype())));
+                              ? allocate(buffer.buffer_bytes())
+                              : kept(name == placement.far ? "" : name, buffer.buffer_bytes());
+    placed_.try_emplace(name, buffer, memory, std::string(name_of(tensor.dtype())));
     if (!is_output(name)) upload(name, tensor);
   }
   const Names around_outputs = rerun(call);

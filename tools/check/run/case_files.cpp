@@ -1,9 +1,9 @@
 #include "run/case_files.h"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -18,7 +18,6 @@
 #include "io/text.h"
 #include "report/coverage.h"
 #include "run/check_run.h"
-#include "run/golden.h"
 #include "run/subjects.h"
 #include "run/verify.h"
 
@@ -112,6 +111,36 @@ void check_room(const fs::path& folder, const std::set<fs::path>& files, const s
   }
 }
 
+std::string difference(const std::string& name, const Tensor& before, const Tensor& after) {
+  if (before.dtype() != after.dtype() || before.shape() != after.shape()) {
+    return fmt::format("'{}' has another type or shape", name);
+  }
+  if (bytes_of(before) == bytes_of(after)) return "";
+  int64_t moved = 0;
+  double most = 0;
+  for (int64_t i = 0; i < before.size(); ++i) {
+    if (before.code(i) == after.code(i)) continue;
+    ++moved;
+    most = std::max(most, ulp_distance(before.dtype(), before.code(i), after.code(i)));
+  }
+  return fmt::format("{} of {} elements of '{}' moved, {}", moved, before.size(), name,
+                     std::isinf(most) ? "to or from NaN" : fmt::format("by up to {} ULP", most));
+}
+
+// Padding holds whatever the buffers did.
+void clear_padding(Case& stored) {
+  try {
+    Case complete = with_complete_contract(stored);
+    const Operation& operation = find_operation(complete.kernel);
+    for (const auto& [name, spec] : operation.outputs(complete)) {
+      expect_tensor(complete, name, {spec.dtype}, spec.shape, "");
+    }
+    operation.reset_padding(complete);
+    stored.tensors = complete.tensors;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a malformed case is compared as it is
+  }
+}
+
 // The files of one `gen` that were found in one folder, or named one by one.
 struct FoundSet {
   fs::path first;
@@ -119,18 +148,8 @@ struct FoundSet {
   bool is_chosen = true;  // by `gen --case`
   std::set<fs::path> folders{};
   std::map<std::string, int64_t> copies{};  // of each case
-
-  [[nodiscard]] int64_t found() const {
-    int64_t files = 0;
-    for (const auto& entry : copies) files += entry.second;
-    return files;
-  }
-  // A folder may hold the set several times over, as for several kernels.
-  [[nodiscard]] int64_t expected() const {
-    int64_t most = 0;
-    for (const auto& entry : copies) most = std::max(most, entry.second);
-    return std::min<int64_t>(written, INT32_MAX) * most;
-  }
+  int64_t found = 0;
+  int64_t most_copies = 0;  // a folder may hold the set several times, as for several kernels
 };
 
 // By the folder that was given, which is empty for files that were named, and by the set.
@@ -140,8 +159,9 @@ void report_missing_files(const FoundSets& sets, bool filled, Report& report) {
   for (const auto& [key, set] : sets) {
     const std::string& name = key.second;
     const int64_t written = set.written;
+    const int64_t expected = std::min<int64_t>(written, INT32_MAX) * set.most_copies;
     if (set.is_chosen) report.scope.chosen_cases = true;
-    if (set.found() >= set.expected()) continue;
+    if (set.found >= expected) continue;
     // A choice of files is deliberate if it is one alone, or if the rest are there. Otherwise the
     // shell may have listed all that there is.
     const auto is_whole = [&](const fs::path& folder) {
@@ -153,7 +173,7 @@ void report_missing_files(const FoundSets& sets, bool filled, Report& report) {
       continue;
     }
     const std::string why =
-        set.expected() > written
+        expected > written
             ? fmt::format(
                   "some of the {} cases that `gen` wrote with {} are here more often than "
                   "others. Make each copy of the set whole, or take the spare files away",
@@ -162,12 +182,33 @@ void report_missing_files(const FoundSets& sets, bool filled, Report& report) {
                   "only {} of the {} files that `gen` wrote with {} are here. Bring the "
                   "rest, or leave them out with `gen --supports`; one file can also be "
                   "judged alone",
-                  set.found(), written, set.first.string());
+                  set.found, written, set.first.string());
     report.cases.push_back(not_run("missing-files", why));
   }
 }
 
 }  // namespace
+
+std::string differences(Case before, Case after) {
+  clear_padding(before);
+  clear_padding(after);
+  Names outputs;
+  Names inputs;
+  for (const auto& [name, tensor] : after.tensors) {
+    const std::string said = before.tensors.contains(name)
+                                 ? difference(name, before.tensors.at(name), tensor)
+                                 : fmt::format("'{}' is new", name);
+    if (said.empty()) continue;
+    is_output(name) ? outputs.push_back(said) : inputs.push_back(name);
+  }
+  for (const auto& entry : before.tensors) {
+    if (!after.tensors.contains(entry.first)) outputs.push_back("'" + entry.first + "' is gone");
+  }
+  if (!inputs.empty()) {
+    outputs.insert(outputs.begin(), fmt::format("other inputs ({})", fmt::join(inputs, ", ")));
+  }
+  return fmt::to_string(fmt::join(outputs, "; "));
+}
 
 std::string generate(RunOptions options, const fs::path& folder, const ProgressObserver& progress) {
   if (options.request.arch.empty()) options.request.arch = Subject::backend("emulated", "").arch();
@@ -240,7 +281,8 @@ Report check_files(const RunOptions& options, const Names& paths, bool runs,
     if (const std::optional<Generated>& generated = loaded.generated) {
       FoundSet& set = sets.try_emplace({given, generated->set}, FoundSet{file}).first->second;
       set.written = std::max(set.written, generated->count);
-      ++set.copies[generated->name];
+      ++set.found;
+      set.most_copies = std::max(set.most_copies, ++set.copies[generated->name]);
       set.folders.insert(file.parent_path());
       if (!generated->chosen_cases) set.is_chosen = false;
       add_scope(report.scope,

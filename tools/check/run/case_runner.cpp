@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <set>
 #include <utility>
@@ -11,8 +12,6 @@
 #include "fast/memory.h"
 #include "io/file.h"
 #include "judge/comparison.h"
-#include "numerics/format_traits.h"
-#include "run/priming.h"
 #include "run/verify.h"
 
 namespace fp8check {
@@ -22,6 +21,28 @@ namespace {
 constexpr int64_t kMostRepeatedInEmulation = 10'000'000;
 constexpr int64_t kMostElementsOfASmallCase = 1 << 22;
 constexpr int kRunsForRaces = 32;
+
+// A 1 stays, since it may stand for a scale that the kernel does not take.
+void halve(Tensor& scales) {
+  for (int64_t i = 0; i < scales.size(); ++i) {
+    const double value = scales.value(i);
+    if (value != 1 && std::isnormal(static_cast<float>(value / 2))) scales.set_value(i, value / 2);
+  }
+}
+
+// Every row, or else the odd ones. A tensor with no negative value stays as it is.
+void negate(Tensor& tensor, bool every_row) {
+  bool is_signed = false;
+  for (int64_t i = 0; i < tensor.size() && !is_signed; ++i) is_signed = tensor.value(i) < 0;
+  if (!is_signed) return;
+  const int64_t columns = tensor.shape().empty() ? 1 : tensor.shape().back();
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    if (!every_row && i / columns % 2 == 0) continue;
+    const double value = tensor.value(i);
+    const bool has_opposite = tensor.dtype() != Dtype::int8 || value > -128;
+    if (std::isfinite(value) && value != 0 && has_opposite) tensor.set_value(i, -value);
+  }
+}
 
 bool same_bytes(const Tensor& first, const Tensor& second) {
   const auto bytes = std::ssize(bytes_of(first));
@@ -332,6 +353,26 @@ std::vector<Refused> vary_strides(CaseRunner& runner, const Case& judged, bool m
 }
 
 }  // namespace
+
+Case priming_inputs(Case priming) {
+  priming.generated.reset();
+  const std::string first = find_operation(priming.kernel).inputs().front();
+  for (auto& [name, tensor] : priming.tensors) {
+    const Dtype dtype = tensor.dtype();
+    const bool is_scale = name.ends_with("scale");
+    if (is_output(name) ||
+        (is_scale ? dtype != Dtype::f32 : is_integer(dtype) && dtype != Dtype::int8)) {
+      continue;
+    }
+    tensor = Tensor::copy_of(dtype, tensor.shape(), tensor.data());
+    if (is_scale) {
+      halve(tensor);
+    } else {
+      negate(tensor, name == first);
+    }
+  }
+  return priming;
+}
 
 Verdict run_case(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& judged,
                  const Supports& supports) {

@@ -1,9 +1,9 @@
 #include "run/check_run.h"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <span>
+#include <utility>
 
 #include "core/checkpoint.h"
 #include "core/plan.h"
@@ -11,7 +11,6 @@
 #include "fast/parallel.h"
 #include "judge/one_recipe.h"
 #include "report/coverage.h"
-#include "run/shrink.h"
 #include "run/subjects.h"
 
 namespace fp8check {
@@ -114,9 +113,7 @@ void CheckRun::describe_request() {
   report_.scope.level = name_of(request.level);
   report_.scope.supports.merge(limits_of(request.supports));
   if (report_.scope.chosen_cases) return;
-  for (const std::string& warning : checkpoint_warnings(request)) {
-    report_.warnings.push_back(warning);
-  }
+  std::ranges::copy(checkpoint_warnings(request), std::back_inserter(report_.warnings));
 }
 
 std::vector<PlannedCase> chosen_cases(const RunOptions& options) {

@@ -6,8 +6,7 @@
 #include "core/contract.h"
 #include "fast/multiply.h"
 #include "fast/parallel.h"
-#include "run/buffers.h"
-#include "run/worker_process.h"
+#include "run/worker.h"
 
 namespace fp8check {
 
@@ -59,7 +58,7 @@ void Emulation::use_units_of(const Arch& arch) {
 }
 
 bool Emulation::needs_stand_in() const {
-  return std::any_of(instructions_.begin(), instructions_.end(), [](const Instruction& known) {
+  return std::ranges::any_of(instructions_, [](const Instruction& known) {
     return known.units.front().evidence == Evidence::assumed;
   });
 }

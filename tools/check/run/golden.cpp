@@ -1,7 +1,7 @@
-#include "run/golden.h"
-
-#include <fmt/format.h>
+// Checking and regenerating a golden set. Its files are named by their path within it.
+#include <dirent.h>
 #include <fmt/ranges.h>
+#include <sys/file.h>
 
 #include <algorithm>
 
@@ -9,11 +9,14 @@
 #include "core/limits.h"
 #include "io/checksum.h"
 #include "io/file.h"
+#include "io/manifest.h"
 #include "io/text.h"
 #include "judge/comparison.h"
 #include "report/coverage.h"
+#include "run/case_files.h"
 #include "run/check_run.h"
 #include "run/subjects.h"
+#include "run/verify.h"
 
 namespace fp8check {
 namespace {
@@ -23,8 +26,95 @@ namespace fs = std::filesystem;
 constexpr const char* kComputed = "computed";
 constexpr const char* kCaptures = "captures";
 constexpr const char* kFindings = "findings";
+constexpr const char* kRecorded = "recorded";  // the folder of what a subject computed
 constexpr const char* kVersionsNote = "note_versions";
 constexpr const char* kOnceTaken = "the kernel once took this case";
+
+// What computed a case, but for the details after a colon.
+std::string origin_of(const Case& stored) {
+  const std::string source = stored.notes.contains("source") ? stored.notes.at("source") : "";
+  const std::string origin = is_from_reference(stored) ? "fp8check's reference"
+                             : source.empty()          ? "an unnamed kernel"
+                                                       : source;
+  return origin + (stored.notes.contains("device") ? " on a GPU" : "");
+}
+
+// Changes to a set. All are written in full, beside it, before the first takes its place.
+class GoldenUpdate {
+ public:
+  explicit GoldenUpdate(const fs::path& directory)
+      : directory_(directory), staging_(directory / ".staging") {
+    fs::create_directories(directory);
+    lock_.reset(opendir(directory.c_str()));
+    if (lock_ && flock(dirfd(lock_.get()), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      throw Error("another `golden regen` is at work in " + directory.string());
+    }
+    if (has_manifest(directory)) manifest_ = read_manifest(directory);
+    fs::remove_all(staging_);  // of a run that was killed
+  }
+
+  ~GoldenUpdate() {
+    std::error_code ignored;
+    fs::remove_all(staging_, ignored);
+  }
+
+  [[nodiscard]] bool lists(const std::string& file) const { return manifest_.contains(file); }
+
+  // Lists a file that is there already.
+  void adopt(const std::string& file) {
+    const std::string sum = checksum_of(directory_ / file);
+    if (!lists(file) || manifest_.at(file) != sum) {
+      changes_ += printable((lists(file) ? "listed anew " : "added ") + file) + '\n';
+    }
+    manifest_[file] = sum;
+  }
+
+  // Throws Error rather than replace what a GPU, or another subject, computed.
+  void put(const std::string& file, const Case& made) {
+    const fs::path target = directory_ / file;
+    const std::optional<Case> old = read_as([&] { return load_case(target); });
+    if (old && origin_of(*old) != origin_of(made)) {
+      throw Error(fmt::format(
+          "{} holds the outputs of {}, which those of {} never replace: move it, or use "
+          "another --dir",
+          target.string(), origin_of(*old), origin_of(made)));
+    }
+    const std::string moved = old ? differences(*old, made) : "";
+    // The notes of a recording say under which versions its bits first appeared.
+    if (old && moved.empty() && old->keys == made.keys && file.starts_with(kRecorded))
+      return adopt(file);
+    fs::create_directories((staging_ / file).parent_path());
+    save_case(made, staging_ / file);
+    const std::string sum = checksum_of(staging_ / file);
+    if (old && checksum_of(target) == sum) return adopt(file);
+    const std::string how = !old ? "it was damaged" : moved.empty() ? "only its metadata" : moved;
+    changes_ +=
+        printable(fs::exists(target) ? fmt::format("changed {}: {}", file, how) : "added " + file) +
+        '\n';
+    manifest_[file] = sum;
+    if (std::ranges::count(staged_, file) == 0) staged_.push_back(file);
+  }
+
+  // Says what changed.
+  std::string commit() {
+    if (changes_.empty()) return "nothing changed\n";
+    fs::create_directories(staging_);
+    write_manifest(manifest_, staging_);
+    staged_.emplace_back(kManifestName);
+    for (const std::string& file : staged_)
+      fs::create_directories((directory_ / file).parent_path());
+    for (const std::string& file : staged_) fs::rename(staging_ / file, directory_ / file);
+    return changes_;
+  }
+
+ private:
+  fs::path directory_;
+  fs::path staging_;
+  std::unique_ptr<DIR, int (*)(DIR*)> lock_{nullptr, closedir};
+  Manifest manifest_;
+  Names staged_;
+  std::string changes_;
+};
 
 Case load_stored(const fs::path& file, const Request& request) {
   Case stored = load_case(file);

@@ -1,10 +1,11 @@
-#include "run/gpus.h"
-
+// Asking the vendors' drivers which GPUs the machine has.
 #include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <filesystem>
 #include <fstream>
+
+#include "run/subjects.h"
 
 namespace fp8check {
 namespace {

@@ -1,5 +1,4 @@
-#include "run/guarded_buffer.h"
-
+// Laying a tensor out in its buffer, and finding what a kernel did to the bytes around it.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -8,6 +7,7 @@
 
 #include "fast/memory.h"
 #include "gemm/gemm.h"
+#include "run/buffers.h"
 
 namespace fp8check {
 namespace {
@@ -56,9 +56,9 @@ bool GuardedBuffer::can_be_far_apart(const Tensor& tensor) {
 GuardedBuffer GuardedBuffer::far_apart(const Tensor& tensor, uint8_t poison) {
   const int64_t axis = outer_axis(tensor.shape());
   const int64_t size = size_of(tensor.dtype());
-  const int64_t span = std::max<int64_t>(size, 2) << 31;
+  const int64_t reach = std::max<int64_t>(size, 2) << 31;
   const int64_t stride =
-      std::min((span + span / 16) / (tensor.shape()[axis] - 1), size * (15 << 27));
+      std::min((reach + reach / 16) / (tensor.shape()[axis] - 1), size * (15 << 27));
   const int64_t left_out = round_up(stride, kFarGap);
   return {tensor, poison, axis + 1, kFarGap, left_out, false};
 }

@@ -1,8 +1,7 @@
 // Where a kernel under test lives: in a library, a worker, a Python interpreter or the emulation.
 #pragma once
 
-#include <sys/types.h>
-
+#include <filesystem>
 #include <memory>
 
 #include "fp8check/case.h"
@@ -40,20 +39,12 @@ class KernelHost {
   virtual bool survives(fp8check_status status) { return status == FP8CHECK_UNSUPPORTED; }
 };
 
-// While one lasts, exit() ends the process with status 1, whatever status it was given. A child
-// that the kernel forked, and that returns from the call too, ends there.
-class KernelCall {
- public:
-  KernelCall();
-  ~KernelCall();
-  KernelCall(const KernelCall&) = delete;
-  KernelCall& operator=(const KernelCall&) = delete;
+// A plug-in's shared library, in this process. Both throw Error. The library stays loaded: GPU
+// runtimes do not survive being unloaded.
+const fp8check_plugin& load_plugin(const std::filesystem::path& library);
+void check_complete(const fp8check_plugin& plugin);
 
- private:
-  pid_t process_;
-};
-
-// Ends this process unless it is the one given.
-void end_if_forked_from(pid_t process);
+// The main function of a library's worker.
+void serve_library(const std::filesystem::path& library);
 
 }  // namespace fp8check

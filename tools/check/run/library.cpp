@@ -1,5 +1,4 @@
-#include "run/library.h"
-
+// A plug-in's shared library, and the versions of the GPU software that it loads.
 #include <dlfcn.h>
 #include <fmt/format.h>
 
@@ -7,7 +6,6 @@
 #include <fstream>
 #include <sstream>
 
-#include "fp8check/error.h"
 #include "io/sources.h"
 #include "run/worker.h"
 
@@ -36,40 +34,43 @@ constexpr std::array<Numbered, 3> kNumbered{
      {"cuda-runtime", nullptr, "cudaRuntimeGetVersion", 1000, 10},
      {"hip-runtime", nullptr, "hipRuntimeGetVersion", 10'000'000, 100'000}}};
 
-// The first word of a file that looks like a version.
-std::string version_in(const char* name, const char* path) {
+// Takes the first word of a file that looks like a version.
+void add_version_in(Keys& versions, const char* name, const char* path) {
   std::ifstream file(path);
-  for (std::string word; file >> word;) {
-    if (word[0] >= '0' && word[0] <= '9' && word.find('.') != std::string::npos) {
-      return fmt::format("{}={}\n", name, word);
-    }
+  for (std::string word; !versions.contains(name) && file >> word;) {
+    if (word[0] >= '0' && word[0] <= '9' && word.find('.') != std::string::npos)
+      versions[name] = word;
   }
-  return "";
 }
 
-// Lines of NAME=VERSION, for a loaded library and for the GPU software that it has loaded.
-std::string versions_around(const fs::path& library) {
-  std::string lines;
+// Of the GPU software that a loaded library has loaded, and those that it states itself.
+Keys versions_around(const fs::path& library) {
+  Keys versions;
   for (const auto& [name, holder, function, scale, step] : kNumbered) {
     auto* get = function_in<int(int*)>(holder != nullptr ? holder : library.c_str(), function);
     if (int number = 0; get != nullptr && get(&number) == 0) {
-      lines += fmt::format("{}={}.{}\n", name, number / scale, number % scale / step);
+      versions[name] = fmt::format("{}.{}", number / scale, number % scale / step);
     }
   }
   for (const char* holder : {"libcublasLt.so.12", "libcublasLt.so.13"}) {
     if (auto* get = function_in<size_t()>(holder, "cublasLtGetVersion")) {
-      lines += fmt::format("cublaslt={}.{}.{}\n", get() / 10000, get() / 100 % 100, get() % 100);
+      versions["cublaslt"] = fmt::format("{}.{}.{}", get() / 10000, get() / 100 % 100, get() % 100);
     }
   }
-  if (lines.find("cuda") != std::string::npos) {
-    lines += version_in("driver", "/proc/driver/nvidia/version");
-  } else if (lines.find("hip") != std::string::npos) {
-    lines += version_in("driver", "/sys/module/amdgpu/version");
-    lines += version_in("rocm", "/opt/rocm/.info/version");
+  if (versions.contains("cuda-driver") || versions.contains("cuda-runtime")) {
+    add_version_in(versions, "driver", "/proc/driver/nvidia/version");
+  } else if (versions.contains("hip-runtime")) {
+    add_version_in(versions, "driver", "/sys/module/amdgpu/version");
+    add_version_in(versions, "rocm", "/opt/rocm/.info/version");
   }
   auto* own = function_in<const char*()>(library.c_str(), "fp8check_plugin_versions");
   const char* stated = own != nullptr ? own() : nullptr;
-  return stated != nullptr ? lines + stated : lines;
+  std::istringstream lines(stated != nullptr ? stated : "");
+  for (std::string line; std::getline(lines, line);) {
+    const size_t equals = line.find('=');
+    if (equals != std::string::npos) versions[line.substr(0, equals)] = line.substr(equals + 1);
+  }
+  return versions;
 }
 
 class Library final : public KernelHost {
@@ -79,13 +80,7 @@ class Library final : public KernelHost {
   fp8check_plugin plugin() override { return plugin_; }
 
   KernelFacts facts() override {
-    KernelFacts facts;
-    std::istringstream lines(versions_around(file_));
-    for (std::string line; std::getline(lines, line);) {
-      const size_t equals = line.find('=');
-      if (equals == std::string::npos) continue;
-      facts.versions[line.substr(0, equals)] = line.substr(equals + 1);
-    }
+    KernelFacts facts{versions_around(file_), {}};
     add_loaded_libraries(facts.sources, file_);
     return facts;
   }

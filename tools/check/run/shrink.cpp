@@ -1,6 +1,4 @@
-#include "run/shrink.h"
-
-#include <fmt/format.h>
+// Cutting a failure down to a small case, and saving it.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -10,6 +8,7 @@
 #include "core/plan.h"
 #include "io/checksum.h"
 #include "io/file.h"
+#include "run/check_run.h"
 
 namespace fp8check {
 namespace {
@@ -28,6 +27,7 @@ bool fails_with_outputs(const Verdict& verdict) {
 
 struct IndexRange {
   int64_t first, length;
+  bool operator==(const IndexRange&) const = default;
 };
 
 // Parts of a dimension, the smaller first. Each keeps the tiles where they were, or the ragged edge
@@ -39,10 +39,7 @@ std::vector<IndexRange> windows_in(int64_t length, int64_t grain) {
     windows.insert(windows.end(), {{0, step}, {step, length - step}, {0, length - step}});
   }
   std::ranges::stable_sort(windows, {}, &IndexRange::length);
-  const auto same = [](IndexRange x, IndexRange y) {
-    return x.first == y.first && x.length == y.length;
-  };
-  windows.erase(std::unique(windows.begin(), windows.end(), same), windows.end());
+  windows.erase(std::unique(windows.begin(), windows.end()), windows.end());
   return windows;
 }
 

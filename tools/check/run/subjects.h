@@ -3,23 +3,13 @@
 
 #include <map>
 
-#include "fp8check/check.h"
 #include "run/options.h"
 
 namespace fp8check {
 
-constexpr const char* kNeedsArch =
-    "no GPU is here to decide the arch: name one, as in --arch gfx950";
-
-bool is_known_arch(const std::string& arch);
-
-struct Isolation {
-  Names worker;        // as in Environment
-  double seconds = 0;  // as in SubjectOptions
-};
-
-// Subject::backend(), with a GPU's library in a worker if there is one.
-Subject open_backend(const std::string& name, const std::string& arch, const Isolation& isolation);
+// The arch of each GPU in the machine, found without any of our back ends; empty for one whose
+// driver is too broken to say.
+Names gpus_present();
 
 // The subjects of a run, which may span operations, archs and adapters.
 class Subjects {

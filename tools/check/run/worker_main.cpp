@@ -1,7 +1,6 @@
 // The worker's side: it does what it is told, with the plug-in's own functions.
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -12,9 +11,7 @@
 #include <thread>
 
 #include "gemm/gemm.h"
-#include "run/kernel_host.h"
 #include "run/worker.h"
-#include "run/worker_process.h"
 
 namespace fp8check {
 namespace {
@@ -46,31 +43,6 @@ void die_with_the_command() {
   }
   kill(-getpid(), SIGKILL);
 }
-
-// Host memory between pages that fault. It ends at one, if its size is a multiple of 256.
-struct Fenced {
-  explicit Fenced(uint64_t bytes)
-      : used(round_up(static_cast<int64_t>(bytes), 256)), open(round_up(used, getpagesize())) {}
-
-  [[nodiscard]] fp8check_status allocate(void** memory, char* message) const {
-    void* mapped = mmap(nullptr, whole(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    auto* start = static_cast<std::byte*>(mapped) + kFenceBytes;
-    if (mapped == MAP_FAILED || mprotect(start, open, PROT_READ | PROT_WRITE) != 0) {
-      std::snprintf(message, FP8CHECK_MESSAGE_BYTES, "out of memory");
-      return FP8CHECK_UNAVAILABLE;
-    }
-    *memory = start + open - used;
-    return FP8CHECK_OK;
-  }
-
-  void release(void* memory) const {
-    munmap(static_cast<std::byte*>(memory) + used - open - kFenceBytes, whole());
-  }
-
-  [[nodiscard]] int64_t whole() const { return open + 2 * kFenceBytes; }
-
-  int64_t used, open;
-};
 
 fp8check_status copy(void* /*context*/, void* to, const void* from, size_t bytes, char* /*why*/) {
   std::memcpy(to, from, bytes);
@@ -121,10 +93,10 @@ class Server {
         write_facts(host_->facts(), *shared);
         return FP8CHECK_OK;
       case WorkerRequest::allocate:
-        return host ? Fenced(request.bytes).allocate(&memory, message)
+        return host ? allocate_on_host(request.bytes, memory)
                     : plugin_.allocate(plugin_.context, request.bytes, &memory, message);
       case WorkerRequest::release:
-        host ? Fenced(request.bytes).release(memory) : plugin_.release(plugin_.context, memory);
+        host ? void(on_host_.erase(memory)) : plugin_.release(plugin_.context, memory);
         return FP8CHECK_OK;
       case WorkerRequest::upload:
         return (host ? copy : plugin_.upload)(plugin_.context, memory, slot, request.bytes,
@@ -134,6 +106,18 @@ class Server {
                                                 message);
       default:
         return plugin_.run(plugin_.context, static_cast<const fp8check_call*>(memory), message);
+    }
+  }
+
+  // The memory ends at a page that faults, if its size is a multiple of the alignment.
+  fp8check_status allocate_on_host(int64_t bytes, void*& memory) {
+    try {
+      const auto fenced = fenced_memory(round_up(bytes, kBufferAlignment), kFenceBytes);
+      memory = fenced.get();
+      on_host_[memory] = fenced;
+      return FP8CHECK_OK;
+    } catch (const std::bad_alloc&) {
+      throw PluginError(FP8CHECK_UNAVAILABLE, "out of memory");
     }
   }
 
@@ -155,6 +139,7 @@ class Server {
   pid_t process_;
   std::shared_ptr<KernelHost> host_;  // or null
   fp8check_plugin plugin_{};
+  std::map<void*, std::shared_ptr<std::byte>> on_host_;  // for a plug-in with no memory functions
 };
 
 }  // namespace

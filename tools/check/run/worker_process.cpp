@@ -1,5 +1,4 @@
-#include "run/worker_process.h"
-
+// Starting a worker's process, exchanging messages with it, and ending it.
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
@@ -16,6 +15,8 @@
 #include <sstream>
 #include <thread>
 #include <utility>
+
+#include "run/worker.h"
 
 namespace fp8check {
 namespace {
@@ -131,7 +132,7 @@ std::string timed_out(const char* who, double seconds) {
 WorkerProcess::WorkerProcess(const Names& argv, const Keys& variables) {
   const int memory = shmget(IPC_PRIVATE, sizeof(SharedMemory), 0600);
   if (memory >= 0) {
-    shared_ = attach_memory(memory);
+    if (SharedMemory* attached = attach_memory(memory)) shared_.reset(attached, shmdt);
     shmctl(memory, IPC_RMID, nullptr);  // it lasts while a process has it attached
   }
   std::array<int, 2> ends{-1, -1};
@@ -147,19 +148,14 @@ WorkerProcess::WorkerProcess(const Names& argv, const Keys& variables) {
   }
   close(ends[1]);
   if (error == 0) return;
-  close_all();
+  close(socket_);
   throw PluginError(FP8CHECK_UNAVAILABLE,
                     fmt::format("cannot start a process for the kernel: {}", std::strerror(error)));
 }
 
 WorkerProcess::~WorkerProcess() {
   stop();
-  close_all();
-}
-
-void WorkerProcess::close_all() const {
   close(socket_);
-  if (shared_ != nullptr) shmdt(shared_);
 }
 
 // A dead worker shows in receive().
