@@ -19,9 +19,7 @@
 #include "function.h"
 #include "identify/profile_json.h"
 #include "io/sources.h"
-#include "report/ci.h"
-#include "report/html.h"
-#include "report/json.h"
+#include "report/files.h"
 #include "run/check_run.h"
 
 namespace fp8check::python {

@@ -10,7 +10,7 @@
 #include "io/file.h"
 #include "io/sources.h"
 #include "report/coverage.h"
-#include "report/json.h"
+#include "report/files.h"
 #include "sweep/plan.h"
 #include "sweep/sweep.h"
 
