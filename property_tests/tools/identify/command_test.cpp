@@ -8,9 +8,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/contract.h"
-#include "identify/describe.h"
+#include "identify/parameters.h"
+#include "identify/probe.h"
 #include "identify/profile_json.h"
-#include "identify/samples.h"
 #include "reference/members.h"
 #include "tools/identify/hidden_unit.h"
 

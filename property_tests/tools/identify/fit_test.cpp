@@ -7,7 +7,7 @@
 
 #include "core/profile.h"
 #include "fast/parallel.h"
-#include "identify/describe.h"
+#include "identify/parameters.h"
 #include "reference/members.h"
 #include "tools/identify/hidden_unit.h"
 

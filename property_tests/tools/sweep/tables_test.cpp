@@ -240,6 +240,12 @@ TEST(Tables, ATritonKeyRunsAtAnMThatTheLoaderSendsIt) {
               ElementsAre(StartsWith("GEMM-A16W16-ATOMIC-any-128x576x7168 a16w16 gfx942")));
 }
 
+TEST(Tables, AnUnknownTritonKernelThatIsNamedLikeAnOperationKeepsAGemmsShape) {
+  const TuningTable table = parse_table(R"({"any": {}})", "c/gfx950/triton/gemm/moe/DEFAULT.json");
+  EXPECT_EQ(table.rows.at(0).unsupported, "fp8check has no model of moe");
+  EXPECT_THAT(table.warnings, ElementsAre(HasSubstr("its rows have N = 576 and K = 7168")));
+}
+
 TEST(Tables, VllmTakesTheNearestKey) {
   const TuningTable table =
       parse_table(R"({"triton_version": "3.6", "1": {}, "4": {}, "8": {}})", kVllm, {"", 1, true});

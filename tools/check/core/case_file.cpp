@@ -1,9 +1,9 @@
+// Reading and writing case files.
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 
 #include "core/plan.h"
-#include "fp8check/case.h"
 #include "io/file.h"
 #include "io/safetensors.h"
 
@@ -87,13 +87,10 @@ Case to_case(Safetensors contents, const Keys& settings) {
 
 Case load_case(const std::filesystem::path& path, const Keys& settings) {
   const Tensor file = map_file(path);
-  try {
-    Case loaded = to_case(parse_safetensors(file, kMostHeaderBytes), settings);
-    loaded.name = path.stem();
-    return loaded;
-  } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", path.string(), error.what()));
-  }
+  Case loaded = naming_errors(
+      path, [&] { return to_case(parse_safetensors(file, kMostHeaderBytes), settings); });
+  loaded.name = path.stem();
+  return loaded;
 }
 
 void save_case(const Case& saved, const std::filesystem::path& path) {

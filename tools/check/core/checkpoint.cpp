@@ -11,7 +11,6 @@
 #include "core/contract.h"
 #include "fast/parallel.h"
 #include "gemm/gemm.h"
-#include "io/file.h"
 #include "io/model_files.h"
 #include "io/safetensors.h"
 #include "io/text.h"
@@ -19,8 +18,6 @@
 
 namespace fp8check {
 namespace {
-
-namespace fs = std::filesystem;
 
 using Tensors = std::map<std::string, Tensor>;
 
@@ -156,11 +153,10 @@ Weight weight_of(const std::string& name, const Tensors& all, const std::vector<
 
 void check_finite(const Weight& weight) {
   for (const std::optional<Tensor>& scales : {weight.scales, weight.input_scale}) {
-    const Tensor all = scales.value_or(Tensor(Dtype::f32, {0}));
-    for (int64_t i = 0; i < all.size(); ++i) {
-      if (std::isfinite(all.value(i))) continue;
+    for (int64_t i = 0; scales && i < scales->size(); ++i) {
+      if (std::isfinite(scales->value(i))) continue;
       throw Error(fmt::format("the checkpoint's weight '{}' has a scale of {}",
-                              shortened(weight.name, 200), all.value(i)));
+                              shortened(weight.name, 200), scales->value(i)));
     }
   }
 }
@@ -181,14 +177,14 @@ Tensor Weight::dequantized(int64_t rows, int64_t columns) const {
   return real;
 }
 
-Checkpoint::Checkpoint(const fs::path& path) {
+Checkpoint::Checkpoint(const std::filesystem::path& path) {
   const ModelFiles files = find_model_files(path);
   Tensors all;
   std::map<std::string, Names> unused;  // by obstacle
-  for (const fs::path& shard : files.shards) {
-    Safetensors contents = parse_model_file(shard, [](const Tensor& file) {
-      return parse_safetensors(file, kMostCheckpointHeaderBytes, Alignment::any);
-    });
+  for (const auto& shard : files.shards) {
+    const Tensor file = map_file(shard);
+    Safetensors contents = naming_errors(
+        shard, [&] { return parse_safetensors(file, kMostCheckpointHeaderBytes, Alignment::any); });
     all.merge(contents.tensors);
     for (const auto& [name, type] : contents.foreign) {
       if (!names_a_weight(name) || type == "BOOL") continue;
@@ -257,7 +253,7 @@ Names checkpoint_warnings(const Request& request) {
   const Checkpoint checkpoint(request.checkpoint);
   Names warnings = checkpoint.warnings();
   const Case contract = contract_of(request);
-  if (!contract.keys.contains("b_dtype")) return warnings;
+  if (!find_operation(contract.kernel).is_matrix_product()) return warnings;
   const Dtype stored = checkpoint.varied(1).at(0).values.dtype();
   const Dtype used = dtype_key(contract, "b_dtype");
   if (stored != used && (stored != Dtype::e4m3fn || used != Dtype::e4m3fnuz)) {

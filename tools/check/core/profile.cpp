@@ -7,7 +7,6 @@
 
 #include "core/contract.h"
 #include "core/mma_operands.h"
-#include "numerics/format_traits.h"
 #include "units/parametric_unit.h"
 
 namespace fp8check {

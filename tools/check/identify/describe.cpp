@@ -1,12 +1,11 @@
-#include "identify/describe.h"
-
+// A ParametricUnit in words.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <array>
 #include <bit>
 
-#include "units/parametric_unit.h"
+#include "identify/parameters.h"
 
 namespace fp8check {
 namespace {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cfloat>
 #include <cmath>
 #include <map>
 #include <unordered_set>
@@ -18,22 +17,25 @@ namespace {
 
 constexpr size_t kExamples = 3;
 constexpr int kFewProducts = 4;
+constexpr int64_t kLeastConfirmations = 100'000;
 constexpr int64_t kLeastRounded = 5'000;  // of the sparse dot products, and of the dense
 constexpr int64_t kLeastExtreme = 500;
 
 float as_float(uint32_t code) { return std::bit_cast<float>(code); }
 
-// The bands of each case go to each half in turn.
-std::array<std::vector<Band>, 2> halves_of(std::span<const Case> cases) {
-  std::array<std::vector<Band>, 2> halves;
+// Of every `step`th band of the cases, from the `first` on.
+Observations observations_of(std::span<const Case> cases, size_t first = 0, size_t step = 1) {
+  std::vector<Band> bands;
   size_t count = 0;
   for (const Case& one : cases) {
-    for (const Band& band : bands_of(one)) halves[count++ % 2].push_back(band);
+    for (const Band& band : bands_of(one)) {
+      if (count++ % step == first) bands.push_back(band);
+    }
   }
-  return halves;
+  return Observations(bands);
 }
 
-int64_t has_other_bits(const Observations& seen, const Unit& unit) {
+int64_t count_differing(const Observations& seen, const Unit& unit) {
   const std::vector<uint32_t> codes = seen.replay(unit);
   int64_t count = 0;
   for (size_t i = 0; i < codes.size(); ++i) count += codes[i] != seen.elements()[i].out ? 1 : 0;
@@ -79,7 +81,7 @@ ParametricUnit with_special_bits(ParametricUnit unit, const Observations& seen) 
     if (seen.misses(unit_with(unit)).empty()) add_each_sign();
   }
   return std::ranges::min(
-      signs, {}, [&](const ParametricUnit& one) { return has_other_bits(seen, unit_with(one)); });
+      signs, {}, [&](const ParametricUnit& one) { return count_differing(seen, unit_with(one)); });
 }
 
 // What `further` lacks to confirm a fit to `fitted`, if anything. Easy sums would confirm any unit.
@@ -145,7 +147,7 @@ void measure_misses(const Observations& all, UnitFit& result) {
   const std::vector<size_t> missed = all.misses(unit);
   result.observed = std::ssize(all.elements());
   result.missed = std::ssize(missed);
-  result.other_bits = has_other_bits(all, unit) - result.missed;
+  result.other_bits = count_differing(all, unit) - result.missed;
   if (result.objection.empty()) return;
   const std::vector<uint32_t> codes = all.replay(unit);
   for (const size_t i : missed) {
@@ -160,17 +162,10 @@ void measure_misses(const Observations& all, UnitFit& result) {
   }
 }
 
-Observations all_of(std::span<const Case> cases) {
-  std::vector<Band> bands;
-  for (const Case& one : cases) std::ranges::copy(bands_of(one), std::back_inserter(bands));
-  return Observations(bands);
-}
-
 }  // namespace
 
 UnitFit fit(std::span<const Case> cases, int64_t effort) {
-  const auto [first, second] = halves_of(cases);
-  const std::array halves{Observations(first), Observations(second)};
+  const std::array halves{observations_of(cases, 0, 2), observations_of(cases, 1, 2)};
   UnitFit result;
   // A rare rule may show in the second half alone. Then the halves change places, and the search
   // starts afresh.
@@ -188,14 +183,14 @@ UnitFit fit(std::span<const Case> cases, int64_t effort) {
     }
     result.objection = "the fit misses dot products that played no part in it";
   }
-  measure_misses(all_of(cases), result);
+  measure_misses(observations_of(cases), result);
   return result;
 }
 
 bool replays(const Unit& unit, std::span<const Case> cases) {
   // Most units miss the first case.
   return std::ranges::all_of(cases, [&](const Case& one) {
-    return has_other_bits(Observations(bands_of(one)), unit) == 0;
+    return count_differing(Observations(bands_of(one)), unit) == 0;
   });
 }
 

@@ -1,5 +1,4 @@
-#include "identify/observations.h"
-
+// Reading the dot products of cases of `mma`, and replaying them on a unit.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -7,6 +6,7 @@
 
 #include "core/mma_operands.h"
 #include "fast/parallel.h"
+#include "identify/fit.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "numerics/random.h"

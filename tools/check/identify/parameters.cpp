@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "units/parametric_unit.h"
-
 namespace fp8check {
 namespace {
 
@@ -74,13 +72,9 @@ std::vector<Parameter> make_parameters() {
               f32_subnormals("subnormal_c", &ParametricUnit::subnormal_c),
               f32_subnormals("subnormal_results", &ParametricUnit::subnormal_results),
               choice("products_overflow", flag, &ParametricUnit::products_overflow),
-              choice("saturates", flag, &ParametricUnit::saturates)});
-  for (Parameter cosmetic :
-       {choice("minus_zero", {"never", "underflow", "ieee"}, &ParametricUnit::minus_zero),
-        choice("passes_nan_c", flag, &ParametricUnit::passes_nan_c)}) {
-    cosmetic.matters = false;
-    all.push_back(std::move(cosmetic));
-  }
+              choice("saturates", flag, &ParametricUnit::saturates),
+              choice("minus_zero", {"never", "underflow", "ieee"}, &ParametricUnit::minus_zero),
+              choice("passes_nan_c", flag, &ParametricUnit::passes_nan_c)});
   return all;
 }
 

@@ -3,16 +3,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cmath>
-
 #include "core/contract.h"
 #include "fast/parallel.h"
-#include "identify/describe.h"
 #include "identify/fit.h"
+#include "identify/parameters.h"
 #include "identify/profile_json.h"
 #include "io/file.h"
 #include "io/text.h"
-#include "numerics/format_traits.h"
 #include "run/subjects.h"
 
 namespace fp8check {

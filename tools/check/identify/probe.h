@@ -1,10 +1,31 @@
 // `fp8check probe`: from a matrix unit's results to its profile.
 #pragma once
 
-#include "identify/samples.h"
+#include "core/profile.h"
 #include "run/options.h"
 
 namespace fp8check {
+
+// Cases of `mma` with their outputs, all from one unit and all FP8 or all of 16 bits.
+struct UnitResults {
+  std::string unit;
+  std::vector<Form> forms;
+  std::vector<Case> cases;
+};
+
+struct ArchResults {
+  std::string arch;
+  RanOn ran_on;
+  std::string source;
+  std::vector<UnitResults> units;
+  Names left_out;  // each with its reason
+};
+
+// Of each floating-point instruction that the request's keys allow. Throws Unavailable.
+ArchResults sample_subject(Subject& subject, const Request& request);
+
+// Of files, or folders of them. `settings` override their metadata. Throws Error or Unavailable.
+ArchResults sample_files(const Names& paths, const Keys& settings);
 
 // From the files if there are any, and otherwise from the subject. `out` is where the profile is to
 // go, and is checked first. Throws Error or Unavailable.

@@ -11,7 +11,6 @@
 #include "io/checksum.h"
 #include "io/file.h"
 #include "numerics/format_traits.h"
-#include "units/arch.h"
 
 namespace fp8check {
 namespace {
@@ -151,12 +150,7 @@ Profile parse_profile(std::string_view text) {
 }
 
 std::shared_ptr<const Profile> load_profile(const std::filesystem::path& file) {
-  const Tensor bytes = map_file(file);
-  try {
-    return std::make_shared<const Profile>(parse_profile(bytes_of(bytes)));
-  } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", file.string(), error.what()));
-  }
+  return std::make_shared<const Profile>(parse_file(file, parse_profile));
 }
 
 }  // namespace fp8check

@@ -1,5 +1,4 @@
-#include "identify/samples.h"
-
+// Getting a unit's results: from a kernel, once its lanes are checked, or from files.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,9 +6,10 @@
 
 #include "core/contract.h"
 #include "core/limits.h"
+#include "core/mma_operands.h"
 #include "core/plan.h"
+#include "identify/probe.h"
 #include "io/file.h"
-#include "numerics/format_traits.h"
 #include "run/verify.h"
 
 namespace fp8check {
@@ -36,15 +36,11 @@ std::vector<Case> instructions_of(const Arch& arch, const Keys& wanted) {
   const Case given = with_complete_contract({"", "mma", arch.name, wanted, {}, {}});
   std::vector<Case> all;
   const auto consider = [&](const Unit& unit, Dtype a, Dtype b, bool scaled) {
-    const Case contract = with_complete_contract({"",
-                                                  "mma",
-                                                  arch.name,
-                                                  {{"a_dtype", std::string(name_of(a))},
-                                                   {"b_dtype", std::string(name_of(b))},
-                                                   {"unit", arch.name == "cpu" ? "any" : unit.name},
-                                                   {"scaled", scaled ? "true" : "false"}},
-                                                  {},
-                                                  {}});
+    const Keys keys{{"a_dtype", std::string(name_of(a))},
+                    {"b_dtype", std::string(name_of(b))},
+                    {"unit", arch.name == "cpu" ? "any" : unit.name},
+                    {"scaled", scaled ? "true" : "false"}};
+    const Case contract = with_complete_contract(contract_like(given, "mma", keys));
     if (std::ranges::all_of(wanted, [&](const auto& entry) {
           const std::string& value = given.keys.at(entry.first);
           return value == "any" || value == contract.keys.at(entry.first);
@@ -67,19 +63,8 @@ std::vector<Case> instructions_of(const Arch& arch, const Keys& wanted) {
   return all;
 }
 
-void check_lanes(Subject& subject, const Case& contract, const Supports& supports) {
-  const std::string misplaced = misplaced_lanes(subject, contract, supports);
-  if (misplaced.empty()) return;
-  const std::string name = subject.new_report().subject;
-  throw Unavailable(fmt::format(
-      "{} on {}: {}.\nThis is a mistake in {}, and says nothing against the GPU or its libraries.",
-      contract.keys.at("unit"), describe(form_of(contract)), misplaced,
-      name == "built-in" ? "fp8check's own kernel, which assumes the wrong lanes"
-                         : "the kernel " + name));
-}
-
-}  // namespace
-
+// Leaves the outputs in the case, however they are judged. Throws Unavailable if there are none, or
+// if they do not repeat.
 RanOn run_for_outputs(Subject& subject, Case& made, const Supports& supports) {
   Supports contiguous = supports;
   contiguous.strided = false;
@@ -94,6 +79,86 @@ RanOn run_for_outputs(Subject& subject, Case& made, const Supports& supports) {
   }
   return verdict.ran_on;
 }
+
+// Each of an instruction's 16 rows meets each k.
+constexpr int64_t kRows = 16, kK = 128, kColumns = 64;
+
+enum class LaneContent : uint8_t { accumulator, operands, scales };
+
+int64_t k_of(int64_t row, int64_t k) { return (row / kRows + row % kRows * 9) % k; }
+
+Case case_for(LaneContent part, Case made, const Shape& shape) {
+  Random random(1);
+  const auto small = [&] {
+    return random.sign() * random.between(4, 7) * pow2(random.between(-4, 2));
+  };
+  made.name = "lanes";
+  find_operation(made.kernel).add_inputs(made, shape);
+  Tensor &a = made.tensors.at("a"), &b = made.tensors.at("b"), &c = made.tensors.at("c");
+  const int64_t m = shape[0], k = shape[2];
+  for (int64_t i = 0; i < b.size(); ++i) b.set_value(i, small());
+  for (int64_t i = 0; i < m && part != LaneContent::accumulator; ++i)
+    a.set_value(i * k + k_of(i, k), small());
+  for (int64_t i = 0; i < c.size() && part == LaneContent::accumulator; ++i)
+    c.set_value(i, small());
+  if (!is_scaled(made)) return made;
+  for (const char* name : {"a_scale", "b_scale"}) {
+    Tensor& scales = made.tensors.at(name);
+    for (int64_t i = 0; i < scales.size(); ++i) {
+      scales.set_value(i, pow2(part == LaneContent::scales ? random.between(-8, 8) : 0));
+    }
+  }
+  return made;
+}
+
+double only_term(const MmaOperands& in, int64_t row, int64_t column) {
+  const int64_t k = k_of(row, in.k);
+  const auto factor = [&](const Tensor& codes, const Tensor* scales, int64_t i) {
+    return codes.value(i * in.k + k) *
+           (scales == nullptr ? 1 : scales->value(i * scales->shape().back() + k / kMxBlock));
+  };
+  return in.c.value(row * in.n + column) +
+         factor(in.a, in.a_scale, row) * factor(in.b, in.b_scale, column);
+}
+
+// Runs sums of one term, which every unit gets right. Returns the first thing that is misplaced,
+// or nothing. Throws Unavailable if the kernel does not run.
+std::string misplaced_lanes(Subject& subject, const Case& contract, const Supports& supports) {
+  const Shape shape = fit_shape({kRows * kK, kColumns, kK}, {"M", "N", "K"}, supports);
+  for (const auto& [part, what] : {std::pair(LaneContent::accumulator, "c or the results"),
+                                   {LaneContent::operands, "the operands or the results"},
+                                   {LaneContent::scales, "the block scales"}}) {
+    if (part == LaneContent::scales && !is_scaled(contract)) break;
+    Case made = case_for(part, contract, shape);
+    run_for_outputs(subject, made, supports);
+    const MmaOperands in(made);
+    const Tensor& out = made.tensors.at("out");
+    for (int64_t i = 0; i < out.size(); ++i) {
+      const double expected = only_term(in, i / in.n, i % in.n);
+      if (out.value(i) == expected) continue;
+      return fmt::format("{} are misplaced: row {}, column {}{} is {}, and not {}", what, i / in.n,
+                         i % in.n,
+                         part == LaneContent::accumulator
+                             ? ""
+                             : fmt::format(", with one product at k = {},", k_of(i / in.n, in.k)),
+                         out.value(i), expected);
+    }
+  }
+  return "";
+}
+
+void check_lanes(Subject& subject, const Case& contract, const Supports& supports) {
+  const std::string misplaced = misplaced_lanes(subject, contract, supports);
+  if (misplaced.empty()) return;
+  const std::string name = subject.new_report().subject;
+  throw Unavailable(fmt::format(
+      "{} on {}: {}.\nThis is a mistake in {}, and says nothing against the GPU or its libraries.",
+      contract.keys.at("unit"), describe(form_of(contract)), misplaced,
+      name == "built-in" ? "fp8check's own kernel, which assumes the wrong lanes"
+                         : "the kernel " + name));
+}
+
+}  // namespace
 
 ArchResults sample_subject(Subject& subject, const Request& request) {
   const Report about = subject.new_report();
@@ -154,11 +219,9 @@ ArchResults sample_files(const Names& paths, const Keys& settings) {
     for (const std::filesystem::path& file : safetensors_in(path)) {
       const Case loaded = load_case(file, settings);
       try {
-        read(loaded);
+        naming_errors(file, [&] { read(loaded); });
       } catch (const Unavailable& error) {
         throw Unavailable(file.string() + ": " + error.what());
-      } catch (const Error& error) {
-        throw Error(file.string() + ": " + error.what());
       }
     }
   }

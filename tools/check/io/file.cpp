@@ -12,7 +12,6 @@
 #include <cstring>
 #include <memory>
 
-#include "fp8check/error.h"
 #include "io/checksum.h"
 
 namespace fp8check {
@@ -122,12 +121,12 @@ void write_file(const fs::path& path, const std::vector<std::string_view>& piece
   std::error_code error;
   const fs::path resolved = fs::canonical(path, error);
   const fs::path& target = error ? path : resolved;
-  const std::string draft = fmt::format("{}.{}.tmp", target.string(), getpid());
-  const File file(std::fopen(draft.c_str(), "wbe"), std::fclose);
+  const std::string temporary = fmt::format("{}.{}.tmp", target.string(), getpid());
+  const File file(std::fopen(temporary.c_str(), "wbe"), std::fclose);
   if (!write_pieces(file, pieces) || fsync(fileno(file.get())) != 0 ||
-      std::rename(draft.c_str(), target.c_str()) != 0) {
+      std::rename(temporary.c_str(), target.c_str()) != 0) {
     const int cause = errno;
-    fs::remove(draft, error);
+    fs::remove(temporary, error);
     errno = cause;
     throw failure("write", path);
   }

@@ -24,8 +24,25 @@ auto read_as(const Read& read) -> std::optional<decltype(read())> {
   }
 }
 
+// What `read` returns. The message of any Error that it throws starts with `name`.
+template <class Read>
+auto naming_errors(const std::string& name, const Read& read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    throw Error(name + ": " + error.what());
+  }
+}
+
 // The bytes of a contiguous tensor.
 std::string_view bytes_of(const Tensor& tensor);
+
+// What `parse` makes of the file's text. Any Error names the file.
+template <class Parse>
+auto parse_file(const std::filesystem::path& path, const Parse& parse) {
+  const Tensor file = map_file(path);
+  return naming_errors(path, [&] { return parse(bytes_of(file)); });
+}
 
 // In hex: of a contiguous tensor's bytes, and of a file's.
 std::string checksum_of(const Tensor& tensor);

@@ -4,7 +4,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "fp8check/error.h"
 #include "io/file.h"
 #include "io/text.h"
 

@@ -1,12 +1,12 @@
-// Which files hold a model's weights, and what the others say about them. Each function throws
-// Error.
+// A model's files: which of them hold its weights, and what its JSON files, as Python writes them,
+// say about those. Each function throws Error.
 #pragma once
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <string_view>
 #include <vector>
 
-#include "fp8check/error.h"
 #include "io/file.h"
 #include "numerics/names.h"
 
@@ -30,19 +30,20 @@ std::vector<Shape> blocks_in_config(std::string_view json);
 // Modules or tensors as a short list for a message, with N for each layer's or expert's number.
 std::string list_of_modules(const Names& modules);
 
-// Parses the file's bytes, and adds its name to any Error.
-template <class Parse>
-auto parse_model_file(const std::filesystem::path& path, const Parse& parse) {
-  const Tensor file = map_file(path);
-  try {
-    if constexpr (std::is_invocable_v<Parse, std::string_view>) {
-      return parse(bytes_of(file));
-    } else {
-      return parse(file);
-    }
-  } catch (const Error& error) {
-    throw Error(path.string() + ": " + error.what());
-  }
-}
+// The text with quotes around Python's NaN, Infinity and -Infinity, which are not JSON. It is
+// refused if it is nested more deeply than any model's file or table.
+std::string strict_json(std::string_view text);
+
+// The text must be an object.
+nlohmann::json parse_model_json(std::string_view text);
+
+// Null if there is none.
+const nlohmann::json& member(const nlohmann::json& object, const std::string& key);
+
+// The key under which a multimodal model's config has its language model. Empty if there is none.
+std::string language_model_key(const nlohmann::json& config);
+
+// What a config.json says of its quantization. Null if it says nothing.
+const nlohmann::json& quantization_in(const nlohmann::json& config);
 
 }  // namespace fp8check

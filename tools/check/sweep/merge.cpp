@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 #include <set>
 #include <tuple>
 
@@ -12,7 +13,6 @@
 #include "report/coverage.h"
 #include "report/json.h"
 #include "sweep/plan.h"
-#include "sweep/sweep.h"
 
 namespace fp8check {
 namespace {
@@ -21,14 +21,6 @@ struct ReportPart {
   std::string source;
   Report report;
 };
-
-ReportPart read_part(const std::string& source, std::string_view json) {
-  try {
-    return {source, parse_report(json)};
-  } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", source, error.what()));
-  }
-}
 
 // A sweep that was cut short has a case that says so.
 bool has_only_rows(const Report& report) {
@@ -70,7 +62,11 @@ void check_shards(const std::vector<ReportPart>& parts, const ReportPart& first,
     if (!sources.contains(index)) absent.push_back(fmt::format("{}/{}", index, common.count));
   }
   if (!absent.empty()) throw Error(fmt::format("missing shard {}", fmt::join(absent, ", ")));
-  if (const size_t planned = cases_in(common.plan).value_or(cases); planned != cases) {
+  // A plan starts with its number of cases and a colon, if it gives that number.
+  size_t planned = 0;
+  const std::string& plan = common.plan;
+  const auto [end, error] = std::from_chars(plan.data(), plan.data() + plan.size(), planned);
+  if (error == std::errc() && *end == ':' && planned != cases) {
     throw Error(fmt::format("the shards hold {} cases, but the sweep has {}", cases, planned));
   }
 }
@@ -205,9 +201,7 @@ Report merged(const std::vector<ReportPart>& parts) {
 
 Report merge_reports(const Names& files) {
   std::vector<ReportPart> parts;
-  for (const std::string& path : files) {
-    parts.push_back(read_part(path, bytes_of(map_file(path))));
-  }
+  for (const std::string& path : files) parts.push_back({path, parse_file(path, parse_report)});
   Report whole = merged(parts);
   check_fresh(parts);
   whole.merged = !parts.front().report.shard;
@@ -220,7 +214,7 @@ Report merge_shards(const std::vector<RemoteShard>& shards, uint64_t seed) {
   for (const RemoteShard& shard : shards) {
     const std::string name = fmt::format("shard {}/{}", parts.size() + 1, shards.size());
     if (!shard.json.empty()) {
-      parts.push_back(read_part(name, shard.json));
+      parts.push_back({name, naming_errors(name, [&] { return parse_report(shard.json); })});
       whole = whole && has_only_rows(parts.back().report);
       continue;
     }

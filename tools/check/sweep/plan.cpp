@@ -4,8 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <charconv>
-#include <numeric>
 #include <tuple>
 
 #include "core/plan.h"
@@ -22,7 +20,7 @@ double multiply_adds(const TuningRow& row) {
 // Those of the experts' weights, or of a product's operands and result.
 double elements_of(const TuningRow& row) {
   const auto length = [&](const char* name) { return static_cast<double>(row.length(name)); };
-  if (row.has("E")) return 3 * length("H") * length("I") * length("E");
+  if (!row.is_matrix_product()) return 3 * length("H") * length("I") * length("E");
   const double products = multiply_adds(row);
   return products / length("M") + products / length("N") + products / length("K");
 }
@@ -57,21 +55,20 @@ void choose_probes(std::vector<PlannedRow>& rows, Level level, const Supports& s
     planned.all_probes = level == Level::thorough;
     if (!planned.skipped.empty()) continue;
     const TuningRow& row = planned.row;
-    const auto column = [&](const char* name) {
-      return row.tuning.contains(name) ? row.tuning.at(name) : "";
-    };
     // The subject skips the rows of all counts of compute units but its own.
     const std::string contract =
-        fmt::format("{} {} {} {} {}", row.kernel, row.keys, row.aiter_adapter, column("cu_num"),
-                    row.atomic_splits);
-    const std::string kernel = column("json").empty() ? row.origin.kernel_name : column("json");
+        fmt::format("{} {} {} {} {}", row.kernel, row.keys, row.aiter_adapter,
+                    value_or(row.tuning, "cu_num"), row.atomic_splits);
+    const std::string kernel =
+        value_or(row.tuning, "json").empty() ? row.origin.kernel_name : row.tuning.at("json");
     planned.row.origin.group =
         fmt::format("{:016x}", checksum(level == Level::quick ? contract : contract + kernel));
     PlannedRow*& best = chosen[row.origin.group];
     if (best == nullptr || rank(planned) < rank(*best)) best = &planned;
     // Where a row names no kernel, the library picks one by its shape.
     planned.race_group =
-        kernel.empty() ? row.name : fmt::format("{} {} {}", contract, kernel, column("splitK"));
+        kernel.empty() ? row.name
+                       : fmt::format("{} {} {}", contract, kernel, value_or(row.tuning, "splitK"));
     PlannedRow*& most = largest[planned.race_group];
     if (most == nullptr || multiply_adds(row) > multiply_adds(most->row)) most = &planned;
   }
@@ -79,7 +76,8 @@ void choose_probes(std::vector<PlannedRow>& rows, Level level, const Supports& s
   for (const auto& entry : chosen) entry.second->all_probes = true;
 }
 
-// Paths are left out, since each machine may have its own.
+// The number of cases in all the shards, and a checksum of what they are. Paths are left out, since
+// each machine may have its own.
 std::string digest_of(RunOptions options, SweepOptions sweep, const std::vector<PlannedRow>& rows) {
   for (std::string* path : {&options.subject.plugin, &options.subject.impl, &options.profile}) {
     *path = std::filesystem::path(*path).filename();
@@ -99,17 +97,15 @@ std::string digest_of(RunOptions options, SweepOptions sweep, const std::vector<
 
 // The largest first, each to the shard with the least work so far.
 std::vector<PlannedRow> rows_of_shard(const Shard& shard, const std::vector<PlannedRow>& all) {
-  std::vector<size_t> order(all.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return work_of(all[i]); });
+  std::multimap<double, size_t, std::greater<>> by_work;
+  for (size_t i = 0; i < all.size(); ++i) by_work.emplace(work_of(all[i]), i);
   std::vector<double> loads(shard.count);
-  std::vector<size_t> own;
-  for (const size_t i : order) {
+  std::set<size_t> own;
+  for (const auto& [work, i] : by_work) {
     const auto least = std::ranges::min_element(loads);
-    *least += work_of(all[i]);
-    if (least - loads.begin() + 1 == shard.index) own.push_back(i);
+    *least += work;
+    if (least - loads.begin() + 1 == shard.index) own.insert(i);
   }
-  std::ranges::sort(own);
   std::vector<PlannedRow> rows;
   for (const size_t i : own) rows.push_back(all[i]);
   return rows;
@@ -185,12 +181,6 @@ void sort_by_row(std::vector<Verdict>& verdicts) {
     const TableRow row = one.row.value_or(TableRow());
     return std::tuple(row.file, row.line, Shape(one.shape.rbegin(), one.shape.rend()), one.name);
   });
-}
-
-std::optional<size_t> cases_in(const std::string& plan) {
-  size_t count = 0;
-  const auto [end, error] = std::from_chars(plan.data(), plan.data() + plan.size(), count);
-  return error == std::errc() && *end == ':' ? std::optional(count) : std::nullopt;
 }
 
 }  // namespace fp8check

@@ -32,16 +32,4 @@ SweepPlan plan_sweep(const RunOptions& options, const SweepOptions& sweep, Tunin
 // By file and line, so that a report is the same however its rows were shared out.
 void sort_by_row(std::vector<Verdict>& verdicts);
 
-// The number of cases in all the shards of Shard::plan; empty if it does not say.
-std::optional<size_t> cases_in(const std::string& plan);
-
-// Every row gets these kinds of probe, and is not judged without them.
-bool is_essential(const std::string& probe);
-
-// Throws Error if the row's shape is not taken.
-std::vector<PlannedCase> probes_of(const TuningRow& row, Request request, bool all);
-
-// The one verdict of a row. It shows the first probe that failed, and keeps the faults of them all.
-Verdict row_verdict(std::vector<Verdict> parts);
-
 }  // namespace fp8check

@@ -1,15 +1,20 @@
 // aiter's tuned and untuned CSVs.
-#include <fmt/format.h>
-
-#include <algorithm>
 #include <array>
+#include <bit>
 
-#include "core/operation.h"
-#include "sweep/tables/csv.h"
-#include "sweep/tables/padding.h"
+#include "gemm/gemm.h"
+#include "sweep/tables/readers.h"
 
 namespace fp8check::tables {
 namespace {
+
+// How aiter finds a row for an M that has none of its own.
+enum class Padding : uint8_t {
+  fine_then_coarse,  // its Python lookup: a multiple of 16 to 128, or else a power of two
+  compiled,          // the lookup that is compiled into its row-wise CK modules
+  both,              // Python's gives the split, and the compiled one the kernel
+  experts
+};
 
 // What `splitK` means to a CK kernel. To an assembly kernel it is always the number of slices.
 enum class CkSplit : uint8_t { ignored, exponent };
@@ -66,10 +71,6 @@ Names known_columns() {
   return all;
 }
 
-bool has(const Names& columns, const std::string& name) {
-  return std::ranges::count(columns, name) > 0;
-}
-
 bool is_header(const Names& columns) {
   const auto present = [&](const std::string& name) { return has(columns, name); };
   return std::all_of(gemm_lengths().begin() + 1, gemm_lengths().end(), present) ||
@@ -89,7 +90,7 @@ std::string family_by(const Names& columns, const std::string& words) {
   return has(columns, "outdtype") || says("bf16") ? "bf16" : "";
 }
 
-const Family& family_of(const Source& source, const Csv& csv, TuningTable& table) {
+const Family& family_of(const Source& source, const Csv& csv) {
   std::string kernels;
   for (const Record& record : csv.records) {
     if (record.cells.contains("kernelName")) kernels += record.cells.at("kernelName") + ' ';
@@ -105,11 +106,11 @@ const Family& family_of(const Source& source, const Csv& csv, TuningTable& table
   if (name.empty() && asked.empty()) {
     const std::string unknown = "neither the file's name nor its columns say which GEMM it is for";
     if (has(csv.columns, "B")) {
-      source.refuse(csv.header_line, unknown + ": add --kernel a8w8 or --kernel a16w16");
+      source.refuse(csv.header_line, "{}: add --kernel a8w8 or --kernel a16w16", unknown);
     }
     // Every other kind of aiter's has a column of its own.
-    table.warnings.push_back(source.say(
-        csv.header_line, unknown + ", so it is taken for blockscale; --kernel names another"));
+    source.warn(csv.header_line, "{}, so it is taken for blockscale; --kernel names another",
+                unknown);
     name = "a8w8_blockscale";
   }
   return *std::ranges::find(kFamilies, name.empty() ? "gemm" : name, &Family::name);
@@ -138,19 +139,17 @@ class RowReader {
     if (family.kernel.empty()) unsupported(fmt::format("{} GEMMs", family.name));
   }
 
-  TuningRow read(TuningTable& table) {
+  TuningRow read() {
     const bool moe = row_.kernel == "moe";
     for (const std::string& name : moe ? moe_lengths() : gemm_lengths()) {
       if (row_.tuning.contains(name)) row_.shape.push_back(number(name));
     }
-    if (moe) row_.dimensions = find_operation(row_.kernel).dimensions();
-    if (!moe && row_.tuning.contains("B")) row_.dimensions = gemm_lengths();
     read_gpu();
     if (moe) {
       read_moe();
     } else {
       read_gemm();
-      read_split(table);
+      read_split();
     }
     for (const std::string& name : lookup_columns()) row_.lookup += ',' + lower_case(cell(name));
     row_.tuning["table"] = family_.name;
@@ -162,8 +161,7 @@ class RowReader {
 
  private:
   [[nodiscard]] std::string cell(const std::string& name) const {
-    const auto found = row_.tuning.find(name);
-    return found == row_.tuning.end() ? "" : found->second;
+    return value_or(row_.tuning, name);
   }
   int64_t number(const std::string& name, int64_t least = 1) {
     const int64_t value = source_.number(line_, name, cell(name), least);
@@ -177,8 +175,8 @@ class RowReader {
     std::string last =
         text.ends_with(".0") ? text.substr(0, text.size() - 2) : text.substr(text.find('.') + 1);
     if (has(choices, last)) return last;
-    source_.refuse(line_, fmt::format("{} is '{:.40}', but must be one of {}", name, cell(name),
-                                      fmt::join(choices, ", ")));
+    source_.refuse(line_, "{} is '{:.40}', but must be one of {}", name, cell(name),
+                   fmt::join(choices, ", "));
   }
   [[nodiscard]] bool flag(const std::string& name) const {
     return has({"true", "1"}, word(name, {"false", "true", "0", "1"}));
@@ -190,9 +188,7 @@ class RowReader {
         word(name, {"int8", "float8_e4m3fn", "float8_e4m3fnuz", "bfloat16", "float16", "float32",
                     "float4_e2m1fn_x2", "int4", "uint8", "int32", "uint32"});
     const Keys spellings{{"bfloat16", "bf16"}, {"float16", "f16"}, {"float32", "f32"}};
-    return type.starts_with("float8") ? "e4m3"
-           : spellings.contains(type) ? spellings.at(type)
-                                      : type;
+    return type.starts_with("float8") ? "e4m3" : value_or(spellings, type, type);
   }
   [[nodiscard]] std::string kernel_name(const std::string& column) const {
     return has({"none", "nan", "null"}, lower_case(cell(column))) ? "" : cell(column);
@@ -206,7 +202,7 @@ class RowReader {
       row_.arch = row_.tuning["gfx"] = lower_case(cell("gfx"));
       if (!row_.arch.starts_with("gfx") || row_.arch.size() < 6 ||
           row_.arch.find_first_not_of("0123456789abcdef", 3) != std::string::npos) {
-        source_.refuse(line_, fmt::format("gfx is '{:.40}', but must be like gfx950", row_.arch));
+        source_.refuse(line_, "gfx is '{:.40}', but must be like gfx950", row_.arch);
       }
       row_.name += '-' + row_.arch;
     }
@@ -222,7 +218,7 @@ class RowReader {
 
   void read_gemm() {
     row_.origin.kernel_name = kernel_name("kernelName");
-    const bool batched = row_.has("B");
+    const bool batched = row_.is_batched();
     if (batched) row_.keys["batched"] = "true";
     if (row_.kernel == "a8w8") {
       const std::string type = dtype("q_dtype_w", batched ? "int8" : "e4m3");
@@ -240,13 +236,12 @@ class RowReader {
     }
   }
 
-  void read_split(TuningTable& table) {
+  void read_split() {
     // The bf16 tuner leaves it empty where it does not apply.
     if (!row_.tuning.contains("splitK") || (row_.kernel == "a16w16" && cell("splitK").empty()))
       return;
     const int64_t split = number("splitK", 0);
-    const std::string library =
-        row_.tuning.contains("libtype") ? lower_case(cell("libtype")) : "ck";
+    const std::string library = lower_case(value_or(row_.tuning, "libtype", "ck"));
     if (library == "asm") {
       row_.atomic_splits = std::max<int64_t>(split, 1);
     } else if (library == "ck" || library == "cktile") {
@@ -254,22 +249,23 @@ class RowReader {
       if (family_.split == exponent) row_.atomic_splits = int64_t{1} << split;
       split_is_ignored_ = family_.split == ignored && split > 0;
     } else if (row_.kernel != "a16w16" && !has({"triton", "opus", "flydsl"}, library)) {
-      table.warnings.push_back(source_.say(
-          line_, fmt::format("libtype is '{:.40}', which aiter's loader does not know", library)));
+      source_.warn(line_, "libtype is '{:.40}', which aiter's loader does not know", library);
     }
     const int64_t asm_tile = row_.kernel == "a16w16" ? 64 : 128;
     check_split(source_, row_, row_.atomic_splits,
-                library == "asm" ? asm_tile : k_tile_of(row_.origin.kernel_name), table);
+                library == "asm" ? asm_tile : k_tile_of(row_.origin.kernel_name));
   }
 
   void read_moe() {
+    row_.shaped_as = &find_operation(row_.kernel);
     const std::string second = kernel_name("kernelName2");
     row_.origin.kernel_name = kernel_name("kernelName1") + (second.empty() ? "" : " + " + second);
-    if (row_.shape[4] > row_.shape[3]) source_.refuse(line_, "topk is more than the experts");
+    if (row_.length("topk") > row_.length("E"))
+      source_.refuse(line_, "topk is more than the experts");
     const std::string type = row_.keys["x_dtype"] = dtype("dtype", "bf16");
     if (flag("doweight_stage1")) row_.keys["weight_at"] = "input";
     const auto differs = [&](const std::string& name, const std::string& modelled) {
-      return row_.tuning.contains(name) && !lower_case(cell(name)).ends_with(modelled);
+      return !lower_case(value_or(row_.tuning, name, modelled)).ends_with(modelled);
     };
     if (dtype("q_dtype_a", "e4m3") != "e4m3" || dtype("q_dtype_w", "e4m3") != "e4m3" ||
         !has({"bf16", "f16"}, type) || differs("act_type", "silu") || differs("q_type", "x128") ||
@@ -285,41 +281,79 @@ class RowReader {
   bool split_is_ignored_ = false;
 };
 
+int64_t power_above(int64_t m) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(m)); }
+
+// Zero stands for the default kernel.
+int64_t row_for(int64_t m, int64_t n, const std::set<int64_t>& tuned, Padding padding) {
+  const auto first_of = [&](std::initializer_list<int64_t> tries) {
+    const auto* found = std::ranges::find_if(tries, [&](int64_t x) { return tuned.contains(x); });
+    return found == tries.end() ? 0 : *found;
+  };
+  switch (padding) {
+    case Padding::fine_then_coarse: {
+      const int64_t step = m <= 256 ? 16 : m <= 1024 ? 32 : m <= 4096 ? 64 : 128;
+      return first_of({m, round_up(m, step), m > 8192 && n > 4096 ? 8192 : power_above(m)});
+    }
+    case Padding::compiled:
+      return first_of({m, m > 1 && m <= 16 ? 16
+                          : m <= 16384     ? power_above(m)
+                                           : std::max<int64_t>(m, 20480)});
+    case Padding::both: {
+      const int64_t row = row_for(m, n, tuned, Padding::compiled);
+      return row == row_for(m, n, tuned, Padding::fine_then_coarse) ? row : 0;
+    }
+    case Padding::experts:
+      return first_of({m < 32768 ? power_above(m) : m < 131072 ? 32768 : 131072});
+  }
+  return 0;
+}
+
+// The other M that go to the row at `m`, where `tuned` are those of all rows with its N and K.
+std::vector<int64_t> padded_to(int64_t m, int64_t n, const std::set<int64_t>& tuned,
+                               Padding padding) {
+  constexpr int64_t kMostScanned = 1 << 18;
+  // Only these rows take greater M as well, and without end: twice their own stands for that.
+  const bool open = m == 8192 || m == 32768 || m == 131072;
+  std::vector<int64_t> sent;
+  for (int64_t other = m <= 16 ? 1 : m / 2; other <= std::min(open ? 2 * m : m, kMostScanned);
+       ++other) {
+    if (!tuned.contains(other) && row_for(other, n, tuned, padding) == m) sent.push_back(other);
+  }
+  return sent;
+}
+
 // All that a row is found by, but its M.
 std::string group_of(TuningRow row) {
   row.m() = 0;
   return fmt::format("{} {}", row.lookup, fmt::join(row.shape, "x"));
 }
 
-void add_between(std::vector<TuningRow>& rows, Padding padding) {
+void add_between(Rows& rows, Padding padding) {
   std::map<std::string, std::set<int64_t>> tuned;
   for (TuningRow& row : rows) tuned[group_of(row)].insert(row.m());
   for (TuningRow& row : rows) {
-    const int64_t n = row.has("N") ? row.length("N") : 0;  // experts are padded by M alone
-    row.between = thinned(padded_to(row.m(), n, tuned[group_of(row)], padding));
+    row.between = thinned(padded_to(row.m(), row.length("N"), tuned[group_of(row)], padding));
   }
 }
 
 }  // namespace
 
-TuningTable read_aiter_csv(const Source& source) {
+Rows read_aiter_csv(const Source& source) {
   const std::optional<Csv> csv = read_csv(source, known_columns(), is_header);
   if (!csv) {
-    source.refuse(1, fmt::format("no line is a header with the columns M, N and K, or with {}",
-                                 fmt::join(moe_lengths(), ", ")));
+    source.refuse(1, "no line is a header with the columns M, N and K, or with {}",
+                  fmt::join(moe_lengths(), ", "));
   }
-  TuningTable table;
-  const Family& family = family_of(source, *csv, table);
-  if (family.kernel == "moe" && has(csv->columns, "M")) {
+  const Family& family = family_of(source, *csv);
+  const bool moe = family.kernel == "moe";
+  if (moe && has(csv->columns, "M")) {
     source.refuse(csv->header_line, "it has columns of both a GEMM and a mixture of experts");
   }
   const auto assume = [&](const char* column, const char* what) {
     if (has(csv->columns, column)) return;
-    table.warnings.push_back(source.say(
-        csv->header_line,
-        fmt::format("it has no column {}, so its rows are taken to have {}", column, what)));
+    source.warn(csv->header_line, "it has no column {}, so its rows are taken to have {}", column,
+                what);
   };
-  const bool moe = family.kernel == "moe";
   if (moe || (family.kernel == "a8w8" && !has(csv->columns, "B"))) {
     assume("q_dtype_w", "FP8 weights");
   }
@@ -327,21 +361,21 @@ TuningTable read_aiter_csv(const Source& source) {
     assume("q_type", "128x128 scales");
     assume("act_type", "SiLU");
   }
+  Rows rows;
   std::vector<int64_t> ignored_splits;
   for (const Record& record : csv->records) {
     RowReader reader(source, family, record);
-    table.rows.push_back(reader.read(table));
+    rows.push_back(reader.read());
     if (reader.split_is_ignored()) ignored_splits.push_back(record.line);
   }
   if (!ignored_splits.empty()) {
-    table.warnings.push_back(source.say(
-        ignored_splits[0],
-        fmt::format("aiter ignores the splitK of this table's CK rows, and {} of them set it",
-                    ignored_splits.size())));
+    source.warn(ignored_splits[0],
+                "aiter ignores the splitK of this table's CK rows, and {} of them set it",
+                ignored_splits.size());
   }
-  if (source.settings.between) add_between(table.rows, family.padding);
-  for (TuningRow& row : table.rows) row.lookup += fmt::format(" {}", fmt::join(row.shape, "x"));
-  return table;
+  if (source.settings.between) add_between(rows, family.padding);
+  for (TuningRow& row : rows) row.lookup += fmt::format(" {}", fmt::join(row.shape, "x"));
+  return rows;
 }
 
 }  // namespace fp8check::tables

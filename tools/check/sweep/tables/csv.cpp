@@ -1,9 +1,5 @@
-#include "sweep/tables/csv.h"
-
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <set>
+// Tables of cells, as programs, spreadsheets and people save them.
+#include "sweep/tables/readers.h"
 
 namespace fp8check::tables {
 namespace {
@@ -91,7 +87,7 @@ std::vector<Record> read_records(const Source& source, const Csv& csv, Cursor cu
   std::set<std::string> seen;
   for (const std::string& column : csv.columns) {
     if (column.empty() || seen.insert(column).second) continue;
-    source.refuse(csv.header_line, fmt::format("there are two columns '{:.40}'", column));
+    source.refuse(csv.header_line, "there are two columns '{:.40}'", column);
   }
   // aiter leaves off the last cell, `_tag`, where it is empty.
   const size_t least = csv.columns.size() - (csv.columns.back() == "_tag" ? 1 : 0);
@@ -103,8 +99,8 @@ std::vector<Record> read_records(const Source& source, const Csv& csv, Cursor cu
     const bool comment = cells->front().starts_with('#') && cells->size() < least;
     if (filled_length(*cells) == 0 || comment || is_header_again(*cells, csv.columns)) continue;
     if (cells->size() < least || filled_length(*cells) > csv.columns.size()) {
-      source.refuse(line, fmt::format("the header has {} cells, but this row has {}",
-                                      csv.columns.size(), cells->size()));
+      source.refuse(line, "the header has {} cells, but this row has {}", csv.columns.size(),
+                    cells->size());
     }
     cells->resize(csv.columns.size());
     Keys& named = records.emplace_back(Record{line, {}}).cells;
@@ -140,8 +136,8 @@ std::optional<Csv> read_csv(const Source& source, const Names& known,
       if (!is_header(cells) || (separator == ' ' && !std::ranges::all_of(cells, is_known)))
         continue;
       if (early_rows.contains(separator)) {
-        source.refuse(early_rows[separator],
-                      fmt::format("this row comes before the header, on line {}", cursor.line));
+        source.refuse(early_rows[separator], "this row comes before the header, on line {}",
+                      cursor.line);
       }
       Csv csv{cursor.line, cells, {}};
       csv.records = read_records(source, csv, next, separator);

@@ -1,16 +1,9 @@
 // The linear layers of a Hugging Face model, from its config.json.
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <set>
-
-#include "io/model_json.h"
-#include "sweep/tables/json_table.h"
+#include "io/text.h"
+#include "sweep/tables/readers.h"
 
 namespace fp8check::tables {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr std::array<int64_t, 3> kTokens{1, 48, 512};  // from decode to prefill
 
@@ -25,6 +18,47 @@ constexpr std::string_view kGatedMlp =
 constexpr std::string_view kGatedAttention = "qwen3_5_moe_text qwen3_5_text qwen3_next";
 constexpr std::string_view kPlainMlp = "apertus arcee gpt_neox nemotron nemotron_h phi starcoder2";
 
+// A part of a model that a sweep has no rows for.
+struct ModelPart {
+  std::string name;
+  Names starts;  // of the keys that show it
+};
+
+const std::vector<ModelPart>& parts() {
+  static const std::vector<ModelPart> all{
+      {"the vision tower", {"vision_config", "visual"}},
+      {"the audio encoder", {"audio_config"}},
+      {"the Mamba layers", {"mamba_d_", "mamba_n", "mamba_head", "ssm_state", "state_size"}},
+      {"the linear attention layers", {"linear_attn", "linear_key", "linear_num", "linear_value"}},
+      {"the sparse attention's indexer",
+       {"index_n_heads", "index_head", "sparse_attention_config"}},
+      {"the KV compressor", {"compress_ratios", "compress_rates"}},
+      {"the attention layers that have other heads",
+       {"swa_head", "swa_num", "swa_v_", "global_head", "num_global_"}},
+      {"the attention's output gate", {"mla_use_output_gate", "attention_output_gate"}},
+      {"the hyper-connections", {"hc_mult"}},
+      {"the Engram layers", {"engram_"}},
+      {"the layers that have sizes of their own", {"block_configs", "per_layer_config"}},
+      {"the multi-token prediction layers", {"num_nextn", "num_mtp", "mtp_num", "dspark_"}},
+      {"the experts' router",
+       {"n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"}},
+      {"the output head", {"vocab_size"}}};
+  return all;
+}
+
+// Whether a key looks as if it gave the shape of some linear layer.
+bool sizes_a_layer(const std::string& key) {
+  const Names words = split(key, "_");
+  const auto says = [&](const Names& some) {
+    return std::ranges::find_first_of(words, some) != words.end();
+  };
+  return says({"size", "dim", "rank", "heads", "config"}) &&
+         !says({"chunk", "window", "rope", "rotary", "block", "ngram", "ep", "step", "qk", "kernel",
+                "vocab", "quantization", "compression"});
+}
+
+bool is_set(const Json& value) { return !value.empty() && value != 0 && value != false; }
+
 class Model {
  public:
   Model(const Source& source, const Json& whole)
@@ -33,13 +67,13 @@ class Model {
         config_(nest_.empty() ? whole : whole.at(nest_)),
         type_(text_of(member(config_, "model_type"))),
         hidden_(length("hidden_size")),
-        schemes_(read_schemes(source, whole, config_, table.warnings)) {
+        schemes_(read_schemes(source, whole, config_)) {
     if (!is_known()) {
-      warn("model_type",
-           fmt::format("{}, so its layers are guessed from its keys, with a gated MLP as in Llama",
-                       given("model_type")
-                           ? fmt::format("fp8check does not know the model_type '{:.40}'", type_)
-                           : "it has no model_type"));
+      source_.warn(line_of("model_type"),
+                   "{}, so its layers are guessed from its keys, with a gated MLP as in Llama",
+                   given("model_type")
+                       ? fmt::format("fp8check does not know the model_type '{:.40}'", type_)
+                       : "it has no model_type");
     }
     if (given("kv_lora_rank")) {
       add_latent_attention();
@@ -48,29 +82,20 @@ class Model {
     }
     add_mlps();
     if (type_ == "nemotron_h") add_mamba();
-    std::ranges::move(omissions_of(source, whole, config_, used_),
-                      std::back_inserter(table.warnings));
+    warn_of_omissions(whole);
   }
 
-  TuningTable table;
+  Rows rows;
 
  private:
-  [[nodiscard]] bool is(std::string_view types) const {
-    return std::ranges::count(split(types, " "), type_) > 0;
-  }
+  [[nodiscard]] bool is(std::string_view types) const { return has(split(types, " "), type_); }
   [[nodiscard]] bool is_known() const {
     return is(kGatedMlp) || is(kGatedAttention) || is(kPlainMlp);
   }
   [[nodiscard]] int64_t line_of(const std::string& key) const {
     return source_.line_of(key, nest_.empty() ? 0 : source_.text.find('"' + nest_ + '"'));
   }
-  void warn(const std::string& key, const std::string& what) {
-    table.warnings.push_back(source_.say(line_of(key), what));
-  }
-  [[nodiscard]] bool given(const std::string& key) const {
-    const Json& value = member(config_, key);
-    return !value.empty() && value != 0 && value != false;
-  }
+  [[nodiscard]] bool given(const std::string& key) const { return is_set(member(config_, key)); }
   // The first of a key's spellings that is given, or else the first.
   [[nodiscard]] std::string spelled(const Names& keys) const {
     const auto found = std::ranges::find_if(keys, [&](const auto& key) { return given(key); });
@@ -82,9 +107,9 @@ class Model {
   }
   [[nodiscard]] int64_t length(const std::string& key) {
     constexpr int64_t kMost = 1 << 24;  // so that products stay in range
-    if (!given(key)) source_.refuse(line_of(key), fmt::format("a model needs '{}'", key));
+    if (!given(key)) source_.refuse(line_of(key), "a model needs '{}'", key);
     const int64_t value = source_.number(line_of(key), key, text_of(member(config_, key)));
-    if (value > kMost) source_.refuse(line_of(key), fmt::format("{} is over 2^24", key));
+    if (value > kMost) source_.refuse(line_of(key), "{} is over 2^24", key);
     used_.insert(key);
     return value;
   }
@@ -93,14 +118,15 @@ class Model {
   }
   // For a length whose default differs from one model type to another.
   [[nodiscard]] int64_t length_or_guess(const std::string& key, int64_t guess) {
-    if (!given(key)) warn(key, fmt::format("it has no {}, which is taken to be {}", key, guess));
+    if (!given(key))
+      source_.warn(line_of(key), "it has no {}, which is taken to be {}", key, guess);
     return length(key, guess);
   }
   // One GPU's part.
   [[nodiscard]] int64_t share(const std::string& key, int64_t whole) const {
     if (whole % source_.settings.tp == 0) return whole / source_.settings.tp;
-    source_.refuse(line_of(key), fmt::format("--tp {} does not divide {}, which is {}",
-                                             source_.settings.tp, key, whole));
+    source_.refuse(line_of(key), "--tp {} does not divide {}, which is {}", source_.settings.tp,
+                   key, whole);
   }
   // With more GPUs than there are KV heads or Mamba groups, each GPU has a copy of one.
   [[nodiscard]] int64_t share_or_copy(const std::string& key, int64_t whole) const {
@@ -113,13 +139,13 @@ class Model {
   void add(const std::string& layer, int64_t n, int64_t k, const std::string& key,
            bool routed = false) {
     if (n > INT32_MAX || k > INT32_MAX)
-      source_.refuse(line_of(key), layer + " is over 2^31-1 wide");
+      source_.refuse(line_of(key), "{} is over 2^31-1 wide", layer);
     int count = 0;
     for (const Scheme& scheme : routed ? schemes_.experts : schemes_.layers) {
       const std::string name = ++count == 1 ? layer : fmt::format("{}_{}", layer, count);
       if (!seen_.emplace(n, k, scheme.name).second) continue;
       for (const int64_t m : kTokens) {
-        TuningRow& row = table.rows.emplace_back();
+        TuningRow& row = rows.emplace_back();
         row.name = name;
         row.origin = {source_.file, line_of(key), ""};
         row.kernel = scheme.kernel.empty() ? "gemm" : scheme.kernel;
@@ -172,8 +198,8 @@ class Model {
     const int64_t rank = length("o_lora_rank");
     add("o_a", rank, std::max<int64_t>(all_heads * head / groups, 1), "o_lora_rank");
     if (groups > 1) {
-      warn("o_groups",
-           fmt::format("o_a is a batch of {} matrices, and is swept as one of them", groups));
+      source_.warn(line_of("o_groups"),
+                   "o_a is a batch of {} matrices, and is swept as one of them", groups);
     }
     add("o_b", hidden_, share("o_lora_rank", groups * rank), "o_lora_rank");
   }
@@ -224,7 +250,8 @@ class Model {
       add("latent_out", hidden_, length(latent), latent);
     }
     if (!given("intermediate_size") && !given("moe_intermediate_size")) {
-      warn("intermediate_size", "it has no intermediate_size, so its MLPs are left out");
+      source_.warn(line_of("intermediate_size"),
+                   "it has no intermediate_size, so its MLPs are left out");
     }
     // A model with experts in every layer has these keys all the same.
     if (is_known()) used_.insert({"intermediate_size", "intermediate_size_mlp"});
@@ -239,8 +266,41 @@ class Model {
     add("mamba_out", hidden_, inner, "mamba_num_heads");
   }
 
+  // Names the parts of the model that have no rows.
+  void warn_of_omissions(const Json& whole) const {
+    std::set<std::string> unused;
+    for (const auto& item : config_.items()) {
+      if (is_set(item.value()) && !used_.contains(item.key())) unused.insert(item.key());
+    }
+    for (const auto& item : whole.items()) {
+      const Json& value = item.value();
+      if (value.is_object() && !value.empty() && &value != &config_) unused.insert(item.key());
+    }
+    Names left_out;
+    for (const ModelPart& part : parts()) {
+      const auto shows = [&](const std::string& key) {
+        return std::ranges::any_of(part.starts,
+                                   [&](const auto& start) { return key.starts_with(start); });
+      };
+      const auto key = std::ranges::find_if(unused, shows);
+      if (key == unused.end()) continue;
+      left_out.push_back(fmt::format("{} ({})", part.name, shortened(*key, 40)));
+      std::erase_if(unused, shows);
+    }
+    if (!left_out.empty()) {
+      source_.warn(1, "the sweep leaves out {}", fmt::join(left_out, ", "));
+    }
+    std::erase_if(unused, std::not_fn(sizes_a_layer));
+    if (!unused.empty()) {
+      source_.warn(source_.line_of(*unused.begin()),
+                   "no row has a shape from these keys, so any layer that they describe is "
+                   "left out: {}",
+                   list_of_modules({unused.begin(), unused.end()}));
+    }
+  }
+
   const Source& source_;
-  std::set<std::string> used_;
+  std::set<std::string> used_;  // the keys that gave a row its shape
   std::string nest_;
   const Json& config_;
   std::string type_;
@@ -251,8 +311,8 @@ class Model {
 
 }  // namespace
 
-TuningTable read_model_config(const Source& source, const Json& config) {
-  return Model(source, config).table;
+Rows read_model_config(const Source& source, const Json& whole) {
+  return Model(source, whole).rows;
 }
 
 }  // namespace fp8check::tables

@@ -1,21 +1,9 @@
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
-#include <algorithm>
-
-#include "io/model_files.h"
-#include "io/model_json.h"
+// How a model is quantized, in the words of each tool that writes it.
 #include "io/text.h"
-#include "sweep/tables/json_table.h"
+#include "sweep/tables/readers.h"
 
 namespace fp8check::tables {
 namespace {
-
-using Json = nlohmann::json;
-
-bool is_one_of(const std::string& word, const Names& words) {
-  return std::ranges::count(words, word) > 0;
-}
 
 std::string word(const Json& object, const std::string& key, const std::string& usual = "") {
   const Json& value = member(object, key);
@@ -42,20 +30,20 @@ struct Format {
 };
 
 // Activations that go with blocks of weights have a scale for each row and as many columns.
-std::string row_of_scheme(const std::string& block) {
+std::string activation_block(const std::string& block) {
   return "1x" + block.substr(block.find('x') + 1);
 }
 
 Scheme scheme_of(const Format& weights, const Format& inputs, bool e8m0 = false) {
   Scheme scheme{weights.describe("weights") + " with " + inputs.describe("activations"), "", {}};
-  if (weights.type != inputs.type || !is_one_of(weights.type, {"e4m3", "int8"})) return scheme;
-  if (is_one_of(weights.per, {"tensor", "channel"}) && is_one_of(inputs.per, {"tensor", "token"})) {
+  if (weights.type != inputs.type || !has({"e4m3", "int8"}, weights.type)) return scheme;
+  if (has({"tensor", "channel"}, weights.per) && has({"tensor", "token"}, inputs.per)) {
     scheme.kernel = "a8w8";
     if (weights.type == "int8") scheme.keys["a_dtype"] = "int8";
     if (weights.per == "tensor") scheme.keys["b_scale_per"] = "tensor";
     if (inputs.per == "tensor") scheme.keys["a_scale_per"] = "tensor";
-  } else if (weights.type == "e4m3" && inputs.per == row_of_scheme(weights.per) &&
-             is_one_of(weights.per, {"128x128", "1x128", "64x64", "1x64", "32x32", "1x32"})) {
+  } else if (weights.type == "e4m3" && inputs.per == activation_block(weights.per) &&
+             has({"128x128", "1x128", "64x64", "1x64", "32x32", "1x32"}, weights.per)) {
     scheme.kernel = e8m0 && inputs.per == "1x32" ? "mxfp8" : "blockscale";
     if (scheme.kernel != "mxfp8" || weights.per != "32x32") scheme.keys["block"] = weights.per;
   }
@@ -65,7 +53,7 @@ Scheme scheme_of(const Format& weights, const Format& inputs, bool e8m0 = false)
 // Of a quant_method, or of ModelOpt's quant_algo, whose name says it all.
 Scheme named_scheme(const std::string& name) {
   if (name == "fp8") return scheme_of({"e4m3", "tensor"}, {"e4m3", "tensor"});
-  if (is_one_of(name, {"fp8_per_channel_per_token", "fbgemm_fp8"})) {
+  if (has({"fp8_per_channel_per_token", "fbgemm_fp8"}, name)) {
     return scheme_of({"e4m3", "channel"}, {"e4m3", "token"});
   }
   if (name == "w8a8_int8") return scheme_of({"int8", "channel"}, {"int8", "token"});
@@ -106,7 +94,7 @@ Format quark_format(const Json& stated, const std::string& row) {
                      {"per_group", "1x" + word(stated, "group_size")},
                      {"per_block", block_in(stated, "block_size")}};
   const std::string per = word(stated, "qscheme", "stage");
-  return {type, covered.contains(per) ? covered.at(per) : per};
+  return {type, value_or(covered, per, per)};
 }
 
 Scheme quark_scheme(const Json& layer) {
@@ -124,7 +112,7 @@ Names texts_in(const Json& list) {
 
 class SchemeReader {
  public:
-  SchemeReader(const Source& source, Names& warnings) : source_(source), warnings_(warnings) {}
+  explicit SchemeReader(const Source& source) : source_(source) {}
 
   Schemes read(const Json& whole, const Json& model) {
     const Json stated = find_quantization(whole);
@@ -139,7 +127,7 @@ class SchemeReader {
     } else {
       add({"16 bits", "a16w16", type == "float16" ? Keys{{"a_dtype", "f16"}} : Keys()});
     }
-    if (!is_one_of(type, {"bfloat16", "float16"})) {
+    if (!has({"bfloat16", "float16"}, type)) {
       warn("torch_dtype",
            fmt::format("the model's dtype is {}, so its 16-bit values are taken to be bf16",
                        type.empty() ? "not given" : type));
@@ -156,8 +144,8 @@ class SchemeReader {
 
  private:
   void warn(const std::string& key, const std::string& what) {
-    warnings_.push_back(file_.empty() ? source_.say(source_.line_of(key), what)
-                                      : file_ + ": " + what);
+    if (file_.empty()) return source_.warn(source_.line_of(key), "{}", what);
+    source_.warnings.push_back(file_ + ": " + what);
   }
 
   // As in vLLM and SGLang, a file beside the config counts only if the config says nothing.
@@ -171,7 +159,7 @@ class SchemeReader {
       if (source_.stem() != "config") {
         warn("", fmt::format("its quantization is taken from {}, which is beside it", name));
       }
-      stated = parse_model_file(path, parse_model_json);
+      stated = parse_file(path, parse_model_json);
       file_ = path;
     }
     return member(stated, "quantization").is_object() ? stated.at("quantization") : stated;
@@ -229,7 +217,7 @@ class SchemeReader {
       return scheme_of({type, "tensor"}, {type, "tensor"});
     }
     const bool e8m0 = word(stated, "scale_fmt") == "ue8m0";
-    Scheme scheme = scheme_of({type, block}, {type, row_of_scheme(block)}, e8m0);
+    Scheme scheme = scheme_of({type, block}, {type, activation_block(block)}, e8m0);
     if (e8m0 && scheme.kernel == "blockscale") {
       warn("scale_fmt",
            "the model's scales are powers of two, but its rows leave the scales' type to the "
@@ -250,7 +238,7 @@ class SchemeReader {
     }
     if (schemes_.size() == 1) {
       const Names& targets = modules_.begin()->second;
-      if (!targets.empty() && !is_one_of("Linear", targets) && !is_one_of("all others", targets)) {
+      if (!targets.empty() && !has(targets, "Linear") && !has(targets, "all others")) {
         warn("targets", "every shape has the rows of a quantization that is only for " +
                             list_of_modules(targets));
       }
@@ -264,7 +252,7 @@ class SchemeReader {
   static bool never_swept(const std::string& module) {
     const std::string last =
         split(module.substr(0, module.find_last_not_of("*$.") + 1), ".").back();
-    return is_one_of(last, {"gate", "router", "head"}) ||
+    return has({"gate", "router", "head"}, last) ||
            std::ranges::any_of(
                Names{"norm", "bias", "embed", "lm_head"},
                [&](const std::string& part) { return last.find(part) != last.npos; });
@@ -282,7 +270,6 @@ class SchemeReader {
   }
 
   const Source& source_;
-  Names& warnings_;
   std::string file_;  // that states the quantization, if the config does not
   std::vector<Scheme> schemes_;
   std::map<std::string, Names> modules_;  // by the name of their scheme
@@ -290,9 +277,8 @@ class SchemeReader {
 
 }  // namespace
 
-Schemes read_schemes(const Source& source, const Json& whole, const Json& language_model,
-                     Names& warnings) {
-  return SchemeReader(source, warnings).read(whole, language_model);
+Schemes read_schemes(const Source& source, const Json& whole, const Json& language_model) {
+  return SchemeReader(source).read(whole, language_model);
 }
 
 }  // namespace fp8check::tables

@@ -1,12 +1,6 @@
 #include "sweep/tables/table.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
-#include "core/operation.h"
-#include "io/file.h"
-#include "sweep/tables/source.h"
+#include "sweep/tables/readers.h"
 
 namespace fp8check {
 namespace {
@@ -22,24 +16,44 @@ void refuse_conflict_markers(const Source& source) {
     const std::string_view line = text.substr(start, end - start);
     const size_t marks = std::min(line.find_first_not_of(text[start]), line.size());
     if (marks == 7 && std::string_view("<=>|").find(line[0]) != std::string_view::npos) {
-      source.refuse(source.line_at(start),
-                    fmt::format("'{:.7}' is a leftover merge-conflict marker", line));
+      source.refuse(source.line_at(start), "'{:.7}' is a leftover merge-conflict marker", line);
     }
     start = end + 1;
   }
 }
 
+// A model's config, or else Triton configs.
+tables::Rows read_json_table(const Source& saved) {
+  std::string text;
+  try {
+    text = strict_json(saved.text);
+  } catch (const Error& error) {
+    saved.refuse(1, "{}", error.what());
+  }
+  const Source source{text, saved.file, saved.settings, saved.warnings};
+  const tables::Json whole = parse_json(source);
+  if (!whole.is_object()) source.refuse(1, "it must be a JSON object");
+  if (whole.contains("hidden_size") || whole.contains("model_type") ||
+      !language_model_key(whole).empty()) {
+    return read_model_config(source, whole);
+  }
+  if (whole.contains("quantization") || whole.contains("weight_map")) {
+    source.refuse(1, "it gives no layer's shape: name the model's config.json, which is beside it");
+  }
+  return read_triton_configs(source);
+}
+
 // The row's shape, for another operation than its table's.
 void run_as(const Source& source, const Operation& operation, TuningRow& row) {
-  const bool takes_batch = std::ranges::count(operation.dimensions(), "B") > 0;
-  if (!operation.is_matrix_product() || !row.has("K") || (row.has("B") && !takes_batch)) {
-    source.refuse(row.origin.line,
-                  fmt::format("--kernel {} takes {}, which is not this row's shape",
-                              operation.name(), fmt::join(operation.dimensions(), "x")));
+  const bool takes_batch = operation.signature().dimensions.front().is_batch;
+  if (!operation.is_matrix_product() || !row.is_matrix_product() ||
+      (row.is_batched() && !takes_batch)) {
+    source.refuse(row.origin.line, "--kernel {} takes {}, which is not this row's shape",
+                  operation.name(), fmt::join(operation.dimensions(), "x"));
   }
   row.forget_kernel();
   row.kernel = operation.name();
-  row.keys = row.has("B") ? Keys{{"batched", "true"}} : Keys();
+  row.keys = row.is_batched() ? Keys{{"batched", "true"}} : Keys();
   row.aiter_adapter = row.unsupported = "";
 }
 
@@ -59,7 +73,8 @@ std::string duplicate_warning(const TuningRow& first, const TuningRow& row) {
 TuningTable parse_table(std::string_view text, const std::string& file,
                         const TableSettings& settings) {
   if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  const Source source{text, file, settings};
+  TuningTable table;
+  const Source source{text, file, settings, table.warnings};
   if (text.size() > kMostBytes) source.refuse(1, "it is over 64 MiB, which no table is");
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     source.refuse(1, "it is UTF-16: save it as UTF-8");
@@ -68,7 +83,7 @@ TuningTable parse_table(std::string_view text, const std::string& file,
   const size_t first = text.find_first_not_of(" \t\r\n");
   if (first == std::string_view::npos) source.refuse(1, "the file is empty");
   const bool json = text[first] == '{' || lower_case(file).ends_with(".json");
-  TuningTable table = json ? read_json_table(source) : read_aiter_csv(source);
+  table.rows = json ? read_json_table(source) : read_aiter_csv(source);
   for (TuningRow& row : table.rows) {
     if (!settings.kernel.empty() && row.kernel != settings.kernel) {
       run_as(source, find_operation(settings.kernel), row);
@@ -83,8 +98,7 @@ TuningTable read_tables(const std::vector<std::string>& files, const TableSettin
   std::map<std::string, int> uses;
   std::map<std::string, size_t> lookups;
   for (const std::string& file : files) {
-    const Tensor bytes = map_file(file);
-    TuningTable table = parse_table(bytes_of(bytes), file, settings);
+    TuningTable table = parse_table(bytes_of(map_file(file)), file, settings);
     all.warnings.insert(all.warnings.end(), table.warnings.begin(), table.warnings.end());
     if (table.rows.empty()) all.warnings.push_back(file + ": it has no rows");
     for (TuningRow& row : table.rows) {

@@ -1,16 +1,19 @@
 // Tuning tables and model configs, as lists of things to test. docs/sweep.md gives the formats.
 #pragma once
 
-#include <algorithm>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "fp8check/case.h"
-#include "fp8check/report.h"
-#include "numerics/names.h"
+#include "core/operation.h"
 
 namespace fp8check {
+
+inline std::string value_or(const Keys& keys, const std::string& name,
+                            const std::string& usual = "") {
+  const auto found = keys.find(name);
+  return found == keys.end() ? usual : found->second;
+}
 
 struct TableSettings {
   std::string kernel;    // the operation to run, if not the table's own
@@ -23,7 +26,8 @@ struct TuningRow {
   TableRow origin;
   std::string kernel;
   Shape shape;
-  Names dimensions{"M", "N", "K"};  // of the shape, since no operation may have this kernel
+  // Its signature names the shape's dimensions, even if `kernel` is not an operation.
+  const Operation* shaped_as = &find_operation("a8w8");
   Keys keys;                  // what the row says of any kernel for it; e4m3 is the arch's own
   int64_t atomic_splits = 1;  // slices of K that its own kernel adds in the output's type
   Keys tuning;
@@ -34,16 +38,14 @@ struct TuningRow {
   std::string lookup;            // what the library finds it by
   std::vector<int64_t> between;  // other M that the library sends to it
 
-  [[nodiscard]] bool has(std::string_view dimension) const {
-    return std::ranges::count(dimensions, dimension) > 0;
+  [[nodiscard]] bool is_matrix_product() const { return shaped_as->is_matrix_product(); }
+  [[nodiscard]] bool is_batched() const {
+    return shaped_as->signature().dimensions_of(shape).front().is_batch;
   }
   [[nodiscard]] int64_t length(std::string_view dimension) const {
-    return shape.at(axis(dimension));
+    return shaped_as->signature().length_in(shape, dimension);
   }
-  int64_t& m() { return shape.at(axis("M")); }
-  [[nodiscard]] size_t axis(std::string_view dimension) const {
-    return std::ranges::find(dimensions, dimension) - dimensions.begin();
-  }
+  int64_t& m() { return shape.at(is_batched() ? 1 : 0); }
 
   // Leaves a shape that any kernel may run.
   void forget_kernel() {

@@ -1,12 +1,7 @@
 // The Triton configs of aiter and of vLLM: the file's name gives N and K, and each key some M.
-#include <fmt/format.h>
-
-#include <algorithm>
 #include <array>
-#include <set>
 
-#include "core/operation.h"
-#include "sweep/tables/json_table.h"
+#include "sweep/tables/readers.h"
 #include "units/arch.h"
 
 namespace fp8check::tables {
@@ -31,44 +26,76 @@ constexpr std::array<int64_t, 13> kBounds{1,   4,   8,    16,   32,   64,  128,
                                           256, 512, 1024, 2048, 4096, 8192};
 constexpr int64_t kMostM = 16384;
 
-// The NAME=VALUE parts of a file's name.
-class NameParts {
- public:
-  NameParts(const Source& source, const Names& parts) : source_(source) {
-    for (const std::string& part : parts) {
-      const size_t equals = part.find('=');
-      if (equals != std::string::npos) values_[part.substr(0, equals)] = part.substr(equals + 1);
-    }
-  }
-  [[nodiscard]] std::string text(const std::string& name) const {
-    return values_.contains(name) ? values_.at(name) : "";
-  }
-  // A file that gives no length is for any, and `usual` stands for them.
-  [[nodiscard]] int64_t length(const std::string& name, int64_t usual) const {
-    return values_.contains(name) ? source_.number(1, name + " in the file's name", text(name))
-                                  : usual;
-  }
-  // DeepSeek-V3's kv_a, whose N is ragged.
-  [[nodiscard]] Shape gemm_shape() const { return {1, length("N", 576), length("K", 7168)}; }
-
- private:
-  const Source& source_;
-  Keys values_;
+// A member of the file's outermost object. Two may have the same key.
+struct JsonMember {
+  std::string key;
+  int64_t line;
+  Json value;
 };
+
+// The parser tells no positions, so each key is looked for after the one before it.
+void find_lines(const Source& source, std::vector<JsonMember>& entries) {
+  size_t at = 0;
+  int64_t line = 1;
+  for (JsonMember& entry : entries) {
+    const size_t found = source.text.find('"' + entry.key + '"', at);
+    for (; found != std::string_view::npos && at <= found; ++at) {
+      line += line_end_at(source.text, at) == 1 ? 1 : 0;
+    }
+    entry.line = line;
+  }
+}
+
+std::vector<JsonMember> entries_of(const Source& source) {
+  constexpr size_t kMostEntries = 4096;
+  std::vector<JsonMember> entries;
+  parse_json(source, [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    using enum Json::parse_event_t;
+    if (entries.size() > kMostEntries) source.refuse(1, "it has more keys than any table");
+    if (depth == 1 && event == key) {
+      entries.push_back({parsed.get<std::string>(), 1, {}});
+    } else if (depth == 1 && !entries.empty() && event != object_start && event != array_start) {
+      entries.back().value = parsed;
+    }
+    return true;
+  });
+  find_lines(source, entries);
+  return entries;
+}
+
+// The NAME=VALUE parts of the file's name.
+Keys name_parts(const Source& source, std::string_view separators) {
+  Keys values;
+  for (const std::string& part : split(source.stem(), separators)) {
+    const size_t equals = part.find('=');
+    if (equals != std::string::npos) values[part.substr(0, equals)] = part.substr(equals + 1);
+  }
+  return values;
+}
+
+// A file that gives no length is for any, and `usual` stands for them.
+int64_t named_length(const Source& source, const Keys& named, const std::string& name,
+                     int64_t usual) {
+  return source.number(1, name + " in the file's name",
+                       value_or(named, name, std::to_string(usual)));
+}
+
+// By default DeepSeek-V3's kv_a, whose N is ragged.
+Shape gemm_shape(const Source& source, const Keys& named) {
+  return {1, named_length(source, named, "N", 576), named_length(source, named, "K", 7168)};
+}
 
 int64_t setting(const Source& source, const TuningRow& row, const std::string& name,
                 int64_t usual) {
-  return row.tuning.contains(name) ? source.number(row.origin.line, name, row.tuning.at(name))
-                                   : usual;
+  return source.number(row.origin.line, name, value_or(row.tuning, name, std::to_string(usual)));
 }
 
-// `blank` has all that the file's name says, and the table's kind as its name.
-TuningRow row_of(const Source& source, TuningRow blank, const JsonMember& entry,
+// `row` has all that the file's name says, and the table's kind as its name.
+TuningRow row_of(const Source& source, TuningRow row, const JsonMember& entry,
                  const std::string& kernel_name) {
   if (!entry.value.is_object()) {
-    source.refuse(entry.line, fmt::format("'{:.40}' must be an object of settings", entry.key));
+    source.refuse(entry.line, "'{:.40}' must be an object of settings", entry.key);
   }
-  TuningRow row = std::move(blank);
   row.origin = {source.file, entry.line, kernel_name};
   for (const auto& item : entry.value.items()) row.tuning[item.key()] = text_of(item.value());
   row.tuning["table"] = row.name;
@@ -90,7 +117,7 @@ void set_between(const Source& source, TuningRow& row, std::vector<int64_t> sent
 // From <arch>-<OP>[-B=b][-N=n-K=k].json, or <arch>/<backend>/gemm/<op>/ with no arch in the name.
 TuningRow aiter_blank(const Source& source) {
   Names parts = split(source.stem(), "-");
-  const NameParts named(source, parts);
+  const Keys named = name_parts(source, "-");
   std::erase_if(parts, [](const std::string& part) { return part.find('=') != std::string::npos; });
   const Names path = split(std::filesystem::absolute(source.file).lexically_normal().string(), "/");
   TuningRow row;
@@ -119,30 +146,28 @@ TuningRow aiter_blank(const Source& source) {
         "it is no model's config, and its name is like neither aiter's "
         "gfx950-GEMM-A8W8-N=512-K=1024.json nor vLLM's N=512,K=1024,device_name=....json");
   }
-  row.shape = named.gemm_shape();
+  row.shape = gemm_shape(source, named);
   if (row.name.starts_with("BATCHED")) {
-    row.shape.insert(row.shape.begin(), named.length("B", 2));
-    row.dimensions.insert(row.dimensions.begin(), "B");
+    row.shape.insert(row.shape.begin(), named_length(source, named, "B", 2));
     row.keys["batched"] = "true";
     if (row.kernel == "a8w8") row.keys["a_dtype"] = row.keys["b_dtype"] = "int8";
   }
   return row;
 }
 
-void warn_of_chosen_lengths(const Source& source, const TuningRow& blank, TuningTable& table) {
-  const NameParts named(source, split(source.stem(), "-,"));
-  const Names dimensions = blank.kernel == "moe" ? Names{"", "hidden size", "N", "E", "top-k"}
-                           : blank.has("B")      ? Names{"B", "", "N", "K"}
-                                                 : Names{"", "N", "K"};
+void warn_of_chosen_lengths(const Source& source, const TuningRow& blank) {
+  const Keys named = name_parts(source, "-,");
+  const Names dimensions = !blank.is_matrix_product() ? Names{"", "hidden size", "N", "E", "top-k"}
+                           : blank.is_batched()       ? Names{"B", "", "N", "K"}
+                                                      : Names{"", "N", "K"};
   Names chosen;
   for (size_t axis = 0; axis < dimensions.size(); ++axis) {
-    if (dimensions[axis].empty() || !named.text(dimensions[axis]).empty()) continue;
+    if (dimensions[axis].empty() || !value_or(named, dimensions[axis]).empty()) continue;
     chosen.push_back(fmt::format("{} = {}", dimensions[axis], blank.shape[axis]));
   }
   if (chosen.empty()) return;
-  table.warnings.push_back(source.say(
-      1, fmt::format("the file's name does not give the whole shape, so its rows have {}",
-                     fmt::join(chosen, " and "))));
+  source.warn(1, "the file's name does not give the whole shape, so its rows have {}",
+              fmt::join(chosen, " and "));
 }
 
 // The M that aiter's loader sends to each key.
@@ -185,7 +210,7 @@ std::string arch_of(const std::string& device) {
 
 TuningRow vllm_blank(const Source& source) {
   const std::string stem = source.stem();
-  const NameParts named(source, split(stem, ","));
+  const Keys named = name_parts(source, ",");
   const size_t bracket = stem.find("block_shape=[");
   std::string block;
   if (bracket != std::string::npos) {
@@ -194,43 +219,41 @@ TuningRow vllm_blank(const Source& source) {
     std::ranges::replace(block, ',', 'x');
   }
   TuningRow row;
-  row.arch = arch_of(named.text("device_name"));
-  if (named.text("E").empty()) {
+  row.arch = arch_of(value_or(named, "device_name"));
+  if (value_or(named, "E").empty()) {
     row.name = "vllm";
     row.kernel = "blockscale";
-    row.shape = named.gemm_shape();
+    row.shape = gemm_shape(source, named);
     row.keys["block"] = block;
   } else {
-    const int64_t experts = named.length("E", 1);
+    const int64_t experts = named_length(source, named, "E", 1);
     row.name = "vllm_moe";
     row.kernel = "moe";
-    row.dimensions = find_operation(row.kernel).dimensions();
-    row.shape = {1, 1024, named.length("N", 512), experts, std::min<int64_t>(experts, 8)};
+    row.shaped_as = &find_operation(row.kernel);
+    row.shape = {1, 1024, named_length(source, named, "N", 512), experts,
+                 std::min<int64_t>(experts, 8)};
   }
   const Names blocks = row.kernel == "moe" ? Names{"128x128"} : Names{"128x128", "64x64", "32x32"};
-  if (named.text("dtype") != "fp8_w8a8" || std::ranges::count(blocks, block) == 0) {
+  if (value_or(named, "dtype") != "fp8_w8a8" || !has(blocks, block)) {
     row.unsupported = fmt::format("fp8check has no model of {} with dtype '{}' and blocks '{}'",
-                                  row.kernel, named.text("dtype"), block);
+                                  row.kernel, value_or(named, "dtype"), block);
   }
   return row;
 }
 
-}  // namespace
-
-TuningTable read_triton_configs(const Source& source, const std::vector<JsonMember>& entries) {
+Rows read_aiter_configs(const Source& source, const std::vector<JsonMember>& entries) {
   const TuningRow blank = aiter_blank(source);
   auto sent = routes(entries);
-  TuningTable table;
-  warn_of_chosen_lengths(source, blank, table);
+  Rows rows;
+  warn_of_chosen_lengths(source, blank);
   for (const JsonMember& entry : entries) {
     TuningRow row = row_of(source, blank, entry, entry.key);
     const std::vector<int64_t>& own = sent[entry.key];
     if (own.empty()) {
       row.m() = meant_m(source, entry);
       if (blank.unsupported.empty()) {  // other GEMMs may have other bounds
-        table.warnings.push_back(source.say(
-            entry.line, fmt::format("aiter's loader ignores the key '{:.40}': it sends no M there",
-                                    entry.key)));
+        source.warn(entry.line, "aiter's loader ignores the key '{:.40}': it sends no M there",
+                    entry.key);
       }
     } else {
       const int64_t well_inside = std::clamp<int64_t>(2 * (own.front() - 1), 128, kMostM);
@@ -241,27 +264,26 @@ TuningTable read_triton_configs(const Source& source, const std::vector<JsonMemb
     set_between(source, row, own);
     const int64_t splits = setting(source, row, "NUM_KSPLIT", 1);
     if (blank.name.ends_with("ATOMIC")) row.atomic_splits = splits;
-    check_split(source, row, splits, setting(source, row, "BLOCK_SIZE_K", 128), table);
-    table.rows.push_back(row);
+    check_split(source, row, splits, setting(source, row, "BLOCK_SIZE_K", 128));
+    rows.push_back(row);
   }
   if (blank.unsupported.empty() && std::ranges::count(entries, "any", &JsonMember::key) == 0 &&
       !sent["any"].empty()) {
-    table.warnings.push_back(source.say(
-        1, fmt::format("aiter's loader finds no key for M = {}, and raises", sent["any"].front())));
+    source.warn(1, "aiter's loader finds no key for M = {}, and raises", sent["any"].front());
   }
-  return table;
+  return rows;
 }
 
-TuningTable read_vllm_configs(const Source& source, const std::vector<JsonMember>& entries) {
+Rows read_vllm_configs(const Source& source, const std::vector<JsonMember>& entries) {
   const TuningRow blank = vllm_blank(source);
-  TuningTable table;
-  warn_of_chosen_lengths(source, blank, table);
+  Rows rows;
+  warn_of_chosen_lengths(source, blank);
   const bool down = blank.kernel == "moe" && source.stem().ends_with("_down");
   if (down) {
-    table.warnings.push_back(source.say(
+    source.warn(
         1,
         "SGLang applies a _down config to the experts' second GEMM alone, but each row runs the "
-        "whole layer, and no adapter loads it: --shapes-only tests its shapes"));
+        "whole layer, and no adapter loads it: --shapes-only tests its shapes");
   }
   std::vector<int64_t> tuned;
   for (const JsonMember& entry : entries) {
@@ -270,17 +292,24 @@ TuningTable read_vllm_configs(const Source& source, const std::vector<JsonMember
     TuningRow row = row_of(source, blank, entry, fmt::format("M={}", tuned.back()));
     row.m() = tuned.back();
     if (down) row.tuning["table"] = "sglang_moe_down";
-    table.rows.push_back(row);
+    rows.push_back(row);
   }
-  if (!source.settings.between || tuned.empty()) return table;
+  if (!source.settings.between || tuned.empty()) return rows;
   // The nearest key wins, and of two the first.
   std::vector<std::vector<int64_t>> sent(tuned.size());
   for (int64_t m = 1; m <= std::min(2 * std::ranges::max(tuned), kMostM); ++m) {
     const auto distance = [&](int64_t key) { return std::abs(key - m); };
     sent[std::ranges::min_element(tuned, {}, distance) - tuned.begin()].push_back(m);
   }
-  for (size_t i = 0; i < sent.size(); ++i) set_between(source, table.rows[i], sent[i]);
-  return table;
+  for (size_t i = 0; i < sent.size(); ++i) set_between(source, rows[i], sent[i]);
+  return rows;
+}
+
+}  // namespace
+
+Rows read_triton_configs(const Source& source) {
+  const bool vllm = source.stem().find("device_name=") != std::string::npos;
+  return (vllm ? read_vllm_configs : read_aiter_configs)(source, entries_of(source));
 }
 
 }  // namespace fp8check::tables

@@ -1,8 +1,5 @@
-#include "sweep/tables/source.h"
+#include "sweep/tables/readers.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
 #include <charconv>
 #include <cmath>
 
@@ -37,16 +34,6 @@ int64_t Source::line_of(const std::string& key, size_t offset) const {
   return found == std::string_view::npos ? 1 : line_at(found);
 }
 
-std::string Source::say(int64_t line, std::string_view what) const {
-  return fmt::format("{}:{}: {}", file, line, what);
-}
-
-void Source::refuse(int64_t line, std::string_view why) const {
-  std::string message = say(line, why);
-  std::erase(message, '\0');
-  throw Error(message);
-}
-
 int64_t Source::number(int64_t line, std::string_view name, std::string_view cell,
                        int64_t least) const {
   int64_t value = 0;
@@ -60,8 +47,8 @@ int64_t Source::number(int64_t line, std::string_view name, std::string_view cel
     }
   }
   const bool grouped = rest.size() >= 4 && (rest[0] == '.' || rest[0] == ',');
-  refuse(line, fmt::format("{} is '{:.40}', but must be a whole number from {} to 2^31-1{}", name,
-                           cell, least, grouped ? ", with no mark between thousands" : ""));
+  refuse(line, "{} is '{:.40}', but must be a whole number from {} to 2^31-1{}", name, cell, least,
+         grouped ? ", with no mark between thousands" : "");
 }
 
 size_t line_end_at(std::string_view text, size_t offset) {
@@ -81,6 +68,21 @@ Names split(std::string_view text, std::string_view separators) {
   return parts;
 }
 
+std::string text_of(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+Json parse_json(const Source& source, const Json::parser_callback_t& callback) {
+  try {
+    return Json::parse(source.text, callback);
+  } catch (const Json::exception& error) {
+    const auto* located = dynamic_cast<const Json::parse_error*>(&error);
+    const std::string_view what = error.what();
+    source.refuse(source.line_at(located != nullptr ? located->byte - 1 : 0),
+                  "it is not JSON:{:.200}", what.substr(what.find(':') + 1));
+  }
+}
+
 std::vector<int64_t> thinned(const std::vector<int64_t>& values) {
   constexpr size_t kFew = 16;
   constexpr size_t kKept = 8;
@@ -90,13 +92,11 @@ std::vector<int64_t> thinned(const std::vector<int64_t>& values) {
   return kept;
 }
 
-void check_split(const Source& source, const TuningRow& row, int64_t splits, int64_t tile,
-                 TuningTable& table) {
+void check_split(const Source& source, const TuningRow& row, int64_t splits, int64_t tile) {
   const int64_t k = row.shape.back();
   if (splits <= 1 || k % (splits * tile) == 0) return;
-  table.warnings.push_back(source.say(
-      row.origin.line,
-      fmt::format("{} splits do not divide K = {} into whole tiles of {}", splits, k, tile)));
+  source.warn(row.origin.line, "{} splits do not divide K = {} into whole tiles of {}", splits, k,
+              tile);
 }
 
 }  // namespace fp8check::tables
