@@ -5,18 +5,20 @@ import importlib.util
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import _core
 from .._keys import Supports, limit_texts
 from .._loading import Kernel
 from ._environment import aiter_environment
 
-_Kernel = TypeVar("_Kernel", bound=Kernel)
 Tensor = Any
+Register = Callable[[Kernel], Kernel]
 
 HALF = ("bf16", "f16")
 ANY_FLOAT = (*HALF, "f32")
+CONTIGUOUS = {"strided": False}
+ANYWHERE = ("sm_", "gfx", "cpu")
 
 # These keys say how a result is judged, and ask nothing of the function.
 _FREEDOMS = {"accumulate", "partials", "splits", "deterministic", "unit"}
@@ -29,6 +31,10 @@ class Library:
     # The variables that point it at the table of a row.
     environment: Callable[[Mapping[str, str]], Mapping[str, str]] = lambda tuning: {}
 
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
     def is_installed(self) -> bool:
         """Imports nothing, since these libraries take many seconds to load."""
         package, _, part = self.module.partition(".")
@@ -40,7 +46,7 @@ class Library:
 
     def require(self) -> None:
         if not self.is_installed():
-            raise _core.Unavailable(f"{self.module.split('.')[0]} is not installed: {self.install}")
+            raise _core.Unavailable(f"{self.package} is not installed: {self.install}")
 
 
 TORCH = Library("torch", "pip install torch")
@@ -98,21 +104,23 @@ def adapter(
     library: Library,
     *,
     archs: Sequence[str] = ("sm_", "gfx"),
-    keys: Mapping[str, Sequence[str]] | None = None,
     supports: Supports | None = None,
     run_on: str = "",
-) -> Callable[[_Kernel], _Kernel]:
+    **keys: Sequence[str],
+) -> Register:
     """Registers a function of torch tensors, which imports its library only when it is called.
 
     archs:    how the names of the archs that it runs on begin.
+    run_on:   the hardware on which it has really been run.
     keys:     the values that it takes for a key, its default first. A key that is neither here nor
               a parameter of the function must keep the operation's default, or the case is skipped.
-    run_on:   the hardware on which it has really been run.
+
+    Adapters that have options in common share a `functools.partial` of this function.
     """
 
-    def register(fn: _Kernel) -> _Kernel:
+    def register(fn: Kernel) -> Kernel:
         ADAPTERS[name, kernel] = Adapter(
-            name, kernel, library, fn, tuple(archs), keys or {}, limit_texts(supports), run_on
+            name, kernel, library, fn, tuple(archs), keys, limit_texts(supports), run_on
         )
         return fn
 

@@ -9,6 +9,7 @@ import importlib
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from .. import _core
@@ -41,32 +42,27 @@ def _names_kernel(tuning: Tuning, table: str) -> bool:
 
 
 @contextlib.contextmanager
-def _replaced(module: str, name: str, replace: Callable[[Any], Any]) -> Iterator[None]:
+def _replaced(module: str, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """The wrapper gets the library's function, and then that function's arguments."""
     holder = importlib.import_module(module)
     if not hasattr(holder, name):
         raise _core.Unavailable(
             f"this release has no {module}.{name} to show which kernel it picks"
         )
     original = getattr(holder, name)
-    setattr(holder, name, replace(original))
+    setattr(holder, name, partial(wrapper, original))
     try:
         yield
     finally:
         setattr(holder, name, original)
 
 
-def _recording(results: list[Any]) -> Callable[[Any], Any]:
-    def replace(lookup: Any) -> Any:
-        def look_up(*args: Any, **kwargs: Any) -> Any:
-            try:
-                results.append(lookup(*args, **kwargs))
-            except (KeyError, ValueError) as error:
-                raise _core.Unavailable(f"aiter cannot read the table: {error!r}") from None
-            return results[-1]
-
-        return look_up
-
-    return replace
+def _record(results: list[Any], lookup: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        results.append(lookup(*args, **kwargs))
+    except (KeyError, ValueError) as error:
+        raise _core.Unavailable(f"aiter cannot read the table: {error!r}") from None
+    return results[-1]
 
 
 def _need_rows_gpu(tuning: Tuning) -> None:
@@ -87,20 +83,14 @@ def aiter_csv(tuning: Tuning, table: str) -> Iterator[None]:
     rows: list[Any] = []
     launched: list[str] = []
 
-    def noting(library: str) -> Callable[[Any], Any]:
-        def replace(launcher: Any) -> Any:
-            def launch(*args: Any, **kwargs: Any) -> Any:
-                launched.append(library)
-                return launcher(*args, **kwargs)
-
-            return launch
-
-        return replace
+    def launch(library: str, launcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+        launched.append(library)
+        return launcher(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_replaced(module, lookup, _recording(rows)))
+        stack.enter_context(_replaced(module, lookup, partial(_record, rows)))
         for match in filter(None, map(_LAUNCHER.fullmatch, dir(importlib.import_module(module)))):
-            stack.enter_context(_replaced(module, match[0], noting(match[1])))
+            stack.enter_context(_replaced(module, match[0], partial(launch, match[1])))
         yield
         if table == "a8w8_batched" and rows == [None]:
             # Only the copy of this table that is compiled into the module pads M.
@@ -129,7 +119,7 @@ def aiter_moe(tuning: Tuning) -> Iterator[None]:
         return
     _need_rows_gpu(tuning)
     plans: list[Any] = []
-    with _replaced("aiter.fused_moe", "get_2stage_cfgs", _recording(plans)):
+    with _replaced("aiter.fused_moe", "get_2stage_cfgs", partial(_record, plans)):
         yield
     stages = [stage for plan in plans[-1:] for stage in (plan.stage1, plan.stage2)]
     names = [getattr(stage, "keywords", {}).get("kernelName") for stage in stages]
@@ -151,7 +141,7 @@ def _answering(
 
     tuning["picked"] = _UNREAD
     module, _, name = loader.partition(":")
-    with _replaced(module, name, lambda _: load):
+    with _replaced(module, name, load):
         yield
 
 

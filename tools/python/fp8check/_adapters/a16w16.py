@@ -1,26 +1,23 @@
 """Libraries give their output the operands' type, so set both: a_dtype=f16 with out_dtype=f16."""
 
+from functools import partial
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, HALF, TORCH, Tensor, adapter
+from ._adapter import AITER, ANYWHERE, HALF, TORCH, Tensor, adapter
 from ._rows import Tuning, aiter_config
 
-_ON_NVIDIA = "H200, with tables of our own"
+_a16w16 = partial(adapter, kernel="a16w16", a_dtype=HALF, out_dtype=HALF)
+_aiter = partial(_a16w16, library=AITER, archs=["gfx"], run_on="H200, with tables of our own")
 
 
-@adapter(
+@_a16w16(
     "torch",
-    "a16w16",
-    TORCH,
-    archs=["sm_", "gfx", "cpu"],
-    keys={
-        "a_dtype": HALF,
-        "out_dtype": HALF,
-        "batched": ("false", "true"),
-        "bias_add": ("f32", "after-round"),
-    },
+    library=TORCH,
+    archs=ANYWHERE,
     run_on="H200",
+    batched=("false", "true"),
+    bias_add=("f32", "after-round"),
 )
 def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> Tensor:
     import torch
@@ -32,14 +29,7 @@ def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> T
     return a @ b.mT if bias is None else torch.baddbmm(bias, a, b.mT)
 
 
-@adapter(
-    "aiter-triton",
-    "a16w16",
-    AITER,
-    archs=["gfx"],
-    keys={"a_dtype": HALF, "out_dtype": HALF},
-    run_on=_ON_NVIDIA,
-)
+@_aiter("aiter-triton")
 def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tuning: Tuning) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a16w16 import gemm_a16w16
 
@@ -48,14 +38,7 @@ def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tuning:
 
 
 # It adds its slices in the output's type. With a 16-bit output, set `partials` to that type too.
-@adapter(
-    "aiter-triton-atomic",
-    "a16w16",
-    AITER,
-    archs=["gfx"],
-    keys={"a_dtype": HALF, "out_dtype": ("f32", *HALF), "deterministic": ("false", "true")},
-    run_on=_ON_NVIDIA,
-)
+@_aiter("aiter-triton-atomic", out_dtype=("f32", *HALF), deterministic=("false", "true"))
 def aiter_atomic(a: Tensor, b: Tensor, out: Tensor, tuning: Tuning) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a16w16_atomic import gemm_a16w16_atomic
 

@@ -1,16 +1,18 @@
 """Each takes row-major tensors, and prepares them as the library's own callers do."""
 
+from functools import partial
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, HALF, TORCH, Tensor, adapter
+from ._adapter import AITER, ANY_FLOAT, CONTIGUOUS, HALF, TORCH, Tensor, adapter
 from ._rows import Tuning, aiter_config, aiter_csv
 
-_ONE_OR_ROWS = {"a_scale_per": ("token", "tensor"), "b_scale_per": ("channel", "tensor")}
-_CONTIGUOUS = {"N": 16, "K": 128, "strided": False}
-# Their launchers shrink the tile to a shorter K, and an 8-bit tl.dot may then not compile.
+_aiter = partial(adapter, kernel="a8w8", library=AITER, archs=["gfx"], out_dtype=HALF)
+_aiter_ck = partial(_aiter, supports={"N": 16, "K": 128, **CONTIGUOUS})
+_aiter_triton = partial(_aiter, run_on="H200, with tables of our own")
+_CDNA = ("gfx942", "gfx950")
+# The Triton launchers shrink the tile to a shorter K, and an 8-bit tl.dot may then not compile.
 _WHOLE_STEP = {"K": range(32, 2**31)}
-_ON_NVIDIA = "H200, with tables of our own"
 
 
 def _need_e4m3_or_int8(a_dtype: Any, b_dtype: Any) -> None:
@@ -27,10 +29,12 @@ def _batched(bias: Tensor | None, b: Tensor) -> Tensor | None:
     "torch",
     "a8w8",
     TORCH,
-    archs=["sm_", "gfx942", "gfx950", "gfx1201"],
-    keys={"out_dtype": (*HALF, "f32"), **_ONE_OR_ROWS},
+    archs=["sm_", *_CDNA, "gfx1201"],
     supports={"N": 16, "K": 16},
     run_on="H200",
+    out_dtype=ANY_FLOAT,
+    a_scale_per=("token", "tensor"),
+    b_scale_per=("channel", "tensor"),
 )
 def torch_scaled_mm(
     a: Tensor,
@@ -65,14 +69,7 @@ def torch_scaled_mm(
 
 
 # On gfx1201 it calls the Triton kernel, which needs bias_add=after-round.
-@adapter(
-    "aiter",
-    "a8w8",
-    AITER,
-    archs=["gfx"],
-    keys={"out_dtype": HALF, "bias_add": ("f32", "after-round")},
-    supports=_CONTIGUOUS,
-)
+@_aiter_ck("aiter", bias_add=("f32", "after-round"))
 def aiter_plain(
     a: Tensor,
     b: Tensor,
@@ -91,14 +88,7 @@ def aiter_plain(
         return gemm_a8w8(a, b, a_scale, b_scale, bias, out_dtype)
 
 
-@adapter(
-    "aiter-bpreshuffle",
-    "a8w8",
-    AITER,
-    archs=["gfx942", "gfx950"],
-    keys={"out_dtype": HALF},
-    supports=_CONTIGUOUS,
-)
+@_aiter_ck("aiter-bpreshuffle", archs=_CDNA)
 def aiter_bpreshuffle(
     a: Tensor,
     b: Tensor,
@@ -122,14 +112,7 @@ def aiter_bpreshuffle(
         return aiter.gemm_a8w8_ASM(a, shuffled, a_scale, b_scale, zeros, out_dtype)
 
 
-@adapter(
-    "aiter-batched",
-    "a8w8",
-    AITER,
-    archs=["gfx942", "gfx950"],
-    keys={"a_dtype": ["int8"], "out_dtype": HALF, "batched": ["true"]},
-    supports=_CONTIGUOUS,
-)
+@_aiter_ck("aiter-batched", archs=_CDNA, a_dtype=["int8"], batched=["true"])
 def aiter_batched(
     a: Tensor,
     b: Tensor,
@@ -146,15 +129,7 @@ def aiter_batched(
 
 
 # With split-K, which some of its tables ask for, it needs bias_add=f32.
-@adapter(
-    "aiter-triton",
-    "a8w8",
-    AITER,
-    archs=["gfx"],
-    keys={"out_dtype": HALF, "bias_add": ("after-round", "f32")},
-    supports=_WHOLE_STEP,
-    run_on=_ON_NVIDIA,
-)
+@_aiter_triton("aiter-triton", supports=_WHOLE_STEP, bias_add=("after-round", "f32"))
 def aiter_triton(
     a: Tensor,
     b: Tensor,
@@ -172,15 +147,7 @@ def aiter_triton(
         gemm_a8w8(a, b, a_scale, b_scale, bias, out.dtype, y=out)
 
 
-@adapter(
-    "aiter-triton-per-token",
-    "a8w8",
-    AITER,
-    archs=["gfx"],
-    keys={"out_dtype": HALF},
-    supports=_WHOLE_STEP,
-    run_on=_ON_NVIDIA,
-)
+@_aiter_triton("aiter-triton-per-token", supports=_WHOLE_STEP)
 def aiter_per_token(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, tuning: Tuning
 ) -> None:
@@ -190,19 +157,7 @@ def aiter_per_token(
         gemm_a8w8_per_token_scale(a, b, a_scale, b_scale, out.dtype, y=out)
 
 
-@adapter(
-    "aiter-triton-batched",
-    "a8w8",
-    AITER,
-    archs=["gfx"],
-    keys={
-        "a_dtype": ["int8"],
-        "out_dtype": HALF,
-        "batched": ["true"],
-        "bias_add": ["after-round"],
-    },
-    run_on=_ON_NVIDIA,
-)
+@_aiter_triton("aiter-triton-batched", a_dtype=["int8"], batched=["true"], bias_add=["after-round"])
 def aiter_triton_batched(
     a: Tensor,
     b: Tensor,

@@ -1,19 +1,33 @@
 """Attention and paged caches. Each adapter's keys state the roundings that its library makes."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from .._keys import Supports
+from .._loading import Kernel
 from .._runner import Unsupported
-from ._adapter import AITER, FMS, HALF, VLLM, Tensor, adapter
+from ._adapter import AITER, ANY_FLOAT, CONTIGUOUS, FMS, HALF, VLLM, Tensor, adapter
 
-_AITER_KEYS = {
-    "out_dtype": ["f32"],
-    "causal": ["false", "true"],
-    "scales": ["kv-head", "sequence", "tensor"],
-}
-# These kernels cast their softmax weights with no lift, so they fail any other `p_scale`.
-_UNLIFTED = {"p_scale": ["1", "128", "256"]}
-_FMS_KEYS = {key: HALF for key in ("q_dtype", "dequantize", "p_dtype", "out_dtype")}
-_FMS_PAGE = range(64, 65, 64)
+_AITER_SCALES = ("kv-head", "sequence", "tensor")
+_aiter = partial(
+    adapter, library=AITER, supports=CONTIGUOUS, out_dtype=["f32"], causal=["false", "true"]
+)
+# These kernels cast their softmax weights unscaled, so they fail any other `p_scale`.
+_aiter_v3 = partial(
+    _aiter,
+    "aiter-triton",
+    run_on="H200, its Triton files alone: passes; never on AMD",
+    scales=_AITER_SCALES,
+    p_scale=["1", "128", "256"],
+)
+_vllm = partial(adapter, kernel="paged-store", library=VLLM, x_dtype=ANY_FLOAT, scales=["tensor"])
+_fms = partial(adapter, library=FMS, archs=["cpu"], run_on="CPU", scales=["sequence"])
+_fms_attention = partial(_fms, q_dtype=HALF, dequantize=HALF, p_dtype=HALF, out_dtype=HALF)
+_fms_math = partial(
+    _fms_attention, kernel="attention", score_dtype=HALF, causal=["top-left", "false"]
+)
+_FMS_PAGE = {"Page": range(64, 65, 64)}
 
 
 def _by_head(scale: Tensor, tensor: Tensor, batch: int) -> Tensor:
@@ -34,14 +48,7 @@ def _window_size(window: int, causal: bool) -> tuple[int, int]:
     return (window - 1, -1 if causal else window - 1)
 
 
-@adapter(
-    "aiter-triton",
-    "attention",
-    AITER,
-    keys={**_AITER_KEYS, **_UNLIFTED},
-    supports={"strided": False},
-    run_on="H200, its Triton files alone: passes; never on AMD",
-)
+@_aiter_v3("attention")
 def aiter_prefill(
     q: Tensor,
     k: Tensor,
@@ -60,17 +67,12 @@ def aiter_prefill(
     return flash_attn_func(q, k, v, softmax_scale, causal, window_size=sides, **descales)
 
 
-@adapter(
+@_aiter(
     "aiter-triton-mha",
     "attention",
-    AITER,
-    keys={
-        **_AITER_KEYS,
-        "scales": ["any", "head", *_AITER_KEYS["scales"]],
-        "p_scale": ["per-tile"],
-    },
-    supports={"strided": False},
     run_on="H200, its Triton files alone: causal passes, unmasked in part; never on AMD",
+    scales=["any", "head", *_AITER_SCALES],
+    p_scale=["per-tile"],
 )
 def aiter_mha(
     q: Tensor,
@@ -106,14 +108,7 @@ def aiter_mha(
     )[0]
 
 
-@adapter(
-    "aiter-triton",
-    "paged-attention",
-    AITER,
-    keys={**_AITER_KEYS, **_UNLIFTED, "prescale": ["q", "none"]},
-    supports={"strided": False},
-    run_on="H200, its Triton files alone: passes; never on AMD",
-)
+@_aiter_v3("paged-attention", prescale=["q", "none"])
 def aiter_decode(
     q: Tensor,
     k_cache: Tensor,
@@ -142,71 +137,55 @@ def aiter_decode(
     )
 
 
-def _vllm_store(
-    store: Any, tokens: tuple[Tensor, ...], caches: tuple[Tensor, ...], *scales: Tensor
-) -> None:
-    import torch
+def _vllm_store(entry_point: Callable[[str], Kernel]) -> Kernel:
+    """Makes an adapter of a function that imports vLLM's entry point for a cache layout."""
 
-    k, v, slots = tokens
-    name = "fp8_e5m2" if caches[0].dtype == torch.float8_e5m2 else "fp8"
-    codes = [cache.view(torch.uint8) for cache in caches]
-    store(k.flatten(0, -3), v.flatten(0, -3), *codes, slots.flatten().long(), name, *scales)
+    def store(
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        k_scale: Tensor,
+        v_scale: Tensor,
+        slots: Tensor,
+        cache_layout: str,
+        out_k_cache: Tensor,
+        out_v_cache: Tensor,
+    ) -> None:
+        import torch
+
+        launch = entry_point(cache_layout)
+        caches = [out_k_cache.copy_(k_cache), out_v_cache.copy_(v_cache)]
+        if cache_layout == "hnd":  # vLLM keeps the shape of nhd, and tells by the strides
+            caches = [cache.transpose(1, 2) for cache in caches]
+        name = "fp8_e5m2" if caches[0].dtype == torch.float8_e5m2 else "fp8"
+        tokens = k.flatten(0, -3), v.flatten(0, -3)
+        codes = [cache.view(torch.uint8) for cache in caches]
+        launch(*tokens, *codes, slots.flatten().long(), name, k_scale, v_scale)
+
+    return store
 
 
-_VLLM_KEYS = {"x_dtype": (*HALF, "f32"), "scales": ["tensor"]}
-
-
-@adapter(
-    "vllm-cuda",
-    "paged-store",
-    VLLM,
-    keys={**_VLLM_KEYS, "cache_layout": ["nhd", "hnd", "classic"]},
-    supports={"D": 16, "strided": False},
-)
-def vllm_cuda_store(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    slots: Tensor,
-    cache_layout: str,
-    out_k_cache: Tensor,
-    out_v_cache: Tensor,
-) -> None:
+@_vllm("vllm-cuda", supports={"D": 16, **CONTIGUOUS}, cache_layout=["nhd", "hnd", "classic"])
+@_vllm_store
+def vllm_cuda_store(cache_layout: str) -> Any:
     from vllm import _custom_ops as ops
 
-    caches = (out_k_cache.copy_(k_cache), out_v_cache.copy_(v_cache))
-    if cache_layout == "hnd":  # vLLM keeps the shape of nhd, and tells by the strides
-        caches = (caches[0].transpose(1, 2), caches[1].transpose(1, 2))
-    store = ops.reshape_and_cache if cache_layout == "classic" else ops.reshape_and_cache_flash
-    _vllm_store(store, (k, v, slots), caches, k_scale, v_scale)
+    return ops.reshape_and_cache if cache_layout == "classic" else ops.reshape_and_cache_flash
 
 
-@adapter(
+@_vllm(
     "vllm-triton",
-    "paged-store",
-    VLLM,
-    keys={**_VLLM_KEYS, "recipe": ["vllm-triton", "vllm-cuda"], "cache_layout": ["nhd", "classic"]},
-    supports={"strided": False},
+    supports=CONTIGUOUS,
     run_on="H200, its Triton files alone: passes",
+    recipe=["vllm-triton", "vllm-cuda"],
+    cache_layout=["nhd", "classic"],
 )
-def vllm_triton_store(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    slots: Tensor,
-    out_k_cache: Tensor,
-    out_v_cache: Tensor,
-) -> None:
+@_vllm_store
+def vllm_triton_store(cache_layout: str) -> Any:
     from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
 
-    caches = (out_k_cache.copy_(k_cache), out_v_cache.copy_(v_cache))
-    _vllm_store(triton_reshape_and_cache_flash, (k, v, slots), caches, k_scale, v_scale)
+    return triton_reshape_and_cache_flash
 
 
 def _unscaled(q: Tensor, q_scale: Tensor | None) -> Tensor:
@@ -215,27 +194,7 @@ def _unscaled(q: Tensor, q_scale: Tensor | None) -> Tensor:
     return q
 
 
-def _fms_math(q: Tensor, caches: tuple[Tensor, ...], scale: float, **options: bool) -> Tensor:
-    """`caches` is k, its scale, v and its scale."""
-    from fms_mo.aiu_addons.fp8.fp8_attn import _construct_fp8_cache, _math_fp8_compute_op
-
-    k, v = (
-        _construct_fp8_cache(caches[i].transpose(1, 2).contiguous(), caches[i + 1]) for i in (0, 2)
-    )
-    return _math_fp8_compute_op(q, k, v, q.shape[2], caches[0].shape[2], 0.0, scale, **options)
-
-
-_FMS_MATH_KEYS = {**_FMS_KEYS, "score_dtype": HALF, "causal": ["top-left", "false"]}
-
-
-@adapter(
-    "fms",
-    "attention",
-    FMS,
-    archs=["cpu"],
-    keys={**_FMS_MATH_KEYS, "prescale": ["qk"], "scales": ["sequence", "tensor"]},
-    run_on="CPU",
-)
+@_fms_math("fms", prescale=["qk"], scales=["sequence", "tensor"])
 def fms_math(
     q: Tensor,
     k: Tensor,
@@ -245,47 +204,29 @@ def fms_math(
     v_scale: Tensor,
     softmax_scale: float,
     causal: Any,
+    scaled_bmm: bool = False,
 ) -> Tensor:
-    return _fms_math(
-        _unscaled(q, q_scale), (k, k_scale, v, v_scale), softmax_scale, is_causal_mask=bool(causal)
-    )
-
-
-@adapter(
-    "fms-scaled-bmm",
-    "attention",
-    FMS,
-    archs=["cpu"],
-    keys={**_FMS_MATH_KEYS, "scales": ["tensor"]},
-    # It refuses a q that is not exact in FP8, as that of these two probes never is.
-    supports={"B": range(1, 2), "codes-q": False, "realistic": False},
-    run_on="CPU",
-)
-def fms_math_scaled_bmm(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_scale: Tensor | None,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    softmax_scale: float,
-    causal: Any,
-) -> Tensor:
-    if not q.equal(q.to(k.dtype).to(q.dtype)):
+    if scaled_bmm and not q.equal(q.to(k.dtype).to(q.dtype)):
         raise Unsupported("FMS casts q to FP8 itself, which this q does not survive")
-    options = {"is_causal_mask": bool(causal), "do_scaled_bmm": True}
-    return _fms_math(_unscaled(q, q_scale), (k, k_scale, v, v_scale), softmax_scale, **options)
+    q = _unscaled(q, q_scale)
+
+    from fms_mo.aiu_addons.fp8.fp8_attn import _construct_fp8_cache, _math_fp8_compute_op
+
+    keys = _construct_fp8_cache(k.transpose(1, 2).contiguous(), k_scale)
+    values = _construct_fp8_cache(v.transpose(1, 2).contiguous(), v_scale)
+    options = {"is_causal_mask": bool(causal)} | ({"do_scaled_bmm": True} if scaled_bmm else {})
+    heads = q.shape[2], k.shape[2]
+    return _math_fp8_compute_op(q, keys, values, *heads, 0.0, softmax_scale, **options)
 
 
-@adapter(
-    "fms",
-    "paged-store",
-    FMS,
-    archs=["cpu"],
-    keys={"x_dtype": (*HALF, "f32"), "recipe": ["fms", "vllm-cuda"], "scales": ["sequence"]},
-    supports={"Page": _FMS_PAGE},
-    run_on="CPU",
+# It refuses a q that is not exact in FP8, as that of these two probes never is.
+_EXACT_Q: Supports = {"B": range(1, 2), "codes-q": False, "realistic": False}
+_fms_math("fms-scaled-bmm", supports=_EXACT_Q, scales=["tensor"])(
+    partial(fms_math, scaled_bmm=True)
 )
+
+
+@_fms("fms", "paged-store", supports=_FMS_PAGE, x_dtype=ANY_FLOAT, recipe=["fms", "vllm-cuda"])
 def fms_store(
     k: Tensor,
     v: Tensor,
@@ -300,15 +241,7 @@ def fms_store(
     return scaled_paged_attn_store(k, v, k_cache, v_cache, k_scale, v_scale, slots)
 
 
-@adapter(
-    "fms",
-    "paged-attention",
-    FMS,
-    archs=["cpu"],
-    keys={**_FMS_KEYS, "causal": ["true"], "scales": ["sequence"], "k_starts": ["true"]},
-    supports={"Page": _FMS_PAGE},
-    run_on="CPU",
-)
+@_fms_attention("fms", "paged-attention", supports=_FMS_PAGE, causal=["true"], k_starts=["true"])
 def fms_paged(
     q: Tensor,
     k_cache: Tensor,

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from .._runner import Unsupported
@@ -9,6 +10,14 @@ from ._adapter import AITER, ANY_FLOAT, DEEPGEMM, HALF, SGLANG, TORCH, VLLM, Ten
 from ._rows import Tuning, aiter_config, aiter_csv, vllm_config
 
 _BLOCK = [128, 128]
+_WHOLE_TILES = {"N": 16, "K": 128, "strided": False}
+
+_blockscale = partial(adapter, kernel="blockscale")
+_torch = partial(
+    _blockscale, library=TORCH, supports={"M": 4, "N": 16, "K": 16}, out_dtype=ANY_FLOAT
+)
+_aiter = partial(_blockscale, library=AITER, archs=["gfx"], supports=_WHOLE_TILES, out_dtype=HALF)
+_triton = partial(_blockscale, supports={"strided": False}, out_dtype=ANY_FLOAT)
 
 
 def _column_major(scale: Tensor) -> Tensor:
@@ -31,17 +40,7 @@ def _where_torch_has_blocks() -> Iterator[None]:
         raise
 
 
-_CUBLASLT = {"M": 4, "N": 16, "K": 16}
-
-
-@adapter(
-    "torch",
-    "blockscale",
-    TORCH,
-    keys={"out_dtype": ANY_FLOAT},
-    supports=_CUBLASLT,
-    run_on="H200, torch 2.11: FAILS (see docs/adapters.md)",
-)
+@_torch("torch", run_on="H200, torch 2.11: FAILS (see docs/adapters.md)")
 def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
     import torch
 
@@ -49,14 +48,7 @@ def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out:
         torch._scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype=out.dtype, out=out)
 
 
-@adapter(
-    "torch-functional",
-    "blockscale",
-    TORCH,
-    keys={"out_dtype": ANY_FLOAT},
-    supports=_CUBLASLT,
-    run_on="H200, torch 2.11: passes",
-)
+@_torch("torch-functional", run_on="H200, torch 2.11: passes")
 def torch_functional(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any
 ) -> Tensor:
@@ -68,14 +60,7 @@ def torch_functional(
         return scaled_mm(a, b.T, *of_a, *of_b, output_dtype=out_dtype)
 
 
-@adapter(
-    "aiter",
-    "blockscale",
-    AITER,
-    archs=["gfx"],
-    keys={"out_dtype": HALF},
-    supports={"N": 16, "K": 128, "strided": False},
-)
+@_aiter("aiter")
 def aiter_plain(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -85,15 +70,7 @@ def aiter_plain(
         return gemm_a8w8_blockscale(a, b, a_scale, b_scale, out_dtype)
 
 
-@adapter(
-    "aiter-bpreshuffle",
-    "blockscale",
-    AITER,
-    archs=["gfx"],
-    keys={"out_dtype": HALF},
-    supports={"N": 16, "K": 128, "strided": False},
-    run_on="H200, its Triton fallback alone: passes; never on AMD",
-)
+@_aiter("aiter-bpreshuffle", run_on="H200, its Triton fallback alone: passes; never on AMD")
 def aiter_bpreshuffle(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -107,12 +84,8 @@ def aiter_bpreshuffle(
         return gemm_a8w8_blockscale_bpreshuffle(a, shuffled, relabelled, b_scale, out_dtype)
 
 
-@adapter(
+@_aiter(
     "aiter-triton",
-    "blockscale",
-    AITER,
-    archs=["gfx"],
-    keys={"out_dtype": HALF},
     supports={"K": range(128, 2**31)},
     run_on="H200, its Triton files alone: passes; never on AMD",
 )
@@ -125,14 +98,7 @@ def aiter_triton(
         gemm_a8w8_blockscale(a, b, a_scale, b_scale, out.dtype, y=out)
 
 
-@adapter(
-    "aiter-triton-preshuffled",
-    "blockscale",
-    AITER,
-    archs=["gfx"],
-    keys={"out_dtype": HALF},
-    supports={"N": 16, "K": 128, "strided": False},
-)
+@_aiter("aiter-triton-preshuffled")
 def aiter_triton_preshuffled(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, tuning: Tuning
 ) -> None:
@@ -146,14 +112,7 @@ def aiter_triton_preshuffled(
         )
 
 
-@adapter(
-    "vllm-triton",
-    "blockscale",
-    VLLM,
-    keys={"out_dtype": ANY_FLOAT},
-    supports={"strided": False},
-    run_on="H200, the kernel's file from 0.35.0 alone: passes",
-)
+@_triton("vllm-triton", library=VLLM, run_on="H200, the kernel's file from 0.35.0 alone: passes")
 def vllm_triton(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -168,8 +127,8 @@ def vllm_triton(
     "blockscale",
     VLLM,
     archs=["sm_90", "sm_100", "sm_120"],
-    keys={"out_dtype": HALF},
-    supports={"N": 16, "K": 128, "strided": False},
+    supports=_WHOLE_TILES,
+    out_dtype=HALF,
 )
 def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
     from vllm._custom_ops import cutlass_scaled_mm
@@ -177,14 +136,7 @@ def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dty
     return cutlass_scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype)
 
 
-@adapter(
-    "sglang-triton",
-    "blockscale",
-    SGLANG,
-    keys={"out_dtype": ANY_FLOAT},
-    supports={"strided": False},
-    run_on="H200, the kernel's file from 1.0.1 alone: passes",
-)
+@_triton("sglang-triton", library=SGLANG, run_on="H200, the kernel's file from 1.0.1 alone: passes")
 def sglang_triton(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -207,12 +159,10 @@ def deepgemm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor
     "blockscale",
     DEEPGEMM,
     archs=["sm_100"],
-    keys={
-        "block": ["1x128"],
-        "a_scale_layout": ["packed-ue8m0"],
-        "b_scale_layout": ["packed-ue8m0"],
-    },
     supports={"N": 8, "K": 16},
+    block=["1x128"],
+    a_scale_layout=["packed-ue8m0"],
+    b_scale_layout=["packed-ue8m0"],
 )
 def deepgemm_packed(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
     from deep_gemm import fp8_gemm_nt

@@ -1,31 +1,38 @@
 """The norm, the activation, the mixture of experts, and FMS's two products."""
 
+from functools import partial
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, ANY_FLOAT, FMS, HALF, TORCH, VLLM, Tensor, adapter
+from ._adapter import (
+    AITER,
+    ANY_FLOAT,
+    ANYWHERE,
+    CONTIGUOUS,
+    FMS,
+    HALF,
+    TORCH,
+    VLLM,
+    Tensor,
+    adapter,
+)
 from ._rows import Tuning, aiter_moe, vllm_config
 
-_ANYWHERE = ("cpu", "sm_", "gfx")
-_AITER_KEYS = {"recipe": ["aiter-triton-fused"], "quant": ["group"], "x_dtype": HALF}
-_FMS_KEYS = {"dequantize": (*HALF, "none")}
+_torch = partial(adapter, "torch", library=TORCH, archs=ANYWHERE, run_on="CPU", x_dtype=ANY_FLOAT)
+_vllm = partial(adapter, "vllm", library=VLLM, x_dtype=HALF)
+_aiter = partial(adapter, library=AITER, archs=["gfx"], x_dtype=HALF)
+_aiter_triton = partial(_aiter, "aiter-triton", recipe=["aiter-triton-fused"], quant=["group"])
+_fms = partial(adapter, "fms", library=FMS, archs=["cpu"], run_on="CPU", dequantize=(*HALF, "none"))
 
 
-@adapter("torch", "rmsnorm", TORCH, archs=_ANYWHERE, keys={"x_dtype": ANY_FLOAT}, run_on="CPU")
+@_torch("rmsnorm")
 def torch_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     import torch
 
     return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
 
 
-@adapter(
-    "torch",
-    "silu-mul",
-    TORCH,
-    archs=_ANYWHERE,
-    keys={"x_dtype": ANY_FLOAT, "rounds": ["each"]},
-    run_on="CPU",
-)
+@_torch("silu-mul", rounds=["each"])
 def torch_silu(x: Tensor) -> Tensor:
     import torch
 
@@ -33,12 +40,11 @@ def torch_silu(x: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
-@adapter(
-    "vllm",
+@_vllm(
     "rmsnorm",
-    VLLM,
-    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static", "token"), "x_dtype": HALF},
-    supports={"K": 8, "strided": False},
+    supports={"K": 8, **CONTIGUOUS},
+    recipe=["vllm-cuda"],
+    quant=("none", "static", "token"),
 )
 def vllm_norm(
     x: Tensor,
@@ -69,13 +75,7 @@ def vllm_norm(
     return sums
 
 
-@adapter(
-    "vllm",
-    "silu-mul",
-    VLLM,
-    keys={"recipe": ["vllm-cuda"], "quant": ("none", "static"), "x_dtype": HALF},
-    supports={"N": 8, "strided": False},
-)
+@_vllm("silu-mul", supports={"N": 8, **CONTIGUOUS}, recipe=["vllm-cuda"], quant=("none", "static"))
 def vllm_silu(x: Tensor, scale: Tensor | None, out: Tensor) -> None:
     import torch
     import vllm._custom_ops  # noqa: F401 - it registers the operators
@@ -86,7 +86,7 @@ def vllm_silu(x: Tensor, scale: Tensor | None, out: Tensor) -> None:
         torch.ops._C.silu_and_mul_quant(out, x, scale)
 
 
-@adapter("aiter-triton", "rmsnorm", AITER, archs=["gfx"], keys=_AITER_KEYS)
+@_aiter_triton("rmsnorm")
 def aiter_norm(
     x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, out_dtype: Any
 ) -> list[Tensor]:
@@ -98,14 +98,14 @@ def aiter_norm(
     return [codes, scales] if residual is None else [codes, sums, scales]
 
 
-@adapter("aiter-triton", "silu-mul", AITER, archs=["gfx"], keys=_AITER_KEYS)
+@_aiter_triton("silu-mul")
 def aiter_silu(x: Tensor, out_dtype: Any) -> Tensor:
     from aiter.ops.triton.activation import act_mul_and_fp8_group_quant
 
     return act_mul_and_fp8_group_quant(x, "silu", 128, out_dtype)
 
 
-@adapter("vllm", "moe", VLLM, keys={"x_dtype": HALF}, supports={"strided": False})
+@_vllm("moe", supports=CONTIGUOUS)
 def vllm_moe(
     x: Tensor,
     w1: Tensor,
@@ -135,13 +135,13 @@ def vllm_moe(
 
 
 # It adds the experts' results atomically.
-@adapter(
+@_aiter(
     "aiter",
     "moe",
-    AITER,
     archs=["gfx942", "gfx950"],
-    keys={"x_dtype": HALF, "recipe": ["aiter-hip"], "deterministic": ("false", "true")},
-    supports={"strided": False},
+    supports=CONTIGUOUS,
+    recipe=["aiter-hip"],
+    deterministic=("false", "true"),
 )
 def aiter_experts(
     x: Tensor,
@@ -178,9 +178,7 @@ def _need_dequantizing_to(out_dtype: Any, dequantize: str) -> None:
         raise Unsupported(f"for this output, FMS on the CPU has dequantize={wanted}")
 
 
-@adapter(
-    "fms", "bmm", FMS, archs=["cpu"], keys=_FMS_KEYS, supports={"strided": False}, run_on="CPU"
-)
+@_fms("bmm", supports=CONTIGUOUS)
 def fms_bmm(
     a: Tensor,
     b: Tensor,
@@ -197,7 +195,7 @@ def fms_bmm(
     return flat.view(*a.shape[:-1], b.shape[-2])
 
 
-@adapter("fms", "linear", FMS, archs=["cpu"], keys=_FMS_KEYS, run_on="CPU")
+@_fms("linear")
 def fms_linear(
     x: Tensor,
     b: Tensor,

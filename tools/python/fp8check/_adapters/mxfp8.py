@@ -1,20 +1,20 @@
-from ._adapter import AITER, ANY_FLOAT, TORCH, Tensor, adapter
+"""GEMMs with one e8m0 scale for each 32 elements."""
 
-_SWIZZLED = ["swizzle-128x4"]
+from functools import partial
+
+from ._adapter import AITER, ANY_FLOAT, CONTIGUOUS, TORCH, Tensor, adapter
+
+_mxfp8 = partial(adapter, kernel="mxfp8", out_dtype=ANY_FLOAT)
 
 
-@adapter(
+@_mxfp8(
     "torch",
-    "mxfp8",
-    TORCH,
+    library=TORCH,
     archs=["sm_100", "sm_120"],
-    keys={
-        "out_dtype": ANY_FLOAT,
-        "block": ["1x32"],
-        "a_scale_layout": _SWIZZLED,
-        "b_scale_layout": _SWIZZLED,
-    },
     supports={"N": 16},
+    block=["1x32"],
+    a_scale_layout=["swizzle-128x4"],
+    b_scale_layout=["swizzle-128x4"],
 )
 def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
     import torch
@@ -22,13 +22,8 @@ def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out:
     torch._scaled_mm(a, b.T, a_scale.flatten(), b_scale.flatten(), out_dtype=out.dtype, out=out)
 
 
-@adapter(
-    "aiter-triton",
-    "mxfp8",
-    AITER,
-    archs=["gfx950"],
-    keys={"out_dtype": ANY_FLOAT, "block": ("32x32", "1x32")},
-    supports={"strided": False},
+@_mxfp8(
+    "aiter-triton", library=AITER, archs=["gfx950"], supports=CONTIGUOUS, block=("32x32", "1x32")
 )
 def aiter_group32(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, block: str
