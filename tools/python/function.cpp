@@ -1,16 +1,11 @@
 #include "function.h"
 
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <span>
 #include <utility>
 
 #include "numerics/names.h"
@@ -35,10 +30,10 @@ Function::Function(std::string name, nb::handle runner, WorkerProgram successor)
 }
 
 void Function::update_facts() {
-  const nb::object news = runner_.attr("news")();
-  if (news.is_none()) return;
-  facts_.versions = nb::cast<Keys>(news[0]);
-  facts_.sources = files_of(nb::cast<Sources>(news[1]));
+  const nb::object latest = runner_.attr("new_facts")();
+  if (latest.is_none()) return;
+  facts_.versions = nb::cast<Keys>(latest[0]);
+  facts_.sources = files_of(nb::cast<Sources>(latest[1]));
   has_new_facts_ = true;
 }
 
@@ -119,14 +114,11 @@ Function::Buffer& Function::buffer_at(const void* address) {
 fp8check_status Function::run(const fp8check_call& call, char* message) {
   const nb::gil_scoped_acquire gil;
   nb::dict keys;
-  for (size_t i = 0; i < call.key_count; ++i) keys[call.keys[i].key] = call.keys[i].value;
+  for (const auto& [key, value] : std::span(call.keys, call.key_count)) keys[key] = value;
   Keys tuning;
-  for (size_t i = 0; i < call.tuning_count; ++i) {
-    tuning[call.tuning[i].key] = call.tuning[i].value;
-  }
+  for (const auto& [key, value] : std::span(call.tuning, call.tuning_count)) tuning[key] = value;
   nb::list tensors;
-  for (size_t i = 0; i < call.tensor_count; ++i) {
-    const fp8check_tensor& tensor = call.tensors[i];
+  for (const fp8check_tensor& tensor : std::span(call.tensors, call.tensor_count)) {
     Buffer& buffer = buffer_at(tensor.data);
     buffer.has_run = true;
     using Start = decltype(buffer.start);

@@ -1,13 +1,4 @@
 // fp8check._core: the checker, for the package's own use. _core.pyi describes it.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <chrono>
 
@@ -128,24 +119,18 @@ Sources with_sources(const Sources& known, const Keys& paths, const std::string&
   return all;
 }
 
-// `variables_for` is None, or must outlive the worker.
-WorkerProgram python_worker(const std::string& name, const Names& argv, double seconds,
-                            nb::handle variables_for) {
-  WorkerProgram program{argv, name, seconds, {}, "Python", true, {}, check_signals};
-  if (variables_for.is_none()) return program;
-  program.variables_for = [variables_for](const Keys& tuning) {
-    const nb::gil_scoped_acquire gil;
-    return nb::cast<Keys>(variables_for(tuning_of(tuning)));
-  };
-  return program;
-}
-
 // Returns the subject, and its KernelFacts::placement. With no `runner`, the function is in a
 // worker that `argv` starts. The subject must not outlive the handles.
 std::pair<Subject, Keys> open_function(const std::string& name, const std::string& arch,
                                        nb::handle runner, const Names& argv, double seconds,
                                        nb::handle variables_for) {
-  const WorkerProgram program = python_worker(name, argv, seconds, variables_for);
+  WorkerProgram program{argv, name, seconds, {}, "Python", true, {}, check_signals};
+  if (!variables_for.is_none()) {
+    program.variables_for = [variables_for](const Keys& tuning) {
+      const nb::gil_scoped_acquire gil;
+      return nb::cast<Keys>(variables_for(tuning_of(tuning)));
+    };
+  }
   std::shared_ptr<KernelHost> host;
   if (!runner.is_none()) host = std::make_shared<Function>(name, runner, program);
   const nb::gil_scoped_release released;

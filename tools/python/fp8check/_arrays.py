@@ -6,15 +6,12 @@ import contextlib
 import math
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from . import _core
-
-if TYPE_CHECKING:
-    from ._core import _Packed
 
 _ALIGNMENT = 256
 
@@ -202,7 +199,7 @@ def arrays_of(value: Any) -> Arrays | None:
     return None
 
 
-def pack(name: str, array: Any) -> _Packed:
+def pack(name: str, array: Any) -> _core._Packed:
     arrays = arrays_of(array)
     if arrays is None:
         raise _core.Error(f"'{name}' must be a tensor or an array, but is {type(array).__name__}")

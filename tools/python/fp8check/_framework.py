@@ -35,9 +35,9 @@ def framework_of(fn: Kernel) -> str:
         values = [seen.setdefault(id(value), value) for value in values if id(value) not in seen]
         packages = _packages(values)
         own = [value for value in values if not _packages([value]) & _not_followed()]
-        steps = [x for one in own if isinstance(one, FunctionType) for x in _steps(one.__code__)]
-        packages |= {x.argval.partition(".")[0] for x in steps if x.opname == "IMPORT_NAME"}
-        attributes = set(_attributes_of_locals(steps))
+        code = [x for f in own if isinstance(f, FunctionType) for x in _instructions(f.__code__)]
+        packages |= {x.argval.partition(".")[0] for x in code if x.opname == "IMPORT_NAME"}
+        attributes = set(_attributes_of_locals(code))
         # Code that calls `.numpy()` has tensors, and may use either kind of method afterwards.
         if packages & _TORCH or "numpy" in attributes:
             return "torch"
@@ -68,23 +68,23 @@ def _packages(values: Iterable[Any]) -> set[str]:
     return {module.partition(".")[0] for module in modules if isinstance(module, str)}
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _steps(inner)
+            yield from _instructions(inner)
 
 
-def _attributes_of_locals(steps: list[dis.Instruction]) -> Iterator[str]:
+def _attributes_of_locals(code: list[dis.Instruction]) -> Iterator[str]:
     """Those of what may be an array: not `np.double`, `config.flags` or `self.stride`."""
     may_be_array = True
-    for step in steps:
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+    for instruction in code:
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             if may_be_array:
-                yield step.argval
+                yield instruction.argval
         else:
-            is_outer = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-            may_be_array = not is_outer and step.argval != "self"
+            is_outer = instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+            may_be_array = not is_outer and instruction.argval != "self"
 
 
 def _used_by(value: Any) -> list[Any]:
@@ -102,7 +102,7 @@ def _used_by(value: Any) -> list[Any]:
     if not isinstance(value, FunctionType):
         members = getattr(value, "__dict__", {}).values()
         return [*members, type(value).__call__] if callable(value) else []
-    names = {x.argval for x in _steps(value.__code__) if x.opcode in dis.hasname}
+    names = {x.argval for x in _instructions(value.__code__) if x.opcode in dis.hasname}
     used = [value.__globals__[name] for name in names & value.__globals__.keys()]
     used += [*(value.__defaults__ or ()), *value.__annotations__.values()]
     for cell in value.__closure__ or ():

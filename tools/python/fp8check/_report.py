@@ -1,4 +1,4 @@
-from __future__ import annotations
+"""The report that Python callers get."""
 
 import json
 from typing import Any

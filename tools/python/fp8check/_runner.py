@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from ._framework import framework_of
 from ._keys import key_value
 from ._loading import Kernel, load, missing_library, source_of
 from ._sources import Sources
-
-if TYPE_CHECKING:
-    from ._core import _Sources
 
 _MOST_QUOTED = 260  # characters of an exception, so that the rest of a reason fits its buffer
 # What code raises for inputs that it does not take. A NameError or a TypeError is a bug.
@@ -85,12 +82,10 @@ class Runner:
             self._signature = inspect.signature(getattr(self._fn, "forward", self._fn))
         except ValueError:  # a built-in function
             self._signature = inspect.signature(lambda **inputs: None)
-        self._told: tuple[dict[str, str], _Sources] | None = None
+        self._told: tuple[dict[str, str], _core._Sources] | None = None
         self._memory: dict[int, Any] = {}  # kept between calls, so that stale results show
-        if self._adapter is not None:
-            self._sources = Sources(self._adapter.library.module.partition(".")[0], "")
-        else:
-            self._sources = Sources(*source_of(setup.impl))
+        origin = (self._adapter.library.package, "") if self._adapter else source_of(setup.impl)
+        self._sources = Sources(*origin)
 
     def __call__(
         self, arch: str, keys: dict[str, str], tuning: dict[str, str], fields: list[Any]
@@ -134,9 +129,9 @@ class Runner:
             return False
         return True
 
-    def news(self) -> tuple[dict[str, str], _Sources] | None:
+    def new_facts(self) -> tuple[dict[str, str], _core._Sources] | None:
         """The versions and files of what has been loaded, unless they are as they were last time."""
-        library = [self._adapter.library.module.partition(".")[0]] if self._adapter else []
+        library = [self._adapter.library.package] if self._adapter else []
         found = {x: getattr(sys.modules.get(x), "__version__", None) for x in ("triton", *library)}
         found |= self._arrays.versions()
         now = {name: str(number) for name, number in found.items() if number}, self._sources.found

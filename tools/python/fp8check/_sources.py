@@ -5,13 +5,9 @@ from __future__ import annotations
 import sys
 import sysconfig
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from . import _core
 from ._loading import file_of
-
-if TYPE_CHECKING:
-    from ._core import _Sources
 
 
 def _is_installed(file: str) -> bool:
@@ -31,7 +27,7 @@ class Sources:
         self._kernel_file = kernel_file  # empty for an adapter
         self._seen: set[str] = set()
         self._updates = 0
-        self.found: _Sources = {}
+        self.found: _core._Sources = {}
         self.update()
 
     def update(self) -> None:

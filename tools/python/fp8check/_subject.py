@@ -6,14 +6,10 @@ import functools
 import io
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from . import _adapters, _core
 from ._loading import Kernel, loadable_name, title_of
 from ._runner import Runner, Setup
-
-if TYPE_CHECKING:
-    from ._core import _Named
 
 
 class Subject:
@@ -72,7 +68,7 @@ class Subject:
         impl = self._setup.impl
         return impl if isinstance(impl, str) else loadable_name(impl) or ""
 
-    def named(self) -> _Named:
+    def named(self) -> _core._Named:
         """The options that open it in the command, once it is open here."""
         if self._impl and ":" not in self._impl and not self._setup.device:  # an adapter
             return self._impl, "", "", self._timeout

@@ -1,7 +1,5 @@
 """Catching the call in which a NaN is born."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import itertools
@@ -9,6 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -37,78 +36,71 @@ def watch(
     `inputs` takes the arguments of `fn`, and returns the case's tensors by name, with any keys that
     vary. By default they are the arguments that have those names. Each call waits for the GPU.
     """
-    watcher = _Watcher(fn, kernel, arch, inputs, path, keys)
+    input_names = _core.inputs(kernel)
+    values_of = inputs or functools.partial(_by_name, inspect.signature(fn), input_names)
+    name = f"{kernel}-nan-{os.getpid()}-{next(_serial_numbers)}.safetensors"
+    file = Path(path or Path("fp8check-failures") / name).absolute()
+    watcher = _Watcher(title_of(fn), kernel, arch, input_names, file)
 
     @functools.wraps(fn)
     def watched(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         result = fn(*args, **kwargs)
         if not watcher.is_done:
-            watcher.look(args, kwargs, result)
+            watcher.look({**keys, **values_of(*args, **kwargs)}, result)
         return result
 
     return watched
 
 
-class _Watcher:
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        kernel: str,
-        arch: str | None,
-        inputs: Callable[..., Mapping[str, Any]] | None,
-        path: str | os.PathLike[str] | None,
-        keys: Mapping[str, Any],
-    ) -> None:
-        self._title = title_of(fn)
-        self._kernel = kernel
-        self._arch = arch
-        self._input_names = _core.inputs(kernel)
-        self._inputs = inputs or functools.partial(self._by_name, inspect.signature(fn))
-        name = f"{kernel}-nan-{os.getpid()}-{next(_serial_numbers)}.safetensors"
-        self._path = Path(path or Path("fp8check-failures") / name).absolute()
-        self._keys = keys
-        self._calls = 0
-        self.is_done = False
+def _by_name(signature: inspect.Signature, inputs: list[str], /, *args: Any, **kwargs: Any) -> Any:
+    named = {**signature.bind(*args, **kwargs).arguments, **kwargs}
+    return {
+        name: value
+        for name, value in named.items()
+        if arrays_of(value) and (name in inputs or name.startswith("out"))
+    }
 
-    def look(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        values = {**self._keys, **self._inputs(*args, **kwargs)}
+
+@dataclass
+class _Watcher:
+    title: str
+    kernel: str
+    arch: str | None
+    input_names: list[str]
+    path: Path
+    calls: int = 0
+    is_done: bool = False
+
+    def look(self, values: dict[str, Any], result: Any) -> None:
         results = list(result) if isinstance(result, tuple | list) else [result]
         results = [value for value in results if arrays_of(value)]
         given = {name: value for name, value in values.items() if arrays_of(value)}
         places = filter(None, map(arrays_of, [*results, *given.values()]))
         if any(arrays.is_busy_recording() for arrays in places):
             return
-        self._calls += 1
-        if self._calls == 1:
+        self.calls += 1
+        if self.calls == 1:
             self._case(values, results)  # a wrong set-up shows now, and not when the NaN comes
-        written = [value for name, value in given.items() if name not in self._input_names]
-        read = [value for name, value in given.items() if name in self._input_names]
+        written = [value for name, value in given.items() if name not in self.input_names]
+        read = [value for name, value in given.items() if name in self.input_names]
         if all(map(_is_finite, [*results, *written])) or not all(map(_is_finite, read)):
             return
         self.is_done = True
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            while self._path.exists():  # an earlier NaN may never come again
-                self._path = self._path.with_stem(f"{self._path.stem}-{next(_serial_numbers)}")
-            source = f"fp8check.watch: call {self._calls} of {self._title}"
-            self._case(values, results).save(str(self._path), {"source": source})
-            outcome = f"To see where it arose: fp8check verify {self._path}"
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            while self.path.exists():  # an earlier NaN may never come again
+                self.path = self.path.with_stem(f"{self.path.stem}-{next(_serial_numbers)}")
+            source = f"fp8check.watch: call {self.calls} of {self.title}"
+            self._case(values, results).save(str(self.path), {"source": source})
+            outcome = f"To see where it arose: fp8check verify {self.path}"
         except (OSError, _core.Error) as error:  # the model goes on
             outcome = f"It could not be saved: {error}"
-        message = f"call {self._calls} of {self._title} gave NaN or Inf from finite inputs."
+        message = f"call {self.calls} of {self.title} gave NaN or Inf from finite inputs."
         warnings.warn(f"{message} {outcome}", RuntimeWarning, stacklevel=3)
-
-    def _by_name(self, signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> Any:
-        named = {**signature.bind(*args, **kwargs).arguments, **kwargs}
-        return {
-            name: value
-            for name, value in named.items()
-            if arrays_of(value) and (name in self._input_names or name.startswith("out"))
-        }
 
     def _case(self, values: dict[str, Any], results: list[Any]) -> _core.Case:
         try:
-            blank = _core.with_blank_outputs(case_of("", self._kernel, self._arch, values))
+            blank = _core.with_blank_outputs(case_of("", self.kernel, self.arch, values))
             shapes = {name: shape for name, (_, shape, _) in blank.outputs().items()}
             absent = [name for name in shapes if values.get(name) is None]
             names = list(shapes) if len(results) == len(shapes) else absent
@@ -118,10 +110,10 @@ class _Watcher:
                 name: _reshaped(name, result, shapes[name])
                 for name, result in zip(names, results, strict=False)
             }
-            filled = case_of("", self._kernel, self._arch, {**values, **outputs})
+            filled = case_of("", self.kernel, self.arch, {**values, **outputs})
             return _core.with_complete_contract(filled)
         except _core.Error as error:
-            raise _core.Error(f"cannot watch {self._title}: {error} (see inputs=)") from None
+            raise _core.Error(f"cannot watch {self.title}: {error} (see inputs=)") from None
 
 
 def _reshaped(name: str, result: Any, shape: Any) -> Any:
