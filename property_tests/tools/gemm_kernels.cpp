@@ -1,13 +1,12 @@
 #include "tools/gemm_kernels.h"
 
 #include "core/contract.h"
-#include "ops/gemm/mutants.h"
 
 namespace fp8check::testing {
 
 Case filled_by(const GemmKernel& kernel, const Case& made) {
   Case filled = with_blank_outputs(made);
-  run_gemm_kernel(kernel, filled);
+  kernel.run(filled);
   return filled;
 }
 

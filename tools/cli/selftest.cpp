@@ -17,13 +17,14 @@ constexpr int64_t kLeastPercentNamed = 90;
 using Counts = std::array<int64_t, kBaselines.size()>;
 
 struct Row {
-  int64_t mutants = 0, caught = 0, named = 0, wrong_confirmations = 0;
+  int64_t mutants = 0, caught = 0, missed = 0, named = 0, wrong_confirmations = 0;
   Counts rejected{};
 
-  void add(const Specimen& mutant, const MutantScore& scored) {
+  void add(const Mutant& mutant, const MutantScore& scored) {
     ++mutants;
     caught += scored.caught ? 1 : 0;
-    named += !scored.diagnosis.empty() && scored.diagnosis.front() == mutant.fault ? 1 : 0;
+    missed += scored.caught || !mutant.not_caught.empty() ? 0 : 1;
+    named += !scored.diagnosis.empty() && scored.diagnosis.front() == name_of(mutant.kind) ? 1 : 0;
     wrong_confirmations += std::ssize(scored.wrong_confirmations);
     std::ranges::transform(rejected, scored.rejected, rejected.begin(), std::plus());
   }
@@ -33,14 +34,18 @@ struct Row {
   }
 };
 
-void print_exception(const Specimen& mutant, const MutantScore& scored) {
-  const std::string title = fmt::format("{} for {}: {} ({})", mutant.request.kernel,
-                                        mutant.request.arch, mutant.fault, mutant.how);
-  if (!scored.caught) {
+void print_exception(const Mutant& mutant, const MutantScore& scored) {
+  const CpuKernel& kernel = mutant.kernel;
+  const std::string title =
+      fmt::format("{} ({}), with {}", mutant.id, kernel.description, flags_of(kernel.request));
+  if (!mutant.not_caught.empty()) {
+    fmt::print("{}: {}: {}\n", scored.caught ? "caught, though listed as not caught" : "not caught",
+               title, mutant.not_caught);
+  } else if (!scored.caught) {
     fmt::print("MISSED {}\n", title);
   } else if (scored.diagnosis.empty()) {
     fmt::print("not named: {}\n", title);
-  } else if (scored.diagnosis.front() != mutant.fault) {
+  } else if (scored.diagnosis.front() != name_of(mutant.kind)) {
     fmt::print("taken for {}: {}\n", scored.diagnosis.front(), title);
   }
   for (const std::string& wrong : scored.wrong_confirmations) {
@@ -55,8 +60,8 @@ std::vector<std::vector<Mutant>> chosen_mutants(const std::vector<const Operatio
   std::set<std::string> known;
   for (const Operation* operation : operations) {
     std::erase_if(chosen.emplace_back(mutants_of(*operation)), [&](const Mutant& mutant) {
-      known.insert(mutant.specimen.fault);
-      return !kinds.empty() && std::ranges::count(kinds, mutant.specimen.fault) == 0;
+      known.insert(name_of(mutant.kind));
+      return !kinds.empty() && std::ranges::count(kinds, name_of(mutant.kind)) == 0;
     });
   }
   for (const std::string& kind : kinds) find_name("fault", kind, {known.begin(), known.end()});
@@ -83,16 +88,13 @@ int selftest(const Options& options) {
       own = score_legal(*operations[i], (options.legal_cases + i) / count, options.request.seed);
     }
     for (size_t j = 0; j < scores.size(); ++j) {
-      const Specimen& mutant = mutants[i][j].specimen;
-      by_kind[mutant.fault].add(mutant, scores[j]);
+      const Mutant& mutant = mutants[i][j];
+      by_kind[name_of(mutant.kind)].add(mutant, scores[j]);
       all.add(mutant, scores[j]);
       print_exception(mutant, scores[j]);
     }
     for (const std::string& alarm : own.false_alarms) fmt::print("FALSE ALARM {}", alarm);
-    std::ranges::copy(own.false_alarms, std::back_inserter(legal.false_alarms));
-    legal.cases += own.cases;
-    legal.realistic += own.realistic;
-    std::ranges::transform(legal.rejected, own.rejected, legal.rejected.begin(), std::plus());
+    legal.add(own);
     std::fflush(stdout);
   }
 
@@ -106,7 +108,7 @@ int selftest(const Options& options) {
     fmt::print("  {}: {} in the {} realistic ones\n", kBaselines[i], legal.rejected[i],
                legal.realistic);
   }
-  const bool passed = legal.cases >= options.legal_cases && all.caught == all.mutants &&
+  const bool passed = legal.cases >= options.legal_cases && all.missed == 0 &&
                       legal.false_alarms.empty() && all.wrong_confirmations == 0 &&
                       100 * all.named >= kLeastPercentNamed * all.mutants;
   fmt::print(

@@ -24,7 +24,10 @@ using ::testing::IsEmpty;
 using ::testing::Not;
 
 Mutant scaled_by(double gain) {
-  return {{"gain", "", request_for("blockscale", "sm_90", {"9x40x256"}), [gain](Case& filled) {
+  return {FaultKind::scale_ignored,
+          "gain",
+          "",
+          {"", request_for("blockscale", "sm_90", {"9x40x256"}), [gain](Case& filled) {
              filled = reference(filled);
              Tensor& out = filled.tensors.at("out");
              for (int64_t i = 0; i < out.size(); ++i) out.set_value(i, out.value(i) * gain);
@@ -42,48 +45,43 @@ TEST(Selftest, ScoresTheCheckerAndTheBaselinesApart) {
   EXPECT_THAT(scores[3].rejected, ElementsAre(true, true, true));
 }
 
-std::vector<Mutant> mutants_where(const char* kernel, const std::string& kind,
-                                  const std::string& how) {
+std::vector<Mutant> mutants_where(const char* kernel, const std::string& id) {
   std::vector<Mutant> mutants = mutants_of(find_operation(kernel));
-  std::erase_if(mutants, [&](const Mutant& mutant) {
-    return mutant.specimen.fault != kind || mutant.specimen.how.find(how) == std::string::npos;
-  });
+  std::erase_if(mutants, [&](const Mutant& mutant) { return !mutant.id.starts_with(id); });
   return mutants;
 }
 
 TEST(Selftest, CountsAConfirmationOfAnotherKindAsWrong) {
-  Mutant mutant = mutants_where("mma", "c-ignored", "").at(0);
+  Mutant mutant = mutants_where("mma", "c-ignored").at(0);
   EXPECT_THAT(score({mutant}, 1)[0].wrong_confirmations, IsEmpty());
-  mutant.specimen.fault = "k-tail-dropped";
+  mutant.kind = FaultKind::k_tail_dropped;
   EXPECT_THAT(score({mutant}, 1)[0].wrong_confirmations, Contains(HasSubstr("c-ignored in mma-")));
 }
 
 // With these seeds, a mutant of another kind gives the wrong elements of some case.
 TEST(Selftest, ConfirmsNoKindThatOnlyMimicsTheFault) {
-  for (const auto& [kernel, kind, how, seed] :
-       {std::tuple("blockscale", "scale-precision", "two scales is rounded to f16", 4),
-        {"a8w8", "narrow-accumulator", "result is rounded to f16", 4},
-        {"attention", "mask-edge", "misses its own key", 3},
-        {"quant-group", "scale-off-by-ulp", "one ULP low", 1}}) {
-    const std::vector<MutantScore> scores = score(mutants_where(kernel, kind, how), seed);
+  for (const auto& [kernel, id, seed] : {std::tuple("blockscale", "scale-precision.product-f16", 4),
+                                         {"a8w8", "narrow-accumulator.run-f16", 4},
+                                         {"attention", "mask-edge.own-key", 3},
+                                         {"quant-group", "scale-off-by-ulp.low", 1}}) {
+    const std::vector<MutantScore> scores = score(mutants_where(kernel, id), seed);
     EXPECT_THAT(scores,
                 AllOf(Not(IsEmpty()), Each(Field(&MutantScore::wrong_confirmations, IsEmpty()))))
-        << kernel << ' ' << kind;
+        << kernel << ' ' << id;
   }
 }
 
 // Other probes catch these with some seeds only, or with none.
 TEST(Selftest, CatchesMutantsThatNeedAProbeOfTheirOwn) {
-  for (const auto& [kernel, kind, how, seed] :
-       {std::tuple("moe", "reciprocal-multiply", "before w2", 1),
-        {"moe", "unguarded-amax", "before w2", 1},
-        {"moe", "amax-wrong-set", "before w2", 103},
-        {"rmsnorm", "amax-wrong-set", "a negative value in column", 101},
-        {"a8w8", "no-promotion", "every 256", 17},
-        {"blockscale", "narrow-accumulator", "result is rounded to bf16", 1184}}) {
-    const std::vector<MutantScore> scores = score(mutants_where(kernel, kind, how), seed);
+  for (const auto& [kernel, id, seed] : {std::tuple("moe", "reciprocal-multiply.w2", 1),
+                                         {"moe", "unguarded-amax.w2", 1},
+                                         {"moe", "amax-wrong-set.w2", 103},
+                                         {"rmsnorm", "amax-wrong-set.negative-column", 101},
+                                         {"a8w8", "no-promotion.every-256", 17},
+                                         {"blockscale", "narrow-accumulator.run-bf16", 1184}}) {
+    const std::vector<MutantScore> scores = score(mutants_where(kernel, id), seed);
     EXPECT_THAT(scores, AllOf(Not(IsEmpty()), Each(Field(&MutantScore::caught, true))))
-        << kernel << ' ' << kind;
+        << kernel << ' ' << id;
   }
 }
 
@@ -103,8 +101,7 @@ TEST_P(EachOperation, HasRightKernelsAndDocumentedFaults) {
   }
   EXPECT_FALSE(GetParam()->faults().mutants(*GetParam()).empty());
   for (const Mutant& mutant : mutants_of(*GetParam())) {
-    EXPECT_NE(manual.find('`' + mutant.specimen.fault + '`'), std::string::npos)
-        << mutant.specimen.fault;
+    EXPECT_NE(manual.find('`' + name_of(mutant.kind) + '`'), std::string::npos) << mutant.id;
   }
 }
 

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "faults/mutant.h"
+#include "faults/model.h"
 #include "judge/one_recipe.h"
 #include "numerics/format_traits.h"
 #include "ops/attention/faults.h"
@@ -20,7 +20,8 @@ constexpr double kPerTile = 0;
 
 // A kernel with a p_scale of its own, whatever the contract says.
 Report run_with_p_scale(const Request& request, double p_scale, const FlashSchedule& schedule = {},
-                        const AttentionFault& fault = {}) {
+                        FlashKernel kernel = {}) {
+  kernel.schedule = schedule;
   Report report;
   for (const Case& inputs : cases_of(request)) {
     Case filled = with_blank_outputs(inputs);
@@ -28,7 +29,7 @@ Report run_with_p_scale(const Request& request, double p_scale, const FlashSched
     attention.contract.p_scale_per_tile = p_scale == kPerTile;
     attention.contract.p_scale =
         p_scale == kPerTile ? largest(attention.contract.weights) : p_scale;
-    FlashKernel{schedule, fault.fault}.run(fault.view_of(attention), filled.tensors.at("out"));
+    kernel.run(attention, filled.tensors.at("out"));
     report.cases.push_back(verify(filled, Depth::verdict));
   }
   return report;
@@ -68,8 +69,8 @@ TEST(SlowAnyPScale, RandomRightKernelsPassWholeRuns) {
     const Operation& operation = find_operation(draw_flag() ? "attention" : "paged-attention");
     Random random(draw_seed());
     while (true) {
-      const Specimen kernel =
-          operation.faults().legal_kernel(operation, random.fork(random.bits()));
+      const CpuKernel kernel =
+          operation.faults().right_kernel(operation, random.fork(random.bits()));
       Report report;
       for (const Case& inputs : cases_of(kernel.request)) {
         if (inputs.keys.at("p_scale") != "any") break;
@@ -79,7 +80,7 @@ TEST(SlowAnyPScale, RandomRightKernelsPassWholeRuns) {
       }
       if (report.cases.empty()) continue;
       hold_to_one_recipe(report.cases);
-      return report.status() == Status::fail ? kernel.how + '\n' + report.to_text() : "";
+      return report.status() == Status::fail ? kernel.description + '\n' + report.to_text() : "";
     }
   });
 }
@@ -100,13 +101,14 @@ TEST(AnyPScale, AKernelThatLosesFaintWeightsMustDeclareIt) {
 // Those that bring a p_scale or 16-bit weights of their own are in the self-test.
 Names faults_that_pass(double p_scale, bool each_case_alone) {
   Names passed;
-  for (const AttentionFault& fault : attention_faults(false)) {
+  for (const Fault<FlashKernel>& fault : attention_faults(false)) {
     if (fault.keys.contains("p_scale") || fault.keys.contains("p_dtype")) continue;
-    const std::string shape = fmt::format("2x2x{}x4x2x{}", fault.context, fault.head_size);
-    const Report report = run_with_p_scale(request_for("attention", "sm_90", {shape}, fault.keys),
-                                           p_scale, fault.schedules().front(), fault);
+    const std::string shape = shape_for(fault);
+    const Report report =
+        run_with_p_scale(request_for("attention", "sm_90", {shape}, fault.keys), p_scale,
+                         schedules_for(fault).front(), fault.applied_to({}));
     if ((each_case_alone ? report.status() : status_of_run(report)) != Status::fail) {
-      passed.push_back(fault.how);
+      passed.push_back(fault.id);
     }
   }
   return passed;
@@ -131,7 +133,7 @@ TEST(SlowAnyPScale, AnUnknownLiftHidesOnlyFineFaults) {
 
 // Alone, its error could be that of a p_scale which e4m3 rounds.
 TEST(AnyPScale, ARunIsHeldToTheLiftThatItsWeightsShow) {
-  const AttentionFault epsilon{"", "", {.what = FlashFault::What::pads_total, .amount = 3e-3}};
+  const FlashKernel epsilon{.hooks = {.what = FlashHooks::What::pads_total, .amount = 3e-3}};
   EXPECT_EQ(status_of_run(run_with_p_scale(small(), 256, {}, epsilon)), Status::fail);
 }
 
@@ -155,7 +157,7 @@ TEST(AnyPScale, TheDemandedUnitIsChecked) {
 TEST(AnyPScale, OneCaseAloneShowsADroppedKey) {
   const Case census =
       case_of_kind(request_for("attention", "sm_90", {"1x1x1280x1x1x40"}), "census");
-  EXPECT_TRUE(fails(run({.fault = {.what = FlashFault::What::drops_key, .amount = 700}}, census)));
+  EXPECT_TRUE(fails(run({.hooks = {.what = FlashHooks::What::drops_key, .amount = 700}}, census)));
 }
 
 TEST(AnyPScale, AKernelIsHandedANumberAndTheCaseStaysOpen) {

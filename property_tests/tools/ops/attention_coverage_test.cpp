@@ -6,7 +6,7 @@
 #include <set>
 #include <sstream>
 
-#include "faults/mutant.h"
+#include "faults/model.h"
 #include "numerics/format_traits.h"
 #include "ops/kv_store/inputs.h"
 #include "support/paths.h"
@@ -126,7 +126,7 @@ TEST(AttentionCoverage, EachSideOfEachTieOfTheWeights) {
     for (uint32_t code = 0; decode(Dtype::e4m3fn, code) < p_scale; ++code) {
       const double tie = (decode(Dtype::e4m3fn, code) + decode(Dtype::e4m3fn, code + 1)) / 2;
       for (const double side : {-tie, tie}) {
-        const FlashKernel kernel{.fault = {.what = FlashFault::What::moves_tie, .amount = side}};
+        const FlashKernel kernel{.hooks = {.what = FlashHooks::What::moves_tie, .amount = side}};
         if (!first_failure(cases, kernel)) idle.push_back(side);
       }
     }
@@ -165,23 +165,23 @@ Names documented_probes(const std::string& section, const std::string& kind) {
 
 TEST(AttentionCoverage, EachMutantFailsAProbeThatTheManualNames) {
   for (const std::string kernel : {"attention", "paged-attention", "paged-store"}) {
-    const std::vector<Specimen> mutants =
+    const std::vector<Mutant> mutants =
         find_operation(kernel).faults().mutants(find_operation(kernel));
-    for (const Specimen& mutant : mutants) {
-      if (mutant.how.find(", only ") != std::string::npos) continue;  // it is gated
+    for (const Mutant& mutant : mutants) {
+      if (!mutant.trigger.empty()) continue;
       const auto fails_on = [&](const std::string& probe) {
-        return first_failure(cases_of(mutant.request, probe),
+        return first_failure(cases_of(mutant.kernel.request, probe),
                              [&](const Case& inputs) {
                                Case filled = with_blank_outputs(inputs);
-                               mutant.run(filled);
+                               mutant.kernel.run(filled);
                                return filled;
                              })
             .has_value();
       };
       const char* section =
           kernel == "paged-store" ? "## Kinds in the store" : "## Kinds in attention";
-      EXPECT_TRUE(std::ranges::any_of(documented_probes(section, mutant.fault), fails_on))
-          << kernel << ": " << mutant.fault << ", " << mutant.how;
+      EXPECT_TRUE(std::ranges::any_of(documented_probes(section, name_of(mutant.kind)), fails_on))
+          << kernel << ": " << mutant.id;
     }
   }
 }

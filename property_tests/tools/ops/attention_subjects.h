@@ -3,6 +3,7 @@
 
 #include "core/contract.h"
 #include "ops/attention/cpu_kernel.h"
+#include "ops/attention/faults.h"
 #include "ops/attention/operation.h"
 #include "run/verify.h"
 #include "tools/subjects.h"
@@ -12,6 +13,13 @@ namespace fp8check::testing {
 inline Attention attention_in(const Case& from) {
   const auto& operation = dynamic_cast<const AttentionOperation&>(find_operation(from.kernel));
   return operation.read(with_complete_contract(from));
+}
+
+// A small shape that is enough to show the fault.
+inline std::string shape_for(const FaultInfo& fault) {
+  auto lengths = fault.lengths;
+  lengths.insert({{"Sk", 141}, {"D", 40}});
+  return "2x2x" + std::to_string(lengths["Sk"]) + "x4x2x" + std::to_string(lengths["D"]);
 }
 
 inline Case run(const FlashKernel& kernel, const Case& inputs) {

@@ -97,45 +97,44 @@ TEST(Attention, CorrectKernelsPass) {
 TEST(SlowAttention, CorrectKernelsPassEveryQuickCase) { expect_controls_pass({}, 2); }
 
 // Whether a fault stays within what these weights allow: see docs/faults-attention.md.
-bool is_legal_under(const Keys& weights, const AttentionFault& listed) {
-  using enum FlashFault::What;
-  const FlashFault& fault = listed.fault;
+bool is_legal_under(const Keys& weights, const Fault<FlashKernel>& listed) {
+  using enum FlashHooks::What;
+  const FlashHooks fault = listed.applied_to({}).hooks;
   const bool in_f16 = fault.what == rounds && fault.format == Dtype::f16;
   if (weights == kLifted) return false;
-  if (fault.of == FlashFault::rescale ||
-      (in_f16 && fault.of >= FlashFault::products && fault.of <= FlashFault::partials))
+  if (fault.of == FlashHooks::rescale ||
+      (in_f16 && fault.of >= FlashHooks::products && fault.of <= FlashHooks::partials))
     return true;
   return weights == kBf16 &&
          ((fault.of == 'p' && fault.what != truncates && fault.format == Dtype::bf16) ||
           fault.what == moves_tie || fault.what == normalizes_first ||
-          fault.what == never_promotes || fault.of == FlashFault::inverse ||
-          listed.kind == "silent-fallback");
+          fault.what == never_promotes || fault.of == FlashHooks::inverse ||
+          listed.kind == FaultKind::silent_fallback);
 }
 
 // The self-test runs each fault under one contract, and lets realistic data help.
 TEST(SlowAttention, ProbesCatchEachFaultUnderEveryKindOfWeights) {
   for (const Keys& weights : {kLifted, Keys{{"p_scale", "per-tile"}}, kBf16}) {
-    for (const AttentionFault& fault : attention_faults(false)) {
+    for (const Fault<FlashKernel>& fault : attention_faults(false)) {
       if (fault.keys.contains("p_scale") || fault.keys.contains("p_dtype")) continue;
       if (is_legal_under(weights, fault)) continue;
-      const std::string shape = fmt::format("2x2x{}x4x2x{}", fault.context, fault.head_size);
+      const std::string shape = shape_for(fault);
       std::vector<Case> cases =
           cases_of(request_for("attention", "sm_90", {shape}, fault.keys + weights));
       cases.pop_back();
       const auto mutant = [&](const Case& inputs) {
         Case filled = with_blank_outputs(inputs);
-        FlashKernel{fault.schedules().front(), fault.fault}.run(fault.view_of(attention_in(filled)),
-                                                                filled.tensors.at("out"));
+        fault.applied_to({schedules_for(fault).front()})
+            .run(attention_in(filled), filled.tensors.at("out"));
         return filled;
       };
-      EXPECT_TRUE(first_failure(cases, mutant))
-          << fault.how << ", with " << weights.begin()->second;
+      EXPECT_TRUE(first_failure(cases, mutant)) << fault.id << ", with " << weights.begin()->second;
     }
   }
 }
 
 FlashKernel dropping(int64_t key) {
-  return {.fault = {.what = FlashFault::What::drops_key, .amount = static_cast<double>(key)}};
+  return {.hooks = {.what = FlashHooks::What::drops_key, .amount = static_cast<double>(key)}};
 }
 
 TEST(Attention, ADroppedKeyIsNamed) {

@@ -162,10 +162,11 @@ TEST(GemmJudge, AFewOutputsShowWhetherTheDemandedUnitRan) {
     EXPECT_THAT(verify(filled_by({narrow ? units.back() : wgmma()}, inputs)).diagnosis,
                 Contains("silent-fallback"))
         << inputs.name << ", seed " << seed;
-    std::string how;
+
     Case filled = with_blank_outputs(inputs);
-    random_right_gemm(filled, random.fork(0), how)(filled);
-    EXPECT_EQ(verify(filled).status, Status::pass) << inputs.name << ", " << how;
+    const CpuKernel right = random_right_gemm(filled, random.fork(0));
+    right.run(filled);
+    EXPECT_EQ(verify(filled).status, Status::pass) << inputs.name << ", " << right.description;
   }
 }
 

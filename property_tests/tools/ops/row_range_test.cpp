@@ -65,13 +65,13 @@ TEST(RowRangeCoverage, APartialGroup) {
 }
 
 TEST(RowRangeCoverage, HeadsTilesAndCastsOfAttention) {
-  using enum FlashFault::What;
+  using enum FlashHooks::What;
   RowRanges ranges("attention", "q", 1, 512);
-  for (const FlashFault& fault : {FlashFault{heads_by_modulo},
-                                  {skips_rescale, FlashFault::total},
+  for (const FlashHooks& fault : {FlashHooks{heads_by_modulo},
+                                  {skips_rescale, FlashHooks::total},
                                   {truncates, 'p'},
                                   {flushes_subnormals, 'k'}}) {
-    const auto kernel = [&](const Case& inputs) { return run({.fault = fault}, inputs); };
+    const auto kernel = [&](const Case& inputs) { return run({.hooks = fault}, inputs); };
     EXPECT_THAT(ranges.passed_by(kernel), IsEmpty()) << static_cast<int>(fault.what);
   }
 }

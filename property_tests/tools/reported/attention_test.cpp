@@ -10,7 +10,7 @@
 namespace fp8check::testing::attention_test {
 namespace {
 
-using enum FlashFault::What;
+using enum FlashHooks::What;
 using Kernel = std::function<Case(const Case&)>;
 
 const Keys kLifted{{"p_scale", "256"}};
@@ -122,7 +122,7 @@ TEST(Reported, Row43_TheDescalesAreNotForwarded) {
 // vllm-project/vllm#57094
 TEST(Reported, Row44_AnEmptyPadSequenceGivesNan) {
   expect_caught(request_for("paged-attention", "sm_90", {"4x1x40x2x1x32x16"}), "lengths",
-                "empty-sequence-nan", flash({.fault = {divides_by_zero}}));
+                "empty-sequence-nan", flash({.hooks = {divides_by_zero}}));
 }
 
 // pytorch/FBGEMM#4780

@@ -204,8 +204,8 @@ TEST(Reported, Row34_TheScaleIndexMovesWithEachTileOf32) {
 // ROCm/aiter#3367
 TEST(Reported, Row35_TheActivationScaleIsForcedToOne) {
   MoeKernel kernel{{GemmKernel{exact_stand_in()}, GemmKernel{exact_stand_in()}}};
-  kernel.quantizers[0].scaling = [](const Quantizer& quantizer, Amax) {
-    return quantizer.given(1);
+  kernel.quantizers[0].scaling = [](const QuantCall& call, int64_t) {
+    return call.quantizer.given(1);
   };
   expect_named(request_for("moe", "gfx950", {"3x256x128x2x2"}), "scale-ignored", running(kernel));
 }

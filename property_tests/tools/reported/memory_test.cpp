@@ -26,13 +26,14 @@ void expect_caught(const Request& request, const std::string& kind,
 }
 
 // The same for one of the self-test's own mutants, which can pose as a device.
-void expect_caught(const Request& request, const std::string& kind, const std::string& how) {
+void expect_caught(const Request& request, const std::string& id) {
   for (const Mutant& mutant : mutants_of(find_operation(request.kernel))) {
-    if (mutant.specimen.fault != kind || !mutant.specimen.how.starts_with(how)) continue;
+    if (mutant.id != id) continue;
     Case made = case_of_kind(request, "realistic");
     EXPECT_EQ(verify(reference(made)).status, Status::pass);
     const Verdict verdict = mutant.on_buffers(made);
-    EXPECT_THAT(verdict.diagnosis, ::testing::ElementsAre(kind)) << text_of(verdict);
+    EXPECT_THAT(verdict.diagnosis, ::testing::ElementsAre(name_of(mutant.kind)))
+        << text_of(verdict);
     return;
   }
   FAIL() << "there is no such mutant";
@@ -40,7 +41,7 @@ void expect_caught(const Request& request, const std::string& kind, const std::s
 
 // vllm-project/vllm#53390
 TEST(Reported, Row13_RowOffsetIn32Bits) {
-  expect_caught(request_for("silu-mul", "sm_90", {"4x256"}), "index-wrap-32", "offsets");
+  expect_caught(request_for("silu-mul", "sm_90", {"4x256"}), "index-wrap-32.input");
 }
 
 // sgl-project/sglang#28685: in some runs, a row at a tile's edge misses a block of K.
@@ -114,7 +115,7 @@ TEST(Reported, Row36_RowsOutsideEveryGroupAreNeverWritten) {
 TEST(Reported, Row37_PaddedTokensAreRead) {
   Request request = request_for("moe", "sm_90");
   request.shapes = {"M=3,H=128,I=128,E=8,topk=2"};
-  expect_caught(request, "out-of-bounds", "it loads past");
+  expect_caught(request, "out-of-bounds.load");
 }
 
 }  // namespace

@@ -1,24 +1,20 @@
-// Ways in which a cast to a narrow format goes wrong.
+// Ways in which a cast to or from a narrow format goes wrong.
 #pragma once
 
-#include <functional>
-#include <string>
-#include <vector>
-
-#include "fp8check/format.h"
+#include "faults/fault.h"
 
 namespace fp8check {
 
-struct CastFault {
-  std::string kind, how;
-  // The code for a number `x` when the right cast would clamp it to +-`limit`, which may be Inf.
-  std::function<uint32_t(double x, double limit)> code;
-};
+// The code for a number `x` when the right cast would clamp it to +-`limit`, which may be Inf.
+using Cast = std::function<uint32_t(double x, double limit)>;
 
-// Those that can arise in a cast to `out`.
-std::vector<CastFault> cast_faults(Dtype out);
+// Those that can arise in a cast to `out`. Each replaces the whole cast.
+Faults<Cast> cast_faults(Dtype out);
 
-// Any two NaNs are the same, and the two zeros are not.
-bool same_code(Dtype dtype, uint64_t first, uint64_t second);
+// A code's value if it always had its hidden bit, and were never Inf or NaN.
+double as_normal(Dtype dtype, uint64_t code);
+
+// The cast of the one with this id. Throws Error.
+Cast faulty_cast(Dtype out, const std::string& id);
 
 }  // namespace fp8check

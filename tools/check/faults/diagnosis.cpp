@@ -16,7 +16,8 @@ namespace {
 constexpr int64_t kLeastDiscriminating = 16;
 
 std::string described(const Candidate& candidate) {
-  return candidate.how + (candidate.near + candidate.far > 0 ? ", in part of the output" : "");
+  return candidate.description +
+         (candidate.near + candidate.far > 0 ? ", in part of the output" : "");
 }
 
 }  // namespace
@@ -62,7 +63,7 @@ void rank_candidates(std::vector<Candidate> candidates, const std::vector<uint64
     if (cleared || std::ranges::count(kinds, candidate.kind, &Candidate::kind) > 0) continue;
     kinds.push_back(candidate);
   }
-  const auto is_other = [&](const std::string& kind) { return kind != best.kind; };
+  const auto is_other = [&](const std::string& kind) { return kind != name_of(best.kind); };
   const bool alone = kinds.size() == 1 && std::ranges::none_of(verdict.diagnosis, is_other);
   // A fault that is on only in places has more freedom to fit, so it must give several values.
   const bool varied = std::set(codes.begin(), codes.end()).size() >= kLeastValues;
@@ -77,6 +78,21 @@ void rank_candidates(std::vector<Candidate> candidates, const std::vector<uint64
   }
 }
 
+void diagnose_by_running(const std::vector<FaultyKernel>& kernels, const Case& failed,
+                         const std::vector<OutputSample>& samples, Verdict& verdict) {
+  if (samples.empty()) return;
+  const auto try_fault = [&](int64_t i) {
+    Candidate candidate{kernels[i].fault.kind, kernels[i].fault.description};
+    const bool fits = gives_samples(kernels[i].wrong, failed, samples, candidate);
+    return fits ? std::optional(candidate) : std::nullopt;
+  };
+  std::vector<uint64_t> codes;
+  for (const OutputSample& sample : samples) {
+    std::ranges::copy(wrong_codes(failed, verdict, sample.output), std::back_inserter(codes));
+  }
+  rank_candidates(find_candidates(std::ssize(kernels), try_fault), codes, verdict);
+}
+
 void diagnose_blanks(const Case& failed, Verdict& verdict) {
   // Lost precision gives this too, where a probe's sums cancel. So it confirms nothing.
   const bool blank = std::ranges::all_of(failed.tensors, [](const auto& entry) {
@@ -85,20 +101,20 @@ void diagnose_blanks(const Case& failed, Verdict& verdict) {
   });
   if (blank) verdict.confirmed.clear();
   if (verdict.wrong < kLeastDiscriminating || !verdict.confirmed.empty()) return;
-  if (blank) return add_fault(verdict, "all-zero", "every output is zero");
+  if (blank) return add_fault(verdict, FaultKind::all_zero, "every output is zero");
   if (all_wrong_elements(failed, verdict, [&](const std::string& name, int64_t i) {
         return failed.tensors.at(name).code(i) == 0;
       })) {
-    add_fault(verdict, "output-unwritten", "every wrong element is zero");
+    add_fault(verdict, FaultKind::output_unwritten, "every wrong element is zero");
   }
 }
 
 Names likeliest_faults(const Report& report) {
   constexpr double kHypothesis = 1.0 / 16;
+  const std::string& zeros = name_of(FaultKind::all_zero);
   // Many faults give zeros on a probe whose outputs are differences.
-  const bool only_zeros = std::ranges::all_of(report.cases, [](const Verdict& verdict) {
-    return verdict.status != Status::fail ||
-           std::ranges::count(verdict.diagnosis, "all-zero") > 0 ||
+  const bool only_zeros = std::ranges::all_of(report.cases, [&](const Verdict& verdict) {
+    return verdict.status != Status::fail || std::ranges::count(verdict.diagnosis, zeros) > 0 ||
            verdict.wrong < kLeastDiscriminating;
   });
   Names kinds;
@@ -109,7 +125,7 @@ Names likeliest_faults(const Report& report) {
     for (const std::string& kind : verdict.diagnosis) {
       if (!weights.contains(kind)) kinds.push_back(kind);
       const bool firm =
-          std::ranges::count(verdict.confirmed, kind) > 0 || (only_zeros && kind == "all-zero");
+          std::ranges::count(verdict.confirmed, kind) > 0 || (only_zeros && kind == zeros);
       weights[kind] += (firm ? 1 : kHypothesis / verdict.diagnosis.size()) * (1 + 0.125 / ++rank);
     }
   }

@@ -1,7 +1,7 @@
-// What can be said of failures without knowing the operation.
+// Trying faults on samples of a failure, ranking those that fit, and wording the result.
 #pragma once
 
-#include "fp8check/case.h"
+#include "faults/fault.h"
 #include "fp8check/report.h"
 #include "numerics/names.h"
 
@@ -14,10 +14,50 @@ bool all_wrong_elements(const Case& judged, const Verdict& verdict,
 
 // A fault whose mutant gives every wrong element that was sampled.
 struct Candidate {
-  std::string kind, how;
+  FaultKind kind;
+  std::string description;
   // Right elements that the mutant would have made wrong: beside the wrong ones, and anywhere.
   int64_t near = 0, far = 0;
 };
+
+// At most `most` of the numbers below `count`, evenly spread and in no step with any tile.
+std::vector<int64_t> spread(int64_t count, int64_t most);
+
+// The positions of an output's wrong elements, or a spread sample of `most`.
+std::vector<int64_t> wrong_in(const Verdict& verdict, const std::string& output,
+                              int64_t most = 1 << 14);
+
+// The elements that share a run of 16 in a row with one of a sample of these.
+std::vector<int64_t> beside(const std::vector<int64_t>& positions, int64_t columns);
+
+// What an output holds at the positions of wrong_in().
+std::vector<uint64_t> wrong_codes(const Case& failed, const Verdict& verdict,
+                                  const std::string& output = "out");
+
+// Any two NaNs are the same, and the two zeros are not.
+bool same_code(Dtype dtype, uint64_t first, uint64_t second);
+
+// The positions in one output at which a mutant is compared with a kernel that failed.
+struct OutputSample {
+  std::string output;
+  std::vector<int64_t> wrong, near, far;
+  bool signed_zeros = true;  // whether the two zeros differ
+
+  // Whether the mutant `gives` every wrong element. If so, it counts those that it `contradicts`.
+  using Test = std::function<bool(int64_t position)>;
+  bool weigh(Candidate& candidate, const Test& gives, const Test& contradicts) const;
+};
+
+// wrong_in(), what is beside() that, and a spread of all the elements.
+OutputSample sample_of(const Case& failed, const Verdict& verdict, const std::string& output);
+
+// Runs a kernel on a failed case's inputs, and weighs it on each sample.
+bool gives_samples(const RunKernel& kernel, const Case& failed,
+                   const std::vector<OutputSample>& samples, Candidate& candidate);
+
+// Does that for each fault, and ranks those that give the wrong elements.
+void diagnose_by_running(const std::vector<FaultyKernel>& kernels, const Case& failed,
+                         const std::vector<OutputSample>& samples, Verdict& verdict);
 
 // Tries `count` faults in parallel, and keeps those that are candidates, in their order.
 std::vector<Candidate> find_candidates(

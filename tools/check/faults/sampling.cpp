@@ -1,7 +1,8 @@
-#include "faults/sampling.h"
-
 #include <algorithm>
+#include <cmath>
 
+#include "core/contract.h"
+#include "faults/diagnosis.h"
 #include "numerics/random.h"
 
 namespace fp8check {
@@ -39,11 +40,45 @@ std::vector<int64_t> beside(const std::vector<int64_t>& positions, int64_t colum
   return all;
 }
 
-std::vector<uint64_t> wrong_codes(const Case& failed, const Verdict& verdict) {
+std::vector<uint64_t> wrong_codes(const Case& failed, const Verdict& verdict,
+                                  const std::string& output) {
   std::vector<uint64_t> codes;
-  for (const int64_t i : wrong_in(verdict, "out"))
-    codes.push_back(failed.tensors.at("out").code(i));
+  for (const int64_t i : wrong_in(verdict, output))
+    codes.push_back(failed.tensors.at(output).code(i));
   return codes;
+}
+
+bool same_code(Dtype dtype, uint64_t first, uint64_t second) {
+  return first == second || (std::isnan(decode(dtype, first)) && std::isnan(decode(dtype, second)));
+}
+
+bool OutputSample::weigh(Candidate& candidate, const Test& gives, const Test& contradicts) const {
+  if (!std::ranges::all_of(wrong, gives)) return false;
+  candidate.near += std::ranges::count_if(near, contradicts);
+  candidate.far += std::ranges::count_if(far, contradicts);
+  return true;
+}
+
+OutputSample sample_of(const Case& failed, const Verdict& verdict, const std::string& output) {
+  const Tensor& got = failed.tensors.at(output);
+  const std::vector<int64_t> wrong = wrong_in(verdict, output);
+  return {output, wrong, beside(wrong, got.shape().empty() ? 1 : got.shape().back()),
+          spread(got.size(), 4096)};
+}
+
+bool gives_samples(const RunKernel& kernel, const Case& failed,
+                   const std::vector<OutputSample>& samples, Candidate& candidate) {
+  Case mutant = with_blank_outputs(failed);
+  kernel(mutant);
+  return std::ranges::all_of(samples, [&](const OutputSample& sample) {
+    const Tensor& own = mutant.tensors.at(sample.output);
+    const Tensor& got = failed.tensors.at(sample.output);
+    const auto gives = [&](int64_t i) {
+      return same_code(got.dtype(), own.code(i), got.code(i)) ||
+             (!sample.signed_zeros && own.value(i) == got.value(i));
+    };
+    return sample.weigh(candidate, gives, std::not_fn(gives));
+  });
 }
 
 }  // namespace fp8check

@@ -24,7 +24,8 @@ const Shape& shape_of_out(const Case& filled) {
 }  // namespace
 
 Trigger Trigger::range(const std::string& dimension, int64_t least, int64_t most) {
-  return {fmt::format("only for {} from {} to {}", dimension, least, most),
+  return {fmt::format("{}={}..{}", dimension, least, most == INT32_MAX ? "" : fmt::to_string(most)),
+          fmt::format("only for {} from {} to {}", dimension, least, most), 0,
           [](const auto&...) { return true; },
           [=](const Case& blank) {
             const Operation& operation = find_operation(blank.kernel);
@@ -37,7 +38,9 @@ Trigger Trigger::range(const std::string& dimension, int64_t least, int64_t most
 }
 
 Trigger Trigger::tile(int64_t rows, int64_t columns, int64_t tile_row, int64_t tile_column) {
-  return {fmt::format("only in tile ({}, {}) of {}x{}", tile_row, tile_column, rows, columns),
+  return {fmt::format("tile={},{}", tile_row, tile_column),
+          fmt::format("only in tile ({}, {}) of {}x{}", tile_row, tile_column, rows, columns),
+          kCertainElements | kOtherOutputs,
           [=](const Case& filled, const std::string& output, const Shape& index) {
             const auto within = [&](size_t from_end, int64_t size, int64_t tile) {
               if (from_end > index.size()) return true;
@@ -50,8 +53,10 @@ Trigger Trigger::tile(int64_t rows, int64_t columns, int64_t tile_row, int64_t t
 }
 
 Trigger Trigger::slice(const std::string& what, size_t axis, int64_t first, int64_t last) {
-  return {first == last ? fmt::format("only in {} {}", what, first)
+  return {fmt::format("{}={}", what, first),
+          first == last ? fmt::format("only in {} {}", what, first)
                         : fmt::format("only in {} {} to {}", what, first, last),
+          kCertainElements,
           [=](const Case&, const std::string&, const Shape& index) {
             return axis < index.size() && first <= index[axis] && index[axis] <= last;
           },
@@ -61,11 +66,15 @@ Trigger Trigger::slice(const std::string& what, size_t axis, int64_t first, int6
           }};
 }
 
-Specimen triggered(Specimen mutant, std::function<void(Case&)> right, Trigger gate) {
-  mutant.how += (mutant.how.empty() ? "" : ", ") + gate.name;
-  mutant.run = [wrong = mutant.run, right = std::move(right),
-                gate = std::move(gate)](Case& filled) {
-    if (!gate.may_open(filled)) return right(filled);
+Trigger Trigger::hiding(Needs more) const {
+  Trigger narrower = *this;
+  narrower.hides |= more;
+  return narrower;
+}
+
+RunKernel Trigger::choosing(RunKernel wrong, RunKernel right) const {
+  return [*this, wrong = std::move(wrong), right = std::move(right)](Case& filled) {
+    if (!may_be_on(filled)) return right(filled);
     Case faulty = with_blank_outputs(filled);
     wrong(faulty);
     right(filled);
@@ -74,13 +83,12 @@ Specimen triggered(Specimen mutant, std::function<void(Case&)> right, Trigger ga
       const Tensor& other = faulty.tensors.at(name);
       Shape index(output.shape().size());
       for (int64_t i = 0; i < output.size(); ++i, advance(index, output.shape())) {
-        if (output.code(i) != other.code(i) && gate.opens(filled, name, index)) {
+        if (output.code(i) != other.code(i) && is_on(filled, name, index)) {
           output.set_code(i, other.code(i));
         }
       }
     }
   };
-  return mutant;
 }
 
 }  // namespace fp8check

@@ -166,15 +166,19 @@ Shape index_in(const Shape& shape, int64_t position) {
   return index;
 }
 
-void add_fault(Verdict& verdict, const std::string& kind, const std::string& note) {
+void add_failure(Verdict& verdict, const std::string& note) {
   if (verdict.status == Status::skipped) verdict.notes.clear();
   verdict.status = Status::fail;
-  if (!kind.empty()) append_new(verdict.diagnosis, {kind});
   verdict.notes.push_back(note);
 }
 
-void confirm(Verdict& verdict, const std::string& kind, const std::string& note) {
-  append_new(verdict.confirmed, {kind});
+void add_fault(Verdict& verdict, FaultKind kind, const std::string& note) {
+  add_failure(verdict, note);
+  append_new(verdict.diagnosis, {name_of(kind)});
+}
+
+void confirm(Verdict& verdict, FaultKind kind, const std::string& note) {
+  append_new(verdict.confirmed, {name_of(kind)});
   std::vector<std::string> ranked = verdict.confirmed;
   append_new(ranked, verdict.diagnosis);
   verdict.diagnosis = ranked;

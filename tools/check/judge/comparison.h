@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "fp8check/report.h"
+#include "judge/fault_kind.h"
 #include "layer/interval.h"
 
 namespace fp8check {
@@ -79,11 +80,12 @@ class Comparison {
 // The index of the element at a row-major position.
 Shape index_in(const Shape& shape, int64_t position);
 
-// Turns a verdict into a failure. `kind` may be empty.
-void add_fault(Verdict& verdict, const std::string& kind, const std::string& note);
+// Turns a verdict into a failure. The second also names a kind of fault, as a hypothesis.
+void add_failure(Verdict& verdict, const std::string& note);
+void add_fault(Verdict& verdict, FaultKind kind, const std::string& note);
 
 // Names a fault whose mutant reproduces the wrong output. It goes before every hypothesis.
-void confirm(Verdict& verdict, const std::string& kind, const std::string& note);
+void confirm(Verdict& verdict, FaultKind kind, const std::string& note = "");
 
 // The note that goes with the diagnosis "silent-fallback".
 std::string fallback_note(const std::string& demanded, const std::string& seen);

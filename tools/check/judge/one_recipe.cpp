@@ -9,6 +9,19 @@
 
 namespace fp8check {
 
+namespace {
+
+// A choice is the name of a recipe, unless it names another key that the contract leaves open. Then
+// it is KEY=VALUE, or a phrase for a set of values.
+std::string key_of_choice(const Verdict& verdict, const std::string& choice) {
+  for (const auto& [key, value] : verdict.contract) {
+    if (value == "any" && choice.find(key) != std::string::npos) return key;
+  }
+  return "recipe";
+}
+
+}  // namespace
+
 void hold_to_one_recipe(std::span<Verdict> cases) {
   const auto counts = [](const Verdict& verdict) {
     return verdict.status == Status::pass && !verdict.recipes.empty();
@@ -25,14 +38,13 @@ void hold_to_one_recipe(std::span<Verdict> cases) {
         std::count(verdict.recipes.begin(), verdict.recipes.end(), best->first) > 0) {
       continue;
     }
-    // Attention lists kinds of p_scale: a value with its key, or else a phrase.
     const std::string& name = best->first;
-    const bool is_recipe = name.find("p_scale") == std::string::npos;
-    add_fault(verdict, "",
-              fmt::format("no one {} fits every case: {} others follow {}, and this one does not",
-                          is_recipe ? "recipe" : "p_scale", best->second, name));
+    const std::string key = key_of_choice(verdict, name);
+    add_failure(verdict,
+                fmt::format("no one {} fits every case: {} others follow {}, and this one does not",
+                            key, best->second, name));
     if (!verdict.repeat.empty() && name.find(' ') == std::string::npos) {
-      verdict.repeat += (is_recipe ? " --set recipe=" : " --set ") + name;
+      verdict.repeat += (name.starts_with(key + '=') ? " --set " : " --set " + key + '=') + name;
     }
   }
 }

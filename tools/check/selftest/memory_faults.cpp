@@ -1,6 +1,5 @@
 #include "selftest/memory_faults.h"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -185,44 +184,39 @@ Case views_of(const fp8check_call& call) {
 std::vector<Mutant> memory_mutants(const Operation& operation) {
   Shape shape = operation.golden_shape();
   shape.front() = std::max<int64_t>(shape.front(), 5);
-  const Request request{operation.name(),
-                        "sm_90",
-                        {fmt::to_string(fmt::join(shape, "x"))},
-                        {},
-                        Level::quick,
-                        1,
-                        {},
-                        {}};
+  const Request request = request_of(operation.name(), "sm_90", {}, {shape});
   std::vector<Mutant> mutants;
-  const auto add = [&](const char* fault, const std::string& how,
+  using enum FaultKind;
+  const auto add = [&](FaultKind kind, const char* name, const char* description,
                        const std::function<void(Launch&)>& body) {
     const auto judged = std::make_shared<Kernel>(operation, request.arch, body);
-    const bool thorough = fault == std::string_view("index-wrap-32");
     // The baselines see only the values, and of contiguous tensors.
-    const bool shows_in_values =
-        std::ranges::count(Names{"all-zero", "output-unwritten", "flaky-tile"}, fault) > 0;
+    const bool shows_in_values = kind == all_zero || kind == output_unwritten || kind == flaky_tile;
     const auto plain =
         std::make_shared<Kernel>(operation, request.arch, shows_in_values ? body : &Launch::run);
-    mutants.push_back({{fault, how, request, [plain](Case& filled) { plain->run(filled); }},
-                       [judged, thorough](Case& inputs) {
-                         inputs.effort.far_strides = thorough;
-                         return judged->judge(inputs);
-                       }});
+    mutants.push_back({kind,
+                       FaultInfo(kind, name, description).id,
+                       "",
+                       {description, request, [plain](Case& filled) { plain->run(filled); }}});
+    mutants.back().on_buffers = [judged, far = kind == index_wrap_32](Case& inputs) {
+      inputs.effort.far_strides = far;
+      return judged->judge(inputs);
+    };
   };
-  add("all-zero", "it writes zeros", zeros);
-  add("flaky-tile", "it returns its last result", last_result);
-  add("flaky-tile", "one tile keeps its last result", stale_tile);
-  add("flaky-tile", "now and then a block is lost", loses_a_block);
-  add("output-unwritten", "the last tile is not stored", skips_the_last_tile);
-  add("out-of-bounds", "it stores past the last row", stores_past_the_end);
-  add("out-of-bounds", "it loads past its input, and discards that", loads_past_the_end);
-  add("out-of-bounds", "it uses its input as scratch space", overwrites_its_input);
-  add("stride-ignored", "of the input", [](Launch& launch) {
+  add(all_zero, "stored", "it writes zeros", zeros);
+  add(flaky_tile, "stale", "it returns its last result", last_result);
+  add(flaky_tile, "stale-tile", "one tile keeps its last result", stale_tile);
+  add(flaky_tile, "race", "now and then a block is lost", loses_a_block);
+  add(output_unwritten, "last-tile", "the last tile is not stored", skips_the_last_tile);
+  add(out_of_bounds, "store", "it stores past the last row", stores_past_the_end);
+  add(out_of_bounds, "load", "it loads past its input, and discards that", loads_past_the_end);
+  add(out_of_bounds, "scratch", "it uses its input as scratch space", overwrites_its_input);
+  add(stride_ignored, "input", "of the input", [](Launch& launch) {
     Tensor& view = launch.views.tensors.at(launch.input);
     view = with_strides(view, {});
     launch.run();
   });
-  add("index-wrap-32", "offsets are 32-bit integers", [](Launch& launch) {
+  add(index_wrap_32, "input", "offsets are 32-bit integers", [](Launch& launch) {
     if (!fits_32_bits(launch.views.tensors.at(launch.input))) throw IllegalAddress();
     launch.run();
   });

@@ -24,16 +24,6 @@ constexpr int64_t kCasesOfOneLegalKernel = 4;
 
 bool is_realistic(const Case& made) { return made.probe == "realistic"; }
 
-std::string describe(const Request& request) {
-  std::string text = fmt::format("--kernel {} --arch {}", request.kernel, request.arch);
-  for (const std::string& shape : request.shapes) text += " --shape " + shape;
-  for (const auto& [key, value] : request.keys) text += fmt::format(" --set {}={}", key, value);
-  for (const auto& [name, range] : request.supports.dimensions) {
-    text += fmt::format(" --supports {}={}..{}/{}", name, range.min, range.max, range.multiple);
-  }
-  return text + (request.supports.nan ? "" : " --supports nan=false");
-}
-
 std::vector<PlannedCase> plan_quick(Request request, uint64_t seed) {
   request.level = Level::quick;
   request.seed = seed;
@@ -68,7 +58,7 @@ MutantScore score_one(const Mutant& mutant, const Suite& suite) {
         answer != suite.answers.end() && std::ranges::count(result.rejected, false) > 0;
     if (!judges && !compares) continue;
     Case filled = with_blank_outputs(made);
-    if (compares || !mutant.on_buffers) mutant.specimen.run(filled);
+    if (compares || !mutant.on_buffers) mutant.kernel.run(filled);
     if (compares) {
       std::ranges::transform(result.rejected, baselines_reject(filled, answer->second),
                              result.rejected.begin(), std::logical_or());
@@ -82,7 +72,7 @@ MutantScore score_one(const Mutant& mutant, const Suite& suite) {
   result.diagnosis = likeliest_faults(report);
   for (const Verdict& verdict : report.cases) {
     Names others = verdict.confirmed;
-    std::erase(others, mutant.specimen.fault);
+    std::erase(others, name_of(mutant.kind));
     if (others.empty()) continue;
     result.wrong_confirmations.push_back(
         fmt::format("{} in {}", fmt::join(others, " and "), verdict.name));
@@ -91,7 +81,7 @@ MutantScore score_one(const Mutant& mutant, const Suite& suite) {
 }
 
 // Up to `wanted` cases of one right kernel.
-LegalScore score_kernel(const Specimen& kernel, int64_t wanted, Random random) {
+LegalScore score_kernel(const CpuKernel& kernel, int64_t wanted, Random random) {
   const uint64_t seed = random.bits();
   std::vector<PlannedCase> planned = plan_quick(kernel.request, seed);
   LegalScore result;
@@ -113,18 +103,62 @@ LegalScore score_kernel(const Specimen& kernel, int64_t wanted, Random random) {
     if (verdict.status == Status::pass || verdict.status == Status::skipped) continue;
     Report alone;
     alone.cases = {verdict};
-    result.false_alarms.push_back(fmt::format("{}, with {} --level quick --seed {}\n{}", kernel.how,
-                                              describe(kernel.request), seed, alone.to_text()));
+    result.false_alarms.push_back(fmt::format("{}, with {} --level quick --seed {}\n{}",
+                                              kernel.description, flags_of(kernel.request), seed,
+                                              alone.to_text()));
   }
   return result;
 }
 
 }  // namespace
 
+// DeepGEMM's tests ask for a similarity within 10^-3 of one. aiter's checkAllclose has rtol and
+// atol of 10^-2, and lets 5% of the elements exceed them.
+Rejections baselines_reject(const Case& got, const Case& expected) {
+  constexpr double kMostDissimilar = 1e-3;
+  constexpr double kTolerance = 1e-2;
+  constexpr double kAllowance = 0.05;
+  Rejections rejected{};
+  for (const auto& [name, truth] : expected.tensors) {
+    if (!is_output(name)) continue;
+    const Tensor& output = got.tensors.at(name);
+    double dot = 0, own_squares = 0, true_squares = 0, far = 0;
+    for (int64_t i = 0; i < truth.size(); ++i) {
+      const double x = output.value(i);
+      const double y = truth.value(i);
+      if (!std::isfinite(y)) continue;  // padding
+      dot += x * y;
+      own_squares += x * x;
+      true_squares += y * y;
+      far += std::abs(x - y) <= kTolerance * (1 + std::abs(y)) ? 0 : 1;
+    }
+    rejected[0] |=
+        true_squares > 0 && !(1 - dot / std::sqrt(own_squares * true_squares) <= kMostDissimilar);
+    rejected[1] |= far > 0;
+    rejected[2] |= far > kAllowance * static_cast<double>(truth.size());
+  }
+  return rejected;
+}
+
+std::string flags_of(const Request& request) {
+  std::string text = fmt::format("--kernel {} --arch {}", request.kernel, request.arch);
+  for (const std::string& shape : request.shapes) text += " --shape " + shape;
+  for (const auto& [key, value] : request.keys) text += fmt::format(" --set {}={}", key, value);
+  for (const auto& [name, range] : request.supports.dimensions) {
+    text += fmt::format(" --supports {}={}..{}/{}", name, range.min, range.max, range.multiple);
+  }
+  return text + (request.supports.nan ? "" : " --supports nan=false");
+}
+
+void LegalScore::add(const LegalScore& part) {
+  cases += part.cases;
+  realistic += part.realistic;
+  std::ranges::copy(part.false_alarms, std::back_inserter(false_alarms));
+  std::ranges::transform(rejected, part.rejected, rejected.begin(), std::plus());
+}
+
 std::vector<Mutant> mutants_of(const Operation& operation) {
-  std::vector<Mutant> mutants;
-  for (Specimen& specimen : operation.faults().mutants(operation))
-    mutants.push_back({std::move(specimen)});
+  std::vector<Mutant> mutants = operation.faults().mutants(operation);
   for (Mutant& mutant : memory_mutants(operation)) mutants.push_back(std::move(mutant));
   return mutants;
 }
@@ -132,12 +166,12 @@ std::vector<Mutant> mutants_of(const Operation& operation) {
 std::vector<MutantScore> score(const std::vector<Mutant>& mutants, uint64_t seed) {
   std::map<std::string, std::vector<size_t>> by_request;
   for (size_t i = 0; i < mutants.size(); ++i) {
-    by_request[describe(mutants[i].specimen.request)].push_back(i);
+    by_request[flags_of(mutants[i].kernel.request)].push_back(i);
   }
   std::vector<MutantScore> scores(mutants.size());
   for (const auto& entry : by_request) {
     const std::vector<size_t>& group = entry.second;
-    const Suite suite(mutants[group.front()].specimen.request, seed);
+    const Suite suite(mutants[group.front()].kernel.request, seed);
     fast::parallel_for(std::ssize(group),
                        [&](int64_t i) { scores[group[i]] = score_one(mutants[group[i]], suite); });
   }
@@ -152,17 +186,12 @@ LegalScore score_legal(const Operation& operation, int64_t cases, uint64_t seed)
     std::vector<LegalScore> parts((wanted - 1) / kCasesOfOneLegalKernel + 1);
     fast::parallel_for(std::ssize(parts), [&](int64_t i) {
       const Random own = random.fork(first + i);
-      const Specimen kernel = operation.faults().legal_kernel(operation, own.fork(0));
+      const CpuKernel kernel = operation.faults().right_kernel(operation, own.fork(0));
       const int64_t left = wanted - i * kCasesOfOneLegalKernel;
       parts[i] = score_kernel(kernel, std::min(left, kCasesOfOneLegalKernel), own.fork(1));
     });
     first += std::ssize(parts);
-    for (const LegalScore& part : parts) {
-      total.cases += part.cases;
-      total.realistic += part.realistic;
-      std::ranges::copy(part.false_alarms, std::back_inserter(total.false_alarms));
-      std::ranges::transform(total.rejected, part.rejected, total.rejected.begin(), std::plus());
-    }
+    for (const LegalScore& part : parts) total.add(part);
     if (total.cases == 0) break;  // it has no right kernel
   }
   return total;

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/operation.h"
-#include "faults/mutant.h"
+#include "faults/model.h"
 
 namespace fp8check {
 
@@ -15,15 +15,11 @@ using Rejections = std::array<bool, kBaselines.size()>;
 // Which baselines reject `got`, taking `expected` for the truth.
 Rejections baselines_reject(const Case& got, const Case& expected);
 
-struct Mutant {
-  Specimen specimen;
-  // For a fault of memory or state: runs a case on the checker's buffers, and leaves the outputs in
-  // it. Otherwise `specimen.run` is judged as a file would be.
-  std::function<Verdict(Case&)> on_buffers{};
-};
-
 // Every mutant of an operation. Each may be scored once.
 std::vector<Mutant> mutants_of(const Operation& operation);
+
+// The request as the command's flags.
+std::string flags_of(const Request& request);
 
 struct MutantScore {
   bool caught = false;
@@ -42,6 +38,8 @@ struct LegalScore {
   Names false_alarms;  // each a description, with the report
   int64_t realistic = 0;
   std::array<int64_t, kBaselines.size()> rejected{};
+
+  void add(const LegalScore& part);
 };
 
 // Judges `cases` outputs of the operation's right kernels. A skipped case does not count.

@@ -106,7 +106,7 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
   }
   if (judge_attention(with_p_scale(attention, 1), out, units).status != Status::fail) {
     add_fault(
-        verdict, "p-underflow",
+        verdict, FaultKind::p_underflow,
         fmt::format(
             "this case passes with p_scale=1, which declares that faint weights are lost; with no "
             "p_scale, the weights must be multiplied by {} or more before their cast",

@@ -8,17 +8,18 @@
 
 #include "fast/multiply.h"
 #include "fast/parallel.h"
-#include "faults/mutant.h"
+#include "faults/fault.h"
 #include "gemm/gemm.h"
 #include "numerics/format_traits.h"
+#include "ops/attention/operation.h"
 #include "units/arch.h"
 
 namespace fp8check {
 namespace {
 
 using Contract = AttentionContract;
-using What = FlashFault::What;
-using Point = FlashFault::Point;
+using What = FlashHooks::What;
+using Point = FlashHooks::Point;
 
 float rounded(Dtype dtype, float x) {
   if (dtype == Dtype::f32) return x;
@@ -27,15 +28,15 @@ float rounded(Dtype dtype, float x) {
 }
 
 // A code's value, to a kernel that may misread the operand `name`.
-float misread(const FlashFault& fault, char name, Dtype dtype, uint64_t code) {
+float misread(const FlashHooks& hooks, char name, Dtype dtype, uint64_t code) {
   double x = decode(dtype, code);
   const bool among =
-      name != 'p' && (fault.of == Point::operands || (fault.of == Point::caches && name != 'q'));
-  if ((fault.of != name && !among) || !is_fp8(dtype)) return static_cast<float>(x);
+      name != 'p' && (hooks.of == Point::operands || (hooks.of == Point::caches && name != 'q'));
+  if ((hooks.of != name && !among) || !is_fp8(dtype)) return static_cast<float>(x);
   const double least_normal = pow2(format_of(dtype).min_exponent());
-  if (fault.what == What::swaps_fnuz) x = decode(sibling_of(dtype), code);
-  if (fault.what == What::flushes_subnormals && std::abs(x) < least_normal) x = 0;
-  if (fault.what == What::decodes_as_normal && std::abs(x) < least_normal) {
+  if (hooks.what == What::swaps_fnuz) x = decode(sibling_of(dtype), code);
+  if (hooks.what == What::flushes_subnormals && std::abs(x) < least_normal) x = 0;
+  if (hooks.what == What::decodes_as_normal && std::abs(x) < least_normal) {
     x = std::copysign(least_normal / 2, x) + x / 2;
   }
   return static_cast<float>(x);
@@ -65,7 +66,7 @@ class HeadRun {
  public:
   HeadRun(const FlashKernel& kernel, const Attention& in, int64_t batch, int64_t head)
       : schedule_(kernel.schedule),
-        fault_(kernel.fault),
+        hooks_(kernel.hooks),
         in_(in),
         contract_(in.contract),
         sequence_(in.sequences[batch]),
@@ -121,14 +122,14 @@ class HeadRun {
     float value;
   };
 
-  [[nodiscard]] bool is(What what) const { return fault_.what == what; }
-  [[nodiscard]] bool is(What what, char of) const { return is(what) && fault_.of == of; }
-  [[nodiscard]] float amount() const { return static_cast<float>(fault_.amount); }
+  [[nodiscard]] bool is(What what) const { return hooks_.what == what; }
+  [[nodiscard]] bool is(What what, char of) const { return is(what) && hooks_.of == of; }
+  [[nodiscard]] float amount() const { return static_cast<float>(hooks_.amount); }
   [[nodiscard]] int64_t count_if(What what) const {
-    return is(what) ? static_cast<int64_t>(fault_.amount) : 0;
+    return is(what) ? static_cast<int64_t>(hooks_.amount) : 0;
   }
   [[nodiscard]] float at(char point, float x) const {
-    return is(What::rounds, point) ? rounded(fault_.format, x) : x;
+    return is(What::rounds, point) ? rounded(hooks_.format, x) : x;
   }
   [[nodiscard]] Rounding rounding_of(char point) const {
     return is(What::truncates, point) ? Rounding::toward_zero : Rounding::nearest_even;
@@ -146,7 +147,7 @@ class HeadRun {
 
   // An element after the roundings that the contract states.
   [[nodiscard]] float prepared(char name, Dtype stored, uint64_t code, float scale) const {
-    float x = misread(fault_, name, stored, code);
+    float x = misread(hooks_, name, stored, code);
     if (dequantizes()) x = rounded(contract_.dequantize, x * scale);
     const Dtype format = dequantizes() ? contract_.dequantize : stored;
     if (contract_.prescale == Contract::Prescale::qk && name != 'v') {
@@ -256,7 +257,7 @@ class HeadRun {
   }
 
   [[nodiscard]] float weight(int64_t key, float top) const {
-    const double error = is(What::coarse_exponential) ? fault_.amount
+    const double error = is(What::coarse_exponential) ? hooks_.amount
                          : schedule_.polynomial       ? 1e-4
                                                       : 0;
     if (!schedule_.fused || !sees(key)) return power(at(Point::exponent, logit(key) - top), error);
@@ -311,7 +312,7 @@ class HeadRun {
       const uint32_t code =
           encode(contract_.weights, before_cast(x * p_scale), rounding_of('p'), Overflow::saturate);
       codes.push_back(static_cast<std::byte>(code));
-      x = misread(fault_, 'p', contract_.weights, code) / p_scale;
+      x = misread(hooks_, 'p', contract_.weights, code) / p_scale;
       if (schedule_.totals_casts) total += x;
     }
     state.total = at(Point::total,
@@ -386,7 +387,7 @@ class HeadRun {
   }
 
   const FlashSchedule& schedule_;
-  const FlashFault& fault_;
+  const FlashHooks& hooks_;
   const Attention& in_;
   const Contract& contract_;
   const Sequence& sequence_;
@@ -410,8 +411,9 @@ class HeadRun {
 
 }  // namespace
 
-std::vector<uint32_t> FlashKernel::rows(const Attention& attention,
+std::vector<uint32_t> FlashKernel::rows(Attention attention,
                                         std::span<const int64_t> positions) const {
+  if (misread) misread(attention);
   std::map<std::pair<int64_t, int64_t>, std::vector<size_t>> by_head;
   for (size_t i = 0; i < positions.size(); ++i) {
     const int64_t token = positions[i] / attention.heads();
@@ -428,7 +430,10 @@ std::vector<uint32_t> FlashKernel::rows(const Attention& attention,
   return codes;
 }
 
-void FlashKernel::run(const Attention& attention, Tensor& out) const {
+void FlashKernel::run(Case& filled) const { run(read_attention(filled), filled.tensors.at("out")); }
+
+void FlashKernel::run(Attention attention, Tensor& out) const {
+  if (misread) misread(attention);
   const int64_t heads = attention.heads();
   fast::parallel_for(std::ssize(attention.sequences) * heads, [&](int64_t i) {
     HeadRun head(*this, attention, i / heads, i % heads);

@@ -2,7 +2,10 @@
 // arithmetic or masking with the model, but for the casts and a narrow unit's sums.
 #pragma once
 
+#include <functional>
+
 #include "attention/attention.h"
+#include "fp8check/case.h"
 
 namespace fp8check {
 
@@ -24,7 +27,7 @@ struct FlashSchedule {
 };
 
 // A way to break it. faults.cpp says what each one is called.
-struct FlashFault {
+struct FlashHooks {
   enum class What : uint8_t {
     none,
     // Of the operand `of`: 'q', 'k', 'v', 'p' for the weights, or one of Point's sets.
@@ -92,14 +95,16 @@ struct FlashFault {
 
 struct FlashKernel {
   FlashSchedule schedule{};
-  FlashFault fault{};
+  FlashHooks hooks{};
+  std::function<void(Attention&)> misread{};  // what it takes its inputs and contract for
 
   // The codes of some rows, end to end. Each is given by its position in [B, Sq, Hq].
-  [[nodiscard]] std::vector<uint32_t> rows(const Attention& attention,
+  [[nodiscard]] std::vector<uint32_t> rows(Attention attention,
                                            std::span<const int64_t> positions) const;
 
   // `out` is [B, Sq, Hq, D].
-  void run(const Attention& attention, Tensor& out) const;
+  void run(Attention attention, Tensor& out) const;
+  void run(Case& filled) const;
 };
 
 }  // namespace fp8check

@@ -10,7 +10,6 @@
 
 #include "attention/bound.h"
 #include "fast/parallel.h"
-#include "faults/sampling.h"
 #include "io/file.h"
 #include "judge/comparison.h"
 #include "numerics/format_traits.h"
@@ -170,19 +169,14 @@ std::string sources_of(const std::vector<WrongRow>& rows, const Attention& atten
 }
 
 struct TriedFault {
-  const AttentionFault* fault;
+  const Fault<FlashKernel>* fault;
   FlashKernel kernel;
   bool same = true;
   double distance = 0;
-
-  [[nodiscard]] std::vector<uint32_t> run(const Attention& attention,
-                                          std::span<const int64_t> rows) const {
-    return kernel.rows(fault->view_of(attention), rows);
-  }
 };
 
 // The key that most of these rows seem to lack.
-AttentionFault dropped_key(const std::vector<WrongRow>& rows) {
+Fault<FlashKernel> dropped_key(const std::vector<WrongRow>& rows) {
   std::map<int64_t, double> votes{{0, 0}};
   for (const WrongRow& row : rows) {
     const std::vector<WrongRow::Share> shares = row.shares();
@@ -194,9 +188,11 @@ AttentionFault dropped_key(const std::vector<WrongRow>& rows) {
   }
   const int64_t key =
       std::ranges::max_element(votes, {}, [](const auto& x) { return x.second; })->first;
-  return {"key-dropped",
+  return {FaultKind::key_dropped,
+          "found",
           fmt::format("key {}, or one with the same weight and value, is left out", key),
-          {.what = FlashFault::What::drops_key, .amount = static_cast<double>(key)}};
+          &FlashKernel::hooks,
+          {.what = FlashHooks::What::drops_key, .amount = static_cast<double>(key)}};
 }
 
 }  // namespace
@@ -220,12 +216,12 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
     verdict.notes.emplace_back("so long a context gets no diagnosis: try a shorter one");
     return;
   }
-  const AttentionFault dropped = dropped_key(rows);
+  const Fault<FlashKernel> dropped = dropped_key(rows);
   std::vector<TriedFault> tried;
-  for (const AttentionFault& listed : attention_faults(paged)) {
-    const AttentionFault& fault = listed.kind == dropped.kind ? dropped : listed;
-    for (const FlashSchedule& schedule : fault.schedules()) {
-      tried.push_back({&fault, {schedule, fault.fault}});
+  for (const Fault<FlashKernel>& listed : attention_faults(paged)) {
+    const Fault<FlashKernel>& fault = listed.kind == dropped.kind ? dropped : listed;
+    for (const FlashSchedule& schedule : schedules_for(fault)) {
+      tried.push_back({&fault, fault.applied_to({schedule})});
     }
   }
   double right = 0;
@@ -234,7 +230,7 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
     const std::array position{row.position()};
     right += row.distance(FlashKernel{}.rows(attention, position));
     fast::parallel_for(std::ssize(tried), [&](int64_t i) {
-      const std::vector<uint32_t> codes = tried[i].run(attention, position);
+      const std::vector<uint32_t> codes = tried[i].kernel.rows(attention, position);
       tried[i].same &= reproduces(codes, position, out, map);
       tried[i].distance += row.distance(codes);
     });
@@ -250,13 +246,13 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
   std::vector<Candidate> candidates;
   bool whole = false;
   for (const TriedFault& one : tried) {
-    const AttentionFault& fault = *one.fault;
+    const Fault<FlashKernel>& fault = *one.fault;
     const auto gives = [&](const std::vector<int64_t>& sample) {
-      return reproduces(one.run(attention, sample), sample, out, map);
+      return reproduces(one.kernel.rows(attention, sample), sample, out, map);
     };
     const bool named = std::ranges::count(candidates, fault.kind, &Candidate::kind) > 0;
     if (!one.same || (named && whole) || !(more.size() == rows.size() || gives(more))) continue;
-    candidates.push_back({fault.kind, fault.how});
+    candidates.push_back({fault.kind, fault.description});
     whole = whole || gives(others);
   }
   // Rows and heads repeat a probe's few values, and a repeat adds no evidence.
@@ -265,8 +261,9 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
   const std::set distinct(codes.begin(), codes.end());
   rank_candidates(candidates, {distinct.begin(), distinct.end()}, verdict);
   if (tried.empty() || !candidates.empty()) return;
-  const AttentionFault& nearest = *tried.front().fault;
-  add_fault(verdict, nearest.kind, "a kernel comes near these wrong rows if " + nearest.how);
+  const Fault<FlashKernel>& nearest = *tried.front().fault;
+  add_fault(verdict, nearest.kind,
+            "a kernel comes near these wrong rows if " + nearest.description);
 }
 
 }  // namespace fp8check

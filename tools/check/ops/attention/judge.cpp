@@ -182,7 +182,7 @@ class Judge {
         const Signs& own = heads[head_of(i / attention_.d())];
         return blames_[i] == Blame::not_cast && own.mostly(own.not_cast);
       });
-      return add_fault(verdict, "silent-fallback",
+      return add_fault(verdict, FaultKind::silent_fallback,
                        label(head) +
                            ": the contract says p_dtype=e4m3, but the weights were not "
                            "cast to it; if that is meant, set p_dtype=bf16");
@@ -194,20 +194,20 @@ class Judge {
       const Signs& signs = heads[head];
       if (signs.precision == 0 || std::abs(signs.gain / signs.precision) <= signs.gain_limit())
         continue;
-      add_fault(verdict, "",
-                fmt::format("{}: the output has a gain of {:+.2g}% (limit {:.2g}%)", label(head),
-                            100 * signs.gain / signs.precision, 100 * signs.gain_limit()));
+      add_failure(verdict,
+                  fmt::format("{}: the output has a gain of {:+.2g}% (limit {:.2g}%)", label(head),
+                              100 * signs.gain / signs.precision, 100 * signs.gain_limit()));
       blame(verdict, [&](int64_t i) { return head_of(i / attention_.d()) == head; });
       break;
     }
     const std::vector<std::string> findings = aggregate_.noisy_groups();
-    for (const std::string& finding : findings) add_fault(verdict, "", finding);
+    for (const std::string& finding : findings) add_failure(verdict, finding);
     if (!findings.empty()) blame(verdict, [&](int64_t i) { return blames_[i] == Blame::noise; });
     if (const auto outlier = aggregate_.outlier()) {
       blame(verdict, [&](int64_t i) { return i == outlier->index; });
-      add_fault(verdict, "",
-                fmt::format("out[{}] is within its worst-case limit, but far beyond legal noise",
-                            fmt::join(index_in(out_.shape(), outlier->index), ",")));
+      add_failure(verdict,
+                  fmt::format("out[{}] is within its worst-case limit, but far beyond legal noise",
+                              fmt::join(index_in(out_.shape(), outlier->index), ",")));
     }
   }
 

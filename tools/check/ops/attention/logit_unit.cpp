@@ -61,7 +61,8 @@ void identify_unit(const Attention& attention, const Tensor& out, const LogitUni
                  : wide.empty() ? "wider than " + narrow->name
                                 : fmt::to_string(fmt::join(names_in(wide), " or "));
   if (units.demanded && !units.demanded->probed && is_narrow(*units.demanded) == is_wide) {
-    add_fault(verdict, "silent-fallback", fallback_note(units.demanded->name, verdict.unit));
+    add_fault(verdict, FaultKind::silent_fallback,
+              fallback_note(units.demanded->name, verdict.unit));
   }
 }
 

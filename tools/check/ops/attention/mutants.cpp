@@ -5,9 +5,8 @@
 
 #include <cmath>
 
-#include "core/contract.h"
 #include "core/random_data.h"
-#include "faults/trigger.h"
+#include "faults/model.h"
 #include "numerics/format_traits.h"
 #include "ops/attention/contract.h"
 #include "ops/attention/faults.h"
@@ -15,19 +14,6 @@
 
 namespace fp8check {
 namespace {
-
-using Varies = AttentionFault::Varies;
-
-// Kernels differ in more than their faults, so mutants take turns at legal ways too.
-FlashSchedule schedule_for(const AttentionFault& fault, int64_t turn) {
-  FlashSchedule schedule{.tile = 32 << turn % 3, .descending = turn % 2 == 1};
-  schedule.natural = turn % 4 == 2 && fault.fault.of != FlashFault::log2e;
-  schedule.approximate = turn % 5 == 3;
-  if (fault.varies == Varies::with_splits) schedule = {.splits = 2 << turn % 3};
-  if (fault.fault.what == FlashFault::What::normalizes_first) schedule.tile = 0;
-  if (fault.fault.what == FlashFault::What::subtracts_infinities) schedule.descending = false;
-  return schedule;
-}
 
 Keys legal_keys(const Arch& arch, bool paged, Random& random) {
   const auto sometimes = [&](int64_t one_in) { return random.below(one_in) == 0; };
@@ -83,11 +69,11 @@ AttentionContract with_safe_p_scale(AttentionContract contract, Random& random) 
   return contract;
 }
 
-AttentionFault with_p_scale_of(double p_scale, bool per_tile) {
-  return {.kind = "", .how = "", .misread = [=](Attention& x) {
-            x.contract.p_scale = p_scale;
-            x.contract.p_scale_per_tile = per_tile;
-          }};
+std::function<void(Attention&)> with_p_scale_of(double p_scale, bool per_tile) {
+  return [=](Attention& x) {
+    x.contract.p_scale = p_scale;
+    x.contract.p_scale_per_tile = per_tile;
+  };
 }
 
 FlashSchedule legal_schedule(const AttentionContract& contract, Random& random, Names& words) {
@@ -115,70 +101,82 @@ FlashSchedule legal_schedule(const AttentionContract& contract, Random& random, 
   return schedule;
 }
 
-}  // namespace
-
-std::function<void(Case&)> flash_runner(const FlashSchedule& schedule,
-                                        const AttentionFault& fault) {
-  return [schedule, fault](Case& filled) {
-    FlashKernel{schedule, fault.fault}.run(fault.view_of(read_attention(filled)),
-                                           filled.tensors.at("out"));
-  };
+// Kernels differ in more than their faults, so mutants have various legal schedules too.
+FlashKernel base_attention(const FaultSite& /*site*/, Needs needs, Random random) {
+  if ((needs & kSplits) != 0) return {{.splits = one_of(random, {2, 4, 8})}};
+  return {{.tile = (needs & kNoTiles) != 0 ? 0 : one_of(random, {32, 64, 128}),
+           .descending = random.below(2) == 0 && (needs & kAscending) == 0,
+           .natural = random.below(4) == 0 && (needs & kExp2) == 0,
+           .approximate = random.below(5) == 0}};
 }
 
-// Each fault is on everywhere, and then behind a gate. Shapes are small, to keep the test short.
-static std::vector<Specimen> attention_mutants(const Operation& operation) {
-  const bool paged = operation.name() == "paged-attention";
-  const std::array gates{Trigger::range("Sq", 1, 1), Trigger::slice("head", 2, 3, 3),
-                         Trigger::slice("row", 1, 1, 1), Trigger::slice("sequence", 0, 1, 1)};
-  const std::vector<AttentionFault>& faults = attention_faults(paged);
-  const auto common = std::ssize(attention_faults(false));
-  std::vector<Specimen> all;
-  for (int64_t turn = 0; turn < std::ssize(faults); ++turn) {
-    const AttentionFault& fault = faults[turn];
-    const auto mutant = [&](int64_t queries, const FlashSchedule& schedule) {
-      const std::string shape = fmt::format("2x{}x{}x4x2x{}{}", queries, fault.context,
-                                            fault.head_size, paged ? "x4" : "");
-      const char* arch = turn % 8 == 0 && fault.keys.empty() ? "gfx942" : "sm_90";
-      Keys keys = fault.keys;
-      keys.try_emplace("p_scale", "1");
-      return Specimen{fault.kind, fault.how, request_of(operation.name(), arch, {shape}, keys),
-                      flash_runner(schedule, fault)};
-    };
-    // The two operations share most faults and all their probes, so they share the forms too.
-    if (turn >= common || paged == (turn % 2 == 0)) {
-      all.push_back(mutant(2, schedule_for(fault, turn / 2)));
-    }
-    if (turn >= common || paged != (turn % 2 == 0)) {
-      const FlashSchedule schedule = schedule_for(fault, turn / 2 + 1);
-      // One query has no mask to speak of, and the first row and sequence hide some faults.
-      const size_t gate = fault.keys.contains("causal") || fault.kind == "descale-wrong-slot" ||
-                                  fault.kind == "head-map"
-                              ? 3
-                              : turn / 2 % gates.size();
-      all.push_back(
-          triggered(mutant(gate == 0 ? 1 : 2, schedule), flash_runner(schedule, {}), gates[gate]));
-    }
-  }
-  // The default contract takes no p_scale under 128, and no other p_scale hides a fault.
-  const auto add = [&](const std::string& kind, const std::string& how,
-                       const AttentionFault& fault) {
-    const std::string shape = paged ? "2x2x141x4x2x40x4" : "2x2x141x4x2x40";
-    all.push_back({kind, how + ", with no p_scale",
-                   request_of(operation.name(), "sm_90", {shape}, {}), flash_runner({}, fault)});
-  };
+// The default contract takes no p_scale under 128, and no other p_scale hides a fault.
+Faults<FlashKernel> tested_attention_faults(const FaultSite& site) {
+  if (site.contract.keys.at("p_scale") != "any")
+    return attention_faults(site.contract.kernel == "paged-attention");
+  Faults<FlashKernel> all;
   for (const double p_scale : {1, 16, 100}) {
-    add("p-underflow", fmt::format("the weights are lifted by {}", p_scale),
-        with_p_scale_of(p_scale, false));
+    all.emplace_back(FaultKind::p_underflow, fmt::to_string(p_scale),
+                     fmt::format("its p_scale is {}", p_scale), &FlashKernel::misread,
+                     with_p_scale_of(p_scale, false));
   }
   for (const double p_scale : {200, 448}) {
-    AttentionFault fault = with_p_scale_of(p_scale, false);
-    fault.fault = {FlashFault::What::truncates, 'p'};
-    add("truncation", fmt::format("weights that are lifted by {} are truncated", p_scale), fault);
+    all.emplace_back(FaultKind::truncation, fmt::to_string(p_scale),
+                     fmt::format("its p_scale is {}, and the weights are truncated", p_scale),
+                     [p_scale](FlashKernel& kernel) {
+                       kernel.hooks = {FlashHooks::What::truncates, 'p'};
+                       kernel.misread = with_p_scale_of(p_scale, false);
+                     });
   }
   return all;
 }
 
-static Specimen legal_attention(const Operation& operation, Random random) {
+// Each fault has two queries on sm_90, and some are tried in fnuz formats and with one query too.
+// Shapes are small, to keep the test short.
+std::vector<MutantConfig> attention_configs(const std::string& operation) {
+  Names in_fnuz{"flush-subnormal.q",
+                "flush-subnormal.v",
+                "ties-away.p",
+                "silent-fallback.p",
+                "descale-wrong-slot.q-head",
+                "descale-wrong-slot.kv-head",
+                "scale-ignored.v",
+                "narrow-logits.exponent",
+                "rescale-skipped.above-90",
+                "output-bf16",
+                "log-sum-f16",
+                "splitk-overlap"};
+  Names in_decoding{"decode-as-normal.q",   "decode-as-normal.v",     "truncation.p",
+                    "double-round.q",       "scale-sanitized.k",      "scale-rounded-late.v",
+                    "narrow-scale.softmax", "narrow-scale.log2e",     "rescale-skipped.above-99",
+                    "p-underflow.per-tile", "p-underflow.normalized", "log-sum-bf16",
+                    "mask-edge.window-1",   "padding-consumed.zeros"};
+  Shape prefill{2, 2, 141, 4, 2, 40};
+  if (operation == "paged-attention") {
+    prefill.push_back(4);
+    in_fnuz.emplace_back("page-lookup.8-bits");
+    in_decoding.emplace_back("k-tail-dropped.page");
+  }
+  Shape decoding = prefill;
+  decoding[1] = 1;
+  const Keys unscaled{{"p_scale", "1"}};
+  const std::vector parts{Trigger::slice("head", 2, 3, 3).hiding(kWholeSequence),
+                          Trigger::slice("row", 1, 1, 1).hiding(kWholeSequence),
+                          Trigger::slice("sequence", 0, 1, 1)};
+  const std::vector one_query{Trigger::range("Sq", 1, 1).hiding(kWholeSequence)};
+  const Exclusion other_heads{Exclusion::Why::not_caught_if_triggered,
+                              {"ties-away.p", "p-saturate.lazy-12", "p-underflow.rescale"},
+                              "the probe that shows it does so in only some of the heads"};
+  using enum MutantConfig::Forms;
+  return {{"sm_90", unscaled, {prefill}, {}, {other_heads}, parts},
+          {"sm_90", unscaled, {prefill}, other_heads.faults, {}, {parts.back()}, triggered},
+          {"gfx942", unscaled, {prefill}, in_fnuz, {}, parts},
+          {"sm_90", unscaled, {decoding}, in_decoding, {}, one_query, triggered},
+          {"gfx942", unscaled, {decoding}, in_fnuz, {}, one_query, triggered},
+          {"sm_90", {}, {prefill}}};
+}
+
+CpuKernel right_attention(const Operation& operation, Random random) {
   const bool paged = operation.name() == "paged-attention";
   const Arch& arch = built_in_archs()[random.below(std::ssize(built_in_archs()))];
   const int64_t kv_heads = random.between(1, 2);
@@ -191,21 +189,23 @@ static Specimen legal_attention(const Operation& operation, Random random) {
               one_of(random, {16, 32, 64, 80, 128})};
   if (paged) shape.push_back(one_of(random, {1, 16, 64}));
   const Request request =
-      request_of(operation.name(), arch.name, {fmt::to_string(fmt::join(shape, "x"))},
-                 legal_keys(arch, paged, random));
-  const Case contract =
-      with_complete_contract({"", operation.name(), arch.name, request.keys, {}, {}});
+      request_of(operation.name(), arch.name, legal_keys(arch, paged, random), {shape});
   Names words;
-  const AttentionContract own = with_safe_p_scale(attention_contract(contract, 1), random);
+  const AttentionContract own =
+      with_safe_p_scale(attention_contract(contract_of(request), 1), random);
   const FlashSchedule schedule = legal_schedule(own, random, words);
-  words.push_back(own.p_scale_per_tile ? "a lift for each tile"
-                                       : fmt::format("a lift of {}", own.p_scale));
-  return Specimen{"", fmt::to_string(fmt::join(words, ", ")), request,
-                  flash_runner(schedule, with_p_scale_of(own.p_scale, own.p_scale_per_tile))};
+  words.push_back(own.p_scale_per_tile ? "a p_scale for each tile"
+                                       : fmt::format("a p_scale of {}", own.p_scale));
+  const FlashKernel kernel{schedule, {}, with_p_scale_of(own.p_scale, own.p_scale_per_tile)};
+  return {fmt::to_string(fmt::join(words, ", ")), request, runner_of(kernel)};
 }
 
+}  // namespace
+
 const FaultModel& attention_fault_model() {
-  static const FaultModel model{attention_mutants, legal_attention, diagnose_attention};
+  static const FaultModel model =
+      fault_model<FlashKernel>({tested_attention_faults, attention_configs, base_attention,
+                                right_attention, diagnose_attention});
   return model;
 }
 

@@ -333,7 +333,7 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
   if (aggregate.sees_zeros()) comparison.mark_informative();
   reject_outlier(output, aggregate, comparison);
   Verdict verdict = comparison.verdict(Method::bound);
-  for (const std::string& finding : aggregate.noisy_groups()) add_fault(verdict, "", finding);
+  for (const std::string& finding : aggregate.noisy_groups()) add_failure(verdict, finding);
   if (verdict.status == Status::fail && verdict.wrong == 0) {
     verdict.maps.front().wrong = aggregate.noisy_elements(output.out.size());
   }

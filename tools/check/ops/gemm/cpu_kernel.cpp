@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/tensors.h"
 #include "fast/multiply.h"
 #include "numerics/random.h"
+#include "ops/gemm/operation.h"
 #include "units/arch.h"
 
 namespace fp8check {
@@ -224,6 +226,20 @@ std::vector<double> GemmKernel::sums(const Gemm& gemm) const {
 void GemmKernel::multiply(const Gemm& gemm, Tensor out) const {
   std::vector<Accumulator> all = accumulate_all(*this, gemm);
   for (int64_t i = 0; i < out.size(); ++i) out.set_code(i, all[i].output(out.dtype()));
+}
+
+void for_each_matrix(Case& filled,
+                     const std::function<void(const Gemm&, const Gemm&, Tensor)>& fill) {
+  const std::vector<Gemm> gemms = gemm_operation_of(filled).load(filled);
+  for (int64_t i = 0; i < std::ssize(gemms) && filled.tensors.at("out").size() > 0; ++i) {
+    fill(gemms[i], gemms.front(), matrix_in(filled.tensors.at("out"), i));
+  }
+}
+
+void GemmKernel::run(Case& filled) const {
+  for_each_matrix(filled, [&](const Gemm& gemm, const Gemm& first, const Tensor& out) {
+    multiply(hooks.first_scales ? with_scales_of(gemm, first) : gemm, out);
+  });
 }
 
 GemmKernel::Element GemmKernel::element(const Gemm& gemm, int64_t row, int64_t column) const {

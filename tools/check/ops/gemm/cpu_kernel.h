@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "fp8check/case.h"
 #include "gemm/schedule.h"
 
 namespace fp8check {
@@ -54,6 +55,7 @@ struct GemmKernel {
   // The sums before the output's rounding, row-major.
   [[nodiscard]] std::vector<double> sums(const Gemm& gemm) const;
   void multiply(const Gemm& gemm, Tensor out) const;
+  void run(Case& filled) const;  // for a case of a GemmOperation
 
   struct Element {
     uint32_t code;
@@ -62,6 +64,10 @@ struct GemmKernel {
   // One element, at a cost of K. Unless the unit is an exact one, no code may be misread.
   [[nodiscard]] Element element(const Gemm& gemm, int64_t row, int64_t column) const;
 };
+
+// Calls fill(gemm, the batch's first, out) for each matrix of a case of a GemmOperation.
+void for_each_matrix(Case& filled,
+                     const std::function<void(const Gemm&, const Gemm&, Tensor)>& fill);
 
 // A matrix of a batch with the scales of the first.
 Gemm with_scales_of(Gemm gemm, const Gemm& first);

@@ -15,12 +15,12 @@ namespace {
 
 constexpr size_t kSampled = 64;  // of each sort, or all that there are
 
-struct Sample {
+struct MatrixSample {
   std::vector<int64_t> wrong;
   std::vector<int64_t> beside;  // right, though their row and their column have wrong ones
   std::vector<int64_t> elsewhere;
 
-  explicit Sample(const FailedMatrix& failed) {
+  explicit MatrixSample(const FailedMatrix& failed) {
     const int64_t size = failed.output.out.size();
     const int64_t n = failed.output.gemm.n();
     Random random(0);
@@ -48,7 +48,7 @@ struct Sample {
 
 class FaultMatcher {
  public:
-  FaultMatcher(const FailedMatrix& failed, const Sample& sample)
+  FaultMatcher(const FailedMatrix& failed, const MatrixSample& sample)
       : failed_(failed), sample_(sample) {
     const Gemm& gemm = failed.output.gemm;
     for (const int64_t index : sample.wrong) {
@@ -59,9 +59,8 @@ class FaultMatcher {
   }
 
   // Empty unless the mutant gives the wrong elements.
-  [[nodiscard]] std::optional<Candidate> candidate_of(const GemmFault& fault) const {
-    GemmKernel kernel{exact_stand_in()};
-    fault.inject(kernel);
+  [[nodiscard]] std::optional<Candidate> candidate_of(const Fault<GemmKernel>& fault) const {
+    const GemmKernel kernel = fault.applied_to({exact_stand_in()});
     std::optional<Gemm> borrowed;
     if (kernel.hooks.first_scales) borrowed = with_scales_of(failed_.output.gemm, failed_.first);
     const Gemm& gemm = borrowed ? *borrowed : failed_.output.gemm;
@@ -82,7 +81,7 @@ class FaultMatcher {
       });
     };
     if (!reproduces(sample_.beside)) return std::nullopt;
-    return Candidate{fault.kind, fault.how, 0, reproduces(sample_.elsewhere) ? 0 : 1};
+    return Candidate{fault.kind, fault.description, 0, reproduces(sample_.elsewhere) ? 0 : 1};
   }
 
  private:
@@ -101,11 +100,11 @@ class FaultMatcher {
   }
 
   const FailedMatrix& failed_;
-  const Sample& sample_;
+  const MatrixSample& sample_;
   std::vector<double> right_;  // of sample_.wrong
 };
 
-void name_fault(const FailedMatrix& failed, const Sample& sample, Verdict& verdict) {
+void name_fault(const FailedMatrix& failed, const MatrixSample& sample, Verdict& verdict) {
   const Tensor& out = failed.output.out;
   const auto is_zero = [&](int64_t index) { return out.value(index) == 0; };
   // Too many faults give nothing but zeros.
@@ -120,7 +119,7 @@ void name_fault(const FailedMatrix& failed, const Sample& sample, Verdict& verdi
   }
 
   const FaultMatcher matcher(failed, sample);
-  const std::vector<GemmFault> faults = gemm_faults(failed.site);
+  const Faults<GemmKernel> faults = gemm_faults(failed.site);
   const auto try_fault = [&](int64_t i) { return matcher.candidate_of(faults[i]); };
   rank_candidates(find_candidates(std::ssize(faults), try_fault), codes, verdict);
 }
@@ -136,32 +135,26 @@ double likely_noise(const FailedMatrix& failed, double value, double size) {
   return ulp_at(contract.out, value) + (unit + partials) * size;
 }
 
-void diagnose_gemm(const FailedMatrix& failed, Verdict& verdict) {
-  const Sample sample(failed);
-  // On data that is not exact, only an illegal schedule can reproduce every bit.
-  if (!failed.exact && verdict.diagnosis.empty()) name_illegal_schedule(failed.output, verdict);
-  if (sample.wrong.empty()) return;
-  if (verdict.diagnosis.empty()) name_fault(failed, sample, verdict);
-  locate_in_k(failed, sample.wrong.front(), verdict);
-}
-
-std::pair<int64_t, std::function<bool(int64_t)>> first_wrong_matrix(const Verdict& verdict,
-                                                                    int64_t size) {
-  if (verdict.maps.empty()) return {0, [](int64_t) { return false; }};
-  const std::vector<bool>& wrong = verdict.maps.front().wrong;
-  const int64_t matrix = (std::find(wrong.begin(), wrong.end(), true) - wrong.begin()) / size;
-  return {matrix, [&wrong, first = matrix * size](int64_t i) { return wrong[first + i]; }};
-}
-
-void diagnose_gemm_case(const Case& failed, Verdict& verdict) {
+void diagnose_gemm(const Case& failed, Verdict& verdict) {
   const std::vector<Gemm> gemms = gemm_operation_of(failed).load(failed);
   if (gemms[0].k() == 0) return;
-  const auto [index, is_wrong] = first_wrong_matrix(verdict, gemms[0].m() * gemms[0].n());
+  // Only the first matrix that has a wrong element is looked at.
+  const int64_t size = gemms[0].m() * gemms[0].n();
+  const std::vector<bool> wrong =
+      verdict.maps.empty() ? std::vector<bool>{} : verdict.maps.front().wrong;
+  const int64_t index = wrong.empty() ? 0 : (std::ranges::find(wrong, true) - wrong.begin()) / size;
   const Gemm& gemm = gemms[index];
   const Tensor out = output_of(failed, index);
-  diagnose_gemm({as_judged(failed, gemm, out), site_of(failed, gemm, gemms.size() > 1), gemms[0],
-                 is_wrong, verdict.method == Method::exact},
-                verdict);
+  const GemmOutput output = as_judged(failed, gemm, out);
+  const FailedMatrix matrix{output, site_of(failed, gemm, gemms.size() > 1), gemms[0],
+                            [&](int64_t i) { return !wrong.empty() && wrong[index * size + i]; },
+                            verdict.method == Method::exact};
+  const MatrixSample sample(matrix);
+  // On data that is not exact, only an illegal schedule can reproduce every bit.
+  if (!matrix.exact && verdict.diagnosis.empty()) name_illegal_schedule(output, verdict);
+  if (sample.wrong.empty()) return;
+  if (verdict.diagnosis.empty()) name_fault(matrix, sample, verdict);
+  locate_in_k(matrix, sample.wrong.front(), verdict);
 }
 
 }  // namespace fp8check

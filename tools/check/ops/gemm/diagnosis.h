@@ -10,7 +10,7 @@ namespace fp8check {
 // One matrix of an output that has failed.
 struct FailedMatrix {
   const GemmOutput& output;
-  FaultSite site;
+  GemmSite site;
   const Gemm& first;  // of its batch
   // Whether the element at a row-major position is wrong, or in a group that is too noisy.
   std::function<bool(int64_t)> is_wrong;
@@ -21,16 +21,10 @@ struct FailedMatrix {
 // no bound: it decides a name, and never a verdict.
 double likely_noise(const FailedMatrix& failed, double value, double size);
 
-// Tries each of gemm_faults() on a sample of the elements, and then looks for a part of K.
-void diagnose_gemm(const FailedMatrix& failed, Verdict& verdict);
-
 // Finds the one part of K that explains the errors in this wrong element's row or column, if any.
 void locate_in_k(const FailedMatrix& failed, int64_t index, Verdict& verdict);
 
-// The first matrix of this size that has a wrong element, with a test for its elements.
-std::pair<int64_t, std::function<bool(int64_t)>> first_wrong_matrix(const Verdict& verdict,
-                                                                    int64_t size);
-
-void diagnose_gemm_case(const Case& failed, Verdict& verdict);
+// Tries each of gemm_faults() on a sample of the elements, and then looks for a part of K.
+void diagnose_gemm(const Case& failed, Verdict& verdict);
 
 }  // namespace fp8check

@@ -7,9 +7,7 @@
 
 namespace fp8check {
 
-Unit too_narrow_unit() { return {"12-bit", OneWindow{32, 12, 12, -133}, Evidence::assumed}; }
-
-std::vector<GemmFault> gemm_faults(const FaultSite& site) {
+Faults<GemmKernel> gemm_faults(const GemmSite& site) {
   gemm_fault::FaultList list{site};
   add_output_faults(list);
   add_scale_faults(list);
@@ -18,7 +16,12 @@ std::vector<GemmFault> gemm_faults(const FaultSite& site) {
   return std::move(list.faults);
 }
 
-FaultSite site_of(const Case& contract, const Gemm& gemm, bool batched) {
+Faults<GemmKernel> gemm_faults(const Case& contract, const Shape& shape) {
+  const Gemm blank = gemm_operation_of(contract).blank(contract, {shape.end() - 3, shape.end()});
+  return gemm_faults(site_of(contract, blank, shape.size() > 3));
+}
+
+GemmSite site_of(const Case& contract, const Gemm& gemm, bool batched) {
   const bool shuffled = parse_layout(contract.keys.at("a_scale_layout")) == Layout::aiter_shuffle ||
                         parse_layout(contract.keys.at("b_scale_layout")) == Layout::aiter_shuffle;
   return {gemm, gemm_operation_of(contract).scale_blocks(contract).kind, batched,

@@ -1,28 +1,17 @@
 // The ways in which a GEMM goes wrong. The self-test runs them, and the diagnosis tries them.
 #pragma once
 
-#include <string>
-
+#include "faults/fault.h"
 #include "ops/gemm/cpu_kernel.h"
 #include "ops/gemm/probes/exact.h"
 
 namespace fp8check {
 
-struct GemmFault {
-  enum class Use : uint8_t {
-    anywhere,  // it shows in any tile of the output
-    whole,     // it needs certain rows or columns
-    search     // one more choice of a fault's parameters, which only the diagnosis tries
-  };
-
-  std::string kind, how;
-  std::function<void(GemmKernel&)> inject;
-  Use use = Use::anywhere;
-  bool reads_a = false;  // whether it is a misreading of `a` or its scales
-};
+// The fault is a misreading of `a` or its scales, which are no inputs of a kernel that quantizes.
+constexpr Needs kInputA = own_need(0);
 
 // What decides which faults can arise. Only the Gemm's shape and contract count.
-struct FaultSite {
+struct GemmSite {
   const Gemm& gemm;
   ScaleKind scales;
   bool batched = false;
@@ -30,12 +19,12 @@ struct FaultSite {
   bool f32_subnormals = false;  // whether the contract says that they are kept
 };
 
-// One bit short of a legal unit.
-Unit too_narrow_unit();
-
 // Of two faults that give the same output, the one that shows in fewer other cases comes first.
-std::vector<GemmFault> gemm_faults(const FaultSite& site);
+Faults<GemmKernel> gemm_faults(const GemmSite& site);
 
-FaultSite site_of(const Case& contract, const Gemm& gemm, bool batched);
+// The same for a contract of a GemmOperation, and a shape [B,]M,N,K.
+Faults<GemmKernel> gemm_faults(const Case& contract, const Shape& shape);
+
+GemmSite site_of(const Case& contract, const Gemm& gemm, bool batched);
 
 }  // namespace fp8check

@@ -54,8 +54,9 @@ Verdict replayed(const GemmOutput& output, const ScheduleSearch& search, const S
     verdict.unit = fmt::to_string(fmt::join(possible, " or "));
   }
   if (output.demanded && std::count(possible.begin(), possible.end(), output.demanded->name) == 0) {
-    add_fault(verdict, "silent-fallback", fallback_note(output.demanded->name, verdict.unit));
-    confirm(verdict, "silent-fallback", "");
+    add_fault(verdict, FaultKind::silent_fallback,
+              fallback_note(output.demanded->name, verdict.unit));
+    confirm(verdict, FaultKind::silent_fallback);
   }
   return verdict;
 }
@@ -71,7 +72,7 @@ Verdict bounded(const GemmOutput& output, const Schedule& narrow,
   const auto& demanded = output.demanded;
   if (demanded && demanded->evidence != Evidence::assumed && !demanded->probed &&
       is_narrow(*demanded) == is_wide) {
-    add_fault(verdict, "silent-fallback", fallback_note(demanded->name, verdict.unit));
+    add_fault(verdict, FaultKind::silent_fallback, fallback_note(demanded->name, verdict.unit));
   }
   return verdict;
 }
@@ -99,14 +100,15 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
     if (!fit) continue;
     if (verdict.status != Status::fail && could_be_legal(gemm, search, *fit)) return;
     verdict.schedule = describe(gemm, *fit);
-    add_fault(verdict, "", "a schedule that the contract forbids reproduces every element");
-    const std::string kind = fault_of(gemm, *fit);
-    if (kind != "splitk-narrow-partials" || fit->slice > kPromotion)
-      return confirm(verdict, kind, "");
+    add_failure(verdict, "a schedule that the contract forbids reproduces every element");
+    const FaultKind kind = parse_fault_kind(fault_of(gemm, *fit));
+    if (kind != FaultKind::splitk_narrow_partials || fit->slice > kPromotion)
+      return confirm(verdict, kind);
     // So short a slice may as well be one run of the unit.
-    return rank_candidates({{kind, "the slices are rounded to 16 bits"},
-                            {"narrow-accumulator", "the unit's results are rounded to 16 bits"}},
-                           {}, verdict);
+    return rank_candidates(
+        {{kind, "the slices are rounded to 16 bits"},
+         {FaultKind::narrow_accumulator, "the unit's results are rounded to 16 bits"}},
+        {}, verdict);
   }
 }
 

@@ -1,220 +1,167 @@
 #include "ops/kv_store/faults.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 
 #include "core/random_data.h"
+#include "faults/cast_faults.h"
 #include "faults/diagnosis.h"
-#include "faults/mutant.h"
-#include "faults/sampling.h"
-#include "faults/trigger.h"
 #include "numerics/format_traits.h"
 #include "ops/kv_store/inputs.h"
 
 namespace fp8check {
 namespace {
 
-// The steps from an element and its scale to a code.
-struct Cast {
-  Dtype format;
-  Dtype through;  // the quotient is first rounded to this
+// A slot that is wrong, or not written, has no one position in its page that shows it.
+constexpr Needs kEveryPosition = own_need(0);
+
+// It shares no arithmetic with the model but the casts.
+struct StoreKernel {
+  std::function<void(Store& own, const Store& k)> misread{};  // what it takes its inputs for
+  std::optional<Dtype>
+      through{};  // the quotient is first rounded to this, and not as the recipe says
   bool multiplies = false;
-  Rounding rounding = Rounding::nearest_even;
-  Overflow overflow = Overflow::saturate;
-  // Changes the code of a quotient.
-  uint32_t (*last)(Dtype format, double quotient, uint32_t code) = nullptr;
+  Cast cast{};                  // if not one that saturates
+  int64_t column_multiple = 1;  // the columns past it are not stored
 
-  uint32_t operator()(float x, float scale) const {
-    const double quotient = round_to(through, multiplies ? x * (1 / scale) : x / scale);
-    const uint32_t code = encode(format, quotient, rounding, overflow);
-    return last != nullptr ? last(format, quotient, code) : code;
+  [[nodiscard]] uint32_t code_of(const Store& store, float x, float scale) const {
+    const Dtype format = store.cache.dtype();
+    const double quotient =
+        round_to(through.value_or(store.recipe.rounds_twice ? store.x.dtype() : Dtype::f32),
+                 multiplies ? x * (1 / scale) : x / scale);
+    return cast ? cast(quotient, largest(format))
+                : encode(format, quotient, Rounding::nearest_even, Overflow::saturate);
   }
-};
 
-// What a kernel is about to do for K or for V. It shares no arithmetic with the model but the
-// casts.
-struct Job {
-  Store store;
-  Cast cast;
-  int64_t columns;
-  std::vector<float> k_scales;
-
-  Job(const std::map<std::string, Store>& stores, const std::string& name)
-      : store(stores.at(name)),
-        cast{store.cache.dtype(), store.recipe.rounds_twice ? store.x.dtype() : Dtype::f32},
-        columns(store.cache.size().d),
-        k_scales(stores.at("k").scales) {}
-
-  [[nodiscard]] Tensor run(const Tensor& old) const {
-    Tensor out = Tensor::copy_of(old.dtype(), old.shape(), old.data());
-    const Cache::Size& size = store.cache.size();
-    for (int64_t token = 0; token < std::ssize(store.slots); ++token) {
-      for (int64_t head = 0; head < size.heads && store.slots[token] >= 0; ++head) {
-        const float scale = store.scales[token / store.sequence_length * size.heads + head];
-        const int64_t start = store.cache.start_of(store.slots[token], head);
-        for (int64_t d = 0; d < columns; ++d) {
-          const double x = store.x.value((token * size.heads + head) * size.d + d);
-          out.set_code(start + store.cache.place_of(d), cast(static_cast<float>(x), scale));
+  void run(Case& filled) const {
+    const std::map<std::string, Store> stores = read_stores(filled);
+    for (auto [name, store] : stores) {
+      if (misread) misread(store, stores.at("k"));
+      const Tensor& old = filled.tensors.at(name + "_cache");
+      Tensor& out = filled.tensors.at(output_of(name)) =
+          Tensor::copy_of(old.dtype(), old.shape(), old.data());
+      const Cache::Size& size = store.cache.size();
+      for (int64_t token = 0; token < std::ssize(store.slots); ++token) {
+        for (int64_t head = 0; head < size.heads && store.slots[token] >= 0; ++head) {
+          const float scale = store.scales[token / store.sequence_length * size.heads + head];
+          const int64_t start = store.cache.start_of(store.slots[token], head);
+          for (int64_t d = 0; d < size.d - size.d % column_multiple; ++d) {
+            const double x = store.x.value((token * size.heads + head) * size.d + d);
+            out.set_code(start + store.cache.place_of(d),
+                         code_of(store, static_cast<float>(x), scale));
+          }
         }
       }
     }
-    return out;
   }
 };
 
-struct StoreFault {
-  std::string kind, how;
-  void (*change)(Job&);
-  Keys keys{};  // a contract that it breaks
-};
+Faults<StoreKernel> store_faults(const FaultSite& site) {
+  using enum FaultKind;
+  using K = const Store&;
+  const Dtype format = dtype_key(site.contract, "cache_dtype");
+  Faults<StoreKernel> all;
+  const auto casting = [&](FaultKind kind, const char* cast, const char* description) {
+    all.emplace_back(kind, "cast", description, &StoreKernel::cast, faulty_cast(format, cast));
+  };
+  casting(ties_away, "ties-away.all", "ties round away from zero");
+  casting(truncation, "truncation.all", "the cast truncates");
+  all.emplace_back(double_round, "f16", "the cast goes through f16", &StoreKernel::through,
+                   Dtype::f16);
+  all.emplace_back(double_round, "bf16", "the cast goes through bf16", &StoreKernel::through,
+                   Dtype::bf16);
+  all.emplace_back(skip_intermediate_round, "f32",
+                   "the quotient stays in f32, as with recipe=vllm-cuda", &StoreKernel::through,
+                   Dtype::f32)
+      .keys = {{"recipe", "fms"}};
+  all.emplace_back(reciprocal_multiply, "cast", "x is multiplied by 1/scale",
+                   &StoreKernel::multiplies, true);
+  casting(no_saturate, "no-saturate.all", "overflow does not saturate");
+  casting(flush_subnormal, "flush-subnormal.values", "subnormal codes become zero");
+  if (format_of(format).specials == Specials::fnuz) {
+    casting(fnuz_negative_zero, "fnuz-negative-zero.cast", "a zero keeps its sign bit");
+  }
+  all.emplace_back(nan_lost, "cast", "the clamp turns NaN into the lowest value",
+                   &StoreKernel::cast, [format](double x, double limit) {
+                     return nearest_code(format,
+                                         std::isnan(x) ? -limit : std::clamp(x, -limit, limit));
+                   });
+  casting(fn_fnuz_swap, "fn-fnuz-swap.encode", "the codes are those of the sibling format");
 
-std::vector<StoreFault> cast_faults() {
-  const Keys fnuz{{"cache_dtype", "e4m3fnuz"}};
-  return {
-      {"ties-away", "ties round away from zero",
-       [](Job& x) { x.cast.rounding = Rounding::nearest_away; }},
-      {"truncation", "the cast truncates", [](Job& x) { x.cast.rounding = Rounding::toward_zero; }},
-      {"double-round", "the cast goes through f16", [](Job& x) { x.cast.through = Dtype::f16; }},
-      {"double-round", "the cast goes through bf16", [](Job& x) { x.cast.through = Dtype::bf16; }},
-      {"skip-intermediate-round",
-       "the quotient stays in f32, as with recipe=vllm-cuda",
-       [](Job& x) { x.cast.through = Dtype::f32; },
-       {{"recipe", "fms"}}},
-      {"reciprocal-multiply", "x is multiplied by 1/scale",
-       [](Job& x) { x.cast.multiplies = true; }},
-      {"no-saturate", "overflow does not saturate",
-       [](Job& x) { x.cast.overflow = Overflow::ieee; }},
-      {"flush-subnormal", "subnormal codes become zero",
-       [](Job& x) {
-         x.cast.last = [](Dtype format, double quotient, uint32_t code) {
-           const bool subnormal = std::abs(quotient) < pow2(format_of(format).min_exponent());
-           return subnormal ? nearest_code(format, quotient * 0) : code;
-         };
-       }},
-      {"fnuz-negative-zero", "a zero keeps its sign bit",
-       [](Job& x) {
-         x.cast.last = [](Dtype, double quotient, uint32_t code) {
-           return code == 0 && std::signbit(quotient) ? 0x80 : code;
-         };
-       },
-       fnuz},
-      {"nan-lost", "the clamp turns NaN into the lowest value",
-       [](Job& x) {
-         x.cast.last = [](Dtype format, double quotient, uint32_t code) {
-           return std::isnan(quotient) ? nearest_code(format, -largest(format)) : code;
-         };
-       }},
-      {"fn-fnuz-swap", "the codes are those of the sibling format",
-       [](Job& x) { x.cast.format = sibling_of(x.cast.format); }, fnuz}};
-}
-
-std::vector<StoreFault> addressing_faults() {
-  return {{"scale-ignored", "the scales are taken as 1",
-           [](Job& x) { std::ranges::fill(x.store.scales, 1); }},
-          {"scale-rounded-late", "the scales are cut to powers of two",
-           [](Job& x) {
-             for (float& scale : x.store.scales) scale = std::exp2(std::logb(scale));
-           }},
-          {"narrow-scale", "the scales are held in bf16",
-           [](Job& x) {
-             for (float& scale : x.store.scales)
-               scale = static_cast<float>(round_to(Dtype::bf16, scale));
-           }},
-          {"descale-wrong-slot", "the scales are those of sequence 0",
-           [](Job& x) { x.store.sequence_length = std::ssize(x.store.slots); }},
-          {"descale-wrong-slot", "the scales are those of head 0",
-           [](Job& x) {
-             std::vector<float>& scales = x.store.scales;
-             for (size_t i = 0; i < scales.size(); ++i)
-               scales[i] = scales[i - i % x.store.cache.size().heads];
-           }},
-          {"descale-wrong-slot", "V is stored under k_scale",
-           [](Job& x) { x.store.scales = x.k_scales; }},
-          {"k-tail-dropped", "the columns past a multiple of 64 are not stored",
-           [](Job& x) { x.columns -= x.columns % 64; }},
-          {"output-unwritten", "the last token is not stored",
-           [](Job& x) { x.store.slots.back() = -1; }},
-          {"page-lookup", "a slot of -1 is taken for the last slot",
-           [](Job& x) {
-             const Cache::Size& size = x.store.cache.size();
-             std::ranges::replace(x.store.slots, -1, size.blocks * size.page - 1);
-           }},
-          {"page-lookup", "a sequence's slots are taken to be consecutive",
-           [](Job& x) {
-             const Cache::Size& size = x.store.cache.size();
-             std::vector<int64_t>& slots = x.store.slots;
-             for (int64_t i = 1; i < std::ssize(slots); ++i) {
-               if (i % x.store.sequence_length == 0 || slots[i] < 0 || slots[i - 1] < 0) continue;
-               slots[i] = (slots[i - 1] + 1) % (size.blocks * size.page);
-             }
-           }},
-          {"cache-layout", "the caches are written as cache_layout=hnd",
-           [](Job& x) { x.store.cache = x.store.cache.read_as(Cache::Layout::hnd); }},
-          {"cache-layout",
-           "the caches are written as cache_layout=nhd",
-           [](Job& x) { x.store.cache = x.store.cache.read_as(Cache::Layout::nhd); },
-           {{"cache_layout", "classic"}}}};
-}
-
-std::vector<StoreFault> all_faults() {
-  std::vector<StoreFault> all = cast_faults();
-  std::ranges::move(addressing_faults(), std::back_inserter(all));
+  const auto misread = [&](FaultKind kind, const char* id, const char* description,
+                           void (*change)(Store&, K)) {
+    const Needs needs = kind == output_unwritten || kind == page_lookup ? kEveryPosition : 0;
+    all.emplace_back(kind, id, description, &StoreKernel::misread, change, needs);
+  };
+  misread(scale_ignored, "one", "the scales are taken as 1",
+          [](Store& x, K) { std::ranges::fill(x.scales, 1); });
+  misread(scale_rounded_late, "down", "the scales are cut to powers of two", [](Store& x, K) {
+    for (float& scale : x.scales) scale = std::exp2(std::logb(scale));
+  });
+  misread(narrow_scale, "bf16", "the scales are held in bf16", [](Store& x, K) {
+    for (float& scale : x.scales) scale = static_cast<float>(round_to(Dtype::bf16, scale));
+  });
+  misread(descale_wrong_slot, "sequence", "the scales are those of sequence 0",
+          [](Store& x, K) { x.sequence_length = std::ssize(x.slots); });
+  misread(descale_wrong_slot, "head", "the scales are those of head 0", [](Store& x, K) {
+    for (size_t i = 0; i < x.scales.size(); ++i)
+      x.scales[i] = x.scales[i - i % x.cache.size().heads];
+  });
+  misread(descale_wrong_slot, "k", "V is stored under k_scale",
+          [](Store& x, K k) { x.scales = k.scales; });
+  all.emplace_back(k_tail_dropped, "past-64", "the columns past a multiple of 64 are not stored",
+                   &StoreKernel::column_multiple, 64, kEveryPosition);
+  misread(output_unwritten, "last-token", "the last token is not stored",
+          [](Store& x, K) { x.slots.back() = -1; });
+  misread(page_lookup, "padding", "a slot of -1 is taken for the last slot", [](Store& x, K) {
+    std::ranges::replace(x.slots, -1, x.cache.size().blocks * x.cache.size().page - 1);
+  });
+  misread(page_lookup, "consecutive", "a sequence's slots are taken to be consecutive",
+          [](Store& x, K) {
+            for (int64_t i = 1; i < std::ssize(x.slots); ++i) {
+              if (i % x.sequence_length == 0 || x.slots[i] < 0 || x.slots[i - 1] < 0) continue;
+              x.slots[i] = (x.slots[i - 1] + 1) % (x.cache.size().blocks * x.cache.size().page);
+            }
+          });
+  misread(cache_layout, "hnd", "the caches are written as cache_layout=hnd",
+          [](Store& x, K) { x.cache = x.cache.read_as(Cache::Layout::hnd); });
+  misread(cache_layout, "nhd", "the caches are written as cache_layout=nhd",
+          [](Store& x, K) { x.cache = x.cache.read_as(Cache::Layout::nhd); });
+  all.back().keys = {{"cache_layout", "classic"}};
   return all;
 }
 
-std::function<void(Case&)> kernel_with(void (*change)(Job&)) {
-  return [change](Case& filled) {
-    const std::map<std::string, Store> stores = read_stores(filled);
-    for (const std::string name : {"k", "v"}) {
-      Job job(stores, name);
-      change(job);
-      filled.tensors.at(output_of(name)) = job.run(filled.tensors.at(name + "_cache"));
-    }
-  };
+// Each fault at one small shape, and triggered at those of `quick`.
+std::vector<MutantConfig> store_configs(const std::string& /*operation*/) {
+  const std::vector triggers{Trigger::range("S", 2, 37), Trigger::slice("head", 2, 1, 1),
+                             Trigger::slice("position", 1, 15, 15).hiding(kEveryPosition)};
+  const Shape small{2, 11, 2, 80, 4};
+  const Keys fnuz{{"cache_dtype", "e4m3fnuz"}};
+  const Names of_fnuz{"fnuz-negative-zero", "fn-fnuz-swap"};
+  return {{"sm_90", {}, {small}},
+          {"sm_90", fnuz, {small}, of_fnuz},
+          {"sm_90", {}, {}, {}, {}, triggers, MutantConfig::Forms::triggered},
+          {"sm_90", fnuz, {}, of_fnuz, {}, triggers, MutantConfig::Forms::triggered}};
 }
 
-// One head of one slot, which holds a wrong byte.
-struct WrongSlot {
-  int64_t slot, head;
-};
-
-std::vector<WrongSlot> wrong_slots(const Cache& cache, const ErrorMap& map) {
-  const Cache::Size& size = cache.size();
-  std::vector<WrongSlot> found;
-  for (int64_t i = 0; i < size.blocks * size.page * size.heads; ++i) {
-    const int64_t start = cache.start_of(i / size.heads, i % size.heads);
-    bool wrong = false;
-    for (int64_t d = 0; d < size.d && !wrong; ++d) wrong = map.wrong[start + cache.place_of(d)];
-    if (wrong) found.push_back({i / size.heads, i % size.heads});
+CpuKernel right_store(const Operation& operation, Random random) {
+  Request request = draw_request(operation, random, 1);
+  request.shapes = {shape_text({random.between(1, 3), random.between(1, 40), random.between(1, 3),
+                                one_of(random, {16, 64, 80, 128}), one_of(random, {1, 16, 32})})};
+  const Case contract = contract_of(request);
+  const std::string freedom_of = random.below(2) == 0 ? contract.keys.at("recipe") : "";
+  if (freedom_of == "vllm-triton") {
+    return {"it multiplies by 1/scale", request, runner_of(StoreKernel{.multiplies = true})};
   }
-  return found;
+  if (freedom_of != "fms") return {"it divides", request, runner_of(StoreKernel{})};
+  const Cast overflowing = faulty_cast(dtype_key(contract, "cache_dtype"), "no-saturate.all");
+  return {"it does not saturate", request, runner_of(StoreKernel{.cast = overflowing})};
 }
 
-// Whether a mutant gives every wrong byte. The right ones that it does not give count against it.
-bool reproduces(const Tensor& own, const Tensor& got, const Cache& cache, const ErrorMap& map,
-                const std::vector<WrongSlot>& slots, Candidate& candidate) {
-  const auto differs = [&](int64_t i) {
-    return own.code(i) != got.code(i) && !(std::isnan(own.value(i)) && std::isnan(got.value(i)));
-  };
-  for (const auto [slot, head] : slots) {
-    for (int64_t d = 0; d < cache.size().d; ++d) {
-      const int64_t i = cache.start_of(slot, head) + cache.place_of(d);
-      if (!differs(i)) continue;
-      if (map.wrong[i]) return false;
-      ++candidate.near;
-    }
-  }
-  candidate.far += std::ranges::count_if(spread(got.size(), 4096), differs);
-  return true;
-}
-
-std::string tokens_in(const Store& store, const std::vector<WrongSlot>& wrong) {
-  std::set<int64_t> slots;
-  for (const WrongSlot& each : wrong) slots.insert(each.slot);
+std::string tokens_in(const Store& store, const std::set<int64_t>& slots) {
   std::vector<int64_t> tokens;
   for (int64_t i = 0; i < std::ssize(store.slots); ++i) {
     if (slots.contains(store.slots[i])) tokens.push_back(i);
@@ -225,86 +172,37 @@ std::string tokens_in(const Store& store, const std::vector<WrongSlot>& wrong) {
                      tokens.back());
 }
 
-}  // namespace
-
-std::vector<Specimen> store_mutants() {
-  const std::array gates{Trigger::range("S", 2, 37), Trigger::slice("head", 2, 1, 1),
-                         Trigger::slice("position", 1, 15, 15)};
-  std::vector<Specimen> all;
-  for (const StoreFault& fault : all_faults()) {
-    const auto mutant = [&](const Names& shapes) {
-      return Specimen{fault.kind, fault.how, request_of("paged-store", "sm_90", shapes, fault.keys),
-                      kernel_with(fault.change)};
-    };
-    // A slot that is wrong has no discriminating position.
-    const size_t count = fault.kind == "output-unwritten" || fault.kind == "k-tail-dropped" ||
-                                 fault.kind == "page-lookup"
-                             ? 2
-                             : gates.size();
-    const Trigger& gate = gates[all.size() / 2 % count];
-    all.push_back(mutant({"2x11x2x80x4"}));
-    all.push_back(triggered(mutant({}), kernel_with([](Job&) {}), gate));
-  }
-  return all;
-}
-
-Specimen legal_store(Random random) {
-  const Arch& arch = built_in_archs()[random.below(std::ssize(built_in_archs()))];
-  Keys keys{{"recipe", one_of(random, {"vllm-cuda", "vllm-triton", "fms"})},
-            {"x_dtype", one_of(random, {"bf16", "f16", "f32"})},
-            {"cache_dtype", std::string(name_of(one_of(random, {arch.e4m3, arch.e5m2})))},
-            {"cache_layout", one_of(random, {"nhd", "hnd", "classic"})},
-            {"scales", one_of(random, {"any", "tensor", "sequence", "head"})}};
-  const Shape shape{random.between(1, 3), random.between(1, 40), random.between(1, 3),
-                    one_of(random, {16, 64, 80, 128}), one_of(random, {1, 16, 32})};
-  Specimen kernel{
-      "", "it divides",
-      request_of("paged-store", arch.name, {fmt::to_string(fmt::join(shape, "x"))}, keys),
-      kernel_with([](Job&) {})};
-  if (random.below(2) != 0) return kernel;
-  if (keys.at("recipe") == "vllm-triton") {
-    kernel.how = "it multiplies by 1/scale";
-    kernel.run = kernel_with([](Job& x) { x.cast.multiplies = true; });
-  } else if (keys.at("recipe") == "fms") {
-    kernel.how = "it does not saturate";
-    kernel.run = kernel_with([](Job& x) { x.cast.overflow = Overflow::ieee; });
-  }
-  return kernel;
-}
-
+// The elements beside a wrong one are those of the same head and slot, in any layout.
 void diagnose_store(const Case& failed, Verdict& verdict) {
   const std::map<std::string, Store> stores = read_stores(failed);
-  if (verdict.maps.empty()) return;
-  std::vector<StoreFault> faults = all_faults();
-  std::vector<Candidate> candidates;
-  for (const StoreFault& fault : faults) candidates.push_back({fault.kind, fault.how});
-  std::vector<uint64_t> codes;
+  std::vector<OutputSample> samples;
   for (const ErrorMap& map : verdict.maps) {
-    const std::string name = map.tensor == output_of("k") ? "k" : "v";
-    const Store& store = stores.at(name);
-    const std::vector<WrongSlot> slots = wrong_slots(store.cache, map);
-    if (verdict.where.empty()) verdict.where = tokens_in(store, slots);
-    const Tensor& got = failed.tensors.at(map.tensor);
-    for (const int64_t i : wrong_in(verdict, map.tensor)) codes.push_back(got.code(i));
-    for (size_t i = faults.size(); i-- > 0;) {
-      Job job(stores, name);
-      faults[i].change(job);
-      const Tensor own = job.run(failed.tensors.at(name + "_cache"));
-      if (reproduces(own, got, store.cache, map, slots, candidates[i])) continue;
-      faults.erase(faults.begin() + static_cast<ptrdiff_t>(i));
-      candidates.erase(candidates.begin() + static_cast<ptrdiff_t>(i));
+    const Store& store = stores.at(map.tensor == output_of("k") ? "k" : "v");
+    const Cache::Size& size = store.cache.size();
+    OutputSample sample{map.tensor, {}, {}, spread(std::ssize(map.wrong), 4096)};
+    std::set<int64_t> slots;
+    std::vector<int64_t> places(size.d);
+    for (int64_t i = 0; i < size.blocks * size.page * size.heads; ++i) {
+      const int64_t start = store.cache.start_of(i / size.heads, i % size.heads);
+      for (int64_t d = 0; d < size.d; ++d) places[d] = start + store.cache.place_of(d);
+      if (std::ranges::none_of(places, [&](int64_t place) { return map.wrong[place]; })) continue;
+      slots.insert(i / size.heads);
+      for (const int64_t place : places)
+        (map.wrong[place] ? sample.wrong : sample.near).push_back(place);
     }
+    if (verdict.where.empty()) verdict.where = tokens_in(store, slots);
+    samples.push_back(std::move(sample));
   }
-  rank_candidates(candidates, codes, verdict);
+  diagnose_by_running(kv_store_fault_model().faulty_kernels({failed}), failed, samples, verdict);
 }
 
+}  // namespace
+
 const FaultModel& kv_store_fault_model() {
-  static const FaultModel model{
-      []([[maybe_unused]] const Operation& operation) { return store_mutants(); },
-      []([[maybe_unused]] const Operation& operation, Random random) {
-        return legal_store(random);
-      },
-      diagnose_store};
+  static const FaultModel model = fault_model<StoreKernel>({.faults = store_faults,
+                                                            .configs = store_configs,
+                                                            .right_kernel = right_store,
+                                                            .diagnose = diagnose_store});
   return model;
 }
 

@@ -1,21 +1,22 @@
 #include "ops/linear/faults.h"
 
-#include "core/contract.h"
 #include "faults/diagnosis.h"
-#include "faults/sampling.h"
-#include "faults/trigger.h"
 #include "ops/gemm/mutants.h"
 #include "ops/linear/lowering.h"
+#include "ops/quant/faults.h"
 
 namespace fp8check {
 namespace {
 
+// A fault outside the product is put into a kernel whose product is exact.
+constexpr Needs kExactProduct = own_need(1);
+
 // Each fault that is tried costs a verdict.
 constexpr int64_t kMostMultiplyAdds = int64_t{1} << 30;
 
-std::vector<ActivationFault> quantizer_faults(const Case& contract) {
+Faults<QuantHooks> quantizer_faults(const Case& contract) {
   if (contract.kernel != "linear" || !has_codes(contract)) return {};
-  return activation_faults(dtype_key(contract, "x_dtype"), contract.keys.at("quant") == "static");
+  return activation_faults(dtype_key(contract, "a_dtype"), contract.keys.at("quant") == "static");
 }
 
 // The case under the other choice of `dequantize`, if there is one.
@@ -27,27 +28,69 @@ std::optional<Case> dequantizing_otherwise(Case whole) {
   return whole;
 }
 
-void multiply(const GemmKernel& kernel, const Case& filled,
-              const ActivationFault* fault = nullptr) {
-  Case gemm = lowered(filled, fault).front();
-  run_gemm_kernel(kernel, gemm);
+struct LinearKernel {
+  GemmKernel product;
+  std::optional<QuantHooks> quantizer{};
+  bool dequantizes_otherwise = false;
+
+  void run(Case& filled) const {
+    const Case seen =
+        dequantizes_otherwise ? dequantizing_otherwise(filled).value_or(filled) : filled;
+    product.run(lowered(seen, quantizer ? &*quantizer : nullptr).front());
+  }
+};
+
+Faults<LinearKernel> linear_faults(const FaultSite& site) {
+  const Case& contract = site.contract;
+  Faults<LinearKernel> faults;
+  for (const Fault<GemmKernel>& fault : gemm_faults(product_contract(contract), site.shape)) {
+    if (contract.kernel == "linear" && (fault.needs & kInputA) != 0) continue;
+    faults.push_back(fault.within<LinearKernel>(&LinearKernel::product));
+  }
+  for (const Fault<QuantHooks>& fault : quantizer_faults(contract)) {
+    faults.emplace_back(fault.kind, "quantizer", "in its quantizer, " + fault.description,
+                        &LinearKernel::quantizer, fault.applied_to({}), kExactProduct);
+  }
+  if (dequantizes(contract)) {
+    faults.emplace_back(FaultKind::skip_intermediate_round, "dequantize", "it does not dequantize",
+                        &LinearKernel::dequantizes_otherwise, true, kExactProduct);
+  }
+  return faults;
 }
 
-std::vector<Specimen> mutants_of_products(const std::string& kernel,
-                                          const std::vector<Trials>& all) {
-  std::vector<Specimen> mutants;
-  for (const Trials& trials : all) {
-    const Request request = request_of(kernel, trials.arch, trials.shapes, trials.keys);
-    const Case product = product_contract(contract_of(request));
-    const auto run = [](const GemmKernel& wrong, Case& filled) { multiply(wrong, filled); };
-    std::ranges::move(gemm_mutants(kernel, trials, product, run), std::back_inserter(mutants));
-    if (product.kernel != "a16w16" || !dequantizing_otherwise(contract_of(request))) continue;
-    mutants.push_back(
-        {"skip-intermediate-round", "it does not dequantize", request, [](Case& filled) {
-           multiply({exact_stand_in()}, dequantizing_otherwise(filled).value_or(filled));
-         }});
+std::vector<MutantConfig> linear_configs(const std::string& operation) {
+  const Keys dequantizing{{"dequantize", "bf16"}};
+  if (operation == "bmm") {
+    return {
+        gemm_config("sm_90", {{2, 6, 24, 168}}, {{"b_scale_per", "channel"}}),
+        gemm_config("gfx942", {{2, 5, 24, 168}}, dequantizing,
+                    {"k-tail-dropped", "operand-layout", "ties-away", "truncation", "dequantize"})};
   }
-  return mutants;
+  const Names kinds{"scale-ignored",  "scale-rounded-late",    "scale-layout",
+                    "k-tail-dropped", "bias-misplaced",        "flush-subnormal",
+                    "fn-fnuz-swap",   "splitk-narrow-partials"};
+  const std::vector tile{Trigger::tile(16, 32, 0, 0)};
+  return {gemm_config("sm_90", {{18, 40, 168}}, {{"bias", "true"}}, kinds),
+          gemm_config("gfx950", {{5, 24, 168}}, dequantizing, {"k-tail-dropped", "dequantize"}),
+          {"sm_90", {{"recipe", "vllm-cuda"}}, {{18, 40, 168}}, {"quantizer"}, {}, tile},
+          {"gfx942", {{"quant", "static"}}, {{6, 40, 96}}, {"quantizer"}, {}, tile}};
+}
+
+LinearKernel base_linear(const FaultSite& site, Needs needs, Random random) {
+  if ((needs & kExactProduct) != 0) return {{exact_stand_in()}};
+  return {random_gemm_kernel(product_contract(site.contract), random)};
+}
+
+CpuKernel right_linear(const Operation& operation, Random random) {
+  Request request = draw_request(operation, random);
+  const Case product = product_contract(contract_of(request));
+  request.shapes = {
+      shape_text(draw_gemm_shape(product.keys.at("batched") == "true", 1, 1, random))};
+  const CpuKernel gemm = random_right_gemm(product, random.fork(1));
+  return {gemm.description, request, [run = gemm.run, variant = random.bits()](Case& filled) {
+            std::vector<Case> gemms = lowered(filled);
+            run(gemms[variant % gemms.size()]);
+          }};
 }
 
 bool overlap(const Verdict& x, const Verdict& y) {
@@ -72,66 +115,20 @@ void diagnose_operands(const Case& failed, Verdict& verdict) {
     same_bits = same_bits && found.method != Method::bound;
   };
   if (const std::optional<Case> other = dequantizing_otherwise(failed)) {
-    weigh({"skip-intermediate-round", "the contract is dequantize=" + other->keys.at("dequantize")},
+    weigh({FaultKind::skip_intermediate_round,
+           "the contract is dequantize=" + other->keys.at("dequantize")},
           judge_lowered(*other).verdict);
   }
-  for (const ActivationFault& fault : quantizer_faults(failed)) {
-    weigh({fault.kind, fault.how + ", in the quantizer"}, judge_lowered(failed, &fault).verdict);
+  for (const Fault<QuantHooks>& fault : quantizer_faults(failed)) {
+    const QuantHooks hooks = fault.applied_to({});
+    weigh({fault.kind, fault.description + ", in the quantizer"},
+          judge_lowered(failed, &hooks).verdict);
   }
   rank_candidates(candidates, same_bits ? wrong_codes(failed, verdict) : std::vector<uint64_t>{},
                   verdict);
 }
 
-}  // namespace
-
-std::vector<Specimen> bmm_mutants() {
-  return mutants_of_products("bmm",
-                             {{"sm_90", {"2x6x24x168"}, {{"b_scale_per", "channel"}}, 4},
-                              {"gfx942",
-                               {"2x5x24x168"},
-                               {{"dequantize", "bf16"}},
-                               1,
-                               {"k-tail-dropped", "operand-layout", "ties-away", "truncation"}}});
-}
-
-std::vector<Specimen> linear_mutants() {
-  const Names kinds{"scale-ignored",  "scale-rounded-late",    "scale-layout",
-                    "k-tail-dropped", "bias-misplaced",        "flush-subnormal",
-                    "fn-fnuz-swap",   "splitk-narrow-partials"};
-  const Keys bias{{"bias", "true"}};
-  std::vector<Specimen> mutants = mutants_of_products(
-      "linear", {{"sm_90", {"18x40x168"}, bias, 2, kinds, false},
-                 {"gfx950", {"5x24x168"}, {{"dequantize", "bf16"}}, 1, {"k-tail-dropped"}, false}});
-  const GemmKernel product{exact_stand_in()};
-  const Keys dividing{{"recipe", "vllm-cuda"}};
-  const Keys fixed{{"quant", "static"}};
-  for (const Request& request : {request_of("linear", "sm_90", {"18x40x168"}, dividing),
-                                 request_of("linear", "gfx942", {"6x40x96"}, fixed)}) {
-    for (const ActivationFault& fault : quantizer_faults(contract_of(request))) {
-      const Specimen mutant{fault.kind, "in its quantizer, " + fault.how, request,
-                            [=](Case& filled) { multiply(product, filled, &fault); }};
-      mutants.push_back(mutant);
-      mutants.push_back(triggered(
-          mutant, [=](Case& filled) { multiply(product, filled); }, Trigger::tile(16, 32, 0, 0)));
-    }
-  }
-  return mutants;
-}
-
-Specimen random_right_fms(const Operation& operation, Random random) {
-  Specimen kernel;
-  kernel.request = draw_request(operation, random);
-  const Case product = product_contract(contract_of(kernel.request));
-  kernel.request.shapes = {draw_shape(product.keys.at("batched") == "true", 1, 1, random)};
-  kernel.run = [run = random_right_gemm(product, random.fork(1), kernel.how),
-                variant = random.bits()](Case& filled) {
-    std::vector<Case> gemms = lowered(filled);
-    run(gemms[variant % gemms.size()]);
-  };
-  return kernel;
-}
-
-void diagnose_fms(const Case& failed, Verdict& verdict) {
+void diagnose_linear(const Case& failed, Verdict& verdict) {
   const std::vector<Case> gemms = lowered(failed);
   const Case gemm = gemms.size() == 1 ? gemms.front() : judge_lowered(failed).product;
   const Operation& product = find_operation(gemm.kernel);
@@ -139,12 +136,11 @@ void diagnose_fms(const Case& failed, Verdict& verdict) {
   if (product.multiply_adds(gemm) <= kMostMultiplyAdds) diagnose_operands(failed, verdict);
 }
 
+}  // namespace
+
 const FaultModel& linear_fault_model() {
-  static const FaultModel model{[]([[maybe_unused]] const Operation& operation) {
-                                  return operation.name() == "bmm" ? bmm_mutants()
-                                                                   : linear_mutants();
-                                },
-                                random_right_fms, diagnose_fms};
+  static const FaultModel model = fault_model<LinearKernel>(
+      {linear_faults, linear_configs, base_linear, right_linear, diagnose_linear});
   return model;
 }
 

@@ -22,7 +22,7 @@ Tensor dequantized(const Tensor& codes, const Tensor* scales, Dtype dtype) {
 }
 
 // Adds `a` and its scales to the tensors of linear, once for each way to quantize x that differs.
-std::vector<Case> with_codes(Case linear, const ActivationFault* fault) {
+std::vector<Case> with_codes(Case linear, const QuantHooks* hooks) {
   const Tensor x = linear.tensors["a"] = linear.tensors.at("x");
   if (!has_codes(linear)) return {linear};
 
@@ -35,7 +35,7 @@ std::vector<Case> with_codes(Case linear, const ActivationFault* fault) {
     fixed = static_cast<float>(linear.tensors.at("scale").value(0));
   std::vector<Case> gemms;
   for (const Quantizer& quantizer : quantizers_of(linear)) {
-    Operand a = fault != nullptr ? quantize_with(*fault, x, quantizer, blocks, fixed)
+    Operand a = hooks != nullptr ? hooks->quantize({{x, x.dtype(), blocks, fixed}, quantizer})
                 : fixed
                     ? Operand{fast::cast(x, quantizer, blocks, {quantizer.given(*fixed)}), {*fixed}}
                     : fast::quantize(x, quantizer, blocks);
@@ -94,10 +94,10 @@ Case product_contract(Case whole) {
   return whole;
 }
 
-std::vector<Case> lowered(const Case& whole, const ActivationFault* fault) {
+std::vector<Case> lowered(const Case& whole, const QuantHooks* hooks) {
   const Case contract = product_contract(whole);
   std::vector<Case> gemms =
-      whole.kernel == "linear" ? with_codes(whole, fault) : std::vector{whole};
+      whole.kernel == "linear" ? with_codes(whole, hooks) : std::vector{whole};
   for (Case& gemm : gemms) {
     gemm.kernel = contract.kernel;
     gemm.keys = contract.keys;
@@ -106,9 +106,9 @@ std::vector<Case> lowered(const Case& whole, const ActivationFault* fault) {
   return gemms;
 }
 
-JudgedProduct judge_lowered(const Case& judged, const ActivationFault* fault) {
+JudgedProduct judge_lowered(const Case& judged, const QuantHooks* hooks) {
   std::vector<JudgedProduct> all;
-  for (const Case& gemm : lowered(judged, fault)) {
+  for (const Case& gemm : lowered(judged, hooks)) {
     all.push_back({gemm, find_operation(gemm.kernel).judge(gemm)});
     if (all.back().verdict.status != Status::fail) return all.back();
   }

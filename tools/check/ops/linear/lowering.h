@@ -3,6 +3,7 @@
 
 #include "core/operation.h"
 #include "ops/gemm/activations.h"
+#include "ops/quant/cpu_kernel.h"
 
 namespace fp8check {
 
@@ -20,9 +21,9 @@ std::vector<Quantizer> quantizers_of(const Case& linear);
 // The contract of the product, with no tensors.
 Case product_contract(Case whole);
 
-// The products that a case may stand for, the reference's first. They share its `out`. With a
-// fault, they are those of a linear whose quantizer has it.
-std::vector<Case> lowered(const Case& whole, const ActivationFault* fault = nullptr);
+// The products that a case may stand for, the reference's first. They share its `out`. With
+// hooks, they are those of a linear whose quantizer has them.
+std::vector<Case> lowered(const Case& whole, const QuantHooks* hooks = nullptr);
 
 struct JudgedProduct {
   Case product;
@@ -30,6 +31,6 @@ struct JudgedProduct {
 };
 
 // The first of those that does not fail, or else the one that the output follows most closely.
-JudgedProduct judge_lowered(const Case& judged, const ActivationFault* fault = nullptr);
+JudgedProduct judge_lowered(const Case& judged, const QuantHooks* hooks = nullptr);
 
 }  // namespace fp8check

@@ -4,10 +4,12 @@
 #include <map>
 #include <numbers>
 
+#include "ops/moe/tensors.h"
+
 namespace fp8check {
 namespace {
 
-using Slip = MoeKernel::Slip;
+using Hook = MoeKernel::Hook;
 
 struct Entry {
   int64_t token, slot;
@@ -18,9 +20,9 @@ class Run {
  public:
   Run(const MoeKernel& kernel, const Moe& layer) : kernel_(kernel), layer_(layer) {}
 
-  // x rounded to T, unless the kernel has the slip of skipping that.
-  [[nodiscard]] float rounded(float x, Slip skipped) const {
-    return kernel_.slip == skipped ? x : rounded(x);
+  // x rounded to T, unless the kernel has the hook that skips that.
+  [[nodiscard]] float rounded(float x, Hook skipped) const {
+    return kernel_.hook == skipped ? x : rounded(x);
   }
   [[nodiscard]] float rounded(float x) const {
     return static_cast<float>(round_to(layer_.x.dtype(), x));
@@ -46,11 +48,11 @@ class Run {
 
  private:
   [[nodiscard]] float activation(float gate, float up) const {
-    if (kernel_.slip == Slip::halves_swapped) std::swap(gate, up);
+    if (kernel_.hook == Hook::halves_swapped) std::swap(gate, up);
     const float silu = kernel_.by_exp2
                            ? gate * (1 / (1 + std::exp2(-gate * std::numbers::log2e_v<float>)))
                            : gate / (1 + std::exp(-gate));
-    return rounded(rounded(silu, Slip::silu_unrounded) * up, Slip::activation_unrounded);
+    return rounded(rounded(silu, Hook::silu_unrounded) * up, Hook::activation_unrounded);
   }
 
   [[nodiscard]] std::vector<float> project(size_t stage, const Tensor& rows, int64_t expert,
@@ -59,21 +61,21 @@ class Run {
     const std::vector<Operand>& experts = stage == 0 ? layer_.w1 : layer_.w2;
     const Quantizer& quantizer = layer_.quantizers[kernel_.variant % layer_.quantizers.size()];
     const Blocks groups{rows.shape()[0], rows.shape()[1], 1, kMoeBlock};
-    Gemm gemm{quantize_with(kernel_.quantizers[stage], rows, quantizer, groups),
+    Gemm gemm{kernel_.quantizers[stage].quantize({{rows, layer_.x.dtype(), groups, {}}, quantizer}),
               experts[expert],
               kMoeBlock,
               {},
               {Dtype::f32}};
     gemm.b.scales = experts[scales_of].scales;
     const bool weighs =
-        ((stage == 0) == layer_.weights_first) != (kernel_.slip == Slip::weight_on_other_product);
-    const Slip skipped = stage == 0 ? Slip::halves_unrounded : Slip::results_unrounded;
+        ((stage == 0) == layer_.weights_first) != (kernel_.hook == Hook::weight_on_other_product);
+    const Hook skipped = stage == 0 ? Hook::halves_unrounded : Hook::results_unrounded;
     std::vector<float> outputs;
     for (const double sum : kernel_.products[stage].sums(gemm)) {
       float weight = weighs ? entries[outputs.size() / gemm.n()].weight : 1;
-      if (kernel_.slip == Slip::weight_rounded) weight = rounded(weight);
+      if (kernel_.hook == Hook::weight_rounded) weight = rounded(weight);
       const auto held = static_cast<float>(sum);
-      const bool late = kernel_.slip == Slip::weight_after_rounding;
+      const bool late = kernel_.hook == Hook::weight_after_rounding;
       outputs.push_back(rounded((late ? rounded(held) : held) * weight, skipped));
     }
     return outputs;
@@ -112,14 +114,20 @@ Tensor MoeKernel::run(const Moe& layer, int64_t first, int64_t count) const {
   Tensor out(layer.x.dtype(), {count, hidden});
   for (int64_t i = 0; i < out.size(); ++i) {
     float sum = 0;
-    for (int64_t turn = 0; turn < topk; ++turn) {
-      const int64_t slot = descending ? topk - 1 - turn : turn;
+    for (int64_t step = 0; step < topk; ++step) {
+      const int64_t slot = descending ? topk - 1 - step : step;
       sum += terms[(i / hidden * topk + slot) * hidden + i % hidden];
-      if (slip == Slip::narrow_sum) sum = steps.rounded(sum);
+      if (hook == Hook::narrow_total) sum = steps.rounded(sum);
     }
     out.set_value(i, sum);
   }
   return out;
+}
+
+void MoeKernel::run(Case& filled) const {
+  const Moe layer = layer_of(filled);
+  const Tensor rows = run(layer, 0, layer.x.shape()[0]);
+  std::copy_n(rows.data(), rows.size() * size_of(rows.dtype()), filled.tensors.at("out").data());
 }
 
 }  // namespace fp8check

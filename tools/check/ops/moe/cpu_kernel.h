@@ -2,14 +2,14 @@
 #pragma once
 
 #include "layer/moe.h"
-#include "ops/gemm/activations.h"
 #include "ops/gemm/cpu_kernel.h"
+#include "ops/quant/cpu_kernel.h"
 
 namespace fp8check {
 
 struct MoeKernel {
   // A fault between the products, or after them.
-  enum class Slip : uint8_t {
+  enum class Hook : uint8_t {
     none,
     halves_swapped,
     halves_unrounded,
@@ -19,7 +19,7 @@ struct MoeKernel {
     weight_on_other_product,
     weight_after_rounding,
     weight_rounded,
-    narrow_sum
+    narrow_total
   };
   // One of a token's choices.
   struct Route {
@@ -32,13 +32,14 @@ struct MoeKernel {
   size_t variant = 0;       // of the recipe, modulo their number
   bool descending = false;  // the order in which a token's results are added
   bool by_exp2 = false;     // the SiLU
-  std::array<ActivationFault, 2> quantizers{};
-  Slip slip = Slip::none;
+  std::array<QuantHooks, 2> quantizers{};
+  Hook hook = Hook::none;
   // Changes the route in one slot. `place` counts the earlier routes to the same expert.
   std::function<void(Route&, const Moe&, int64_t token, int64_t slot, int64_t place)> reroute{};
 
   // The output's rows for `count` tokens, from `first` on.
   [[nodiscard]] Tensor run(const Moe& layer, int64_t first, int64_t count) const;
+  void run(Case& filled) const;
 };
 
 }  // namespace fp8check

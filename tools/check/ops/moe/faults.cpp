@@ -5,15 +5,13 @@
 
 #include <set>
 
-#include "core/contract.h"
 #include "core/random_data.h"
 #include "faults/diagnosis.h"
-#include "faults/trigger.h"
-#include "ops/gemm/faults.h"
 #include "ops/gemm/mutants.h"
 #include "ops/gemm/operation.h"
 #include "ops/moe/cpu_kernel.h"
 #include "ops/moe/tensors.h"
+#include "ops/quant/faults.h"
 
 namespace fp8check {
 namespace {
@@ -23,55 +21,55 @@ constexpr int64_t kMostMultiplyAdds = int64_t{1} << 23;
 constexpr int64_t kCapacity = 16;  // of an expert that drops tokens
 
 using Route = MoeKernel::Route;
-using Slip = MoeKernel::Slip;
+using enum FaultKind;
 
-struct MoeFault {
-  std::string kind, how;
-  std::function<void(MoeKernel&)> inject;
-};
+void add_activation_faults(Faults<MoeKernel>& faults) {
+  using enum MoeKernel::Hook;
 
-void add_slips(std::vector<MoeFault>& faults) {
-  const auto add = [&](const char* kind, const char* how, Slip slip) {
-    faults.push_back({kind, how, [slip](MoeKernel& kernel) { kernel.slip = slip; }});
+  const auto add = [&](FaultKind kind, const char* id, const char* description,
+                       MoeKernel::Hook hook) {
+    faults.emplace_back(kind, id, description, &MoeKernel::hook, hook);
   };
-  const char* const unrounded = "skip-intermediate-round";
-  add("halves-misplaced", "the gate and the other half change places", Slip::halves_swapped);
-  add(unrounded, "the first product is not rounded", Slip::halves_unrounded);
-  add(unrounded, "the SiLU is not rounded", Slip::silu_unrounded);
-  add(unrounded, "the activation is not rounded", Slip::activation_unrounded);
-  add(unrounded, "an expert's results are not rounded", Slip::results_unrounded);
-  add("routing-weight", "the weight goes on the other product", Slip::weight_on_other_product);
-  add("routing-weight", "the weight is applied after the rounding", Slip::weight_after_rounding);
-  add("routing-weight", "the weight is rounded to the type of x", Slip::weight_rounded);
-  add("narrow-accumulator", "a token's results are added in the type of x", Slip::narrow_sum);
+  const FaultKind unrounded = skip_intermediate_round;
+  add(halves_misplaced, "swapped", "the gate and the other half change places", halves_swapped);
+  add(unrounded, "halves", "the first product is not rounded", halves_unrounded);
+  add(unrounded, "silu", "the SiLU is not rounded", silu_unrounded);
+  add(unrounded, "activation", "the activation is not rounded", activation_unrounded);
+  add(unrounded, "results", "an expert's results are not rounded", results_unrounded);
+  add(routing_weight, "other-product", "the weight goes on the other product",
+      weight_on_other_product);
+  add(routing_weight, "late", "the weight is applied after the rounding", weight_after_rounding);
+  add(routing_weight, "rounded", "the weight is rounded to the type of x", weight_rounded);
+  add(narrow_accumulator, "experts", "a token's results are added in the type of x", narrow_total);
 }
 
-void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
-  const auto add = [&](const char* kind, const std::string& how,
+void add_routing_faults(Faults<MoeKernel>& faults, int64_t topk) {
+  const auto add = [&](FaultKind kind, const std::string& id, const std::string& description,
                        const decltype(MoeKernel::reroute)& change) {
-    faults.push_back({kind, how, [change](MoeKernel& kernel) { kernel.reroute = change; }});
+    faults.emplace_back(kind, id, description, &MoeKernel::reroute, change);
   };
-  add("routing-weight", "the weights count as 1",
+  add(routing_weight, "one", "the weights count as 1",
       [](Route& route, const auto&...) { route.weight = 1; });
-  add("routing-weight", "a token's weights are in reverse order",
+  add(routing_weight, "reversed", "a token's weights are in reverse order",
       [topk](Route& route, const Moe& layer, int64_t token, int64_t slot, int64_t) {
         route.weight = static_cast<float>(layer.weights.value((token + 1) * topk - 1 - slot));
       });
-  add("scale-layout", "every expert takes the first one's scales",
+  add(scale_layout, "first-expert", "every expert takes the first one's scales",
       [](Route& route, const auto&...) { route.scales_of = 0; });
-  add("expert-dropped", fmt::format("an expert takes only {} tokens", kCapacity),
+  add(expert_dropped, "capacity", fmt::format("an expert takes only {} tokens", kCapacity),
       [](Route& route, const Moe&, int64_t, int64_t, int64_t place) {
         if (place >= kCapacity) route.weight = 0;
       });
   for (int64_t chosen = topk - 1; chosen >= 0; --chosen) {
-    add("expert-dropped", fmt::format("a token's choice {} is left out", chosen),
+    add(expert_dropped, fmt::format("choice-{}", chosen),
+        fmt::format("a token's choice {} is left out", chosen),
         [chosen](Route& route, const Moe&, int64_t, int64_t slot, int64_t) {
           if (slot == chosen) route.weight = 0;
         });
     for (const int step : {1, -1}) {
-      add("wrong-expert",
-          fmt::format("a token's choice {} goes to the expert {}", chosen,
-                      step > 0 ? "after" : "before"),
+      const char* const side = step > 0 ? "after" : "before";
+      add(wrong_expert, fmt::format("choice-{}-{}", chosen, side),
+          fmt::format("a token's choice {} goes to the expert {}", chosen, side),
           [=](Route& route, const Moe& layer, int64_t, int64_t slot, int64_t) {
             const int64_t experts = std::ssize(layer.w1);
             if (slot == chosen) route = {(route.expert + experts + step) % experts, route.weight};
@@ -80,48 +78,77 @@ void add_routing_faults(std::vector<MoeFault>& faults, int64_t topk) {
   }
 }
 
-// Of a GEMM's many faults, the first of each of these kinds that does not misread `a`.
-void add_product_faults(std::vector<MoeFault>& faults, const Case& contract, size_t stage,
-                        int64_t n, int64_t k) {
-  std::set<std::string> kinds{"scale-ignored",  "scale-rounded-late", "scale-precision",
-                              "scale-layout",   "scale-per-tile",     "splitk-scale-restart",
-                              "k-tail-dropped", "narrow-accumulator", "flush-subnormal",
-                              "fn-fnuz-swap"};
+// Of a GEMM's many faults, one of each of these kinds: the first here that the shape allows.
+constexpr std::array kProductFaults{"scale-ignored.one.b",
+                                    "scale-rounded-late.down.b",
+                                    "scale-precision.bf16.b",
+                                    "scale-layout.as-transposed.b",
+                                    "scale-layout.first-row.b",
+                                    "scale-layout.block-before.b",
+                                    "scale-per-tile.32",
+                                    "splitk-scale-restart.2",
+                                    "k-tail-dropped.past-256",
+                                    "k-tail-dropped.tile-32",
+                                    "narrow-accumulator.sum-bf16.128",
+                                    "narrow-accumulator.run-bf16.128",
+                                    "flush-subnormal.codes.b",
+                                    "fn-fnuz-swap.codes.b"};
+
+void add_product_faults(Faults<MoeKernel>& faults, const Case& contract, size_t stage, int64_t n,
+                        int64_t k) {
+  const std::string weights = stage == 0 ? "w1" : "w2";
   const Case product = moe_product_contract(contract);
   const Gemm blank = gemm_operation_of(product).blank(product, {1, n, k});
-  for (const GemmFault& fault : gemm_faults({blank, ScaleKind::any})) {
-    if (fault.reads_a || fault.use != GemmFault::Use::anywhere || kinds.erase(fault.kind) == 0)
-      continue;
-    faults.push_back(
-        {fault.kind, fmt::format("{}, in the product with w{}", fault.how, stage + 1),
-         [stage, inject = fault.inject](MoeKernel& kernel) { inject(kernel.products[stage]); }});
+  const Faults<GemmKernel> all = gemm_faults({blank, ScaleKind::any});
+  std::set<FaultKind> kinds;
+  for (const std::string id : kProductFaults) {
+    const auto fault = std::ranges::find(all, id, &FaultInfo::id);
+    if (fault == all.end() || !kinds.insert(fault->kind).second) continue;
+    faults.emplace_back(
+        fault->kind, weights + "-product", fault->description + ", in the product with " + weights,
+        [stage, inject = fault->inject](MoeKernel& kernel) { inject(kernel.products[stage]); });
   }
-  for (const ActivationFault& fault : activation_faults(dtype_key(contract, "x_dtype"), false)) {
-    faults.push_back({fault.kind,
-                      fmt::format("{}, in the quantizer before w{}", fault.how, stage + 1),
-                      [=](MoeKernel& kernel) { kernel.quantizers[stage] = fault; }});
+  for (const Fault<QuantHooks>& fault : activation_faults(dtype_key(product, "a_dtype"), false)) {
+    faults.emplace_back(fault.kind, weights + "-quantizer",
+                        fault.description + ", in the quantizer before " + weights,
+                        [=](MoeKernel& kernel) { fault.inject(kernel.quantizers[stage]); });
   }
 }
 
-std::vector<MoeFault> moe_faults(const Case& contract, const Shape& shape) {
-  std::vector<MoeFault> faults;
-  add_slips(faults);
+Faults<MoeKernel> moe_faults(const FaultSite& site) {
+  const Shape& shape = site.shape;
+  Faults<MoeKernel> faults;
+  add_activation_faults(faults);
   add_routing_faults(faults, shape[4]);
-  add_product_faults(faults, contract, 0, 2 * shape[2], shape[1]);
-  add_product_faults(faults, contract, 1, shape[1], shape[2]);
+  add_product_faults(faults, site.contract, 0, 2 * shape[2], shape[1]);
+  add_product_faults(faults, site.contract, 1, shape[1], shape[2]);
   return faults;
 }
 
-std::function<void(Case&)> running(MoeKernel kernel) {
-  return [kernel = std::move(kernel)](Case& filled) {
-    const Moe layer = layer_of(filled);
-    const Tensor rows = kernel.run(layer, 0, layer.x.shape()[0]);
-    std::copy_n(rows.data(), rows.size() * size_of(rows.dtype()), filled.tensors.at("out").data());
-  };
+// These mutants are slow, so only one of each kind have a triggered form.
+std::vector<MutantConfig> moe_configs(const std::string& /*operation*/) {
+  const Shape shape{18, 256, 256, 4, 3};
+  const Names triggered{"skip-intermediate-round.silu",     "routing-weight.late",
+                        "expert-dropped.choice-2",          "wrong-expert.choice-2-before",
+                        "narrow-accumulator.w1-product",    "scale-layout.w1-product",
+                        "scale-ignored.w1-quantizer",       "scale-rounded-late.w1-quantizer",
+                        "flush-subnormal.w1-quantizer",     "scale-precision.w2-product",
+                        "scale-per-tile.w2-product",        "splitk-scale-restart.w2-product",
+                        "k-tail-dropped.w2-product",        "fn-fnuz-swap.w2-product",
+                        "ties-away.w2-quantizer",           "truncation.w2-quantizer",
+                        "reciprocal-multiply.w2-quantizer", "unguarded-amax.w2-quantizer",
+                        "amax-wrong-set.w2-quantizer"};
+  const std::vector tokens{Trigger::slice("token", 0, 16, 17)};
+  return {{"gfx950", {}, {shape}},
+          {"gfx950", {}, {shape}, triggered, {}, tokens, MutantConfig::Forms::triggered}};
+}
+
+MoeKernel base_moe(const FaultSite& /*site*/, Needs /*needs*/, Random /*random*/) {
+  return {{GemmKernel{exact_stand_in()}, GemmKernel{exact_stand_in()}}};
 }
 
 // Where a bound leaves an element several codes, a mutant need not give the kernel's.
-std::optional<Candidate> candidate_of(const MoeFault& fault, const Tensor& row, const Tensor& out,
+std::optional<Candidate> candidate_of(const FaultInfo& fault, const Tensor& row, const Tensor& out,
                                       int64_t first, const std::vector<bool>& wrong) {
   std::array<int64_t, 2> counts{};  // of the right elements, and of the wrong
   std::array<int64_t, 2> missed{};
@@ -131,49 +158,26 @@ std::optional<Candidate> candidate_of(const MoeFault& fault, const Tensor& row, 
     missed[sort] += ulp_distance(out.dtype(), row.code(j), out.code(first + j)) == 0 ? 0 : 1;
   }
   if (missed[1] > counts[1] / 8) return std::nullopt;
-  return Candidate{fault.kind, fault.how, missed[0] > counts[0] / 8 ? 1 : 0};
+  return Candidate{fault.kind, fault.description, missed[0] > counts[0] / 8 ? 1 : 0};
 }
 
-}  // namespace
-
-std::vector<Specimen> moe_mutants() {
-  std::vector<Specimen> mutants;
-  const Shape shape{18, 256, 256, 4, 3};
-  const Request request = request_of("moe", "gfx950", {fmt::to_string(fmt::join(shape, "x"))}, {});
-  const GemmKernel product{exact_stand_in()};
-  const MoeKernel right{{product, product}};
-  for (const MoeFault& fault : moe_faults(contract_of(request), shape)) {
-    MoeKernel wrong = right;
-    fault.inject(wrong);
-    Specimen mutant{fault.kind, fault.how, request, running(wrong)};
-    // Of a kind's faults, the second is gated.
-    if (std::ranges::count(mutants, fault.kind, &Specimen::fault) == 1) {
-      mutant = triggered(mutant, running(right), Trigger::slice("token", 0, 16, 17));
-    }
-    mutants.push_back(mutant);
-  }
-  return mutants;
-}
-
-Specimen random_right_moe(Random random) {
-  Specimen specimen;
-  specimen.request = draw_request(find_operation("moe"), random);
+CpuKernel right_moe(const Operation& operation, Random random) {
+  Request request = draw_request(operation, random);
   const int experts = random.between(1, 4);
   const Shape shape{random.between(1, 6), kMoeBlock * one_of<int>(random, {1, 1, 2, 3}),
                     kMoeBlock * random.between(1, 2), experts, random.between(1, experts)};
-  specimen.request.shapes = {fmt::to_string(fmt::join(shape, "x"))};
-  const Case product = moe_product_contract(contract_of(specimen.request));
+  request.shapes = {shape_text(shape)};
+  const Case product = moe_product_contract(contract_of(request));
   const MoeKernel kernel{
       {random_gemm_kernel(product, random.fork(0)), random_gemm_kernel(product, random.fork(1))},
       random.bits(),
       random.below(2) == 0,
       random.below(2) == 0};
-  specimen.how =
-      fmt::format("{}, then {}", kernel.products[0].unit.name, kernel.products[1].unit.name);
-  specimen.run = running(kernel);
-  return specimen;
+  return {kernel.products[0].unit.name + ", then " + kernel.products[1].unit.name, request,
+          runner_of(kernel)};
 }
 
+// Tries each fault on the token with the most wrong elements.
 void diagnose_moe(const Case& failed, Verdict& verdict) {
   if (verdict.maps.empty()) return;
   const std::vector<bool>& wrong = verdict.maps.front().wrong;
@@ -192,10 +196,9 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
   if (3 * hidden * shape[2] * shape[4] > kMostMultiplyAdds) return;
 
   const GemmKernel product{default_unit(moe_product_contract(failed))};
-  const std::vector<MoeFault> faults = moe_faults(failed, shape);
+  const Faults<MoeKernel> faults = moe_faults({failed, shape});
   const std::vector<Candidate> candidates = find_candidates(std::ssize(faults), [&](int64_t i) {
-    MoeKernel kernel{{product, product}};
-    faults[i].inject(kernel);
+    const MoeKernel kernel = faults[i].applied_to({{product, product}});
     return candidate_of(faults[i], kernel.run(layer, token, 1), out, token * hidden, wrong);
   });
   std::vector<uint64_t> codes;
@@ -205,13 +208,11 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
   rank_candidates(candidates, codes, verdict);
 }
 
+}  // namespace
+
 const FaultModel& moe_fault_model() {
-  static const FaultModel model{
-      []([[maybe_unused]] const Operation& operation) { return moe_mutants(); },
-      []([[maybe_unused]] const Operation& operation, Random random) {
-        return random_right_moe(random);
-      },
-      diagnose_moe};
+  static const FaultModel model =
+      fault_model<MoeKernel>({moe_faults, moe_configs, base_moe, right_moe, diagnose_moe});
   return model;
 }
 

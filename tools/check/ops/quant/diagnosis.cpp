@@ -7,8 +7,6 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "faults/cast_faults.h"
-#include "faults/sampling.h"
 #include "numerics/format_traits.h"
 #include "ops/quant/faults.h"
 
@@ -21,21 +19,27 @@ constexpr float kTiny = 0x1p-8F;
 // One mutant, run only as far as it is asked about.
 class Replay {
  public:
-  Replay(const QuantCall& call, const QuantFault& fault, const Mismatches& mismatches)
-      : call_(call), data_(call.data), fault_(fault), mismatches_(mismatches) {}
+  Replay(const QuantCall& call, const Fault<QuantHooks>& fault, const Mismatches& mismatches,
+         bool declared)
+      : call_(call),
+        data_(call.data),
+        kind_(fault.kind),
+        hooks_(fault.applied_to({})),
+        mismatches_(mismatches),
+        declared_(declared) {}
 
   [[nodiscard]] bool gives_scale(int64_t block) { return is_stored(block, scale_code_of(block)); }
 
   [[nodiscard]] bool gives_code(int64_t index) {
     const Scaling& scaling = scaling_of(data_.blocks.block_of(index));
     const auto gives = [&](const Scaling& used) {
-      return same_code(call_.setting.out, fault_.code_of(call_, index, used),
+      return same_code(call_.quantizer.out(), hooks_.code_of(call_, index, used),
                        data_.codes.code(index));
     };
     if (gives(scaling)) return true;
     // Kernels differ in what they make of the 0/0 or Inf that a missing guard leads to.
     const float x = data_.input(index);
-    if (fault_.kind == "unguarded-amax" && !std::isnan(x) && !std::isfinite(scaling.apply(x))) {
+    if (kind_ == FaultKind::unguarded_amax && !std::isnan(x) && !std::isfinite(scaling.apply(x))) {
       const double got = std::abs(data_.codes.value(index));
       return std::isnan(got) || got >= call_.quantizer.limit() || (got == 0 && x == 0);
     }
@@ -53,26 +57,26 @@ class Replay {
   }
   [[nodiscard]] bool changes_code(int64_t index) {
     const int64_t block = data_.blocks.block_of(index);
-    return fault_.code_of(call_, index, scaling_of(block)) !=
+    return hooks_.code_of(call_, index, scaling_of(block)) !=
            call_.quantizer.code(data_.input(index), call_.scaling(block));
   }
 
  private:
   [[nodiscard]] bool is_approximate(const Scaling& scaling) const {
-    const bool may = call_.quantizer.recipe().approximate > 0 || !call_.setting.declared ||
-                     mismatches_.slack > 0;
+    const bool may =
+        call_.quantizer.recipe().approximate > 0 || !declared_ || mismatches_.slack > 0;
     return may && std::bit_cast<uint32_t>(scaling.operand) << 9 != 0;
   }
 
   const Scaling& scaling_of(int64_t block) {
     const auto found = scalings_.find(block);
     if (found != scalings_.end()) return found->second;
-    return scalings_[block] = fault_.scaling_of(call_, block);
+    return scalings_[block] = hooks_.scaling_of(call_, block);
   }
 
   uint64_t scale_code_of(int64_t block) {
-    if (!fault_.scales) return scale_code(data_.scales.dtype(), scaling_of(block).scale);
-    if (scales_.size() == 0) scales_ = fault_.scales(call_);
+    if (!hooks_.scales) return scale_code(data_.scales.dtype(), scaling_of(block).scale);
+    if (scales_.size() == 0) scales_ = hooks_.scales(call_);
     return scales_.code(block);
   }
 
@@ -85,15 +89,17 @@ class Replay {
 
   const QuantCall& call_;
   const QuantOutputs& data_;
-  const QuantFault& fault_;
+  FaultKind kind_;
+  QuantHooks hooks_;
   const Mismatches& mismatches_;
+  bool declared_;  // whether the contract has a recipe
   std::unordered_map<int64_t, Scaling> scalings_;
   Tensor scales_;
 };
 
-std::optional<Candidate> candidate_of(const QuantCall& call, const QuantFault& fault,
-                                      const Mismatches& mismatches) {
-  Replay replay(call, fault, mismatches);
+std::optional<Candidate> candidate_of(const QuantCall& call, const Fault<QuantHooks>& fault,
+                                      const Mismatches& mismatches, bool declared) {
+  Replay replay(call, fault, mismatches, declared);
   const auto gives_scale = std::bind_front(&Replay::gives_scale, &replay);
   const auto gives_code = std::bind_front(&Replay::gives_code, &replay);
   const auto changes_scale = std::bind_front(&Replay::changes_scale, &replay);
@@ -114,7 +120,7 @@ std::optional<Candidate> candidate_of(const QuantCall& call, const QuantFault& f
   const auto contradicts = [&](int64_t index) {
     return !mismatches.is_unsure(index) && changes_code(index) && !gives_code(index) ? 1 : 0;
   };
-  Candidate candidate{fault.kind, fault.how};
+  Candidate candidate{fault.kind, fault.description};
   for (const int64_t index : beside(mismatches.codes, call.data.blocks.columns)) {
     candidate.near += contradicts(index);
   }
@@ -156,7 +162,7 @@ bool only_misplaced(const QuantCall& call) {
     std::ranges::sort(codes);
     return codes;
   };
-  const int64_t count = data.stored.size() * size_of(call.setting.scale_dtype) / size_of(dtype);
+  const int64_t count = data.stored.size() * size_of(data.stored.dtype()) / size_of(dtype);
   return std::ranges::includes(
       sorted(data.stored.view(dtype, {count})),
       sorted(call.scale_matrix([&](int64_t block) { return call.scaling(block).scale; })));
@@ -181,17 +187,19 @@ void add_hypotheses(const QuantCall& call, const Mismatches& mismatches, Verdict
   const std::vector<int64_t>& scales = mismatches.scales;
   if (scales.size() < 2) return;
   if (mismatches.codes.empty() && only_misplaced(call)) {
-    add_fault(verdict, "scale-layout", "every right scale is stored, but some in other places");
+    add_fault(verdict, FaultKind::scale_layout,
+              "every right scale is stored, but some in other places");
   } else if (std::ranges::all_of(
                  scales, [&](int64_t block) { return call.data.amaxes[block].value < kTiny; }) &&
              scales.size() < call.data.amaxes.size() &&
              std::ranges::any_of(
                  scales, [&](int64_t block) { return call.data.amaxes[block].value == 0; })) {
-    add_fault(verdict, "unguarded-amax", "only zero and tiny blocks have wrong scales");
+    add_fault(verdict, FaultKind::unguarded_amax, "only zero and tiny blocks have wrong scales");
   } else if (call.quantizer.recipe().power == Recipe::Power::none &&
              std::ranges::all_of(spread(std::ssize(scales), 64),
                                  [&](int64_t i) { return from_another(call, scales[i]); })) {
-    add_fault(verdict, "amax-wrong-set", "each wrong scale is that of another element nearby");
+    add_fault(verdict, FaultKind::amax_wrong_set,
+              "each wrong scale is that of another element nearby");
   }
 }
 
@@ -213,14 +221,15 @@ std::vector<Candidate> quantizer_candidates(const QuantContract& setting,
   const FaultParams params = outputs.given ? FaultParams{} : params_in(outputs, mismatches.scales);
   std::vector<Candidate> candidates;
   for (const Quantizer& quantizer : by_nearness(outputs, setting.allowed())) {
-    const QuantCall call{setting, outputs, quantizer};
-    for (const QuantFault& fault : quant_faults(setting, quantizer, params)) {
+    const QuantCall call{outputs, quantizer};
+    for (const Fault<QuantHooks>& fault : quant_faults(setting, quantizer, params)) {
       // Where a scale may be off anyway, only these would explain it.
-      if (mismatches.slack > 0 &&
-          (fault.kind == "scale-off-by-ulp" || fault.kind == "reciprocal-multiply")) {
+      if (mismatches.slack > 0 && (fault.kind == FaultKind::scale_off_by_ulp ||
+                                   fault.kind == FaultKind::reciprocal_multiply)) {
         continue;
       }
-      if (auto candidate = candidate_of(call, fault, mismatches)) candidates.push_back(*candidate);
+      if (auto candidate = candidate_of(call, fault, mismatches, setting.declared.has_value()))
+        candidates.push_back(*candidate);
     }
   }
   return candidates;
@@ -234,16 +243,14 @@ void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   if (const auto& declared = setting.declared) {
     const Names others = names_of(fitting(outputs, setting.all()));
     if (!others.empty())
-      candidates.push_back({"other-recipe", "it follows recipe " + others.front()});
-    add_fault(verdict, "",
-              others.empty() ? "no other recipe fits either"
-                             : fmt::format("it matches recipe {}, not the declared {}",
-                                           fmt::join(others, " or "), *declared));
+      candidates.push_back({FaultKind::other_recipe, "it follows recipe " + others.front()});
+    add_failure(verdict, others.empty() ? "no other recipe fits either"
+                                        : fmt::format("it matches recipe {}, not the declared {}",
+                                                      fmt::join(others, " or "), *declared));
   }
   rank_candidates(candidates, mismatches.held_in(outputs.codes, outputs.scales), verdict);
   if (!candidates.empty()) return;
-  add_hypotheses({setting, outputs, by_nearness(outputs, setting.allowed()).front()}, mismatches,
-                 verdict);
+  add_hypotheses({outputs, by_nearness(outputs, setting.allowed()).front()}, mismatches, verdict);
 }
 
 }  // namespace fp8check

@@ -1,39 +1,21 @@
-// A quantizer in stages, any of which may go wrong. Mutants and diagnoses share these.
+// The ways in which a quantizer goes wrong. The self-test runs them, and the diagnosis tries them.
 #pragma once
 
-#include "ops/quant/fit.h"
+#include "faults/fault.h"
+#include "ops/quant/cpu_kernel.h"
 
 namespace fp8check {
 
-// One call of a quantizer, with each stage as its recipe has it.
-struct QuantCall {
-  const QuantContract& setting;
-  const QuantOutputs& data;
-  const Quantizer& quantizer;
+constexpr Needs kSeveralRows = own_need(0);  // one row can show no misplaced scale
+constexpr Needs kRaggedRows = own_need(1);   // rows that end in a partial vector or group
 
-  [[nodiscard]] Scaling scaling(int64_t block) const;
-  // The amax after the recipe's floor and the contract's limit.
-  [[nodiscard]] float floored(int64_t block) const;
-  // The scaling under a recipe that differs by `edit`.
-  [[nodiscard]] Scaling edited(int64_t block, const std::function<void(Recipe&)>& edit) const;
-  // The unpacked `out_scale` that holds these scales.
-  [[nodiscard]] Tensor scale_matrix(const std::function<float(int64_t)>& scale) const;
-};
-
-// The stages that are not set follow the recipe.
-struct QuantFault {
-  std::string kind, how;
-  std::function<Scaling(const QuantCall&, int64_t block)> scaling{};
-  std::function<uint32_t(const QuantCall&, int64_t index, const Scaling&)> code{};
-  std::function<Tensor(const QuantCall&)> scales{};  // all of them, as they are read back
-
-  [[nodiscard]] Scaling scaling_of(const QuantCall& call, int64_t block) const {
-    return scaling ? scaling(call, block) : call.scaling(block);
-  }
-  [[nodiscard]] uint32_t code_of(const QuantCall& call, int64_t index, const Scaling& used) const {
-    return code ? code(call, index, used) : call.quantizer.code(call.data.input(index), used);
-  }
-};
+// A fault in the stage that gives a block its scale, and in the one that gives an element its code.
+Fault<QuantHooks> scaling_fault(FaultKind kind, const std::string& id,
+                                const std::string& description,
+                                const decltype(QuantHooks::scaling)& scaling, Needs needs = 0);
+Fault<QuantHooks> coding_fault(FaultKind kind, const std::string& id,
+                               const std::string& description,
+                               const decltype(QuantHooks::code)& code, Needs needs = 0);
 
 // The parameters of some faults. A diagnosis reads them off the output.
 struct FaultParams {
@@ -43,17 +25,18 @@ struct FaultParams {
 };
 
 // The faults that can arise in a kernel that should follow `quantizer`.
-std::vector<QuantFault> quant_faults(const QuantContract& setting, const Quantizer& quantizer,
-                                     const FaultParams& params = {});
+Faults<QuantHooks> quant_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                const FaultParams& params = {});
 
 // The parts of that list: which elements amax is of, how it becomes a scale, and what goes where.
-std::vector<QuantFault> amax_faults(const QuantContract& setting, const Quantizer& quantizer,
-                                    const FaultParams& params);
-std::vector<QuantFault> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
-                                     const FaultParams& params);
-std::vector<QuantFault> placement_faults(const QuantContract& setting);
+Faults<QuantHooks> amax_faults(const QuantContract& setting, const Quantizer& quantizer,
+                               const FaultParams& params);
+Faults<QuantHooks> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                const FaultParams& params);
+Faults<QuantHooks> placement_faults(const QuantContract& setting);
 
-// Fills in the outputs of a quantizer's case.
-void run_quantizer(Case& filled, const Quantizer& quantizer, const QuantFault& fault);
+// The few that are tried in a quantizer inside a GEMM or an expert, which shows only in the
+// product. They hold for any recipe. Each has the id KIND.quantizer.
+Faults<QuantHooks> activation_faults(Dtype out, bool is_static);
 
 }  // namespace fp8check

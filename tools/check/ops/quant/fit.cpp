@@ -6,7 +6,7 @@
 
 #include "fast/parallel.h"
 #include "fast/quantizer.h"
-#include "faults/sampling.h"
+#include "faults/diagnosis.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -31,13 +31,20 @@ QuantOutputs::QuantOutputs(const QuantContract& setting, const Case& judged)
     : x(judged.tensors.at("x")),
       codes(judged.tensors.at("out")),
       blocks(setting.blocks(x.shape()[0], x.shape()[1])),
-      amaxes(fast::block_amaxes(x, blocks)) {
+      amaxes(fast::block_amaxes(x, blocks)),
+      in(setting.in),
+      amax_limit(setting.amax_limit),
+      layout(setting.layout) {
   if (setting.is_static) given = static_cast<float>(judged.tensors.at("scale").value(0));
   if (!judged.tensors.contains("out_scale")) return;
   stored = judged.tensors.at("out_scale");
   scales = unpack(setting.layout, stored, blocks.down, blocks.across);
   if (scales.dtype() == Dtype::uint8) scales = scales.view(Dtype::e8m0, scales.shape());
 }
+
+QuantOutputs::QuantOutputs(const Tensor& values, Dtype type, const Blocks& cut,
+                           std::optional<float> scale)
+    : x(values), blocks(cut), amaxes(fast::block_amaxes(x, blocks)), in(type), given(scale) {}
 
 bool QuantOutputs::has_scale(int64_t block, float scale) const {
   if (stored.size() == 0) return true;

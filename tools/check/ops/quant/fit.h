@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <optional>
 
 #include "fast/parallel.h"
@@ -13,10 +14,15 @@ namespace fp8check {
 // The tensors of a case.
 struct QuantOutputs {
   QuantOutputs(const QuantContract& setting, const Case& judged);
+  // For a quantizer inside another kernel, whose outputs nobody sees. `x` holds values of `type`.
+  QuantOutputs(const Tensor& values, Dtype type, const Blocks& cut, std::optional<float> scale);
 
-  const Tensor &x, &codes;
+  Tensor x, codes;
   Blocks blocks;
   std::vector<Amax> amaxes;
+  Dtype in;  // this and the next two are the contract's
+  float amax_limit = INFINITY;
+  Layout layout = Layout::row_major;
   std::optional<float> given;  // the static scale
   Tensor stored;               // `out_scale`; empty if a static quantizer has none
   Tensor scales;               // unpacked, as f32 or e8m0

@@ -1,10 +1,13 @@
-// Which faults get mutants under which contracts. Each list leaves out the faults that change no
-// legal result under its recipe.
+// Which faults get mutants under which contracts, and right quantizers.
 #include "ops/quant/mutants.h"
 
-#include <algorithm>
+#include <fmt/format.h>
 
-#include "core/contract.h"
+#include <algorithm>
+#include <cmath>
+
+#include "core/random_data.h"
+#include "numerics/format_traits.h"
 #include "ops/quant/diagnosis.h"
 
 namespace fp8check {
@@ -15,158 +18,295 @@ Names operator+(Names first, const Names& second) {
   return first;
 }
 
-std::vector<Target> targets_of(const std::string& kernel) {
-  // Under a dynamic scale of amax / F or more, nothing finite overflows.
-  const Names hidden{"no-saturate"};
-  // With no recipe declared, these are some library's own.
-  const Names recipes =
-      hidden + Names{"reciprocal-multiply", "NaN", "gets the scale 1", "only 8 bits"};
-  const Target unguarded{"sm_90", {}, {"amax has no floor"}, {}, false, {}, "deepseek-v3.1"};
-  const Names casts{"ties go away", "f16 first", "under the least normal", "every zero"};
-  const Names spread = casts + Names{"the last element", "the first element",    "lane 29",
-                                     "the next element", "only an amax of zero", "one ULP high"};
-  const auto recipe = [](const char* name, Keys keys = {}) {
-    keys["recipe"] = name;
-    return keys;
-  };
+Keys with_recipe(const char* name, Keys keys = {}) {
+  keys["recipe"] = name;
+  return keys;
+}
+
+// Of the shapes of `quick`, only the tall ones are ragged in every way. Only row-major scales of
+// groups have the rows of their codes, so that a slice of rows can be taken of both.
+std::vector<Trigger> quant_triggers(bool scales_by_row) {
+  constexpr Needs kBoth = kRaggedRows | kSeveralRows;
+  std::vector<Trigger> all{Trigger::range("M", 1, 1).hiding(kBoth),
+                           Trigger::range("M", 2, 16).hiding(kRaggedRows),
+                           Trigger::range("M", 17, 64).hiding(kRaggedRows),
+                           Trigger::range("M", 128, INT32_MAX),
+                           Trigger::range("M", 256, INT32_MAX).hiding(kRaggedRows),
+                           Trigger::tile(16, 32, 1, 1).hiding(kBoth),
+                           Trigger::tile(16, 32, -1, -1).hiding(kBoth)};
+  if (scales_by_row) all.push_back(Trigger::slice("rows", 0, 16, 47).hiding(kBoth));
+  return all;
+}
+
+// A kernel that follows a recipe which the contract does not declare.
+MutantConfig following(const char* recipe, MutantConfig config) {
+  config.recipe = recipe;
+  return config;
+}
+
+std::vector<MutantConfig> quant_configs(const std::string& operation) {
+  using enum Exclusion::Why;
+  const Exclusion no_overflow{
+      equivalent,
+      {"no-saturate"},
+      "under a dynamic scale of amax / F or more, nothing finite overflows"};
+  const Names ties{"ties-away", "ties-toward-zero", "ties-up"};
+  const Names casts{"ties-away", "double-round.f16", "double-round.bf16", "flush-subnormal.values"};
+  // A few faults of each stage. The second list is for a recipe that has a floor.
+  const Names few = casts + Names{"amax-wrong-set.last", "amax-wrong-set.first", "lane-of-32",
+                                  "scale-off-by-ulp.high"};
+  const Names floored = few + Names{"unguarded-amax.only-zero"};
+  const MutantConfig unguarded =
+      following("deepseek-v3.1", {"sm_90", {}, {}, {"unguarded-amax.no-floor"}});
+  const Keys vllm = with_recipe("vllm-cuda");
   const Keys f32{{"x_dtype", "f32"}};
-  if (kernel == "quant-group") {
-    return {{"sm_90", recipe("vllm-cuda"), {}, hidden, true},
-            {"gfx950", {}, {}, recipes, true, {}, "aiter-hip"},
-            {"sm_90", recipe("vllm-cuda"), {}, hidden, false, {"6x384"}},
-            {"sm_90",
-             recipe("vllm-triton", f32),
-             {"ties-", "truncation", "double-round: it", "narrow-", "ULP"}},
-            {"gfx942", recipe("vllm-cuda"), {"fnuz", "range-wrong", "ties go"}, {}, true},
-            {"gfx942",
-             recipe("aiter-hip", {{"group", "64"}, {"out_scale_layout", "transposed"}}),
-             {"fnuz", "range-wrong", "reciprocal-multiply", "scale-layout"}},
-            {"sm_90",
-             recipe("deepgemm", {{"out_scale_layout", "tma-aligned"}, {"x_dtype", "f16"}}),
-             {"amax-wrong-set", "tail", "scale-layout", "nan-miscast"},
-             {},
-             false,
-             {"5x300"}},
-            {"sm_100",
-             recipe("deepgemm-ue8m0", {{"out_scale_layout", "packed-ue8m0"}}),
-             {"e8m0-", "scale-rounded-late", "scale-layout", "unrounded scales", "tail-scale"}},
-            {"sm_90", recipe("transformer-engine", {{"out_dtype", "e5m2"}, {"x_dtype", "f32"}}),
-             casts + Names{"may overflow", "reciprocal-multiply"}}};
+  const Keys packed{{"out_scale_layout", "packed-ue8m0"}};
+  if (operation == "quant-group") {
+    const Exclusion other_recipes{equivalent,
+                                  {"reciprocal-multiply", "amax-wrong-set.nan-taken",
+                                   "unguarded-amax.one", "double-round.8-bits"},
+                                  "with no recipe declared, these are some library's own"};
+    const Keys transposed{{"group", "64"}, {"out_scale_layout", "transposed"}};
+    const Keys aligned{{"out_scale_layout", "tma-aligned"}, {"x_dtype", "f16"}};
+    const Keys e5m2{{"out_dtype", "e5m2"}, {"x_dtype", "f32"}};
+    const Names fnuz{"fnuz-negative-zero", "fn-fnuz-swap", "range-wrong"};
+    return {
+        {"sm_90", vllm, {}, {}, {no_overflow}, quant_triggers(true)},
+        following("aiter-hip",
+                  {"gfx950", {}, {}, {}, {no_overflow, other_recipes}, quant_triggers(true)}),
+        {"sm_90", vllm, {{6, 384}}, {}, {no_overflow}},
+        {"sm_90",
+         with_recipe("vllm-triton", f32),
+         {},
+         ties + Names{"truncation", "double-round.f16", "double-round.bf16", "narrow-intermediate",
+                      "scale-off-by-ulp"}},
+        {"gfx942", vllm, {}, ties + fnuz, {}, quant_triggers(true)},
+        {"gfx942",
+         with_recipe("aiter-hip", transposed),
+         {},
+         fnuz + Names{"reciprocal-multiply", "scale-layout"}},
+        {"sm_90",
+         with_recipe("deepgemm", aligned),
+         {{5, 300}},
+         {"amax-wrong-set", "k-tail-dropped", "tail-scale", "scale-layout", "nan-miscast"}},
+        {"sm_100",
+         with_recipe("deepgemm-ue8m0", packed),
+         {},
+         {"e8m0-exponent-off", "scale-rounded-late", "scale-layout", "scale-pack-spill.unrounded",
+          "tail-scale"}},
+        {"sm_90",
+         with_recipe("transformer-engine", e5m2),
+         {},
+         casts + Names{"zero-sign-lost.all", "unguarded-amax.overflow", "reciprocal-multiply"}}};
   }
-  if (kernel == "quant-mx") {
-    return {{"gfx950", recipe("mx-floor", f32), {}, {"without its last bit"}, false},
+  if (operation == "quant-mx") {
+    const Exclusion same_exponent{
+        equivalent,
+        {"amax-wrong-set.last-bit"},
+        "the last bit of amax does not change the floor of its logarithm"};
+    const Keys swizzled{{"x_dtype", "f32"}, {"out_scale_layout", "swizzle-128x4"}};
+    return {{"gfx950", with_recipe("mx-floor", f32), {}, {}, {same_exponent}},
             {"sm_100",
-             recipe("mx-rceil", {{"x_dtype", "f32"}, {"out_scale_layout", "swizzle-128x4"}}),
-             {"e8m0-", "scale-layout"},
+             with_recipe("mx-rceil", swizzled),
              {},
-             true},
+             {"e8m0-exponent-off", "e8m0-end-codes", "scale-layout"},
+             {},
+             quant_triggers(false)},
             {"sm_100",
-             recipe("torchao-even", {{"out_scale_layout", "packed-ue8m0"}}),
-             {"scale-pack-spill", "misses NaN", "no-saturate"},
+             with_recipe("torchao-even", packed),
              {},
-             true},
-            {"gfx950",
-             {{"out_scale_layout", "aiter-shuffle"}},
-             {"ties go away", "lane 29", "scale-layout", "scale-rounded-late", "tail-scale"},
+             {"scale-pack-spill", "amax-wrong-set.nan-missed", "no-saturate"},
              {},
-             false,
-             {},
-             "aiter-hip-ue8m0"}};
+             quant_triggers(false)},
+            following("aiter-hip-ue8m0", {"gfx950",
+                                          {{"out_scale_layout", "aiter-shuffle"}},
+                                          {},
+                                          {"ties-away", "lane-of-32", "scale-layout",
+                                           "scale-rounded-late", "tail-scale"}})};
   }
-  if (kernel == "quant-token") {
-    return {{"sm_90", recipe("vllm-cuda"), {}, hidden},
+  if (operation == "quant-token") {
+    return {{"sm_90", vllm, {}, {}, {no_overflow}},
             {"gfx942",
-             recipe("vllm-cuda", {{"scale_ub", "1200"}}),
-             {"scale_ub", "no-saturate", "fnuz-negative-zero"},
+             with_recipe("vllm-cuda", {{"scale_ub", "1200"}}),
              {},
-             true},
-            {"cpu", recipe("fms-linear"), {"skip-intermediate-round", "misses NaN"}},
-            {"gfx950", {}, spread, {}, false, {}, "aiter-torch"},
+             {"scale-ignored.scale-ub", "no-saturate", "fnuz-negative-zero"},
+             {},
+             quant_triggers(true)},
+            {"cpu", with_recipe("fms-linear"), {}, {"skip-intermediate-round", "nan-missed"}},
+            following("aiter-torch",
+                      {"gfx950", {}, {}, few + Names{"zero-sign-lost.all", "amax-wrong-set.next"}}),
             unguarded};
   }
-  if (kernel == "quant-block") {
-    return {
-        {"sm_90", recipe("deepgemm"),
-         spread + Names{"the last row", "tail-scale", "scale-layout", "scale-rounded-late"}},
-        {"gfx942", {{"group", "32"}}, spread + Names{"fnuz-negative"}, {}, true, {}, "vllm-cuda"},
-        unguarded};
+  if (operation == "quant-block") {
+    const Names blocks = floored + Names{"amax-wrong-set.next"};
+    return {{"sm_90",
+             with_recipe("deepgemm"),
+             {},
+             blocks + Names{"zero-sign-lost.all", "last-row", "tail-scale", "scale-layout",
+                            "scale-rounded-late"}},
+            following("vllm-cuda", {"gfx942",
+                                    {{"group", "32"}},
+                                    {},
+                                    blocks + Names{"fnuz-negative-zero"},
+                                    {},
+                                    quant_triggers(false)}),
+            unguarded};
   }
-  return {{"sm_90", recipe("sglang-triton"), spread + Names{"lane", "vectors", "the last row"}},
-          {"gfx942", recipe("vllm-cuda", {{"static", "true"}}), {}, {}},
-          {"sm_90", {{"static", "true"}}, {"does not clamp"}, {}, false, {}, "vllm-cuda"},
+  return {{"sm_90",
+           with_recipe("sglang-triton"),
+           {},
+           floored + Names{"zero-sign-lost.all", "lane-of-8", "lane-of-2", "amax-wrong-set.tail",
+                           "last-row", "k-tail-dropped"}},
+          {"gfx942", with_recipe("vllm-cuda", {{"static", "true"}})},
+          following("vllm-cuda", {"sm_90", {{"static", "true"}}, {}, {"no-saturate.all"}}),
           unguarded};
 }
 
-// They take turns. A tile holds only codes, one row can show no misplaced scale, and only row-major
-// scales of groups have the rows of their codes.
-Trigger trigger_for(const QuantContract& setting, const QuantFault& fault, size_t turn) {
-  const std::vector<Trigger> ranges{Trigger::range("M", 2, 16), Trigger::range("M", 17, 64),
-                                    Trigger::range("M", 256, INT32_MAX), Trigger::range("M", 1, 1)};
-  const auto says = [&](const char* words) { return fault.how.find(words) != std::string::npos; };
-  if (fault.kind.find("tail") != std::string::npos || says("runs on") || says("vectors")) {
-    return Trigger::range("M", 128, INT32_MAX);
+QuantKernel base_quantizer(const FaultSite& site, Needs /*needs*/, Random /*random*/) {
+  const QuantContract setting(site.contract);
+  return {setting.variants_of(setting.declared.value_or(site.recipe)).front()};
+}
+
+// The diagnosis tries every recipe, and so needs no fault for another one.
+Faults<QuantKernel> tested_quant_faults(const FaultSite& site) {
+  const QuantContract setting(site.contract);
+  Faults<QuantKernel> faults;
+  for (const auto& fault : quant_faults(setting, base_quantizer(site, 0, Random(0)).quantizer)) {
+    faults.push_back(fault.within<QuantKernel>(&QuantKernel::hooks));
   }
-  if (fault.scales || says("the last row")) return ranges[turn % 2];
-  if (turn % 2 == 0) return ranges[turn / 2 % ranges.size()];
-  if (!fault.scaling && fault.kind != "nan-miscast" && fault.kind != "scale-wrong-slot") {
-    return Trigger::tile(16, 32, turn % 4 == 1 ? -1 : 1, turn % 3 == 0 ? -1 : 1);
+  if (!setting.declared || setting.powers_only || setting.is_static) return faults;
+  const std::vector<Quantizer> all = setting.all();
+  const auto other = std::ranges::find(all, "deepgemm-ue8m0",
+                                       [](const Quantizer& one) { return one.recipe().name; });
+  if (other == all.end()) return faults;
+  faults.emplace_back(FaultKind::other_recipe, "ue8m0", "it follows deepgemm-ue8m0",
+                      &QuantKernel::quantizer, *other, kCertainElements);
+  return faults;
+}
+
+constexpr int kFiniteCodes = 0x7C;  // those below this are numbers in every FP8 format
+
+// A right quantizer takes some of the freedoms that docs/bounds.md lists.
+struct Freedoms {
+  enum class Division : uint8_t { as_written, ieee, reciprocal } division;
+  int error;  // of an approximate reciprocal, in ULPs
+  bool flushes, overflows, spreads_nan, real_log2;
+  uint32_t any_code;
+};
+
+float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? x * 0 : x; }
+
+Scaling scaling_with(const Freedoms& takes, const QuantCall& call, int64_t block) {
+  const Recipe& recipe = call.quantizer.recipe();
+  Scaling scaling = call.edited(block, [&](Recipe& own) {
+    if (takes.spreads_nan) own.nan_amax = Recipe::NanAmax::spreads;
+  });
+  if (call.data.given) return scaling;
+  if (takes.real_log2 && std::isnormal(scaling.scale)) {
+    const float quotient =
+        call.edited(block, [](Recipe& own) { own.power = Recipe::Power::none; }).scale;
+    const float scale = std::exp2(std::ceil(std::log2(quotient)));
+    if (std::isnormal(scale)) scaling = call.quantizer.given(scale);
   }
-  const bool by_rows = setting.layout == Layout::row_major && setting.height == 1;
-  return by_rows ? Trigger::slice("rows", 0, 16, 47) : ranges[turn / 2 % ranges.size()];
+  if (takes.flushes && std::fpclassify(scaling.scale) == FP_SUBNORMAL) {
+    return recipe.least == Recipe::Least::factor_is_zero ? Scaling{0, 0, false}
+                                                         : call.quantizer.given(0);
+  }
+  return scaling;
+}
+
+float scaled_with(const Freedoms& takes, const Recipe& recipe, float x, const Scaling& scaling) {
+  const float factor = scaling.divides ? 1 / scaling.operand : scaling.operand;
+  const bool exact = std::bit_cast<uint32_t>(scaling.operand) << 9 == 0;
+  if (takes.division == Freedoms::Division::as_written || exact || !std::isnormal(factor) ||
+      !std::isnormal(scaling.operand)) {
+    return scaling.apply(x);
+  }
+  if (takes.division == Freedoms::Division::ieee) {
+    return recipe.cast == Recipe::Cast::inverse ? scaling.apply(x) : x / scaling.scale;
+  }
+  return x * std::bit_cast<float>(std::bit_cast<int32_t>(factor) + takes.error);
+}
+
+uint32_t code_with(const Freedoms& takes, const Quantizer& quantizer, float x,
+                   const Scaling& scaling) {
+  const Recipe& recipe = quantizer.recipe();
+  const float y = scaled_with(takes, recipe, takes.flushes ? flushed(x) : x, scaling);
+  if (!std::isnan(y)) {
+    const float limit = takes.overflows ? INFINITY : quantizer.limit();
+    return nearest_code(quantizer.out(), std::clamp(y, -limit, limit));
+  }
+  if (recipe.nan_code == Recipe::NanCode::unspecified) return takes.any_code;
+  return quantizer.nan_code() |
+         (recipe.nan_code == Recipe::NanCode::nan ? takes.any_code & 0x80 : 0);
+}
+
+// Whether it divides a block of zeros by a scale of zero, and keeps the NaN.
+bool makes_nan_of_zeros(const Recipe& recipe) {
+  return recipe.nan_code == Recipe::NanCode::nan && recipe.amax_floor + recipe.scale_floor == 0 &&
+         recipe.power == Recipe::Power::none && recipe.form != Recipe::Form::invert &&
+         recipe.least == Recipe::Least::nothing;
+}
+
+CpuKernel right_quantizer(const Operation& operation, Random random) {
+  const Case contract = random_quantizer_contract(operation.name(), random);
+  CpuKernel kernel{"", request_of(contract.kernel, contract.arch, contract.keys), {}};
+  kernel.run = runner_of(random_quantizer(QuantContract(contract), random, kernel));
+  return kernel;
 }
 
 }  // namespace
 
-Request Target::request(const std::string& kernel) const {
-  return request_of(kernel, arch, shapes, keys);
+QuantKernel random_quantizer(const QuantContract& setting, Random& random, CpuKernel& kernel) {
+  const Quantizer quantizer = one_of(random, setting.allowed());
+  const Recipe& recipe = quantizer.recipe();
+  const bool declares = random.below(3) > 0 || makes_nan_of_zeros(recipe);
+  if (!declares) kernel.request.keys.erase("recipe");
+  const auto maybe = [&](bool allowed) { return random.below(2) == 0 && allowed; };
+  const Freedoms takes{
+      static_cast<Freedoms::Division>(recipe.approximate > 0 ? random.below(3) : 0),
+      random.between(-recipe.approximate, recipe.approximate),
+      maybe(recipe.flushes),
+      maybe(!recipe.clamps && declares),
+      maybe(recipe.nan_amax == Recipe::NanAmax::unspecified),
+      maybe(recipe.power == Recipe::Power::up_by_log),
+      static_cast<uint32_t>(random.below(declares ? 256 : kFiniteCodes))};
+  const Shape shape = draw_matrix_shape(random, setting.height > 1 ? 150 : 20,
+                                        setting.needs_whole_groups() ? setting.width : 1);
+  kernel.request.shapes = {shape_text(shape)};
+  kernel.description += fmt::format(
+      "recipe {}, division {} off by {}, flushing {}, overflowing {}, spreading NaN "
+      "{}, libm's log2 {}",
+      recipe.name, static_cast<int>(takes.division), takes.error, takes.flushes, takes.overflows,
+      takes.spreads_nan, takes.real_log2);
+  return {
+      quantizer,
+      {[takes](const QuantCall& call, int64_t block) { return scaling_with(takes, call, block); },
+       [takes](const QuantCall& call, int64_t index, const Scaling& scaling) {
+         return code_with(takes, call.quantizer, call.data.input(index), scaling);
+       }}};
 }
 
-bool Target::takes(const std::string& kind, const std::string& how) const {
-  const std::string name = kind + ": " + how;
-  const auto in_name = [&](const std::string& part) {
-    return name.find(part) != std::string::npos;
-  };
-  return (only.empty() || std::ranges::any_of(only, in_name)) &&
-         std::ranges::none_of(except, in_name);
-}
-
-std::vector<Specimen> quantizer_mutants(const std::string& kernel) {
-  std::vector<Specimen> mutants;
-  for (const Target& target : targets_of(kernel)) {
-    const Request request = target.request(kernel);
-    const QuantContract setting(contract_of(request));
-    const Quantizer quantizer =
-        setting.variants_of(setting.declared.value_or(target.follows)).front();
-    const auto kernel_with = [](const Quantizer& followed, const QuantFault& fault) {
-      return [followed, fault](Case& filled) { run_quantizer(filled, followed, fault); };
-    };
-    const std::string under =
-        setting.declared ? ", under " + *setting.declared : ", with no recipe";
-    size_t turn = 0;
-    for (const QuantFault& fault : quant_faults(setting, quantizer)) {
-      if (!target.takes(fault.kind, fault.how)) continue;
-      const Specimen mutant{fault.kind, fault.how + under, request, kernel_with(quantizer, fault)};
-      mutants.push_back(mutant);
-      if (!target.gates) continue;
-      mutants.push_back(
-          triggered(mutant, kernel_with(quantizer, {}), trigger_for(setting, fault, turn++)));
+Case random_quantizer_contract(const std::string& operation, Random& random) {
+  const Arch arch = one_of(random, all_archs());
+  const std::vector<Key> keys = find_operation(operation).keys(arch);
+  while (true) {
+    Case contract{"", operation, arch.name, {{"recipe", one_of(random, recipe_names())}}, {}, {}};
+    for (const Key& key : keys) {
+      if (key.name == "recipe" || random.below(2) == 0) continue;
+      contract.keys[key.name] = key.name == "scale_ub" ? "37.5" : one_of(random, key.choices);
     }
-    if (!setting.declared || setting.powers_only || setting.is_static || !target.only.empty())
-      continue;
-    mutants.push_back({"other-recipe", "it follows deepgemm-ue8m0" + under, request,
-                       kernel_with(setting.variants_of("deepgemm-ue8m0").front(), {})});
+    try {
+      return with_complete_contract(contract);
+    } catch (const Error&) {
+      continue;  // these keys rule each other out
+    }
   }
-  return mutants;
 }
 
 const FaultModel& quant_fault_model() {
-  static const FaultModel model{[]([[maybe_unused]] const Operation& operation) {
-                                  return quantizer_mutants(operation.name());
-                                },
-                                []([[maybe_unused]] const Operation& operation, Random random) {
-                                  return legal_quantizer(operation.name(), random);
-                                },
-                                diagnose_quantizer};
+  static const FaultModel model = fault_model<QuantKernel>(
+      {tested_quant_faults, quant_configs, base_quantizer, right_quantizer, diagnose_quantizer});
   return model;
 }
 

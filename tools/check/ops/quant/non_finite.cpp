@@ -82,7 +82,7 @@ std::optional<Verdict> finite_input_failure(const QuantOutputs& outputs,
   Verdict verdict = comparison.verdict(Method::exact);
   const bool unguarded =
       !outputs.given && !std::isnormal(static_cast<float>(scale_at(outputs, *first)));
-  add_fault(verdict, unguarded ? "unguarded-amax" : "no-saturate",
+  add_fault(verdict, unguarded ? FaultKind::unguarded_amax : FaultKind::no_saturate,
             "finite input gave NaN or Inf, which only a declared recipe can allow");
   verdict.notes.push_back(origin_at(outputs, *first));
   verdict.notes.push_back(fmt::format("if that is meant, declare it: this case follows recipe={}",

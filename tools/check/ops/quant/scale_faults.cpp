@@ -3,13 +3,14 @@
 
 #include <cmath>
 
-#include "faults/mutant.h"
 #include "numerics/format_traits.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
 namespace {
 
+using enum FaultKind;
+using Text = const std::string&;
 using Form = Recipe::Form;
 using Power = Recipe::Power;
 
@@ -28,8 +29,9 @@ class ScaleFaults {
       : setting_(setting), recipe_(quantizer.recipe()), range_(quantizer.range()), params_(params) {
     if (recipe_.power == Power::none) add_operands();
     if (setting.is_static) {
-      using_scale("scale-ignored", "the scale is taken as 1", [](float) { return 1.0F; });
-      using_scale("scale-inverted", "x is multiplied by the scale", [](float s) { return 1 / s; });
+      using_scale(scale_ignored, "one", "the scale is taken as 1", [](float) { return 1.0F; });
+      using_scale(scale_inverted, "used", "x is multiplied by the scale",
+                  [](float s) { return 1 / s; });
       return;
     }
     // Of two that give the same bits, the earlier is named first.
@@ -39,57 +41,61 @@ class ScaleFaults {
     if (recipe_.power == Power::none) add_mantissas();
   }
 
-  std::vector<QuantFault> faults;
+  Faults<QuantHooks> faults;
 
  private:
-  template <class Of>
-  void add(const char* kind, const std::string& how, const Of& scaling) {
-    faults.push_back({kind, how, scaling});
+  void add(FaultKind kind, Text id, Text description,
+           const decltype(QuantHooks::scaling)& scaling) {
+    faults.push_back(scaling_fault(kind, id, description, scaling));
   }
-  void editing(const char* kind, const std::string& how, const std::function<void(Recipe&)>& edit) {
-    add(kind, how,
+  void editing(FaultKind kind, Text id, Text description,
+               const std::function<void(Recipe&)>& edit) {
+    add(kind, id, description,
         [edit](const QuantCall& call, int64_t block) { return call.edited(block, edit); });
   }
   // The changed scale is stored and used; only stored; or only used.
   template <class Change>
-  void changing(const char* kind, const std::string& how, Change change) {
-    add(kind, how, [change](const QuantCall& call, int64_t block) {
+  void changing(FaultKind kind, Text id, Text description, Change change) {
+    add(kind, id, description, [change](const QuantCall& call, int64_t block) {
       return call.quantizer.given(change(call.scaling(block).scale));
     });
   }
   template <class Change>
-  void storing(const char* kind, const std::string& how, Change change) {
-    add(kind, how, [change](const QuantCall& call, int64_t block) {
+  void storing(FaultKind kind, Text id, Text description, Change change) {
+    add(kind, id, description, [change](const QuantCall& call, int64_t block) {
       const Scaling right = call.scaling(block);
       return Scaling{change(right.scale), right.operand, right.divides};
     });
   }
   template <class Change>
-  void using_scale(const char* kind, const std::string& how, Change change) {
-    add(kind, how, [change](const QuantCall& call, int64_t block) {
+  void using_scale(FaultKind kind, Text id, Text description, Change change) {
+    add(kind, id, description, [change](const QuantCall& call, int64_t block) {
       const float scale = call.scaling(block).scale;
       return Scaling{scale, change(scale), true};
     });
   }
 
   void add_operands() {
-    const char* kind = "reciprocal-multiply";
+    const FaultKind kind = reciprocal_multiply;
     using Cast = Recipe::Cast;
     if (recipe_.cast != Cast::inverse && !setting_.is_static) {
-      editing(kind, "it casts x * (F / amax)", [](Recipe& recipe) { recipe.cast = Cast::inverse; });
+      editing(kind, "inverse", "it casts x * (F / amax)",
+              [](Recipe& recipe) { recipe.cast = Cast::inverse; });
     }
-    if (recipe_.cast != Cast::divide) using_scale(kind, "it casts x / scale", std::identity());
+    if (recipe_.cast != Cast::divide)
+      using_scale(kind, "divide", "it casts x / scale", std::identity());
     if (recipe_.cast != Cast::reciprocal) {
-      add(kind, "it casts x * (1 / scale)", [](const QuantCall& call, int64_t block) {
+      add(kind, "reciprocal", "it casts x * (1 / scale)", [](const QuantCall& call, int64_t block) {
         const float scale = call.scaling(block).scale;
         return Scaling{scale, 1 / scale, false};
       });
     }
     for (const Dtype narrow : {Dtype::bf16, Dtype::f16}) {
+      const std::string name(name_of(narrow));
       if (recipe_.scale_in_x_dtype) break;
-      using_scale("narrow-intermediate", fmt::format("the divisor is {}", name_of(narrow)),
+      using_scale(narrow_intermediate, "divisor-" + name, "the divisor is " + name,
                   [narrow](float scale) { return rounded(narrow, scale); });
-      add("narrow-intermediate", fmt::format("the reciprocal is {}", name_of(narrow)),
+      add(narrow_intermediate, "reciprocal-" + name, "the reciprocal is " + name,
           [narrow](const QuantCall& call, int64_t block) {
             const float scale = call.scaling(block).scale;
             return Scaling{scale, rounded(narrow, 1 / scale), false};
@@ -98,7 +104,7 @@ class ScaleFaults {
   }
 
   void add_guards() {
-    const char* kind = "unguarded-amax";
+    const FaultKind kind = unguarded_amax;
     const auto no_floor = [](Recipe& recipe) {
       recipe.amax_floor = recipe.scale_floor = 0;
       recipe.least = Recipe::Least::nothing;
@@ -108,38 +114,39 @@ class ScaleFaults {
         Recipe recipe = call.quantizer.recipe();
         no_floor(recipe);
         const Amax amax = call.data.amaxes[block];
-        return Quantizer(recipe, call.setting.in, call.setting.out, call.setting.amax_limit)
+        return Quantizer(recipe, call.data.in, call.quantizer.out(), call.data.amax_limit)
             .scaling({amax_of(amax.value), amax.nan});
       };
     };
     const float floor = std::max(recipe_.amax_floor, recipe_.scale_floor);
     if (floor > 0 || recipe_.least == Recipe::Least::scale_is_one) {
-      editing(kind, "amax has no floor", no_floor);
+      editing(kind, "no-floor", "amax has no floor", no_floor);
     }
     if (floor > 0) {
-      add(kind, "only an amax of zero is guarded",
+      add(kind, "only-zero", "only an amax of zero is guarded",
           unfloored([floor](float amax) { return amax == 0 ? floor : amax; }));
-      add(kind, "the floor is added to amax",
+      add(kind, "added", "the floor is added to amax",
           unfloored([floor](float amax) { return amax + floor; }));
-      editing(kind,
+      editing(kind, "swapped",
               recipe_.amax_floor > 0 ? "the floor is on the scale, and not on amax"
                                      : "the floor is on amax, and not on the scale",
               [](Recipe& recipe) { std::swap(recipe.amax_floor, recipe.scale_floor); });
     }
     if (recipe_.form == Form::invert) {
-      add(kind, "F / amax may overflow", [range = range_](const QuantCall& call, int64_t block) {
-        const float amax = call.floored(block);
-        return amax > 0 && std::isinf(range / amax) ? Scaling{0, INFINITY, false}
-                                                    : call.scaling(block);
-      });
+      add(kind, "overflow", "F / amax may overflow",
+          [range = range_](const QuantCall& call, int64_t block) {
+            const float amax = call.floored(block);
+            return amax > 0 && std::isinf(range / amax) ? Scaling{0, INFINITY, false}
+                                                        : call.scaling(block);
+          });
     } else if (recipe_.least != Recipe::Least::scale_is_one) {
-      editing(kind, "a block of zeros gets the scale 1", [no_floor](Recipe& recipe) {
+      editing(kind, "one", "a block of zeros gets the scale 1", [no_floor](Recipe& recipe) {
         no_floor(recipe);
         recipe.least = Recipe::Least::scale_is_one;
       });
     }
     const float least = params_.least_scale;
-    add(kind, fmt::format("the least scale is {:g}", least),
+    add(kind, "other-floor", fmt::format("the least scale is {:g}", least),
         [least, plain = unfloored([](float amax) { return amax; })](const QuantCall& call,
                                                                     int64_t block) {
           const Scaling scaling = plain(call, block);
@@ -147,84 +154,89 @@ class ScaleFaults {
           return floored ? call.quantizer.given(least) : scaling;
         });
     if (std::isinf(setting_.amax_limit)) return;
-    add("scale-ignored", "scale_ub is ignored", [](const QuantCall& call, int64_t block) {
-      return Quantizer(call.quantizer.recipe(), call.setting.in, call.setting.out)
+    add(scale_ignored, "scale-ub", "scale_ub is ignored", [](const QuantCall& call, int64_t block) {
+      return Quantizer(call.quantizer.recipe(), call.data.in, call.quantizer.out())
           .scaling(call.data.amaxes[block]);
     });
   }
 
   void add_ranges() {
-    const auto ranging = [&](const char* kind, float range) {
+    const auto ranging = [&](FaultKind kind, Text id, float range) {
       if (range == range_) return;
-      editing(kind, fmt::format("F is {}", range),
+      editing(kind, id, fmt::format("F is {}", range),
               [range](Recipe& recipe) { recipe.range = range; });
     };
     const Dtype sibling = sibling_of(setting_.out);
     const auto most = static_cast<float>(largest(sibling));
-    ranging("fn-fnuz-swap", most);
+    ranging(fn_fnuz_swap, "range", most);
     const bool swapped_224 = sibling == Dtype::e4m3fnuz;
-    if (swapped_224) ranging("fn-fnuz-swap", 224);
+    if (swapped_224) ranging(fn_fnuz_swap, "224", 224);
     if (most != range_) {
-      faults.push_back({"fn-fnuz-swap", fmt::format("it quantizes to {}", name_of(sibling)),
-                        [sibling](const QuantCall& call, int64_t block) {
-                          return Quantizer(call.quantizer.recipe(), call.setting.in, sibling,
-                                           call.setting.amax_limit)
-                              .scaling(call.data.amaxes[block]);
-                        },
-                        [sibling](const QuantCall& call, int64_t index, const Scaling& scaling) {
-                          return Quantizer(call.quantizer.recipe(), call.setting.in, sibling)
-                              .code(call.data.input(index), scaling);
-                        }});
+      QuantHooks swapped;
+      swapped.scaling = [sibling](const QuantCall& call, int64_t block) {
+        return Quantizer(call.quantizer.recipe(), call.data.in, sibling, call.data.amax_limit)
+            .scaling(call.data.amaxes[block]);
+      };
+      swapped.code = [sibling](const QuantCall& call, int64_t index, const Scaling& scaling) {
+        return Quantizer(call.quantizer.recipe(), call.data.in, sibling)
+            .code(call.data.input(index), scaling);
+      };
+      faults.emplace_back(
+          fn_fnuz_swap, "quantize", fmt::format("it quantizes to {}", name_of(sibling)),
+          [swapped](QuantHooks& hooks) { hooks = swapped; }, kOtherOutputs);
     }
     if (setting_.out == Dtype::e4m3fnuz && recipe_.range == 0) {
-      editing("range-wrong", recipe_.fnuz_224 ? "F is 240, and not 224" : "F is 224, and not 240",
+      editing(range_wrong, "224",
+              recipe_.fnuz_224 ? "F is 240, and not 224" : "F is 224, and not 240",
               [](Recipe& recipe) { recipe.fnuz_224 = !recipe.fnuz_224; });
     }
     const bool named = params_.range == most || (swapped_224 && params_.range == 224);
-    if (!named && recipe_.power == Power::none) ranging("range-wrong", params_.range);
+    if (!named && recipe_.power == Power::none) ranging(range_wrong, "other", params_.range);
   }
 
   void add_mantissas() {
-    const auto forming = [&](Form form, const char* how) {
+    const auto forming = [&](Form form, Text id, Text description) {
       if (form == recipe_.form || (recipe_.either_form && form != Form::invert)) return;
-      add("reciprocal-multiply", how, [form, range = range_](const QuantCall& call, int64_t block) {
-        const float amax = call.floored(block);
-        const float scale = form == Form::divide     ? amax / range
-                            : form == Form::multiply ? amax * (1 / range)
-                                                     : 1 / (range / amax);
-        const bool inverse =
-            form == Form::invert || call.quantizer.recipe().cast == Recipe::Cast::inverse;
-        return inverse ? Scaling{scale, range / amax, false} : call.quantizer.given(scale);
-      });
+      add(reciprocal_multiply, id, description,
+          [form, range = range_](const QuantCall& call, int64_t block) {
+            const float amax = call.floored(block);
+            const float scale = form == Form::divide     ? amax / range
+                                : form == Form::multiply ? amax * (1 / range)
+                                                         : 1 / (range / amax);
+            const bool inverse =
+                form == Form::invert || call.quantizer.recipe().cast == Recipe::Cast::inverse;
+            return inverse ? Scaling{scale, range / amax, false} : call.quantizer.given(scale);
+          });
     };
-    forming(Form::divide, "the scale is amax / F");
-    forming(Form::multiply, "the scale is amax * (1 / F)");
-    forming(Form::invert, "the scale is 1 / (F / amax)");
+    forming(Form::divide, "scale-divide", "the scale is amax / F");
+    forming(Form::multiply, "scale-multiply", "the scale is amax * (1 / F)");
+    forming(Form::invert, "scale-invert", "the scale is 1 / (F / amax)");
 
-    const char* late = "scale-rounded-late";
-    storing(late, "the stored scale is raised to a power of two",
+    const FaultKind late = scale_rounded_late;
+    storing(late, "up", "the stored scale is raised to a power of two",
             [](float scale) { return rounded(Dtype::e8m0, scale, Rounding::up); });
-    storing(late, "the stored scale is cut down to a power of two",
+    storing(late, "down", "the stored scale is cut down to a power of two",
             [](float scale) { return rounded(Dtype::e8m0, scale, Rounding::toward_zero); });
-    storing("scale-inverted", "it stores 1 / scale", [](float scale) { return 1 / scale; });
+    storing(scale_inverted, "stored", "it stores 1 / scale", [](float scale) { return 1 / scale; });
     if (recipe_.scale_in_x_dtype) {
-      return editing("skip-intermediate-round", "the scale is not rounded to the type of x",
+      return editing(skip_intermediate_round, "scale", "the scale is not rounded to the type of x",
                      [](Recipe& recipe) { recipe.scale_in_x_dtype = false; });
     }
-    const char* kind = "narrow-intermediate";
+    const FaultKind kind = narrow_intermediate;
     for (const Dtype narrow : {Dtype::bf16, Dtype::f16}) {
+      const std::string name(name_of(narrow));
       const auto round = [narrow](float scale) { return rounded(narrow, scale); };
-      storing(late, fmt::format("the stored scale is rounded to {}", name_of(narrow)), round);
-      changing(kind, fmt::format("the scale is {}", name_of(narrow)), round);
+      storing(late, name, "the stored scale is rounded to " + name, round);
+      changing(kind, "scale-" + name, "the scale is " + name, round);
       if (narrow == setting_.in) continue;
-      add(kind, fmt::format("amax is rounded to {}", name_of(narrow)), narrowed_amax(narrow));
+      add(kind, "amax-" + name, "amax is rounded to " + name, narrowed_amax(narrow));
     }
-    changing(kind, "the scale lacks its last bit", [](float scale) {
+    changing(kind, "last-bit", "the scale lacks its last bit", [](float scale) {
       return std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & ~1U);
     });
-    changing("scale-off-by-ulp", "the scale is one ULP high",
+    changing(scale_off_by_ulp, "high", "the scale is one ULP high",
              [](float scale) { return std::nextafter(scale, INFINITY); });
-    changing("scale-off-by-ulp", "the scale is one ULP low",
+    changing(scale_off_by_ulp, "low", "the scale is one ULP low",
              [](float scale) { return std::nextafter(scale, 0.0F); });
   }
 
@@ -236,39 +248,40 @@ class ScaleFaults {
   }
 
   void add_exponents() {
-    const char* kind = "e8m0-exponent-off";
+    const FaultKind kind = e8m0_exponent_off;
     if (setting_.in != Dtype::bf16)
-      add(kind, "amax is rounded to bf16", narrowed_amax(Dtype::bf16));
-    const auto mode = [&](Power power, const char* how) {
+      add(kind, "amax-bf16", "amax is rounded to bf16", narrowed_amax(Dtype::bf16));
+    const auto mode = [&](Power power, Text id, Text description) {
       if (power == recipe_.power || recipe_.form == Form::invert) return;
-      editing(kind, how, [power](Recipe& recipe) { recipe.power = power; });
+      editing(kind, id, description, [power](Recipe& recipe) { recipe.power = power; });
     };
-    mode(Power::floor, "it takes the floor of log2(amax)");
-    mode(Power::ceil, "it takes the ceiling of log2(amax)");
-    mode(Power::even, "it rounds amax before it takes the exponent");
-    mode(Power::from_1_75, "a quotient that is a power of two is doubled");
-    if (recipe_.power < Power::up) mode(Power::up, "it takes the ceiling of log2(amax / F)");
+    mode(Power::floor, "floor", "it takes the floor of log2(amax)");
+    mode(Power::ceil, "ceil", "it takes the ceiling of log2(amax)");
+    mode(Power::even, "even", "it rounds amax before it takes the exponent");
+    mode(Power::from_1_75, "doubled", "a quotient that is a power of two is doubled");
+    if (recipe_.power < Power::up) mode(Power::up, "up", "it takes the ceiling of log2(amax / F)");
     if (recipe_.power == Power::up && setting_.in == Dtype::f32) {
-      mode(Power::up_by_log, "it takes the ceiling of an f32 log2");
+      mode(Power::up_by_log, "log2", "it takes the ceiling of an f32 log2");
     }
-    const auto rounding = [&](Rounding variant, const char* how) {
-      add(kind, how, [variant](const QuantCall& call, int64_t block) {
+    const auto rounding = [&](Rounding variant, Text id, Text description) {
+      add(kind, id, description, [variant](const QuantCall& call, int64_t block) {
         const float scale = std::max(unrounded(call, block).scale, 0x1p-127F);
         return call.quantizer.given(rounded(Dtype::e8m0, scale, variant));
       });
     };
-    rounding(Rounding::toward_zero, "amax / F is cut down to a power of two");
-    rounding(Rounding::nearest_away, "amax / F goes to the nearest power of two");
-    changing(kind, "the exponent is one too high", [](float scale) { return 2 * scale; });
-    storing(kind, "the stored exponent is one too high", [](float scale) { return 2 * scale; });
-    add("scale-rounded-late", "the codes follow the scale before it is rounded",
+    rounding(Rounding::toward_zero, "down", "amax / F is cut down to a power of two");
+    rounding(Rounding::nearest_away, "nearest", "amax / F goes to the nearest power of two");
+    changing(kind, "high", "the exponent is one too high", [](float scale) { return 2 * scale; });
+    storing(kind, "stored-high", "the stored exponent is one too high",
+            [](float scale) { return 2 * scale; });
+    add(scale_rounded_late, "codes", "the codes follow the scale before it is rounded",
         [](const QuantCall& call, int64_t block) {
           Scaling scaling = unrounded(call, block);
           scaling.scale = call.scaling(block).scale;
           return scaling;
         });
     if (recipe_.amax_floor > 0 || recipe_.scale_floor > 0 || recipe_.form == Form::invert) return;
-    add("e8m0-end-codes", "byte 0 is taken as a scale of zero",
+    add(e8m0_end_codes, "zero", "byte 0 is taken as a scale of zero",
         [](const QuantCall& call, int64_t block) {
           const Scaling right = call.scaling(block);
           return right.scale == 0x1p-127F ? Scaling{right.scale, 0, true} : right;
@@ -283,8 +296,8 @@ class ScaleFaults {
 
 }  // namespace
 
-std::vector<QuantFault> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
-                                     const FaultParams& params) {
+Faults<QuantHooks> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
+                                const FaultParams& params) {
   return ScaleFaults(setting, quantizer, params).faults;
 }
 

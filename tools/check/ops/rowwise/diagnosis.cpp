@@ -6,7 +6,6 @@
 #include <set>
 
 #include "fast/parallel.h"
-#include "faults/sampling.h"
 #include "numerics/format_traits.h"
 #include "ops/rowwise/faults.h"
 #include "ops/rowwise/limits.h"
@@ -32,17 +31,15 @@ class RowDiagnosis {
     }
   }
 
-  // Empty unless the mutant gives every wrong element of the sampled rows.
-  [[nodiscard]] std::optional<Candidate> candidate_of(const RowFault& fault,
-                                                      const Variant& variant) {
-    Candidate candidate{fault.kind, fault.how};
+  // Whether the kernel gives every wrong element of the sampled rows.
+  bool gives_rows(const RowKernel& kernel, const Variant& variant, Candidate& candidate) {
     for (const int64_t row : rows_) {
-      if (!replay(fault, variant, row, candidate)) return std::nullopt;
+      if (!replay(kernel, variant, row, candidate)) return false;
     }
     for (const int64_t row : spread(limits_.out.shape()[0], 3)) {
-      if (!rows_.contains(row) && !replay(fault, variant, row, candidate)) return std::nullopt;
+      if (!rows_.contains(row) && !replay(kernel, variant, row, candidate)) return false;
     }
-    return rows_.empty() ? std::nullopt : std::optional(candidate);
+    return !rows_.empty();
   }
 
  private:
@@ -63,20 +60,20 @@ class RowDiagnosis {
     return shares;
   }
 
-  bool replay(const RowFault& fault, const Variant& variant, int64_t row, Candidate& candidate) {
+  bool replay(const RowKernel& kernel, const Variant& variant, int64_t row, Candidate& candidate) {
     const RowForm& form = variant.form;
     const std::vector<double>& shares = leeway(form, row);
     std::vector<Interval> values;
-    for (const auto& [f, w] : fault.factors(failed_, form, row)) {
+    for (const auto& [f, w] : kernel.factors(failed_, form, row)) {
       const Interval first = Interval{f}.widened(shares[values.size()]);
-      if (fault.rounding == Rounding::nearest_even) {
+      if (kernel.rounding == Rounding::nearest_even) {
         values.push_back(form.product(first, {w}));
         continue;
       }
       const Interval y =
           (form.rounds == Rounds::each ? first.rounded(form.dtype) : first) * Interval{w};
       const auto cast = [&](double x) {
-        return decode(form.dtype, encode(form.dtype, x, fault.rounding, Overflow::ieee));
+        return decode(form.dtype, encode(form.dtype, x, kernel.rounding, Overflow::ieee));
       };
       values.push_back({cast(y.value), cast(y.low), cast(y.high)});
     }
@@ -136,46 +133,46 @@ std::vector<Candidate> candidates_in_quantizer(const RowOperation& operation, co
 
 void diagnose_rows(const Case& failed, Verdict& verdict) {
   if (wrong_in(verdict, "out", 1).empty() && wrong_in(verdict, "out_scale", 1).empty()) return;
-  const RowLimits limits(failed, row_operation_of(failed).setting_of(failed));
+  const RowOperation& operation = row_operation_of(failed);
+  const RowLimits limits(failed, operation.setting_of(failed));
   const std::vector<RowForm> forms = forms_of(failed);
   const std::vector<Variant> forbidden = limits.variants(forbidden_forms(failed), limits.usual());
   std::vector<Candidate> candidates;
   for (size_t i = 0; i < forms.size() && limits.setting; ++i) {
-    std::ranges::move(
-        candidates_in_quantizer(row_operation_of(failed), failed,
-                                row_operation_of(failed).quantizer_case(failed), forms[i], verdict),
-        std::back_inserter(candidates));
+    std::ranges::move(candidates_in_quantizer(operation, failed, operation.quantizer_case(failed),
+                                              forms[i], verdict),
+                      std::back_inserter(candidates));
   }
-  if (const auto other = first_fit(row_operation_of(failed), failed, limits, forbidden)) {
-    candidates.push_back(
-        {"skip-intermediate-round", fmt::format("it has {}, not the declared {}", other->schedule,
-                                                describe(failed, forms.front()))});
+  if (const auto other = first_fit(operation, failed, limits, forbidden)) {
+    candidates.push_back({FaultKind::skip_intermediate_round,
+                          fmt::format("it has {}, not the declared {}", other->schedule,
+                                      describe(failed, forms.front()))});
   }
 
-  RowDiagnosis rows(row_operation_of(failed), failed, limits, verdict);
-  const auto consider = [&](const RowFault& fault, const Variant& variant) {
-    if (auto candidate = rows.candidate_of(fault, variant)) candidates.push_back(*candidate);
+  RowDiagnosis rows(operation, failed, limits, verdict);
+  const RowKernel plain{plain_factors(failed)};
+  const auto consider = [&](const RowKernel& kernel, const Variant& variant, Candidate candidate) {
+    if (rows.gives_rows(kernel, variant, candidate)) candidates.push_back(candidate);
   };
   for (const Variant& variant : forbidden) {
-    consider({"skip-intermediate-round", "it has " + describe(failed, variant.form),
-              plain_row_kernel(failed)},
-             variant);
+    consider(plain, variant,
+             {FaultKind::skip_intermediate_round, "it has " + describe(failed, variant.form)});
   }
   Names recipes = limits.usual();
   // Its division is approximate, so it stands for most others.
   if (limits.setting && !limits.setting->declared) recipes.emplace_back("aiter-triton-fused");
   for (const Variant& variant : limits.variants(forms, recipes)) {
     // Where a right kernel gives these rows too, a fault adds nothing.
-    if (rows.candidate_of({"", "", plain_row_kernel(failed)}, variant)) continue;
-    for (const RowFault& fault : row_faults(failed)) consider(fault, variant);
+    if (Candidate unused{}; rows.gives_rows(plain, variant, unused)) continue;
+    for (const Fault<RowKernel>& fault : row_faults(failed)) {
+      consider(fault.applied_to(plain), variant, {fault.kind, fault.description});
+    }
   }
   if (limits.setting && limits.setting->declared) {
-    if (const auto other =
-            first_fit(row_operation_of(failed), failed, limits, limits.variants(forms, {}))) {
-      candidates.push_back({"other-recipe", "it has " + other->schedule});
-      add_fault(verdict, "",
-                fmt::format("it matches {}, not the declared recipe {}", other->schedule,
-                            *limits.setting->declared));
+    if (const auto other = first_fit(operation, failed, limits, limits.variants(forms, {}))) {
+      candidates.push_back({FaultKind::other_recipe, "it has " + other->schedule});
+      add_failure(verdict, fmt::format("it matches {}, not the declared recipe {}", other->schedule,
+                                       *limits.setting->declared));
     }
   }
   rank_candidates(candidates, Mismatches(verdict).held_in(limits.out, limits.scales), verdict);

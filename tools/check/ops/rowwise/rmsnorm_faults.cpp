@@ -1,12 +1,12 @@
 #include <fmt/format.h>
 
+#include <bit>
 #include <numeric>
 
 #include "core/contract.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
 #include "numerics/format_traits.h"
-#include "ops/quant/mutants.h"
 #include "ops/rowwise/faults.h"
 
 namespace fp8check {
@@ -68,73 +68,78 @@ struct Norm {
 
 }  // namespace
 
-RowKernel plain_norm() { return Norm{}; }
+RowFactors plain_norm() { return Norm{}; }
 
-RowFault random_norm(Random& random) {
+RowFactors random_norm(Random& random, std::string& description) {
   const Norm norm{one_of<size_t>(random, {1, 32, 64, 256, 1024}), random.below(2) == 0,
                   random.below(2) == 0, random.between(-1, 1)};
-  return {"",
-          fmt::format("{} lanes, FMA {}, dividing {}, a root off by {}", norm.lanes, norm.fused,
-                      norm.divides, norm.root_error),
-          norm};
+  description = fmt::format("{} lanes, FMA {}, dividing {}, a root off by {}", norm.lanes,
+                            norm.fused, norm.divides, norm.root_error);
+  return norm;
 }
 
-std::vector<RowFault> norm_faults(const Case& contract) {
-  std::vector<RowFault> faults;
-  const auto add = [&](const char* kind, const std::string& how, const Norm& norm) {
-    faults.push_back({kind, how, norm});
+Faults<RowKernel> norm_faults(const Case& contract) {
+  using enum FaultKind;
+  Faults<RowKernel> faults;
+  const auto add = [&](FaultKind kind, const std::string& id, const std::string& description,
+                       const Norm& norm) {
+    faults.emplace_back(kind, id, description, &RowKernel::factors, norm);
   };
-  const char* kind = "eps-misplaced";
-  add(kind, "eps is outside the root",
+  FaultKind kind = eps_misplaced;
+  add(kind, "outside", "eps is outside the root",
       {.root = [](float mean, float eps) { return std::sqrt(mean) + eps; }});
-  add(kind, "eps is a floor",
+  add(kind, "floor", "eps is a floor",
       {.root = [](float mean, float eps) { return std::sqrt(std::max(mean, eps)); }});
-  add(kind, "eps is 1% high",
+  add(kind, "high", "eps is 1% high",
       {.root = [](float mean, float eps) { return std::sqrt(mean + 1.01F * eps); }});
   for (const float other : {0.0F, 1e-5F, 1e-6F, 1e-8F}) {
     if (other == static_cast<float>(eps_of(contract))) continue;
-    add(kind, fmt::format("eps is {}", other),
+    add(kind, fmt::to_string(other), fmt::format("eps is {}", other),
         {.root = [other](float mean, float) { return std::sqrt(mean + other); }});
   }
 
-  kind = "sum-wrong-set";
-  add(kind, "the sum misses the last element",
+  kind = sum_wrong_set;
+  add(kind, "last", "the sum misses the last element",
       {.misses = [](int64_t k, int64_t length) { return k + 1 == length; }});
-  add(kind, "the sum misses the first element",
+  add(kind, "first", "the sum misses the first element",
       {.misses = [](int64_t k, int64_t) { return k == 0; }});
   for (const int64_t tile : {16, 256}) {
-    add(kind, fmt::format("the sum misses what is left after whole tiles of {}", tile),
+    add(kind, fmt::format("past-{}", tile),
+        fmt::format("the sum misses what is left after whole tiles of {}", tile),
         {.misses = [tile](int64_t k, int64_t length) { return k >= length / tile * tile; }});
   }
-  add(kind, "the sum misses lane 255 of 256",
+  add(kind, "lane", "the sum misses lane 255 of 256",
       {.misses = [](int64_t k, int64_t) { return k % 256 == 255; }});
-  add("divisor-wrong", "the mean is over K - 1",
+  add(divisor_wrong, "less-one", "the mean is over K - 1",
       {.divisor = [](int64_t length) { return length - 1; }});
-  add("divisor-wrong", "the mean is over K padded to a power of two",
+  add(divisor_wrong, "padded", "the mean is over K padded to a power of two",
       {.divisor = [](int64_t length) {
         return static_cast<int64_t>(std::bit_ceil<uint64_t>(length));
       }});
-  add("mean-subtracted", "the row is centred, as in LayerNorm", {.centres = true});
+  add(mean_subtracted, "row", "the row is centred, as in LayerNorm", {.centres = true});
 
-  kind = "narrow-intermediate";
+  kind = narrow_intermediate;
   for (const Dtype narrow : {Dtype::bf16, Dtype::f16}) {
-    add(kind, fmt::format("the squares are {}", name_of(narrow)), {.squares = narrow});
-    add(kind, fmt::format("the inverse root is {}", name_of(narrow)), {.factor = narrow});
+    const std::string name(name_of(narrow));
+    add(kind, "squares-" + name, "the squares are " + name, {.squares = narrow});
+    add(kind, "root-" + name, "the inverse root is " + name, {.factor = narrow});
   }
   for (const size_t lanes : {1, 32, 256}) {
-    add(kind, fmt::format("{} running sums are bf16", lanes),
+    add(kind, fmt::format("sums-{}", lanes), fmt::format("{} running sums are bf16", lanes),
         {.lanes = lanes, .sums = Dtype::bf16});
   }
 
-  kind = "weight-misplaced";
-  add(kind, "the weight is ignored", {.weight = [](const auto&, size_t) { return 1.0F; }});
-  add(kind, "the weight is 1 + w, as in Gemma",
+  kind = weight_misplaced;
+  add(kind, "ignored", "the weight is ignored",
+      {.weight = [](const auto&, size_t) { return 1.0F; }});
+  add(kind, "plus-one", "the weight is 1 + w, as in Gemma",
       {.weight = [](const auto& w, size_t k) { return 1 + static_cast<float>(w[k]); }});
-  add(kind, "the last element takes the weight before", {.weight = [](const auto& w, size_t k) {
+  add(kind, "last", "the last element takes the weight before",
+      {.weight = [](const auto& w, size_t k) {
         return static_cast<float>(w[k > 0 && k + 1 == w.size() ? k - 1 : k]);
       }});
   if (has_residual(contract)) {
-    add("residual-ignored", "the norm is of x alone", {.adds_residual = false});
+    add(residual_ignored, "norm", "the norm is of x alone", {.adds_residual = false});
   }
   return faults;
 }
