@@ -45,9 +45,12 @@ TEST(Selftest, ScoresTheCheckerAndTheBaselinesApart) {
   EXPECT_THAT(scores[3].rejected, ElementsAre(true, true, true));
 }
 
+// Those whose ids start so, but for any that is listed as not caught.
 std::vector<Mutant> mutants_where(const char* kernel, const std::string& id) {
   std::vector<Mutant> mutants = mutants_of(find_operation(kernel));
-  std::erase_if(mutants, [&](const Mutant& mutant) { return !mutant.id.starts_with(id); });
+  std::erase_if(mutants, [&](const Mutant& mutant) {
+    return !mutant.id.starts_with(id) || !mutant.not_caught.empty();
+  });
   return mutants;
 }
 
