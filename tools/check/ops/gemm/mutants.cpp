@@ -81,9 +81,13 @@ std::vector<MutantConfig> gemm_configs(const std::string& operation) {
         Exclusion::Why::not_caught_if_triggered,
         {"no-promotion.every-256"},
         "it stays within the bound, and is known only by a schedule that reproduces every element"};
+    const Exclusion one_scale{Exclusion::Why::not_caught,
+                              {"scale-precision.bf16.b"},
+                              "with one scale for all of 'b', only one case can show it, and with "
+                              "some seeds it does not"};
     const Keys tensors{{"a_scale_per", "tensor"}, {"b_scale_per", "tensor"}};
     return {gemm_config("gfx950", {{2, 12, 32, 200}}, bias),
-            gemm_config("sm_90", {{5, 24, 64}, {1, 24, 168}}, tensors),
+            gemm_config("sm_90", {{5, 24, 64}, {1, 24, 168}}, tensors, {}, {one_scale}),
             gemm_config("gfx942", {{12, 24, 200}}, {{"a_dtype", "int8"}}),
             gemm_config("sm_90", {{18, 40, 1024}}, {}, {"no-promotion"}, {by_replay}), fallback};
   }
