@@ -47,7 +47,7 @@ void compare(const Case& stored, const Case& again, const Report& report, Verdic
   if (!is_deterministic(again)) return;
   const std::string moved = differences(stored, again);
   if (moved.empty()) return;
-  add_fault(verdict, "", moved);
+  add_failure(verdict, moved);
   verdict.notes.emplace_back(
       "the new output is right too; `golden regen` with this subject accepts it");
   const auto then = stored.notes.find(kVersionsNote);
@@ -77,8 +77,7 @@ Report check_recorded(const Options& options, PythonSide& python) {
       verdict = recorder.run(subject, again, supports, "");
       if (verdict.status == Status::fail) repeat = rerunning(options, path);
       if (verdict.status == Status::pass) compare(stored, again, recorder.report(), verdict);
-      if (verdict.status == Status::skipped)
-        add_fault(verdict, "", "the kernel once took this case");
+      if (verdict.status == Status::skipped) add_failure(verdict, "the kernel once took this case");
     }
     recorder.add(verdict, repeat);
     recorder.end_suite();
@@ -121,7 +120,7 @@ Report record_again(const Options& options, PythonSide& python,
     auto& [subject, supports] = subjects.of(again);
     if (!update) update.emplace(options.golden);
     Verdict verdict = recorder.run(subject, again, supports, "");
-    if (verdict.status == Status::skipped) add_fault(verdict, "", "the kernel once took this case");
+    if (verdict.status == Status::skipped) add_failure(verdict, "the kernel once took this case");
     if (verdict.status == Status::pass) {
       sign(again, recorder.report(), verdict);
       update->put(file, again);

@@ -2,7 +2,7 @@
 #include "run/priming.h"
 
 #include "core/contract.h"
-#include "faults/mutant.h"
+#include "faults/model.h"
 #include "tools/each_operation.h"
 
 namespace fp8check::testing::priming_test {
@@ -14,14 +14,14 @@ void expect_right_kernels_to_pass(const Operation& operation, int kernels) {
   int passed = 0;
   for (int i = 0; i < kernels; ++i) {
     Random random = Random(7).fork(i);
-    const Specimen kernel = operation.faults().legal_kernel(operation, random.fork(0));
+    const CpuKernel kernel = operation.faults().right_kernel(operation, random.fork(0));
     const std::vector<PlannedCase> cases = plan(kernel.request);
     for (int drawn = 0; drawn < 4; ++drawn) {
       Case priming =
           priming_inputs(with_blank_outputs(cases[random.below(std::ssize(cases))].make()));
       kernel.run(priming);
       const Verdict verdict = verify(priming);
-      EXPECT_NE(verdict.status, Status::fail) << kernel.how << '\n' << text_of(verdict);
+      EXPECT_NE(verdict.status, Status::fail) << kernel.description << '\n' << text_of(verdict);
       passed += verdict.status == Status::pass ? 1 : 0;
     }
   }

@@ -95,7 +95,7 @@ bool looks_stale(const Verdict& verdict, const Case& judged, const Case& before)
 Verdict verify_after(const Case& judged, const Case& before) {
   Verdict verdict = verify(judged);
   if (verdict.confirmed.empty() && looks_stale(verdict, judged, before)) {
-    add_fault(verdict, "flaky-tile",
+    add_fault(verdict, FaultKind::flaky_tile,
               "the wrong elements hold the results of the call before, which had other data");
   }
   return verdict;
@@ -182,12 +182,14 @@ class CaseRunner {
     Verdict whole = verdict_;
     whole.failures = failures_of(verdict_);
     for (const Observed& observed : observed_) {
-      add_fault(whole, observed.kind, observed.note);
+      observed.kind.empty() ? add_failure(whole, observed.note)
+                            : add_fault(whole, parse_fault_kind(observed.kind), observed.note);
       whole.failures.push_back({observed.crashed ? kCrash : observed.kind});
     }
-    for (const std::string& sentence : damage_) add_fault(whole, "out-of-bounds", sentence);
+    for (const std::string& sentence : damage_)
+      add_fault(whole, FaultKind::out_of_bounds, sentence);
     if (!damage_.empty()) {
-      confirm(whole, "out-of-bounds", "");
+      confirm(whole, FaultKind::out_of_bounds);
       whole.failures.push_back({"out-of-bounds"});
     }
     return whole;
@@ -227,11 +229,11 @@ class CaseRunner {
   }
 
   // For a fault that the runs themselves show, and that explains the wrong values.
-  void explain(const std::string& kind, const std::string& note) {
+  void explain(FaultKind kind, const std::string& note) {
     verdict_.diagnosis.clear();
     verdict_.confirmed.clear();
     add_fault(verdict_, kind, note);
-    confirm(verdict_, kind, "");
+    confirm(verdict_, kind);
   }
 
   void compare(const Case& again) {
@@ -240,19 +242,20 @@ class CaseRunner {
     const bool first_was_wrong = verdict_.status == Status::fail;
     if (found.unwritten > found.changed) {  // wrong values match the poison now and then
       if (std::ranges::count(verdict_.confirmed, "output-unwritten") > 0) return;
-      return explain("output-unwritten",
+      return explain(FaultKind::output_unwritten,
                      fmt::format("{} elements were never written", found.unwritten));
     }
     if (found.changed == 0) return;
     if (!first_was_wrong) judge_too(again, "", "this was not the first run");
     if (first_was_wrong && verify(again, Depth::verdict).status == Status::pass) {
-      explain("flaky-tile",
+      explain(FaultKind::flaky_tile,
               "the next call, on the same inputs, was right; if only the first call at a shape is "
               "wrong, look for a buffer that an autotuner does not reset, or one set up lazily");
     } else if (is_deterministic(again)) {
-      explain("flaky-tile", fmt::format("{} elements changed in a later run, {} first; if that is "
-                                        "meant, set deterministic=false",
-                                        found.changed, found.first));
+      explain(FaultKind::flaky_tile,
+              fmt::format("{} elements changed in a later run, {} first; if that is "
+                          "meant, set deterministic=false",
+                          found.changed, found.first));
     } else {
       return;
     }
@@ -263,7 +266,7 @@ class CaseRunner {
                     const std::string& how) {
     // The same values were right a moment ago, so no fault of arithmetic explains these.
     if (!fault.empty()) other.diagnosis = other.confirmed = {};
-    add_fault(other, fault, how);
+    fault.empty() ? add_failure(other, how) : add_fault(other, parse_fault_kind(fault), how);
     verdict_ = other;
     judged_ = again;
   }

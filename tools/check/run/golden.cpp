@@ -30,7 +30,7 @@ Verdict still_caught(const Verdict& found) {
   verdict.arch = found.arch;
   verdict.method = found.method;
   verdict.status = Status::pass;
-  if (found.status != Status::fail) add_fault(verdict, "", "its wrong outputs no longer fail");
+  if (found.status != Status::fail) add_failure(verdict, "its wrong outputs no longer fail");
   return verdict;
 }
 
@@ -39,14 +39,14 @@ Verdict judge_file(const fs::path& directory, const std::string& file) {
   check_limits(stored);
   Verdict verdict = verify(stored);
   if (file.starts_with(kFindings)) return still_caught(verdict);
-  if (verdict.status == Status::skipped) add_fault(verdict, "", "all-zero output would pass");
+  if (verdict.status == Status::skipped) add_failure(verdict, "all-zero output would pass");
   if (!file.starts_with(kComputed) || verdict.status != Status::pass) return verdict;
   const Case computed = reference(stored);
   if (const std::string moved = differences(stored, computed); !moved.empty()) {
-    add_fault(verdict, "", "the reference now gives other bits: " + moved);
+    add_failure(verdict, "the reference now gives other bits: " + moved);
   }
   if (!find_operation(computed.kernel).agrees_with_oracle(computed)) {
-    add_fault(verdict, "", "the reference disagrees with exact arithmetic");
+    add_failure(verdict, "the reference disagrees with exact arithmetic");
   }
   return verdict;
 }
@@ -94,11 +94,11 @@ Verdict GoldenSet::check(const std::string& file) const {
   Verdict verdict;
   verdict.name = fs::path(file).stem();
   if (!manifest_.contains(file)) {
-    add_fault(verdict, "", "it is not in the manifest: `fp8check golden regen` adds it");
+    add_failure(verdict, "it is not in the manifest: `fp8check golden regen` adds it");
   } else if (!fs::exists(directory_ / file)) {
-    add_fault(verdict, "", "it is in the manifest, but missing");
+    add_failure(verdict, "it is in the manifest, but missing");
   } else if (checksum_of(directory_ / file) != manifest_.at(file)) {
-    add_fault(verdict, "", "its bytes have changed since the manifest was written");
+    add_failure(verdict, "its bytes have changed since the manifest was written");
   } else {
     verdict = judge_file(directory_, file);
   }

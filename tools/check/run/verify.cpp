@@ -4,7 +4,7 @@
 
 #include "core/contract.h"
 #include "faults/diagnosis.h"
-#include "faults/mutant.h"
+#include "faults/model.h"
 #include "fp8check/check.h"
 #include "identify/profile.h"
 #include "io/file.h"

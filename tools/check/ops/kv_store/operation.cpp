@@ -35,9 +35,8 @@ Verdict judge_store(const Store& store, const std::string& name, const Tensor& o
   }
   Verdict verdict = comparison.verdict(Method::exact);
   if (comparison.wrong() > wrong_codes) {
-    add_fault(verdict, "",
-              fmt::format("{} bytes of '{}' changed outside the given slots",
-                          comparison.wrong() - wrong_codes, name));
+    add_failure(verdict, fmt::format("{} bytes of '{}' changed outside the given slots",
+                                     comparison.wrong() - wrong_codes, name));
   }
   return verdict;
 }

@@ -54,8 +54,8 @@ Verdict judge_on_known_units(const Case& judged) {
   const bool tells = !fitting.empty() && (fitting.size() < tried.size() || tried.size() == 1);
   best.unit = tells ? fmt::to_string(fmt::join(fitting, " or ")) : "undetermined";
   if (demanded && best.wrong > 0 && tells) {
-    add_fault(best, "silent-fallback", fallback_note(demanded->name, best.unit));
-    confirm(best, "silent-fallback", "");
+    add_fault(best, FaultKind::silent_fallback, fallback_note(demanded->name, best.unit));
+    confirm(best, FaultKind::silent_fallback);
   }
   return best;
 }

@@ -144,9 +144,9 @@ class MoeOperation final : public Operation {
     const auto noisy =
         std::ranges::find_if(tokens, [](const auto& token) { return token.error > token.noise; });
     if (noisy != tokens.end()) {
-      add_fault(verdict, "",
-                fmt::format("token {} has {:.3g} times the RMS error that its roundings explain",
-                            noisy - tokens.begin(), std::sqrt(noisy->error / noisy->noise)));
+      add_failure(verdict,
+                  fmt::format("token {} has {:.3g} times the RMS error that its roundings explain",
+                              noisy - tokens.begin(), std::sqrt(noisy->error / noisy->noise)));
     }
     for (int64_t i = 0; noisy != tokens.end() && verdict.wrong == 0 && i < out.size(); ++i) {
       const TokenErrors& token = tokens[i / out.shape()[1]];
