@@ -141,4 +141,13 @@ void Operation::keep_indices(Case& part,
   }
 }
 
+const Operation& find_operation(std::string_view name) {
+  for (const Operation* operation : all_operations()) {
+    if (operation->name() == name) return *operation;
+  }
+  Names names;
+  for (const Operation* operation : all_operations()) names.push_back(operation->name());
+  return *all_operations()[find_name("kernel", name, names)];
+}
+
 }  // namespace fp8check

@@ -131,7 +131,7 @@ Verdict still_caught(const Verdict& found) {
   verdict.arch = found.arch;
   verdict.method = found.method;
   verdict.status = Status::pass;
-  if (found.status != Status::fail) add_fault(verdict, "", "its wrong outputs no longer fail");
+  if (found.status != Status::fail) add_failure(verdict, "its wrong outputs no longer fail");
   return verdict;
 }
 
@@ -139,14 +139,14 @@ Verdict judge_file(const fs::path& directory, const std::string& file, const Req
   const Case stored = load_stored(directory / file, request);
   Verdict verdict = verify(stored);
   if (file.starts_with(kFindings)) return still_caught(verdict);
-  if (verdict.status == Status::skipped) add_fault(verdict, "", "all-zero output would pass");
+  if (verdict.status == Status::skipped) add_failure(verdict, "all-zero output would pass");
   if (!file.starts_with(kComputed) || verdict.status != Status::pass) return verdict;
   const Case computed = reference(stored);
   if (const std::string moved = differences(stored, computed); !moved.empty()) {
-    add_fault(verdict, "", "the reference now gives other bits: " + moved);
+    add_failure(verdict, "the reference now gives other bits: " + moved);
   }
   if (!find_operation(computed.kernel).agrees_with_oracle(computed)) {
-    add_fault(verdict, "", "the reference disagrees with exact arithmetic");
+    add_failure(verdict, "the reference disagrees with exact arithmetic");
   }
   return verdict;
 }
@@ -191,11 +191,11 @@ Verdict check_file(const fs::path& directory, const Manifest& manifest, const st
   Verdict verdict;
   verdict.name = fs::path(file).stem();
   if (!manifest.contains(file)) {
-    add_fault(verdict, "", "it is not in the manifest: `fp8check golden regen` adds it");
+    add_failure(verdict, "it is not in the manifest: `fp8check golden regen` adds it");
   } else if (!fs::exists(directory / file)) {
-    add_fault(verdict, "", "it is in the manifest, but missing");
+    add_failure(verdict, "it is in the manifest, but missing");
   } else if (checksum_of(directory / file) != manifest.at(file)) {
-    add_fault(verdict, "", "its bytes have changed since the manifest was written");
+    add_failure(verdict, "its bytes have changed since the manifest was written");
   } else {
     verdict = judge_file(directory, file, request);
   }
@@ -240,7 +240,7 @@ void compare_bits(const Case& stored, const Case& again, const Report& report, V
   if (!is_deterministic(again)) return;
   const std::string moved = differences(stored, again);
   if (moved.empty()) return;
-  add_fault(verdict, "", moved);
+  add_failure(verdict, moved);
   verdict.notes.emplace_back(
       "the new output is right too; `golden regen` with this subject accepts it");
   const auto then = stored.notes.find(kVersionsNote);
@@ -270,7 +270,7 @@ Report check_recorded(const RunOptions& options, const fs::path& directory,
                       options.repeating_file("run", directory / files[i]));
     if (verdict.status != Status::fail) verdict.repeat.clear();  // `run` would not fail it
     if (verdict.status == Status::pass) compare_bits(stored, again, run.report(), verdict);
-    if (verdict.status == Status::skipped) add_fault(verdict, "", kOnceTaken);
+    if (verdict.status == Status::skipped) add_failure(verdict, kOnceTaken);
     return verdict;
   });
 }
@@ -306,7 +306,7 @@ Report record_again(const RunOptions& options, const fs::path& directory,
     if (!update) update.emplace(directory);
     Verdict verdict = run.run(opened.subject, again, opened.supports,
                               options.repeating_file("run", directory / files[i]));
-    if (verdict.status == Status::skipped) add_fault(verdict, "", kOnceTaken);
+    if (verdict.status == Status::skipped) add_failure(verdict, kOnceTaken);
     if (verdict.status == Status::pass) {
       sign(again, run.report(), verdict);
       update->put(files[i], again);

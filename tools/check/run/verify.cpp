@@ -7,7 +7,7 @@
 #include "core/contract.h"
 #include "core/profile.h"
 #include "faults/diagnosis.h"
-#include "faults/mutant.h"
+#include "faults/model.h"
 #include "fp8check/check.h"
 #include "io/file.h"
 #include "judge/comparison.h"
