@@ -143,8 +143,11 @@ configure_for_gpus() {
   if [[ $targets != "$before" && $targets =~ gfx|all ]] && ! have_rocm; then
     want "the AMD back end" "${hip_compiler[@]}"
   fi
-  # A toolkit may have arrived since a back end was left out for want of it.
-  if grep -qs 'back ends\?: not built' "$build/configure.log"; then installed=1; fi
+  # A toolkit may have arrived since a back end was left out, or was built without ROCm.
+  if grep -qs 'back ends\?: not built' "$build/configure.log" ||
+    { have_rocm && grep -qs 'AMD back end: .*/clang++' "$build/configure.log"; }; then
+    installed=1
+  fi
   configure "FP8CHECK_GPU_TARGETS=${targets:-none}" "${@:2}"
 }
 

@@ -22,6 +22,15 @@ constexpr int64_t kMostRepeatedInEmulation = 10'000'000;
 constexpr int64_t kMostElementsOfASmallCase = 1 << 22;
 constexpr int kRunsForRaces = 32;
 
+// The kind of fault that a run's failure shows, if it shows one.
+using MaybeKind = std::optional<FaultKind>;
+
+std::string name_or_empty(MaybeKind kind) { return kind ? name_of(*kind) : ""; }
+
+void add_any_failure(Verdict& verdict, MaybeKind kind, const std::string& note) {
+  kind ? add_fault(verdict, *kind, note) : add_failure(verdict, note);
+}
+
 // A 1 stays, since it may stand for a scale that the kernel does not take.
 void halve(Tensor& scales) {
   for (int64_t i = 0; i < scales.size(); ++i) {
@@ -163,7 +172,9 @@ class CaseRunner {
       if (done > 2) note_damage(buffers_.check_inputs(again));
     } catch (const PluginError& error) {
       note_error(
-          error, error.status == FP8CHECK_FAILED && tight ? "out-of-bounds" : "",
+          error,
+          error.status == FP8CHECK_FAILED && tight ? MaybeKind(FaultKind::out_of_bounds)
+                                                   : std::nullopt,
           fmt::format("a later run{} ended with: {}",
                       tight ? ", in which no memory follows the inputs," : "", error.what()));
     }
@@ -173,12 +184,12 @@ class CaseRunner {
   void judge_priming_run() {
     if (!priming_run_ || has_failed()) return;
     const Verdict other = verify_after(*priming_run_, judged_);
-    if (other.status == Status::fail) take_failure(*priming_run_, other, "", kOnPrimingRun);
+    if (other.status == Status::fail) take_failure(*priming_run_, other, {}, kOnPrimingRun);
   }
 
   // Another run that must be right as well. `fault` and `how` explain its failure. Returns the
   // kernel's reason if it refuses the run, and `may_refuse`.
-  std::optional<std::string> vary(const Placement& placement, const std::string& fault,
+  std::optional<std::string> vary(const Placement& placement, MaybeKind fault,
                                   const std::string& how, bool may_refuse) {
     if (is_unsteady_ || has_observed(fault)) return std::nullopt;
     Case again = judged_;
@@ -191,9 +202,8 @@ class CaseRunner {
       }
     } catch (const PluginError& error) {
       if (may_refuse && error.is_refusal(true)) return error.what();
-      const char* refusal = error.is_refusal(true) && !fault.empty()
-                                ? "the kernel refused, though strided is true: "
-                                : "";
+      const char* refusal =
+          error.is_refusal(true) && fault ? "the kernel refused, though strided is true: " : "";
       note_error(error, fault, fmt::format("{}{}; {}", refusal, error.what(), how));
     }
     return std::nullopt;
@@ -203,15 +213,14 @@ class CaseRunner {
     Verdict whole = verdict_;
     whole.failures = failures_of(verdict_);
     for (const Observed& observed : observed_) {
-      observed.kind.empty() ? add_failure(whole, observed.note)
-                            : add_fault(whole, parse_fault_kind(observed.kind), observed.note);
-      whole.failures.push_back({observed.crashed ? kCrash : observed.kind});
+      add_any_failure(whole, observed.kind, observed.note);
+      whole.failures.push_back({observed.crashed ? kCrash : name_or_empty(observed.kind)});
     }
     for (const std::string& sentence : damage_)
       add_fault(whole, FaultKind::out_of_bounds, sentence);
     if (!damage_.empty()) {
       confirm(whole, FaultKind::out_of_bounds);
-      whole.failures.push_back({"out-of-bounds"});
+      whole.failures.push_back({name_of(FaultKind::out_of_bounds)});
     }
     return whole;
   }
@@ -219,7 +228,8 @@ class CaseRunner {
  private:
   // A failure beside that of the values in `verdict_`.
   struct Observed {
-    std::string kind, note;
+    MaybeKind kind;
+    std::string note;
     bool crashed = false;
   };
 
@@ -229,9 +239,9 @@ class CaseRunner {
   [[nodiscard]] bool has_failed() const {
     return verdict_.status == Status::fail || !observed_.empty() || !damage_.empty();
   }
-  [[nodiscard]] bool has_observed(const std::string& kind) const {
+  [[nodiscard]] bool has_observed(MaybeKind kind) const {
     return std::ranges::count(observed_, kind, &Observed::kind) > 0 ||
-           std::ranges::count(verdict_.diagnosis, kind) > 0;
+           std::ranges::count(verdict_.diagnosis, name_or_empty(kind)) > 0;
   }
 
   void note_damage(const Names& sentences) {
@@ -241,7 +251,7 @@ class CaseRunner {
   }
 
   // Nothing excuses a failure that was already seen, or refusing a case that was just taken.
-  void note_error(const PluginError& error, const std::string& kind, const std::string& note) {
+  void note_error(const PluginError& error, MaybeKind kind, const std::string& note) {
     if (!has_failed() && error.status != FP8CHECK_FAILED && error.status != FP8CHECK_UNSUPPORTED) {
       throw PluginError(error.status, note);
     }
@@ -262,7 +272,7 @@ class CaseRunner {
     const Differences found(without_padding(judged_), without_padding(again));
     const bool first_was_wrong = verdict_.status == Status::fail;
     if (found.unwritten > found.changed) {  // wrong values match the poison now and then
-      if (std::ranges::count(verdict_.confirmed, "output-unwritten") > 0) return;
+      if (std::ranges::count(verdict_.confirmed, name_of(FaultKind::output_unwritten)) > 0) return;
       return explain(FaultKind::output_unwritten,
                      fmt::format("{} elements were never written", found.unwritten));
     }
@@ -283,21 +293,20 @@ class CaseRunner {
     is_unsteady_ = true;
   }
 
-  void take_failure(const Case& again, Verdict other, const std::string& fault,
-                    const std::string& how) {
+  void take_failure(const Case& again, Verdict other, MaybeKind fault, const std::string& how) {
     // The same values were right a moment ago, so no fault of arithmetic explains these.
-    if (!fault.empty()) other.diagnosis = other.confirmed = {};
-    fault.empty() ? add_failure(other, how) : add_fault(other, parse_fault_kind(fault), how);
+    if (fault) other.diagnosis = other.confirmed = {};
+    add_any_failure(other, fault, how);
     verdict_ = other;
     judged_ = again;
   }
 
-  void judge_too(const Case& again, const std::string& fault, const std::string& how) {
+  void judge_too(const Case& again, MaybeKind fault, const std::string& how) {
     if (same_outputs(judged_, again)) return;
     if (verdict_.status == Status::fail) {
       // Wrong values that changed are a second failure, unless the same fault explains them.
       const Names known = failures_of(verdict_).front();
-      if (fault.empty() || known.empty()) return;
+      if (!fault || known.empty()) return;
       for (const Names& kinds : failures_of(verify(again))) {
         if (std::ranges::find_first_of(kinds, known) == kinds.end()) {
           observed_.push_back({fault, "other values were wrong in another run; " + how});
@@ -328,14 +337,14 @@ std::vector<Refused> vary_strides(CaseRunner& runner, const Case& judged, bool m
                                   bool far) {
   const Names padded = find_operation(judged.kernel).stridable(judged);
   std::vector<Refused> refused;
-  const auto takes = [&](const Placement& placement, const char* fault, const std::string& how) {
+  const auto takes = [&](const Placement& placement, MaybeKind fault, const std::string& how) {
     const std::optional<std::string> reason = runner.vary(placement, fault, how, may_refuse);
     if (reason && refused.empty()) refused.push_back({"strided", *reason, true});
     return !reason;
   };
   const auto takes_gaps_in = [&](const Names& tensors) {
     return takes(
-        {tensors}, "stride-ignored",
+        {tensors}, FaultKind::stride_ignored,
         fmt::format("this was with gaps between the rows of {}; if the kernel takes no "
                     "gaps, say supports={{\"strided\": False}} or --supports strided=false",
                     fmt::join(tensors, ", ")));
@@ -349,7 +358,7 @@ std::vector<Refused> vary_strides(CaseRunner& runner, const Case& judged, bool m
         !GuardedBuffer::can_be_far_apart(tensor->second)) {
       continue;
     }
-    takes({.padded = {}, .far = name}, "index-wrap-32",
+    takes({.padded = {}, .far = name}, FaultKind::index_wrap_32,
           fmt::format("this was with a stride that takes '{}' past 2^31 elements", name));
   }
   return refused;
@@ -399,7 +408,7 @@ Verdict run_case(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& jud
   const bool needs_stand_in = emulated && emulation->needs_stand_in();
   if (needs_stand_in) {
     emulation->stand_in(exact_stand_in());
-    runner.vary({}, "", "this was with the exact stand-in for the matrix unit", false);
+    runner.vary({}, {}, "this was with the exact stand-in for the matrix unit", false);
   }
   Verdict verdict = runner.verdict();
   verdict.refused = refused;
