@@ -33,6 +33,7 @@ add_subdirectory(fuzz EXCLUDE_FROM_ALL)
 
 fp8check_tests(reference fp8check_reference hwy::hwy)
 fp8check_tests(device fp8check_emulated fp8check_reference ${CMAKE_DL_LIBS})
+fp8check_tests(example fp8check_check)
 fp8check_tests(tools fp8check_check nlohmann_json::nlohmann_json)
 add_test(NAME Scripts.BuildGpuCodeForTheGpusPresent COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/scripts/gpu_targets_test)
 add_library(unruly MODULE support/unruly_plugin.c)

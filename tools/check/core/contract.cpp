@@ -144,7 +144,7 @@ const Tensor& expect_tensor(const Case& from, const std::string& name,
                             fmt::join(dtype_choices(dtypes.front(), dtypes), " or ")));
   }
   if (tensor.shape() != shape) {
-    throw Error(fmt::format("tensor '{}' has shape {}, but must have {} {}", name,
+    throw Error(fmt::format("tensor '{}' has shape {}, but must have {}{}", name,
                             to_string(tensor.shape()), to_string(shape), because));
   }
   return tensor;

@@ -46,7 +46,7 @@ inline bool is_deterministic(const Case& contract) {
 // The keys of a complete contract as a kernel is handed them: see Signature::settled_keys.
 Keys keys_for_kernel(const Case& contract);
 
-// These throw an Error that names the tensor and what it should be.
+// These throw an Error that names the tensor and what it should be. `because` ends its message.
 const Tensor& tensor_of(const Case& from, const std::string& name);
 const Tensor& expect_tensor(const Case& from, const std::string& name,
                             const std::vector<Dtype>& dtypes, const Shape& shape,

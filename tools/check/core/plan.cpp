@@ -220,6 +220,21 @@ bool Plan::takes_batches() const {
   return first.is_batch && fit_length(2, supports.dimensions.at(first.name)) > 1;
 }
 
+ProbeTable each_kind_at(const std::vector<ProbeKind>& kinds, const std::vector<ShapeList>& lists) {
+  const auto at = [kinds](const Shape& shape) {
+    Probes probes;
+    for (const ProbeKind& kind : kinds) {
+      const auto fill = [shape, kind](Case& made, Random random) {
+        find_operation(made.kernel).add_inputs(made, shape);
+        kind.fill(made, random);
+      };
+      probes.push_back({kind.name, shape, fill, kind.has_nan});
+    }
+    return probes;
+  };
+  return {{{at, lists}}};
+}
+
 Level parse_level(const std::string& name) {
   return static_cast<Level>(find_name("level", name, level_names()));
 }

@@ -73,6 +73,16 @@ struct ProbeTable {
   std::function<Probes(const Weight&, size_t index)> for_weight{};
 };
 
+// A kind of probe with one case at each shape. `fill` gets every input, filled with zeros.
+struct ProbeKind {
+  std::string name;
+  void (*fill)(const Case& made, Random random);  // copies of a Tensor share its elements
+  bool has_nan = false;
+};
+
+// The table of an operation that needs no more than such kinds.
+ProbeTable each_kind_at(const std::vector<ProbeKind>& kinds, const std::vector<ShapeList>& lists);
+
 // The kinds of probe that `supports` can waive for this kernel, arch and contract.
 Names probe_kinds(const Request& request);
 

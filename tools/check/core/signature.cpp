@@ -109,10 +109,10 @@ Binding::Binding(const Signature& signature, const Case& inputs)
     for (const Axis& axis : tensor->axes) {
       if (!axis.dimension.empty() && !is_batch(axis)) used[axis.dimension] = length(axis.dimension);
     }
-    std::string because = "for " + spelled(tensor->axes, dimensions_);
+    std::string because = " for " + spelled(tensor->axes, dimensions_);
     for (const auto& [name, value] : used) because += fmt::format(", {} = {}", name, value);
     expect_tensor(inputs, tensor->name, tensor->dtypes, shape,
-                  used.empty() ? tensor->because : because + tensor->because);
+                  (used.empty() ? "" : because) + tensor->because);
   }
 }
 
@@ -203,7 +203,7 @@ TensorDeclaration single_element(const Case& contract, const std::string& name,
   return {.name = name,
           .dtypes = std::move(dtypes),
           .axes = fits ? axes_as_given(contract, name) : std::vector<Axis>{1},
-          .because = "for one scale over the whole tensor"};
+          .because = " for one scale over the whole tensor"};
 }
 
 TensorDeclaration broadcast(const Case& contract, const std::string& name,

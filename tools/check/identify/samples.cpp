@@ -208,7 +208,7 @@ ArchResults sample_files(const Names& paths, const Keys& settings) {
       if (!done.optional.empty()) return;
       throw Unavailable("it holds no output: fill in 'out'");
     }
-    expect_tensor(done, "out", {out.dtype}, out.shape, "for these inputs");
+    expect_tensor(done, "out", {out.dtype}, out.shape, " for these inputs");
     if (out.dtype != Dtype::f32)
       return samples.left_out.push_back(done.name + ": its result is not f32");
     if (is_from_reference(done)) samples.ran_on = RanOn::emulated;

@@ -158,6 +158,18 @@ std::string fallback_note(const std::string& demanded, const std::string& seen) 
                      seen);
 }
 
+Verdict judge_intervals(const Case& judged, const std::string& output, Method method,
+                        const std::function<Interval(int64_t position)>& interval_at) {
+  const Tensor& out = judged.tensors.at(output);
+  Comparison comparison(output, out);
+  for (int64_t i = 0; i < out.size(); ++i) {
+    const AllowedCodes allowed = codes_of(out.dtype(), interval_at(i));
+    comparison.add(i, allowed);
+    comparison.note_limit(allowed);
+  }
+  return comparison.verdict(method);
+}
+
 Shape index_in(const Shape& shape, int64_t position) {
   Shape index(shape.size());
   for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis]) {

@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "fp8check/case.h"
 #include "fp8check/report.h"
 #include "judge/fault_kind.h"
 #include "layer/interval.h"
@@ -76,6 +78,10 @@ class Comparison {
   std::vector<int64_t> wrong_indices_;   // until they are merged into `is_wrong_`
   std::vector<bool> is_wrong_;
 };
+
+// Holds each element of an output to the codes that its interval rounds to.
+Verdict judge_intervals(const Case& judged, const std::string& output, Method method,
+                        const std::function<Interval(int64_t position)>& interval_at);
 
 // The index of the element at a row-major position.
 Shape index_in(const Shape& shape, int64_t position);

@@ -151,7 +151,7 @@ class CaseRunner {
       priming_run_ = priming;
     } catch (const PluginError& error) {
       if (error.status == FP8CHECK_UNSUPPORTED) return;
-      note_error(error, "", fmt::format("{}; {}", error.what(), kOnPrimingRun));
+      note_error(error, std::nullopt, fmt::format("{}; {}", error.what(), kOnPrimingRun));
     }
   }
 
@@ -277,7 +277,7 @@ class CaseRunner {
                      fmt::format("{} elements were never written", found.unwritten));
     }
     if (found.changed == 0) return;
-    if (!first_was_wrong) judge_too(again, "", "this was not the first run");
+    if (!first_was_wrong) judge_too(again, std::nullopt, "this was not the first run");
     if (first_was_wrong && verify(again, Depth::verdict).status == Status::pass) {
       explain(FaultKind::flaky_tile,
               "the next call, on the same inputs, was right; if only the first call at a shape is "

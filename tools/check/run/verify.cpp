@@ -105,7 +105,7 @@ Verdict verify(const Case& judged, Depth depth) {
     verdict.notes = {fmt::format("it holds no output: fill in '{}'", fmt::join(names, "', '"))};
   } else {
     for (const auto& [name, spec] : outputs) {
-      expect_tensor(complete, name, {spec.dtype}, spec.shape, "for these inputs");
+      expect_tensor(complete, name, {spec.dtype}, spec.shape, " for these inputs");
     }
     verdict = operation.judge(complete);
     allow_for_weak_unit(complete, verdict);
