@@ -11,7 +11,7 @@
 #include "gemm/bound.h"
 #include "io/file.h"
 #include "numerics/format_traits.h"
-#include "ops/gemm/mutants.h"
+#include "ops/gemm/faults.h"
 #include "ops/gemm/operation.h"
 #include "support/paths.h"
 #include "tools/gemm_kernels.h"

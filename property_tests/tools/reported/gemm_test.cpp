@@ -7,7 +7,7 @@
 #include "core/contract.h"
 #include "faults/diagnosis.h"
 #include "ops/moe/cpu_kernel.h"
-#include "ops/moe/tensors.h"
+#include "ops/moe/operation.h"
 #include "quant/layout.h"
 #include "tools/gemm_kernels.h"
 #include "tools/subjects.h"

@@ -1,27 +1,24 @@
-#include "ops/gemm/bound.h"
-
+// The verdict by `bound`.
 #include <fmt/format.h>
 
 #include <atomic>
+#include <cfloat>
 #include <cmath>
 
 #include "fast/gemm.h"
 #include "judge/aggregate.h"
 #include "judge/comparison.h"
-#include "ops/gemm/family.h"
+#include "ops/gemm/judge.h"
 
 namespace fp8check {
 namespace {
 
-// A unit is identified by at least this many discriminating elements, of which all but 3% agree
-// with it.
+// To identify a unit, this many elements must tell narrow from wide, and all but 3% must agree.
 constexpr int64_t kLeastDiscriminating = 12;
 constexpr double kMostDissent = 0.03;
 
 // every_cut() is slow. Once a tile has failed this often, only its gross errors are counted.
 constexpr int64_t kEnoughFailures = 16;
-
-MinMax around(double sum, double limit) { return {sum - limit, sum + limit}; }
 
 // One element, with the two sums that it is compared with.
 struct BoundedElement {
@@ -36,18 +33,21 @@ struct BoundedElement {
     return {output_code(gemm, column, exact.sum), output_code(gemm, column, sums.low),
             output_code(gemm, column, sums.high)};
   }
+  [[nodiscard]] AllowedCodes within(double limit) const {
+    return allowed({exact.sum - limit, exact.sum + limit});
+  }
+  // False if the exact sum is NaN or Inf, or an intermediate can overflow.
+  [[nodiscard]] bool has_limit() const { return std::isfinite(exact.sum + exact.narrow); }
   [[nodiscard]] bool is_in(const AllowedCodes& codes) const {
     return codes.contains(gemm.contract.out, got);
   }
 
   // Empty unless the two sums give different outputs, whatever f32 rounding does to them.
   [[nodiscard]] std::optional<AccumulatorClass> accumulator_class() const {
-    if (!std::isfinite(exact.sum + exact.narrow)) return std::nullopt;
+    if (!has_limit()) return std::nullopt;
     const auto outputs_near = [&](double sum) {
-      const auto output = [&](double x) {
-        return decode(gemm.contract.out, output_code(gemm, column, x));
-      };
-      return MinMax{output(sum - exact.slack), output(sum + exact.slack)};
+      return MinMax{output_value(gemm, column, sum - exact.slack),
+                    output_value(gemm, column, sum + exact.slack)};
     };
     const MinMax narrow = outputs_near(narrow_sum);
     const MinMax wide = outputs_near(exact.sum);
@@ -61,9 +61,9 @@ struct BoundedElement {
 
 bool holds_exact_sum(const BoundedElement& element) {
   const Estimate& exact = element.exact;
-  return std::isfinite(exact.sum + exact.narrow) &&
+  return element.has_limit() &&
          (element.got == output_code(element.gemm, element.column, exact.sum) ||
-          element.is_in(element.allowed(around(exact.sum, exact.slack))));
+          element.is_in(element.within(exact.slack)));
 }
 
 // For a unit that is known to be wide, a tile needs no narrow sums if it holds the exact ones.
@@ -108,12 +108,12 @@ bool has_exact_runs(const BoundedElement& element) {
 AllowedCodes allowed_loosely(const BoundedElement& element, bool informative) {
   const Gemm& gemm = element.gemm;
   const Estimate& exact = element.exact;
-  const AllowedCodes loose = element.allowed(around(exact.sum, exact.narrow));
+  const AllowedCodes loose = element.within(exact.narrow);
   const bool in_doubt =
       element.got != loose.expected || (!informative && loose.contains(gemm.contract.out, 0));
   if (!in_doubt || !has_exact_runs(element)) return loose;
   if (is_exact(gemm, element.row, element.column)) return {loose.expected};
-  return element.allowed(around(exact.sum, exact.wide));
+  return element.within(exact.wide);
 }
 
 // Whether the bias and the finite products alone can reach an infinity, which may cancel another
@@ -130,7 +130,7 @@ bool can_overflow(const BoundedElement& element) {
   return most > largest(gemm.contract.partials) / 2;
 }
 
-// Where the exact sum is NaN or Inf, or an intermediate can overflow.
+// For an element that has no limit.
 AllowedCodes allowed_beyond_range(const BoundedElement& element, bool infinite_scale) {
   const Dtype out = element.gemm.contract.out;
   AllowedCodes allowed = element.allowed({-INFINITY, INFINITY});
@@ -159,12 +159,9 @@ bool neighbour_shows(const std::vector<BoundedElement>& elements, const fast::Ti
 }
 
 AllowedCodes whole_limit(const BoundedElement& element, const Unit& unit, AccumulatorClass kind) {
-  const Estimate& exact = element.exact;
-  if (kind == AccumulatorClass::wide) return element.allowed(around(exact.sum, exact.wide));
-  const Gemm& gemm = element.gemm;
-  return element.allowed(kind == AccumulatorClass::narrow && gemm.contract.promoted
-                             ? every_cut(gemm, unit, element.row, element.column)
-                             : around(exact.sum, exact.narrow));
+  if (kind == AccumulatorClass::wide) return element.within(element.exact.wide);
+  if (!is_tight(element.gemm, kind)) return element.within(element.exact.narrow);
+  return element.allowed(every_cut(element.gemm, unit, element.row, element.column));
 }
 
 // With the unit identified. A kernel may use the other kind for part of its output, such as its
@@ -172,13 +169,13 @@ AllowedCodes whole_limit(const BoundedElement& element, const Unit& unit, Accumu
 // if a neighbour shows it too.
 AllowedCodes allowed_tightly(const BoundedElement& element, const Unit& unit,
                              AccumulatorClass accumulator_class,
-                             const std::function<bool(AccumulatorClass)>& neighbour_shows) {
+                             const std::vector<BoundedElement>& elements, const fast::Tile& tile) {
   const AllowedCodes own = whole_limit(element, unit, accumulator_class);
   if (element.is_in(own)) return own;
   const AccumulatorClass other = accumulator_class == AccumulatorClass::wide
                                      ? AccumulatorClass::narrow
                                      : AccumulatorClass::wide;
-  if (!neighbour_shows(other)) return own;
+  if (!neighbour_shows(elements, tile, element, other)) return own;
   const AllowedCodes others = whole_limit(element, unit, other);
   return element.is_in(others) ? others : own;
 }
@@ -186,7 +183,8 @@ AllowedCodes allowed_tightly(const BoundedElement& element, const Unit& unit,
 // The cheap part of that: the outputs near either sum. Empty if the element holds neither.
 std::optional<AllowedCodes> allowed_near_a_sum(const BoundedElement& element) {
   for (const double sum : {element.narrow_sum, element.exact.sum}) {
-    const AllowedCodes near = element.allowed(around(sum, element.exact.slack));
+    const AllowedCodes near =
+        element.allowed({sum - element.exact.slack, sum + element.exact.slack});
     if (element.is_in(near)) return near;
   }
   return std::nullopt;
@@ -241,11 +239,7 @@ void reject_outlier(const GemmOutput& output, const Aggregate& aggregate, Compar
   const double allowance = outlier->error < 0 ? flooring_allowance(output) : 1;
   const double limit = exact.wide + aggregate.peak_limit() * allowance * exact.narrow;
   const BoundedElement element{output.gemm, row, column, 0, exact, 0};
-  comparison.reject(outlier->index, element.allowed(around(exact.sum, limit)));
-}
-
-bool has_infinity(const std::vector<float>& values) {
-  return std::any_of(values.begin(), values.end(), [](float x) { return std::isinf(x); });
+  comparison.reject(outlier->index, element.within(limit));
 }
 
 }  // namespace
@@ -280,7 +274,9 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
                        AccumulatorClass accumulator_class) {
   const Gemm& gemm = output.gemm;
   const bool tight = is_tight(gemm, accumulator_class);
-  const bool infinite_scale = has_infinity(gemm.a.scales) || has_infinity(gemm.b.scales);
+  const auto is_infinite = [](float scale) { return std::isinf(scale); };
+  const bool infinite_scale = std::ranges::any_of(gemm.a.scales, is_infinite) ||
+                              std::ranges::any_of(gemm.b.scales, is_infinite);
   Schedule schedule = tight ? narrow : default_schedule(gemm, narrow.unit);  // the noisiest
   schedule.bias = narrow.bias;
   Comparison comparison("out", output.out);
@@ -293,7 +289,7 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
         elements_of(output, schedule, tile, accumulator_class);
     const auto allowed_for = [&](const BoundedElement& element) {
       const Estimate& exact = element.exact;
-      if (!std::isfinite(exact.sum + exact.narrow)) {
+      if (!element.has_limit()) {
         unlimited += std::isfinite(exact.sum) ? 1 : 0;
         return allowed_beyond_range(element, infinite_scale);
       }
@@ -309,10 +305,8 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
       const AllowedCodes only_exact{output_code(gemm, element.column, exact.sum)};
       if (part.informative() && element.got == only_exact.expected) return only_exact;
       if (const auto near = allowed_near_a_sum(element)) return *near;
-      if (part.wrong() >= kEnoughFailures) return element.allowed(around(exact.sum, exact.narrow));
-      return allowed_tightly(element, schedule.unit, accumulator_class, [&](AccumulatorClass kind) {
-        return neighbour_shows(elements, tile, element, kind);
-      });
+      if (part.wrong() >= kEnoughFailures) return element.within(exact.narrow);
+      return allowed_tightly(element, schedule.unit, accumulator_class, elements, tile);
     };
     for (const BoundedElement& element : elements) part.add(element.index(), allowed_for(element));
     // Whole limits are slow to find. The sum that cancels least has the tightest.
@@ -322,7 +316,7 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
             return one.exact.narrow > 0 ? std::fmax(std::abs(one.exact.sum) / one.exact.narrow, 0)
                                         : 0;
           });
-      if (std::isfinite(tightest.exact.sum + tightest.exact.narrow)) {
+      if (tightest.has_limit()) {
         part.note_limit(whole_limit(tightest, schedule.unit, accumulator_class));
       }
     }
@@ -342,6 +336,35 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
         "{} elements have no limit, because a legal intermediate can overflow", unlimited.load()));
   }
   return verdict;
+}
+
+Verdict judge_subnormals(const GemmOutput& output) {
+  const Gemm& gemm = output.gemm;
+  const auto allowed = [&](int64_t row, int64_t column) {
+    BlockTotals totals;
+    for (int64_t k = 0; k < gemm.k(); k += gemm.block()) totals.add(block_at(gemm, row, column, k));
+    totals.underflow *= 0x1p-24;  // a flush loses up to 2^-126, and a gradual underflow 2^-150
+    const Estimate near = Estimator(gemm).finish(totals, column);
+    const auto code = [&](double x) { return output_code(gemm, column, near.sum + x); };
+    return AllowedCodes{code(0), code(-near.narrow), code(near.narrow)};
+  };
+  Comparison comparison("out", output.out);
+  fast::for_each_tile(gemm.m(), gemm.n(), [&](const fast::Tile& tile) {
+    Comparison part = comparison.part();
+    const std::vector<Estimate> estimates = fast::estimate(gemm, tile);
+    for (int64_t i = 0; i < tile.size(); ++i) {
+      const double size = std::abs(estimates[i].sum);
+      if (size > 0 && size < FLT_MIN && std::isfinite(estimates[i].narrow)) {
+        const AllowedCodes codes = allowed(GemmOutput::row(tile, i), GemmOutput::column(tile, i));
+        part.add(output.index(tile, i), codes);
+        part.note_limit(codes);
+      } else {
+        part.add_matches(1);
+      }
+    }
+    comparison.merge(part);
+  });
+  return comparison.verdict(Method::bound);
 }
 
 }  // namespace fp8check

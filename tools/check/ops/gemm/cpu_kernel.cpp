@@ -5,9 +5,6 @@
 
 #include "core/tensors.h"
 #include "fast/multiply.h"
-#include "numerics/random.h"
-#include "ops/gemm/operation.h"
-#include "units/arch.h"
 
 namespace fp8check {
 namespace {
@@ -47,12 +44,12 @@ struct Reading {
         misread_scale(kernel.hooks.scale[side]) {}
 
   [[nodiscard]] double code(int64_t row, int64_t k) const {
-    return misread_code ? misread_code(gemm, operand, row, k)
-                        : code_value(operand, row * gemm.k() + k);
+    const OperandElement at{gemm, operand, row, k};
+    return misread_code ? misread_code(at) : at.value();
   }
   [[nodiscard]] double scale(int64_t row, const KRun& run) const {
     const int64_t k = std::min(run.scale_at, gemm.k() - 1);
-    return misread_scale ? misread_scale(gemm, operand, row, run.scale_at)
+    return misread_scale ? misread_scale({gemm, operand, row, run.scale_at})
                          : operand.scale(row, gemm.group_at(k));
   }
 
@@ -160,9 +157,7 @@ std::vector<float> unit_sums(const Unit& unit, const Tensor& a, const Tensor& b,
 // A unit takes int8 only with int8.
 void match_formats(Tensor& codes, const Tensor& other) {
   if (codes.dtype() != Dtype::int8 || other.dtype() == Dtype::int8) return;
-  Tensor wide(Dtype::bf16, codes.shape());
-  for (int64_t i = 0; i < wide.size(); ++i) wide.set_value(i, codes.value(i));
-  codes = wide;
+  codes = tensor_from(Dtype::bf16, codes.shape(), floats_of(codes));
 }
 
 std::vector<Accumulator> accumulate_all(const GemmKernel& kernel, const Gemm& gemm) {

@@ -3,10 +3,9 @@
 
 #include <array>
 #include <functional>
-#include <vector>
 
-#include "fp8check/case.h"
 #include "gemm/schedule.h"
+#include "ops/gemm/operation.h"
 
 namespace fp8check {
 
@@ -23,9 +22,21 @@ std::vector<KRun> slice_of(const Gemm& gemm, int64_t begin, int64_t end, int64_t
 // What an operand holds at a row-major position; zero beyond its end.
 double code_value(const Operand& operand, int64_t index);
 
+// One element of an operand, as a right kernel reads it.
+struct OperandElement {
+  const Gemm& gemm;
+  const Operand& operand;
+  int64_t row, k;
+
+  [[nodiscard]] Dtype dtype() const { return operand.codes.dtype(); }
+  [[nodiscard]] uint64_t code() const { return operand.codes.code(row * gemm.k() + k); }
+  [[nodiscard]] double value() const { return code_value(operand, row * gemm.k() + k); }
+  [[nodiscard]] float scale() const { return operand.scale(row, gemm.group_at(k)); }
+};
+
 // What a kernel does in place of the right thing. All are empty in a right one.
 struct GemmHooks {
-  using Reader = std::function<double(const Gemm&, const Operand&, int64_t row, int64_t k)>;
+  using Reader = std::function<double(const OperandElement&)>;
   using Step = std::function<double(double)>;
 
   std::array<Reader, 2> code{}, scale{};  // of `a` and of `b`

@@ -1,14 +1,24 @@
-// The ways in which a GEMM goes wrong. The self-test runs them, and the diagnosis tries them.
+// Right and wrong kernels for any operation that is a GEMM underneath. The self-test runs them, and
+// the diagnosis tries the wrong ones.
 #pragma once
 
-#include "faults/fault.h"
+#include <cmath>
+
+#include "faults/model.h"
 #include "ops/gemm/cpu_kernel.h"
-#include "ops/gemm/probes/exact.h"
 
 namespace fp8check {
 
 // The fault is a misreading of `a` or its scales, which are no inputs of a kernel that quantizes.
 constexpr Needs kInputA = own_need(0);
+
+// The value, or zero if it is subnormal in this format.
+inline double flushed(Dtype dtype, double value) {
+  return std::abs(value) < pow2(format_of(dtype).min_exponent()) ? 0 : value;
+}
+
+// A unit that is one bit short of a legal one.
+inline Unit too_narrow_unit() { return {"12-bit", OneWindow{32, 12, 12, -133}, Evidence::assumed}; }
 
 // What decides which faults can arise. Only the Gemm's shape and contract count.
 struct GemmSite {
@@ -26,5 +36,23 @@ Faults<GemmKernel> gemm_faults(const GemmSite& site);
 Faults<GemmKernel> gemm_faults(const Case& contract, const Shape& shape);
 
 GemmSite site_of(const Case& contract, const Gemm& gemm, bool batched);
+
+// A right kernel for a complete contract. Its unit is one that the arch may have.
+GemmKernel random_gemm_kernel(const Case& contract, Random random);
+
+// The same, drawn from more than GemmKernel can do. It has no request.
+CpuKernel random_right_gemm(const Case& contract, Random random);
+
+// A small ragged shape [B,]M,N,K, which is sometimes long in K.
+Shape draw_gemm_shape(bool batched, int64_t n_multiple, int64_t k_multiple, Random& random);
+
+// Each fault everywhere, and in one tile or batch entry. With several shapes, it is on only for the
+// M of the last, and the others are there to be right.
+MutantConfig gemm_config(const std::string& arch, const std::vector<Shape>& shapes,
+                         const Keys& keys = {}, const Names& only = {},
+                         const std::vector<Exclusion>& except = {});
+
+// Tries each of gemm_faults() on a sample of the elements, and then looks for a part of K.
+void diagnose_gemm(const Case& failed, Verdict& verdict);
 
 }  // namespace fp8check

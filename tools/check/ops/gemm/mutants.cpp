@@ -1,13 +1,9 @@
-#include "ops/gemm/mutants.h"
-
+// Where a GEMM's mutants are tested, and the right kernels that they start from.
 #include <fmt/format.h>
-
-#include <cmath>
 
 #include "core/random_data.h"
 #include "fast/gemm.h"
-#include "ops/gemm/diagnosis.h"
-#include "ops/gemm/operation.h"
+#include "ops/gemm/faults.h"
 
 namespace fp8check {
 namespace {
@@ -123,11 +119,11 @@ GemmKernel base_gemm(const FaultSite& site, Needs /*needs*/, Random random) {
 CpuKernel right_gemm(const Operation& operation, Random random) {
   Request request = draw_request(operation, random);
   const Case contract = contract_of(request);
-  const GemmVariant& traits = gemm_operation_of(contract).traits();
-  const bool tiled = contract.keys.at("b_layout") != "row-major";
-  request.shapes = {
-      shape_text(draw_gemm_shape(traits.batches && contract.keys.at("batched") == "true",
-                                 tiled ? 16 : 1, tiled ? 32 : traits.k_multiple, random))};
+  const GemmOperation& gemm = gemm_operation_of(contract);
+  const GemmStorage stored = gemm.storage(contract);
+  const bool tiled = stored.b_layout != Layout::row_major;
+  request.shapes = {shape_text(draw_gemm_shape(stored.batched, tiled ? 16 : 1,
+                                               tiled ? 32 : gemm.variant().k_multiple, random))};
   CpuKernel kernel = random_right_gemm(contract, random.fork(1));
   kernel.request = request;
   return kernel;

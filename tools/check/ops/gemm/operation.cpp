@@ -1,15 +1,13 @@
-// A GEMM's keys and tensors.
+// Each GEMM's keys and tensors, and the conversions between those and a Gemm.
 #include "ops/gemm/operation.h"
 
 #include <fmt/format.h>
 
 #include "core/contract.h"
+#include "core/tensors.h"
 #include "numerics/format_traits.h"
-#include "ops/gemm/subnormals.h"
-#include "quant/layout.h"
 
 namespace fp8check {
-
 namespace {
 
 // The types that a file may hold. Powers of two are often kept in floats, unless they are packed.
@@ -18,6 +16,74 @@ std::vector<Dtype> scale_dtypes(ScaleKind kind, Layout layout) {
   if (needs_e8m0(layout)) return {Dtype::e8m0, Dtype::uint8};
   if (kind == ScaleKind::any) return float_dtypes();
   return {Dtype::e8m0, Dtype::uint8, Dtype::f32};
+}
+
+// With scales of one.
+Gemm gemm_of(const Case& contract, const ScaleBlocks& blocks, const Tensor& a, const Tensor& b) {
+  const int64_t groups = std::max<int64_t>(ceil_div(a.shape()[1], blocks.k), 1);
+  const auto operand = [&](const Tensor& codes, int64_t rows_per_scale) {
+    return Operand{codes,
+                   std::vector<float>(ceil_div(codes.shape()[0], rows_per_scale) * groups, 1),
+                   rows_per_scale, groups};
+  };
+  return {
+      operand(a, blocks.a_rows), operand(b, blocks.b_rows), blocks.k, {}, gemm_contract(contract)};
+}
+
+// The layout of a tensor of scales, in a contract that may be incomplete.
+Layout given_layout(const Case& partial, const std::string& scales) {
+  const auto named = partial.keys.find(scales + "_layout");
+  return named == partial.keys.end() ? Layout::row_major : parse_layout(named->second);
+}
+
+// The key `block` is ROWSxCOLUMNS of `b`, and `a` has 1xCOLUMNS.
+ScaleBlocks blocks_by_key(const Case& contract, ScaleKind kind) {
+  const std::string& block = contract.keys.at("block");
+  return {1, std::stoll(block), std::stoll(block.substr(block.find('x') + 1)), kind};
+}
+
+// Sets `block` to 1xK if it is not set and `b_scale` fits that, but not the default of KxK.
+void infer_row_blocks(Case& partial, int64_t k) {
+  const Shape b = given_shape(partial, "b").value_or(Shape{});
+  if (b.size() != 2) return;
+  const auto fits = [&](int64_t rows) {
+    return given_shape(partial, "b_scale") ==
+           stored_shape(given_layout(partial, "b_scale"), rows, ceil_div(b[1], k));
+  };
+  if (fits(b[0]) && !fits(ceil_div(b[0], k))) {
+    partial.keys.try_emplace("block", fmt::format("1x{}", k));
+  }
+}
+
+void infer_e8m0_scales(Case& partial) {
+  for (const std::string name : {"a_scale", "b_scale"}) {
+    const auto tensor = partial.tensors.find(name);
+    if (needs_e8m0(given_layout(partial, name)) ||
+        (tensor != partial.tensors.end() && size_of(tensor->second.dtype()) == 1)) {
+      partial.keys.try_emplace("scale_dtype", "e8m0");
+      infer_row_blocks(partial, 128);
+    }
+  }
+}
+
+void infer_tensor_scales(Case& partial) {
+  for (const std::string name : {"a_scale", "b_scale"}) {
+    const std::optional<Shape> shape = given_shape(partial, name);
+    if (shape && elements_in(*shape) == 1 && shape->size() <= 2 &&
+        given_layout(partial, name) == Layout::row_major) {
+      partial.keys.try_emplace(name + "_per", "tensor");
+    }
+  }
+}
+
+ScaleBlocks blocks_of_blockscale(const Case& contract) {
+  const bool e8m0 = key_is(contract, "scale_dtype", "e8m0");
+  return blocks_by_key(contract, e8m0 ? ScaleKind::e8m0 : ScaleKind::any);
+}
+
+ScaleBlocks blocks_of_a8w8(const Case& contract) {
+  const auto rows = [&](const char* key) { return key_is(contract, key, "tensor") ? kWhole : 1; };
+  return {rows("a_scale_per"), rows("b_scale_per"), kWhole, ScaleKind::any};
 }
 
 }  // namespace
@@ -46,6 +112,10 @@ GemmContract gemm_contract(const Case& contract) {
           contract.keys.at("bias_add") == "after-round"};
 }
 
+bool keeps_f32_subnormals(const Case& contract) {
+  return key_is(contract, "f32_subnormals", "kept");
+}
+
 std::vector<Key> GemmOperation::keys(const Arch& arch) const {
   const std::vector<Dtype>& operands = variant_.operands;
   const bool has_fp8 = std::count(operands.begin(), operands.end(), arch.e4m3) > 0;
@@ -65,7 +135,7 @@ std::vector<Key> GemmOperation::keys(const Arch& arch) const {
       {"deterministic", {"true", "false"}},
       {"bias", {"false", "true"}},
       {"bias_add", {"f32", "after-round"}},
-      {.name = kSubnormalsKey, .choices = {"any", "kept"}, .optional = true},
+      {.name = "f32_subnormals", .choices = {"any", "kept"}, .optional = true},
       unit_key()};
   if (variant_.batches) all.push_back({"batched", {"false", "true"}});
   all.insert(all.end(), variant_.keys.begin(), variant_.keys.end());
@@ -73,8 +143,7 @@ std::vector<Key> GemmOperation::keys(const Arch& arch) const {
 }
 
 void GemmOperation::infer_keys(Case& partial) const {
-  const auto partials = partial.keys.find("partials");
-  if (partials != partial.keys.end() && partials->second != "f32") {
+  if (partial.keys.contains("partials") && !key_is(partial, "partials", "f32")) {
     partial.keys.try_emplace("deterministic", "false");
   }
   for (const auto& [given, other] : {std::pair("a_dtype", "b_dtype"), {"b_dtype", "a_dtype"}}) {
@@ -82,8 +151,7 @@ void GemmOperation::infer_keys(Case& partial) const {
       partial.keys.try_emplace(other, partial.keys.at(given));
     }
   }
-  const auto a = partial.tensors.find("a");
-  if (variant_.batches && a != partial.tensors.end() && a->second.shape().size() > 2) {
+  if (variant_.batches && given_shape(partial, "a").value_or(Shape{}).size() > 2) {
     partial.keys.try_emplace("batched", "true");
   }
   variant_.infer_keys(partial);
@@ -91,18 +159,16 @@ void GemmOperation::infer_keys(Case& partial) const {
 
 void GemmOperation::check_keys(const Case& contract) const {
   const GemmStorage stored = storage(contract);
-  const Dtype a = stored.a;
-  const Dtype b = stored.b;
-  if (a != b && !(is_fp8(a) && is_fp8(b))) {
+  if (stored.a != stored.b && !(is_fp8(stored.a) && is_fp8(stored.b))) {
     throw Error(fmt::format("only FP8 formats can be mixed, but 'a' is {} and 'b' is {}",
-                            name_of(a), name_of(b)));
+                            name_of(stored.a), name_of(stored.b)));
   }
   if (gemm_contract(contract).partials != Dtype::f32 && keeps_f32_subnormals(contract)) {
-    throw Error(fmt::format("{}=kept needs partials=f32", kSubnormalsKey));
+    throw Error("f32_subnormals=kept needs partials=f32");
   }
   demanded_unit(contract);
-  if (stored.b_layout != Layout::row_major && size_of(b) != 1) {
-    throw Error(fmt::format("preshuffle-16x16 holds one-byte weights, not {}", name_of(b)));
+  if (stored.b_layout != Layout::row_major && size_of(stored.b) != 1) {
+    throw Error(fmt::format("preshuffle-16x16 holds one-byte weights, not {}", name_of(stored.b)));
   }
   const ScaleBlocks& blocks = stored.blocks;
   for (const auto& [key, rows] :
@@ -160,6 +226,116 @@ Signature GemmOperation::declare(const Case& contract) const {
     declared.dimension("K").demand_multiple(32, "b_layout=preshuffle-16x16");
   }
   return declared;
+}
+
+std::vector<float> floats_of(const Tensor& tensor) {
+  const Dtype dtype = tensor.dtype() == Dtype::uint8 ? Dtype::e8m0 : tensor.dtype();
+  std::vector<float> values(tensor.size());
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    values[i] = static_cast<float>(decode(dtype, tensor.code(i)));
+  }
+  return values;
+}
+
+Tensor tensor_from(Dtype dtype, const Shape& shape, const std::vector<float>& values) {
+  Tensor tensor(dtype, shape);
+  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, values[i]);
+  return tensor;
+}
+
+Gemm GemmOperation::blank(const Case& contract, const Shape& shape) const {
+  const GemmStorage stored = storage(contract);
+  const int64_t batch = shape.size() > 3 ? shape.front() : 1;
+  const int64_t n = shape.end()[-2];
+  Gemm gemm =
+      gemm_of(contract, stored.blocks, Tensor(stored.a, {batch * shape.end()[-3], shape.back()}),
+              Tensor(stored.b, {batch * n, shape.back()}));
+  if (stored.bias) gemm.bias.resize(n);
+  return gemm;
+}
+
+void GemmOperation::store(const Gemm& stacked, const Shape& shape, Case& inputs) const {
+  if (shape.size() > 3) inputs.keys["batched"] = "true";
+  Signature declared = declare(inputs);
+  const Binding binding(declared, shape);
+  const ScaleKind kind = scale_blocks(inputs).kind;
+  for (const auto& [name, operand] : {std::pair("a", &stacked.a), {"b", &stacked.b}}) {
+    const TensorDeclaration& codes = declared.tensor(name);
+    inputs.tensors[name] =
+        pack(codes.layout, operand->codes.view(operand->codes.dtype(), binding.shape_of(codes)));
+    if (kind == ScaleKind::none) continue;
+    const TensorDeclaration& scales = declared.tensor(codes.name + "_scale");
+    inputs.tensors[scales.name] =
+        pack(scales.layout, tensor_from(kind == ScaleKind::e8m0 ? Dtype::e8m0 : Dtype::f32,
+                                        binding.shape_of(scales), operand->scales));
+  }
+  if (!stacked.bias.empty()) {
+    inputs.tensors["bias"] = tensor_from(stacked.contract.out, {shape.end()[-2]}, stacked.bias);
+  }
+}
+
+std::vector<Gemm> GemmOperation::load(const Case& inputs) const {
+  Signature declared = declare(inputs);
+  const Binding binding(declared, inputs);
+  const int64_t batch = binding.length("B");
+  if (batch * binding.length("M") * binding.length("N") == 0) return {blank(inputs, {0, 0, 0})};
+  const GemmStorage stored = storage(inputs);
+  const Tensor b = binding.unpacked(declared.tensor("b"), inputs);
+  std::vector<Gemm> gemms;
+  for (int64_t i = 0; i < batch; ++i) {
+    gemms.push_back(
+        gemm_of(inputs, stored.blocks, matrix_in(inputs.tensors.at("a"), i), matrix_in(b, i)));
+    if (stored.bias) gemms.back().bias = floats_of(inputs.tensors.at("bias"));
+  }
+  if (stored.blocks.kind == ScaleKind::none || binding.length("K") == 0) return gemms;
+  for (const auto& [name, operand] : {std::pair("a_scale", &Gemm::a), {"b_scale", &Gemm::b}}) {
+    const Tensor all = binding.unpacked(declared.tensor(name), inputs);
+    for (int64_t i = 0; i < batch; ++i) {
+      (gemms[i].*operand).scales = floats_of(all.size() == 1 ? all : matrix_in(all, i));
+    }
+  }
+  return gemms;
+}
+
+const GemmOperation& gemm_operation(std::string_view name) {
+  using enum Dtype;
+  static const std::array<GemmOperation, 4> all{
+      GemmOperation({.name = "blockscale",
+                     .summary = "FP8 GEMM with 1x128 activation scales and 128x128 weight scales",
+                     .operands = fp8_dtypes(),
+                     .golden_shape = {9, 136, 416},
+                     .keys = {{"block", {"128x128", "1x128", "64x64", "1x64", "32x32", "1x32"}},
+                              {"scale_dtype", {"f32", "e8m0"}}},
+                     .infer_keys = infer_e8m0_scales,
+                     .scale_blocks = blocks_of_blockscale}),
+      GemmOperation(
+          {.name = "mxfp8",
+           .summary = "FP8 GEMM with an e8m0 scale for each 32 of K",
+           .operands = fp8_dtypes(),
+           .fast = true,
+           .k_multiple = 32,
+           // With the common shapes, M takes each value that SGLang's DeepSeek-V4.1 does.
+           .model_shapes = {{12, 1856, 1280}, {24, 512, 5120}, {96, 576, 1280}},
+           .keys = {{"block", {"32x32", "1x32"}}},
+           .infer_keys = [](Case& partial) { infer_row_blocks(partial, 32); },
+           .scale_blocks =
+               [](const Case& contract) { return blocks_by_key(contract, ScaleKind::e8m0); }}),
+      GemmOperation(
+          {.name = "a8w8",
+           .summary = "FP8 or int8 GEMM with a scale for each tensor, token or channel",
+           .operands = {e4m3fn, e5m2, e4m3fnuz, e5m2fnuz, int8},
+           .batches = true,
+           .keys = {{"a_scale_per", {"token", "tensor"}}, {"b_scale_per", {"channel", "tensor"}}},
+           .infer_keys = infer_tensor_scales,
+           .scale_blocks = blocks_of_a8w8}),
+      GemmOperation({.name = "a16w16",
+                     .summary = "bf16 or f16 GEMM",
+                     .operands = {bf16, f16},
+                     .batches = true})};
+  for (const GemmOperation& operation : all) {
+    if (operation.name() == name) return operation;
+  }
+  throw Error(fmt::format("{} is no GEMM", name));
 }
 
 }  // namespace fp8check

@@ -1,11 +1,13 @@
-// What the GEMMs share. variants.cpp describes each one.
+// What the GEMMs share. gemm_operation() describes each one.
 #pragma once
 
 #include "core/operation.h"
 #include "gemm/gemm.h"
-#include "ops/gemm/probes/exact.h"
 
 namespace fp8check {
+
+// The values that an operation's scales can take.
+enum class ScaleKind : uint8_t { none, e8m0, any };
 
 // A block's extent if it spans its whole axis. Rows then share a scale across a batch too.
 constexpr int64_t kWhole = int64_t{1} << 40;
@@ -50,7 +52,7 @@ class GemmOperation final : public Operation {
   [[nodiscard]] Verdict judge(const Case& judged) const override;
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
 
-  [[nodiscard]] const GemmVariant& traits() const { return variant_; }
+  [[nodiscard]] const GemmVariant& variant() const { return variant_; }
   [[nodiscard]] ScaleBlocks scale_blocks(const Case& contract) const;
   [[nodiscard]] GemmStorage storage(const Case& contract) const;
 
@@ -78,6 +80,24 @@ inline const GemmOperation& gemm_operation_of(const Case& contract) {
 }
 
 GemmContract gemm_contract(const Case& contract);
+
+// Without this promise, any step may flush f32's subnormals.
+bool keeps_f32_subnormals(const Case& contract);
+
+// Between a tensor and scales or a bias. A uint8 tensor holds e8m0 codes.
+std::vector<float> floats_of(const Tensor& tensor);
+Tensor tensor_from(Dtype dtype, const Shape& shape, const std::vector<float>& values);
+
+// Fills `out` as the unit's default schedule does, and says how. An assumed unit has no bits to
+// give, so it gives the correctly rounded exact values. `unit_scales`: whether the unit can apply
+// e8m0 scales. If not, it is emptied wherever they change.
+std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out, bool unit_scales = false);
+
+// Whether exact arithmetic confirms what compute_gemm() gave.
+bool gemm_agrees_with_oracle(const Gemm& gemm, const Unit& unit, const Tensor& out);
+
+// The part of `out` that belongs to one of a case's Gemms.
+Tensor output_of(const Case& filled, int64_t index);
 
 const FaultModel& gemm_fault_model();
 

@@ -1,14 +1,10 @@
 // Which probes a GEMM gets, at which shapes.
-#include <set>
+#include "ops/gemm/probes.h"
 
 #include "core/contract.h"
 #include "core/plan.h"
 #include "core/tensors.h"
-#include "numerics/format_traits.h"
-#include "ops/gemm/operation.h"
-#include "ops/gemm/probes/large.h"
-#include "ops/gemm/probes/realistic.h"
-#include "quant/layout.h"
+#include "ops/gemm/probes/parts.h"
 #include "units/parametric_unit.h"
 
 namespace fp8check {
@@ -81,9 +77,9 @@ void add_model_shapes(const std::vector<Shape>& more, std::vector<ShapeList>& li
   // clang-format on
 }
 
-// How many turns a probe may take at a shape, beyond those that it always gets. Making and reading
+// How many cases a probe may have at a shape, beyond those that it always gets. Making and reading
 // an operand's code costs about as much as 16 multiply-adds.
-int64_t affordable_turns(const Shape& shape, bool chosen) {
+int64_t affordable_cases(const Shape& shape, bool chosen) {
   const auto length = [&](int axis) { return static_cast<double>(shape.end()[axis]); };
   const double cost = (shape.size() > 3 ? length(-4) : 1) * length(-1) *
                       (length(-3) * length(-2) + 16 * (length(-3) + length(-2)));
@@ -117,27 +113,24 @@ Probes gemm_probes_at(const GemmOperation& operation, const Plan& plan, const Sh
   const ScaleBlocks blocks = operation.scale_blocks(plan.blank);
   ProbeSetting setting =
       probe_setting(plan.blank, core_shape(shape, blocks, Data::exact), plan.supports.nan);
-  const int64_t affordable = affordable_turns(shape, !plan.shapes.empty());
+  const int64_t affordable = affordable_cases(shape, !plan.shapes.empty());
   for (const ExactProbe& probe : exact_probes(setting)) {
-    const int64_t turns = std::clamp(affordable, probe.least_turns, probe.turns);
-    for (setting.turn = 0; setting.turn < turns; ++setting.turn) {
-      add(probe.kind, Data::exact, [fill = probe.fill, setting](Gemm& gemm, Case&, Random random) {
-        fill(gemm, setting, random);
-      });
+    const int64_t cases = std::clamp(affordable, probe.least_cases, probe.cases);
+    for (setting.case_index = 0; setting.case_index < cases; ++setting.case_index) {
+      add(probe.kind, Data::exact,
+          [fill = probe.fill, setting](Gemm& gemm, Random random) { fill(gemm, setting, random); });
     }
   }
-  add("realistic", Data::realistic, [blocks](Gemm& gemm, Case&, Random random) {
+  add("realistic", Data::realistic, [blocks](Gemm& gemm, Random random) {
     fill_realistically(gemm, blocks.kind, nullptr, random);
   });
   if (may_hide_late_promotion(plan.blank, shape)) {
-    add("promotion", Data::realistic,
-        [](Gemm& gemm, Case&, Random random) { fill_to_show_promotion(gemm, random); });
+    add("promotion", Data::realistic, fill_to_show_promotion);
   }
   const std::optional<Unit> unit = demanded_unit(plan.blank);
   if (unit && unit->evidence != Evidence::assumed && is_fp8(setting.operands)) {
-    add("unit", Data::realistic, [blocks](Gemm& gemm, Case&, Random random) {
-      fill_to_show_the_unit(gemm, blocks.kind, random);
-    });
+    add("unit", Data::realistic,
+        [blocks](Gemm& gemm, Random random) { fill_to_show_the_unit(gemm, blocks.kind, random); });
   }
   return probes;
 }
@@ -183,6 +176,34 @@ ProbeTable GemmOperation::probes(const Plan& plan) const {
   return {{{at, lists}}, [this, plan](const Weight& weight, size_t index) {
             return weight_probes(*this, plan, weight, index);
           }};
+}
+
+ProbeSetting probe_setting(const Case& contract, const Shape& shape, bool nan) {
+  const ScaleBlocks blocks = gemm_operation_of(contract).scale_blocks(contract);
+  const int64_t m = shape.end()[-3];
+  const int64_t n = shape.end()[-2];
+  const int64_t k = shape.back();
+  return {.contract = gemm_contract(contract),
+          .operands = dtype_key(contract, "a_dtype"),
+          .scales = blocks.kind,
+          .m = m,
+          .n = n,
+          .k = k,
+          .a_scale_rows = ceil_div(m, blocks.a_rows),
+          .b_scale_rows = ceil_div(n, blocks.b_rows),
+          .groups = ceil_div(k, blocks.k),
+          .blocks = ceil_div(k, std::min(blocks.k, kPromotion)),
+          .nan = nan,
+          .bf16_subnormals = contract.arch != "cpu",  // where bf16 instructions flush them
+          .f32_subnormals = keeps_f32_subnormals(contract)};
+}
+
+std::vector<ExactProbe> exact_probes(const ProbeSetting& setting) {
+  gemm_probes::ProbeList list;
+  add_operand_probes(setting, list);
+  add_scale_probes(setting, list);
+  add_rounding_probes(setting, list);
+  return list.probes;
 }
 
 }  // namespace fp8check

@@ -1,6 +1,4 @@
-// Computing and judging a GEMM's output.
-#include "ops/gemm/reference.h"
-
+// Computing a GEMM's output, and confirming it with exact arithmetic.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -9,12 +7,7 @@
 #include "core/tensors.h"
 #include "fast/gemm.h"
 #include "fast/outputs.h"
-#include "fast/repeats.h"
-#include "judge/comparison.h"
-#include "ops/gemm/family.h"
 #include "ops/gemm/judge.h"
-#include "ops/gemm/operation.h"
-#include "ops/gemm/subnormals.h"
 #include "oracle/oracle.h"
 
 namespace fp8check {
@@ -61,26 +54,11 @@ bool compute_by_class(const Gemm& gemm, const Schedule& schedule, Tensor& out) {
   return true;
 }
 
-Verdict judge_matrix(const Case& judged, const GemmOutput& output) {
-  Verdict verdict = judge_gemm(output);
-  if (verdict.status == Status::fail || !keeps_f32_subnormals(judged)) return verdict;
-  Verdict finer = judge_subnormals(output);
-  finer.evidence = verdict.evidence;
-  finer.unit = verdict.unit;
-  return finer.status == Status::fail || verdict.status == Status::skipped ? finer : verdict;
-}
-
 }  // namespace
 
 Tensor output_of(const Case& filled, int64_t index) {
   const Tensor& out = filled.tensors.at("out");
   return out.size() == 0 ? Tensor(out.dtype(), {0, 0}) : matrix_in(out, index);
-}
-
-GemmOutput as_judged(const Case& judged, const Gemm& gemm, const Tensor& out) {
-  std::vector<Unit> units = units_of(judged);
-  if (units.empty()) units.push_back(default_unit(judged));
-  return {gemm, out, units, demanded_unit(judged)};
 }
 
 std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out, bool unit_scales) {
@@ -131,29 +109,13 @@ std::string GemmOperation::reference(Case& filled) const {
   const std::vector<Gemm> gemms = load(filled);
   const Unit unit = default_unit(filled);
   const Arch& arch = arch_of(filled);
-  std::string how;
+  std::string description;
   for (int64_t i = 0; i < std::ssize(gemms); ++i) {
     Tensor out = output_of(filled, i);
-    how = compute_gemm(gemms[i], unit, out, arch.scales_in_unit() && unit == arch.fp8_unit());
+    description =
+        compute_gemm(gemms[i], unit, out, arch.scales_in_unit() && unit == arch.fp8_unit());
   }
-  return how;
-}
-
-Verdict GemmOperation::judge(const Case& judged) const {
-  const std::vector<Gemm> gemms = load(judged);
-  const Shape& shape = judged.tensors.at("out").shape();
-  std::vector<Verdict> parts;
-  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
-    const Gemm& gemm = gemms[i];
-    Verdict& part =
-        parts.emplace_back(judge_matrix(judged, as_judged(judged, gemm, output_of(judged, i))));
-    for (WrongElement& wrong : part.worst) {
-      wrong.index = index_in(shape, (i * gemm.m() + wrong.index[0]) * gemm.n() + wrong.index[1]);
-    }
-    if (gemms.size() == 1 || part.status == Status::skipped) continue;
-    for (std::string& note : part.notes) note = fmt::format("in matrix {}, {}", i, note);
-  }
-  return combine(parts);
+  return description;
 }
 
 bool GemmOperation::agrees_with_oracle(const Case& computed) const {

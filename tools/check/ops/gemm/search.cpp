@@ -1,5 +1,4 @@
-#include "ops/gemm/search.h"
-
+// The schedules that real kernels use, and the search for the one behind an output.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -10,11 +9,73 @@
 
 #include "fast/gemm.h"
 #include "fast/outputs.h"
-#include "numerics/random.h"
-#include "ops/gemm/family.h"
+#include "ops/gemm/judge.h"
 
 namespace fp8check {
 namespace {
+
+// Whether a unit could apply the scales itself.
+bool can_scale_in_unit(const Gemm& gemm) {
+  const auto fits = [](float scale) { return round_to(Dtype::e8m0, scale) == scale; };
+  return gemm.a.groups > 1 && std::ranges::all_of(gemm.a.scales, fits) &&
+         std::ranges::all_of(gemm.b.scales, fits);
+}
+
+// Kernels divide K by their number of splits, and round up to their tile; cuBLASLt to 512.
+std::vector<int64_t> slice_lengths(int64_t k) {
+  std::vector<int64_t> lengths{0};
+  const auto add = [&](int64_t length) {
+    if (length < k && std::ranges::count(lengths, length) == 0) lengths.push_back(length);
+  };
+  for (const int64_t tile : {128, 512, 256, 64, 32, 1024}) {
+    for (const int64_t splits : {2, 4, 8, 16, 32, 3, 5, 6, 7, 9, 10, 11, 12, 13, 14, 15, 24}) {
+      add(round_up(ceil_div(k, splits), tile));
+    }
+  }
+  // cuBLASLt takes any number of long slices.
+  for (int64_t splits = 17; splits <= std::min<int64_t>(k / 1024, 64); ++splits) {
+    for (const int64_t tile : {128, 64}) add(round_up(ceil_div(k, splits), tile));
+  }
+  add(kPromotion);
+  return lengths;
+}
+
+// Replaces each schedule that `applies` to by one for each value of a field.
+template <class Field, class Applies>
+void vary(std::vector<Schedule>& schedules, Field Schedule::*field,
+          const std::vector<Field>& values, Applies applies) {
+  std::vector<Schedule> varied;
+  varied.reserve(schedules.size() * values.size());
+  for (Schedule& schedule : schedules) {
+    if (!applies(schedule)) {
+      varied.push_back(schedule);
+      continue;
+    }
+    for (const Field value : values) {
+      schedule.*field = value;
+      varied.push_back(schedule);
+    }
+  }
+  schedules = std::move(varied);
+}
+
+// The default schedule with each likely way of cutting K into slices and runs, the likeliest first.
+std::vector<Schedule> cuttings(const Gemm& gemm, const Unit& unit) {
+  using enum Schedule::Scaling;
+  const bool in_the_unit = can_scale_in_unit(gemm);
+  std::vector<Schedule> schedules{default_schedule(gemm, unit)};
+  for (const int64_t slice : slice_lengths(gemm.k())) {
+    for (const int64_t run : {128, 64, 32, 0, 256}) {
+      const bool within_group = gemm.a.groups == 1 || (run > 0 && run <= gemm.group);
+      for (const auto scaling : {each_run, in_unit}) {
+        Schedule schedule{unit, run, scaling};
+        schedule.slice = slice;
+        if (scaling == in_unit ? in_the_unit : within_group) schedules.push_back(schedule);
+      }
+    }
+  }
+  return schedules;
+}
 
 constexpr size_t kTriedFirst = 32;  // of each sort
 
@@ -47,6 +108,39 @@ std::vector<int64_t> smallest_of(const Tensor& out) {
 
 }  // namespace
 
+Schedule default_schedule(const Gemm& gemm, const Unit& unit) {
+  Schedule schedule{unit, gemm.block()};
+  // Nobody promotes from a unit for 16-bit or integer operands.
+  const bool one_chain =
+      !gemm.contract.promoted || (!is_fp8(gemm.a.codes.dtype()) && !is_narrow(unit));
+  if (one_chain && (gemm.a.groups == 1 || can_scale_in_unit(gemm))) {
+    schedule.run = 0;
+    schedule.fused = false;
+    schedule.scaling = gemm.a.groups == 1 ? Schedule::Scaling::once : Schedule::Scaling::in_unit;
+  }
+  return schedule;
+}
+
+std::vector<Schedule> family(const Gemm& gemm, const Unit& unit) {
+  using S = Schedule;
+  const auto scaled_after = [](const S& s) { return s.scaling != S::Scaling::in_unit; };
+  const auto split = [](const S& s) { return s.slice > 0; };
+  std::vector<S> all = cuttings(gemm, unit);
+  vary(all, &S::scaling, {S::Scaling::each_run, S::Scaling::once, S::Scaling::each_slice},
+       [&](const S& s) { return gemm.a.groups == 1 && s.scaling == S::Scaling::each_run; });
+  vary(all, &S::order, {S::Order::product, S::Order::a_then_b, S::Order::b_then_a}, scaled_after);
+  vary(all, &S::fused, {true, false}, scaled_after);
+  vary(all, &S::bias, {S::Bias::last, S::Bias::first},
+       [&](const S&) { return !gemm.bias.empty() && !gemm.contract.bias_after_round; });
+  vary(all, &S::partials, {Dtype::f32, Dtype::bf16, Dtype::f16}, split);
+  vary(all, &S::reduction,
+       {S::Reduction::ascending, S::Reduction::halves, S::Reduction::neighbours},
+       [&](const S& s) { return split(s) && 2 * s.slice < gemm.k() && s.partials == Dtype::f32; });
+  vary(all, &S::rounding, {Rounding::nearest_even, Rounding::nearest_away, Rounding::toward_zero},
+       [&](const S& s) { return !split(s) && gemm.contract.out != Dtype::f32; });
+  return all;
+}
+
 // Thousands of schedules share a few run sums, which are the costly part.
 struct ScheduleSearch::Arithmetic : ElementArithmetic {
   RunSums& known;
@@ -68,7 +162,7 @@ ScheduleSearch::ScheduleSearch(const GemmOutput& output) : output_(output) {
   Random random(0);
   for (size_t i = 0; i < kTriedFirst && output.out.size() > 0; ++i) {
     const auto index = static_cast<int64_t>(random.bits() % output.out.size());
-    if (std::count(indices.begin(), indices.end(), index) == 0) indices.push_back(index);
+    if (std::ranges::count(indices, index) == 0) indices.push_back(index);
   }
   for (const int64_t index : indices) {
     sample_.push_back({index / output.gemm.n(), index % output.gemm.n(), {}});
@@ -80,8 +174,7 @@ void ScheduleSearch::try_first(int64_t index) {
 }
 
 float ScheduleSearch::sum_of(const Schedule& schedule, Element& element) {
-  const size_t unit =
-      std::find(units_seen_.begin(), units_seen_.end(), schedule.unit) - units_seen_.begin();
+  const size_t unit = std::ranges::find(units_seen_, schedule.unit) - units_seen_.begin();
   if (unit == units_seen_.size()) units_seen_.push_back(schedule.unit);
   Arithmetic f32{{output_.gemm, schedule, element.row, element.column}, element.run_sums, unit};
   return accumulate(output_.gemm, schedule, f32);
@@ -134,7 +227,7 @@ std::optional<Schedule> ScheduleSearch::find(const std::vector<Schedule>& schedu
   int confirmations = 0;
   for (const Schedule& schedule : schedules) {
     if (fault_of(gemm, schedule).empty() != (kind == Kind::legal)) continue;
-    const auto misfit = std::find_if(sample_.begin(), sample_.end(), [&](Element& element) {
+    const auto misfit = std::ranges::find_if(sample_, [&](Element& element) {
       const int64_t index = element.row * gemm.n() + element.column;
       return distance(schedule, index, sum_of(schedule, element)) != 0;
     });
@@ -167,10 +260,8 @@ Schedule ScheduleSearch::nearest(const Unit& unit) {
       Element& element = sample_[i];
       const double sum = sum_of(schedule, element);
       const double got = output_.out.value(element.row * gemm.n() + element.column);
-      const auto rounded = [&](double x) {
-        return decode(gemm.contract.out, output_code(gemm, element.column, x));
-      };
-      misses += got < rounded(sum - slacks[i]) || got > rounded(sum + slacks[i]) ? 1 : 0;
+      const double low = output_value(gemm, element.column, sum - slacks[i]);
+      misses += got < low || got > output_value(gemm, element.column, sum + slacks[i]) ? 1 : 0;
     }
     if (misses < fewest) std::tie(best, fewest) = std::pair(schedule, misses);
   }

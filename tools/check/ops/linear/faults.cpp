@@ -1,8 +1,8 @@
-#include "ops/linear/faults.h"
+// Right and wrong kernels for bmm and linear, and the diagnosis that tries the wrong ones.
+#include "ops/gemm/faults.h"
 
 #include "faults/diagnosis.h"
-#include "ops/gemm/mutants.h"
-#include "ops/linear/lowering.h"
+#include "ops/linear/operation.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -16,15 +16,14 @@ constexpr int64_t kMostMultiplyAdds = int64_t{1} << 30;
 
 Faults<QuantHooks> quantizer_faults(const Case& contract) {
   if (contract.kernel != "linear" || !has_codes(contract)) return {};
-  return activation_faults(dtype_key(contract, "a_dtype"), contract.keys.at("quant") == "static");
+  return activation_faults(dtype_key(contract, "a_dtype"), key_is(contract, "quant", "static"));
 }
 
 // The case under the other choice of `dequantize`, if there is one.
 std::optional<Case> dequantizing_otherwise(Case whole) {
-  const std::string& out = whole.keys.at("out_dtype");
-  if (!has_codes(whole) || whole.keys.at("unit") != "any") return std::nullopt;
-  if (!dequantizes(whole) && out == "f32") return std::nullopt;
-  whole.keys["dequantize"] = dequantizes(whole) ? "none" : out;
+  if (!has_codes(whole) || !key_is(whole, "unit", "any")) return std::nullopt;
+  if (!dequantizes(whole) && dtype_key(whole, "out_dtype") == Dtype::f32) return std::nullopt;
+  whole.keys["dequantize"] = dequantizes(whole) ? "none" : whole.keys.at("out_dtype");
   return whole;
 }
 
@@ -84,8 +83,7 @@ LinearKernel base_linear(const FaultSite& site, Needs needs, Random random) {
 CpuKernel right_linear(const Operation& operation, Random random) {
   Request request = draw_request(operation, random);
   const Case product = product_contract(contract_of(request));
-  request.shapes = {
-      shape_text(draw_gemm_shape(product.keys.at("batched") == "true", 1, 1, random))};
+  request.shapes = {shape_text(draw_gemm_shape(flag_key(product, "batched"), 1, 1, random))};
   const CpuKernel gemm = random_right_gemm(product, random.fork(1));
   return {gemm.description, request, [run = gemm.run, variant = random.bits()](Case& filled) {
             std::vector<Case> gemms = lowered(filled);

@@ -1,11 +1,9 @@
-#include "ops/linear/probes.h"
-
+// The probes of bmm and linear, which are made from a8w8's.
 #include <cmath>
 
-#include "core/contract.h"
 #include "core/random_data.h"
 #include "numerics/format_traits.h"
-#include "ops/linear/lowering.h"
+#include "ops/linear/operation.h"
 
 namespace fp8check {
 namespace {
@@ -16,7 +14,7 @@ void unquantize(Case& made, Random random) {
   const Tensor a = made.tensors.extract("a").mapped();
   Tensor scales = made.tensors.extract("a_scale").mapped();
   const Dtype dtype = dtype_key(made, "x_dtype");
-  const std::string& quant = made.keys.at("quant");
+  const bool is_static = key_is(made, "quant", "static");
   const int64_t k = a.shape()[1];
   const double range = quantizers_of(made).front().range();
   // Scales stay above the recipes' floors, and x within its format.
@@ -24,8 +22,7 @@ void unquantize(Case& made, Random random) {
   const int most =
       dtype == Dtype::f16 || key_is(made, "dequantize", "f16") ? 14 - exponent_of(range) : 64;
   Tensor x(dtype, a.shape());
-  const int64_t anchor =
-      k > 1 && (quant == "token" || quant == "tensor") ? random.below(k - 1) : -1;
+  const int64_t anchor = k > 1 && has_codes(made) && !is_static ? random.below(k - 1) : -1;
   for (int64_t i = 0; i < scales.size(); ++i) {
     const double scale = std::isnormal(scales.value(i)) ? std::abs(scales.value(i)) : 1;
     const int exponent = exponent_of(scale);
@@ -38,7 +35,7 @@ void unquantize(Case& made, Random random) {
   Tensor& b = made.tensors.at("b");
   for (int64_t i = anchor; i >= 0 && i < b.size(); i += k) b.set_code(i, 0);
   made.tensors["x"] = x;
-  if (quant == "static") made.tensors["scale"] = scales;
+  if (is_static) made.tensors["scale"] = scales;
 }
 
 // Activations that are on no grid. Some of them saturate a static scale.

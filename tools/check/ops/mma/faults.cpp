@@ -1,12 +1,9 @@
-#include "ops/mma/faults.h"
+// The ways in which a bare matrix instruction goes wrong, and kernels that do so.
+#include "ops/gemm/faults.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "core/mma_operands.h"
 #include "core/random_data.h"
 #include "faults/diagnosis.h"
-#include "numerics/format_traits.h"
+#include "ops/mma/operation.h"
 
 namespace fp8check {
 namespace {
@@ -32,10 +29,6 @@ struct MmaKernel {
   }
 };
 
-double flushed(const Tensor& from, int64_t i, int64_t /*k*/) {
-  return std::abs(from.value(i)) < pow2(format_of(from.dtype()).min_exponent()) ? 0 : from.value(i);
-}
-
 Faults<MmaKernel> mma_faults(const FaultSite& site) {
   using enum FaultKind;
   using From = const Tensor&;
@@ -60,8 +53,11 @@ Faults<MmaKernel> mma_faults(const FaultSite& site) {
             return from.value(i % (from.shape().end()[-2] * from.shape().back()));
           });
   if (!is_integer(dtype_key(contract, "a_dtype"))) {
-    misread(flush_subnormal, "a", "subnormals of 'a' are read as zero", "a", flushed);
-    misread(flush_subnormal, "b", "subnormals of 'b' are read as zero", "b", flushed);
+    const auto flush = [](From from, int64_t i, int64_t) {
+      return flushed(from.dtype(), from.value(i));
+    };
+    misread(flush_subnormal, "a", "subnormals of 'a' are read as zero", "a", flush);
+    misread(flush_subnormal, "b", "subnormals of 'b' are read as zero", "b", flush);
   }
   if (is_scaled(contract)) {
     misread(scale_ignored, "b", "'b_scale' is read as 1", "b_scale",
@@ -71,7 +67,7 @@ Faults<MmaKernel> mma_faults(const FaultSite& site) {
   }
   if (dtype_key(contract, "out_dtype") != Dtype::f32) return all;
   all.emplace_back(narrow_accumulator, "unit", "the unit keeps 12 fraction bits", &MmaKernel::unit,
-                   Unit{"12-bit", OneWindow{32, 12, 12, -133}, Evidence::assumed});
+                   too_narrow_unit());
   if (default_unit(contract).evidence == Evidence::assumed) return all;
   all.emplace_back(other_unit, "exact",
                    "each 32 products are summed exactly, which this unit does not do",

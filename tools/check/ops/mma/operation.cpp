@@ -1,18 +1,13 @@
-// The bare matrix instruction: out = c + a * transpose(b), as one chain in ascending k. It has no
-// freedom, so on a known unit every bit is fixed.
+// The keys, tensors, reference and verdict of the bare matrix instruction.
+#include "ops/gemm/operation.h"
+
 #include <fmt/format.h>
 
-#include "core/contract.h"
-#include "core/mma_operands.h"
 #include "core/profile.h"
 #include "fast/parallel.h"
 #include "judge/comparison.h"
-#include "ops/gemm/bound.h"
-#include "ops/gemm/family.h"
 #include "ops/gemm/judge.h"
-#include "ops/gemm/reference.h"
-#include "ops/mma/faults.h"
-#include "ops/mma/probes.h"
+#include "ops/mma/operation.h"
 
 namespace fp8check {
 namespace {
@@ -42,11 +37,10 @@ Verdict judge_on_known_units(const Case& judged) {
   const auto rank = [&](const Verdict& verdict) {
     return std::pair(demanded && verdict.unit != demanded->name, verdict.wrong);
   };
-  Verdict best = *std::min_element(tried.begin(), tried.end(),
-                                   [&](const auto& x, const auto& y) { return rank(x) < rank(y); });
+  Verdict best = *std::ranges::min_element(tried, {}, rank);
   if (fitting.empty()) best.notes.push_back("compared with the unit " + best.unit);
   const bool tells = !fitting.empty() && (fitting.size() < tried.size() || tried.size() == 1);
-  best.unit = tells ? fmt::to_string(fmt::join(fitting, " or ")) : "undetermined";
+  best.unit = tells ? fmt::to_string(fmt::join(fitting, " or ")) : kUndetermined;
   if (demanded && best.wrong > 0 && tells) {
     add_fault(best, FaultKind::silent_fallback, fallback_note(demanded->name, best.unit));
     confirm(best, FaultKind::silent_fallback);
@@ -72,7 +66,7 @@ Verdict judge_on_assumed_unit(const Case& judged) {
     }
   });
   Verdict verdict = combine(parts);
-  verdict.unit = "undetermined";
+  verdict.unit = kUndetermined;
   verdict.evidence = name_of(Evidence::assumed);
   return verdict;
 }
@@ -142,14 +136,14 @@ class Mma final : public Operation {
     const MmaOperands in(filled);
     const Unit unit = default_unit(filled);
     Tensor& out = filled.tensors.at("out");
-    std::string how = fmt::format("{}: one chain ({})", unit.name, name_of(unit.evidence));
-    if (!is_confirmed_for(unit, filled)) how += ", but the profile is of other operands";
+    std::string description = fmt::format("{}: one chain ({})", unit.name, name_of(unit.evidence));
+    if (!is_confirmed_for(unit, filled)) description += ", but the profile is of other operands";
     if (unit.evidence != Evidence::assumed) out = chain(in, unit);
     for (int64_t row = 0; row < in.rows && unit.evidence == Evidence::assumed; ++row) {
       Tensor part = MmaOperands::row_of(out, row);
-      how = compute_gemm(in.as_gemm(row), unit, part);
+      description = compute_gemm(in.as_gemm(row), unit, part);
     }
-    return how;
+    return description;
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override {

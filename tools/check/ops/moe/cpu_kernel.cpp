@@ -4,8 +4,6 @@
 #include <map>
 #include <numbers>
 
-#include "ops/moe/tensors.h"
-
 namespace fp8check {
 namespace {
 
@@ -31,13 +29,11 @@ class Run {
   // One expert's weighted results, a row for each entry.
   [[nodiscard]] std::vector<float> results(int64_t expert, int64_t scales_of,
                                            const std::vector<Entry>& entries) const {
-    const int64_t hidden = layer_.x.shape()[1];
     const int64_t inner = layer_.w2[expert].codes.shape()[1];
-    Tensor tokens(layer_.x.dtype(), {std::ssize(entries), hidden});
-    for (int64_t i = 0; i < tokens.size(); ++i) {
-      tokens.set_code(i, layer_.x.code(entries[i / hidden].token * hidden + i % hidden));
-    }
-    const std::vector<float> halves = project(0, tokens, expert, scales_of, entries);
+    std::vector<int64_t> tokens(entries.size());
+    std::ranges::transform(entries, tokens.begin(), &Entry::token);
+    const std::vector<float> halves =
+        project(0, gather(layer_.x, 0, tokens), expert, scales_of, entries);
     Tensor activations(Dtype::f32, {std::ssize(entries), inner});
     for (int64_t i = 0; i < activations.size(); ++i) {
       const int64_t gate = i / inner * 2 * inner + i % inner;

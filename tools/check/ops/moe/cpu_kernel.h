@@ -1,8 +1,8 @@
 // A mixture of experts on the CPU, in plain f32, with places for faults.
 #pragma once
 
-#include "layer/moe.h"
 #include "ops/gemm/cpu_kernel.h"
+#include "ops/moe/operation.h"
 #include "ops/quant/cpu_kernel.h"
 
 namespace fp8check {

@@ -1,4 +1,5 @@
-#include "ops/moe/faults.h"
+// Right and wrong mixtures of experts, and the diagnosis that tries the wrong ones.
+#include "ops/gemm/faults.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,10 +8,7 @@
 
 #include "core/random_data.h"
 #include "faults/diagnosis.h"
-#include "ops/gemm/mutants.h"
-#include "ops/gemm/operation.h"
 #include "ops/moe/cpu_kernel.h"
-#include "ops/moe/tensors.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -125,7 +123,7 @@ Faults<MoeKernel> moe_faults(const FaultSite& site) {
   return faults;
 }
 
-// These mutants are slow, so only one of each kind have a triggered form.
+// These mutants are slow, so only one of each kind has a triggered form.
 std::vector<MutantConfig> moe_configs(const std::string& /*operation*/) {
   const Shape shape{18, 256, 256, 4, 3};
   const Names triggered{"skip-intermediate-round.silu",     "routing-weight.late",
@@ -188,9 +186,7 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
   for (int64_t i = 0; i < out.size(); ++i) counts[i / hidden] += wrong[i] ? 1 : 0;
   const int64_t token = std::ranges::max_element(counts) - counts.begin();
   const Moe layer = layer_of(failed);
-  Shape experts;
-  for (int64_t slot = 0; slot < shape[4]; ++slot)
-    experts.push_back(static_cast<int64_t>(layer.ids.code(token * shape[4] + slot)));
+  const std::vector<int64_t> experts = integers_in(part_of(layer.ids, 0, token, 1));
   verdict.where =
       fmt::format("token {}, the worst, takes the experts {}", token, fmt::join(experts, ", "));
   if (3 * hidden * shape[2] * shape[4] > kMostMultiplyAdds) return;

@@ -1,19 +1,27 @@
-// The block-scaled fused mixture of experts.
+// The keys, tensors, reference and verdict of the mixture of experts.
+#include "ops/moe/operation.h"
+
 #include <fmt/format.h>
 
-#include "core/contract.h"
-#include "core/tensors.h"
 #include "judge/comparison.h"
-#include "layer/moe.h"
 #include "numerics/format_traits.h"
-#include "ops/gemm/reference.h"
-#include "ops/moe/faults.h"
-#include "ops/moe/oracle.h"
-#include "ops/moe/probes.h"
-#include "ops/moe/tensors.h"
+#include "oracle/layer.h"
+#include "oracle/oracle.h"
 
 namespace fp8check {
 namespace {
+
+std::vector<Operand> experts_in(const Case& inputs, const std::string& name) {
+  const Tensor& codes = inputs.tensors.at(name);
+  const Tensor& scales = inputs.tensors.at(name + "_scale");
+  std::vector<Operand> experts;
+  experts.reserve(codes.shape()[0]);
+  for (int64_t id = 0; id < codes.shape()[0]; ++id) {
+    experts.push_back(
+        {matrix_in(codes, id), floats_of(matrix_in(scales, id)), kMoeBlock, scales.shape()[2]});
+  }
+  return experts;
+}
 
 void check_ids(const Tensor& ids, int64_t experts) {
   for (int64_t i = 0; i < ids.size(); ++i) {
@@ -23,12 +31,12 @@ void check_ids(const Tensor& ids, int64_t experts) {
   }
 }
 
-// The layer on the arch's default schedule, which `how` then describes.
-std::vector<MoeElement> by_default_schedule(const Case& inputs, std::string& how) {
+// The layer on the arch's default schedule, which `description` is then set to.
+std::vector<MoeElement> by_default_schedule(const Case& inputs, std::string& description) {
   const Unit unit = default_unit(moe_product_contract(inputs));
   return moe(layer_of(inputs), [&](const Gemm& gemm) {
     Tensor sums(Dtype::f32, {gemm.m(), gemm.n()});
-    how = compute_gemm(gemm, unit, sums);
+    description = compute_gemm(gemm, unit, sums);
     std::vector<ProductSum> points;
     points.reserve(sums.size());
     for (int64_t i = 0; i < sums.size(); ++i) points.push_back({{sums.value(i)}});
@@ -49,6 +57,54 @@ struct TokenErrors {
     signal += value * value;
   }
 };
+
+// Whether `out` is what each token gets, one expert at a time. The inputs are finite.
+// A unit's sums are not the exact ones, so they are taken from its model once the oracle has
+// confirmed them. The quantizer has its own golden files.
+bool moe_agrees_with_oracle(const Case& computed) {
+  const Moe layer = layer_of(computed);
+  const Unit unit = default_unit(moe_product_contract(computed));
+  const Tensor& out = computed.tensors.at("out");
+  const int64_t hidden = out.shape()[1];
+  const int64_t topk = layer.ids.shape()[1];
+  const auto rounded = [&](const std::vector<std::pair<double, double>>& products) {
+    return oracle::decode(out.dtype(),
+                          oracle::sum_of_products(out.dtype(), products, Rounding::nearest_even));
+  };
+  bool agrees = true;
+  const auto project = [&](const Tensor& row, const Operand& weights, double factor) {
+    const Operand codes = quantize(row, layer.quantizers.front(), {1, row.size(), 1, kMoeBlock});
+    const Gemm gemm{codes, weights, kMoeBlock, {}, {Dtype::f32}};
+    Tensor sums(Dtype::f32, {1, gemm.n()});
+    compute_gemm(gemm, unit, sums);
+    agrees = agrees && gemm_agrees_with_oracle(gemm, unit, sums);
+    std::vector<double> results(gemm.n());
+    for (int64_t j = 0; j < gemm.n(); ++j) results[j] = rounded({{sums.value(j), factor}});
+    return results;
+  };
+
+  for (int64_t token = 0; token < out.shape()[0]; ++token) {
+    const Tensor x = part_of(layer.x, 0, token, 1);
+    std::vector<std::vector<std::pair<double, double>>> terms(hidden);
+    for (int64_t choice = token * topk; choice < (token + 1) * topk; ++choice) {
+      const uint64_t expert = layer.ids.code(choice);
+      const double weight = layer.weights.value(choice);
+      const auto halves = project(x, layer.w1[expert], layer.weights_first ? weight : 1);
+      const int64_t inner = std::ssize(halves) / 2;
+      Tensor activations(out.dtype(), {1, inner});
+      for (int64_t j = 0; j < inner; ++j) {
+        const double silu = rounded({{oracle::silu(halves[j]), 1}});
+        activations.set_value(j, rounded({{silu, halves[inner + j]}}));
+      }
+      const auto results = project(activations, layer.w2[expert], layer.weights_first ? 1 : weight);
+      for (int64_t k = 0; k < hidden; ++k) terms[k].emplace_back(results[k], 1);
+    }
+    for (int64_t k = 0; k < hidden; ++k) {
+      if (out.value(token * hidden + k) != rounded(terms[k])) return false;
+    }
+  }
+  return agrees;
+}
 
 class MoeOperation final : public Operation {
  public:
@@ -178,6 +234,26 @@ class MoeOperation final : public Operation {
 };
 
 }  // namespace
+
+Moe layer_of(const Case& inputs) {
+  return {inputs.tensors.at("x"),
+          experts_in(inputs, "w1"),
+          experts_in(inputs, "w2"),
+          inputs.tensors.at("topk_ids"),
+          inputs.tensors.at("topk_weights"),
+          moe_quantizers(inputs),
+          key_is(inputs, "weight_at", "input")};
+}
+
+std::vector<Quantizer> moe_quantizers(const Case& contract) {
+  return recipe_variants(contract, Scope::group, dtype_key(contract, "w_dtype"));
+}
+
+Case moe_product_contract(const Case& contract, const char* out_dtype) {
+  const std::string& codes = contract.keys.at("w_dtype");
+  const Keys keys{{"a_dtype", codes}, {"b_dtype", codes}, {"out_dtype", out_dtype}};
+  return with_complete_contract(contract_like(contract, "blockscale", keys));
+}
 
 const Operation& moe_operation() {
   static const MoeOperation operation;

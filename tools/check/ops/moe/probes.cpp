@@ -1,18 +1,13 @@
-// Inputs on which both products and both quantizers of a mixture of experts are exact. The judge
-// does not take that on trust: it computes exactness from the data.
-#include "ops/moe/probes.h"
-
+// The probes of a mixture of experts. In most, both products and both quantizers are exact. The
+// judge does not take that on trust: it computes exactness from the data.
 #include <fmt/format.h>
 
-#include <numeric>
+#include <cstring>
 
-#include "core/contract.h"
-#include "core/plan.h"
 #include "core/random_data.h"
 #include "fast/parallel.h"
 #include "numerics/format_traits.h"
-#include "ops/moe/readout.h"
-#include "ops/moe/tensors.h"
+#include "ops/moe/operation.h"
 
 namespace fp8check {
 namespace {
@@ -31,8 +26,7 @@ enum class Dense : uint8_t { up, both };
 
 // Each token takes distinct experts, in any order. Weights have `bits` significant bits.
 void route(Case& made, const Size& size, Routing routing, int bits, Random& random) {
-  std::vector<int64_t> pool(size.experts);
-  std::iota(pool.begin(), pool.end(), 0);
+  std::vector<int64_t> pool = consecutive(0, size.experts);
   const auto draw = [&](int64_t from, int64_t count) {
     for (int64_t i = from; i < count; ++i) {
       std::swap(pool[i], pool[i + random.below(std::ssize(pool) - i)]);
@@ -41,8 +35,8 @@ void route(Case& made, const Size& size, Routing routing, int bits, Random& rand
   const bool crowded = routing == Routing::crowded;
   draw(0, size.experts);
   if (crowded) pool.resize(std::max(size.topk, size.experts / 2));
-  Tensor ids(Dtype::int32, {size.tokens, size.topk});
-  Tensor weights(Dtype::f32, ids.shape());
+  Tensor& ids = made.tensors.at("topk_ids");
+  Tensor& weights = made.tensors.at("topk_weights");
   for (int64_t token = 0; token < size.tokens; ++token) {
     draw(crowded ? 1 : 0, size.topk);
     for (int64_t slot = 0; slot < size.topk; ++slot) {
@@ -52,8 +46,6 @@ void route(Case& made, const Size& size, Routing routing, int bits, Random& rand
       weights.set_value(i, digits * pow2(1 - bits - static_cast<int>((i + token) % 2)));
     }
   }
-  made.tensors["topk_ids"] = ids;
-  made.tensors["topk_weights"] = weights;
 }
 
 // Only one of each token's experts counts, so that no other hides its low bits.
@@ -65,15 +57,15 @@ void route_to_one(Case& made, const Size& size, Random random) {
   }
 }
 
-// Weights [E,rows,k] with the values value(row, column, random), under scales that are 2^unit(row)
+// Gives weights [E,rows,k] the values value(row, column, random), under scales that are 2^unit(row)
 // times a random small power of two. An expert that no token takes holds NaN if `poison`.
 template <class Unit, class Value>
-void add_weights(Case& made, const std::string& name, const Shape& shape, bool poison,
-                 Random& random, Unit unit, Value value) {
-  const Dtype dtype = dtype_key(made, "w_dtype");
-  Tensor codes(dtype, shape);
-  const int64_t across = shape[2] / kMoeBlock;
-  Tensor scales(Dtype::f32, {shape[0], shape[1] / kMoeBlock, across});
+void fill_weights(Case& made, const std::string& name, bool poison, Random& random, Unit unit,
+                  Value value) {
+  Tensor& codes = made.tensors.at(name);
+  Tensor& scales = made.tensors.at(name + "_scale");
+  const Shape& shape = codes.shape();
+  const int64_t across = scales.shape()[2];
   for (int64_t i = 0; i < scales.size(); ++i) {
     scales.set_value(i, pow2(unit(i / across * kMoeBlock % shape[1]) + random.between(-1, 2)));
   }
@@ -89,20 +81,18 @@ void add_weights(Case& made, const std::string& name, const Shape& shape, bool p
                       used[line / shape[1]] ? value(line % shape[1], k, own) / scale : NAN);
     }
   });
-  made.tensors[name] = codes;
-  made.tensors[name + "_scale"] = scales;
 }
 
 // In each 128 of x, one element is F times a power of two, which is then the scale, and the next is
 // a constant. In each 128 activations, one is made of just those two, and plays the same part. The
 // weights of all other sums are zero there.
 void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan, Random& random) {
-  const bool first = made.keys.at("weight_at") == "input";
+  const bool first = key_is(made, "weight_at", "input");
   route(made, size, routing, first ? 1 : dense == Dense::up ? 4 : 24, random);
   const int64_t anchor = random.below(kMoeBlock - 2);
   const double range = moe_quantizers(made).front().range();
   const int most = dense == Dense::up ? 1 : 3;
-  Tensor x(dtype_key(made, "x_dtype"), {size.tokens, size.hidden});
+  Tensor& x = made.tensors.at("x");
   double scale = 1;
   for (int64_t i = 0; i < x.size(); ++i) {
     const int64_t place = i % kMoeBlock - anchor;
@@ -110,16 +100,14 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
     const double sign = random.sign();
     x.set_value(i, place == 0 ? range * scale : place == 1 ? 128 : sign * random.between(1, most));
   }
-  made.tensors["x"] = x;
 
   // Dense sums are about 4 where they pass through the SiLU, and about 1/4 otherwise.
   const int root = exponent_of(static_cast<double>(size.hidden)) / 2;
   const int small = std::max(-8, (dense == Dense::up ? -2 : -1) - root);
   const int64_t groups = size.hidden / kMoeBlock;
   const auto is_flat = [&](int64_t row) { return dense == Dense::up && row < size.inner; };
-  add_weights(
-      made, "w1", {size.experts, 2 * size.inner, size.hidden}, nan, random,
-      [&](int64_t row) { return is_flat(row) ? -2 : small; },
+  fill_weights(
+      made, "w1", nan, random, [&](int64_t row) { return is_flat(row) ? -2 : small; },
       [&](int64_t row, int64_t k, Random& own) -> double {
         const int64_t place = k % kMoeBlock - anchor;
         const bool chosen = k / kMoeBlock == row / kMoeBlock % groups;
@@ -134,8 +122,8 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
 
   // The second product adds up every activation, or else picks one out.
   const int64_t start = random.below(size.inner);
-  add_weights(
-      made, "w2", {size.experts, size.hidden, size.inner}, nan, random, [](int64_t) { return -4; },
+  fill_weights(
+      made, "w2", nan, random, [](int64_t) { return -4; },
       [&](int64_t row, int64_t k, Random& own) {
         const bool counts =
             dense == Dense::up ? k % kMoeBlock != anchor : k == (start + 5 * row) % size.inner;
@@ -143,41 +131,213 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
       });
 }
 
+// Each expert's matrix is its rows of the first part, and then those of the next.
+void store_weights(Case& made, const std::string& name, const std::vector<Operand>& parts) {
+  Tensor& codes = made.tensors.at(name);
+  Tensor& scales = made.tensors.at(name + "_scale");
+  const int64_t count = std::ssize(parts);
+  const int64_t bytes = codes.strides()[0] / count;  // of one expert in one part
+  const int64_t blocks = bytes / kMoeBlock / kMoeBlock;
+  for (int64_t i = 0; i < codes.shape()[0] * count; ++i) {
+    const Operand& part = parts[i % count];
+    std::memcpy(codes.data() + i * bytes, part.codes.data() + i / count * bytes, bytes);
+    std::memcpy(scales.data() + i * blocks * sizeof(float), &part.scales[i / count * blocks],
+                blocks * sizeof(float));
+  }
+}
+
 void realistic(Case& made, const Size& size, Random& random) {
   route(made, size, Routing::even, 24, random);
   made.tensors["x"] =
       random_activations(dtype_key(made, "x_dtype"), size.tokens, size.hidden, random.fork(0));
-  const auto add = [&](const std::string& name, int64_t rows, int64_t k) {
-    const Operand weights =
-        quantize(random_matrix(size.experts * rows, k, 0.02, 2, Random(random.bits())),
-                 dtype_key(made, "w_dtype"), kMoeBlock, kMoeBlock);
-    made.tensors[name] = weights.codes.view(weights.codes.dtype(), {size.experts, rows, k});
-    made.tensors[name + "_scale"] = Tensor::copy_of(
-        Dtype::f32, {size.experts, rows / kMoeBlock, k / kMoeBlock}, weights.scales.data());
-  };
-  add("w1", 2 * size.inner, size.hidden);
-  add("w2", size.hidden, size.inner);
+  for (const std::string name : {"w1", "w2"}) {
+    const Tensor& codes = made.tensors.at(name);
+    const Tensor real = random_matrix(size.experts * codes.shape()[1], codes.shape()[2], 0.02, 2,
+                                      Random(random.bits()));
+    store_weights(made, name, {quantize(real, codes.dtype(), kMoeBlock, kMoeBlock)});
+  }
 }
 
-void add_readouts(const Case& contract, const Shape& shape, const Size& size, Probes& all) {
-  for (const Readout& readout : readouts_for(contract, shape)) {
-    std::string kind = readout.probe.kind;
-    if (kind.ends_with("-b")) kind.resize(kind.size() - 2);
-    all.push_back(
-        {fmt::format("w{}-{}", readout.product + 1, kind), shape, [=](Case& made, Random random) {
-           route_to_one(made, size, random.fork(1));
-           fill_readout(made, shape, readout, random);
-         }});
+// The probes below carry one product's own outputs, or a quantizer's codes, through the rest of the
+// layer. They fill in x and the weights, for any routing in which each token has one weight that is
+// not 0.
+
+// Probes for an f16 output keep their values within a range that every step can hold.
+Case short_range_contract(const Case& contract) { return moe_product_contract(contract, "f16"); }
+
+// The experts' matrices are stacked. In the second product, each token needs a column of x.
+Shape product_shape(const Size& size, size_t product) {
+  if (product == 0) return {size.tokens, size.experts * size.inner, size.hidden};
+  return {std::min(size.tokens, size.hidden / kMoeBlock * (kMoeBlock - 1)),
+          size.experts * size.hidden, size.inner};
+}
+
+// Stacked weights, with zero codes and scales of one.
+Gemm blank_product(const Case& made, const Size& size, size_t product) {
+  const Case contract = short_range_contract(made);
+  return gemm_operation_of(contract).blank(contract, product_shape(size, product));
+}
+
+void set_columns(Tensor& matrix, int64_t place, double value) {
+  for (int64_t i = place; i < matrix.size(); i += kMoeBlock) matrix.set_value(i, value);
+}
+
+// Each row of w2 picks one activation.
+void pick_activations(Case& made, const Size& size, Random& random) {
+  Operand down = blank_product(made, size, 1).b;
+  std::ranges::fill(down.scales, 1.25F);
+  const int64_t start = random.below(size.inner);
+  for (int64_t row = 0; row < size.experts * size.hidden; ++row) {
+    down.codes.set_value(row * size.inner + (start + row * 127) % size.inner,
+                         random.sign() * 0x1p-4);
   }
-  all.push_back({"quantizer", shape, [=](Case& made, Random random) {
-                   route_to_one(made, size, random.fork(1));
-                   fill_quantizer_probe(made, shape, random);
-                 }});
-  for (const int64_t turn : {0, 1}) {
-    all.push_back({"second-quantizer", shape, [=](Case& made, Random random) {
-                     route_to_one(made, size, random.fork(1));
-                     fill_second_quantizer_probe(made, shape, turn, random);
-                   }});
+  store_weights(made, "w2", {down});
+}
+
+// Given x and the rows of `up`: the gate is a constant at which the SiLU changes nothing, taken
+// from the anchor of x, and each row of w2 picks one activation.
+void read_out_first(Case& made, const Size& size, const Operand& up, int64_t anchor,
+                    Random& random) {
+  Operand gate = blank_product(made, size, 0).b;
+  for (int64_t i = anchor; i < gate.codes.size(); i += size.hidden) gate.codes.set_value(i, 0x1p-3);
+  store_weights(made, "w1", {gate, up});
+  pick_activations(made, size, random);
+}
+
+// Given the codes that the activations are to have: each token's x picks a column of w1 that holds
+// them, under a gate of 32.
+void feed_second(Case& made, const Size& size, const Tensor& codes, int64_t anchor) {
+  const int64_t distinct = codes.shape()[0];
+  const auto column_of = [&](int64_t token) {
+    const int64_t spread = token % distinct;
+    const int64_t groups = size.hidden / kMoeBlock;
+    return spread % groups * kMoeBlock + (anchor + 1 + spread / groups) % kMoeBlock;
+  };
+  Tensor& x = made.tensors.at("x");
+  for (int64_t token = 0; token < size.tokens; ++token)
+    x.set_value(token * size.hidden + column_of(token), 1);
+  Operand gate = blank_product(made, size, 0).b;
+  Operand up = blank_product(made, size, 0).b;
+  std::ranges::fill(up.scales, 0x1p-5F);
+  for (int64_t row = 0; row < size.experts * size.inner; ++row) {
+    for (int64_t token = 0; token < distinct; ++token) {
+      gate.codes.set_value(row * size.hidden + column_of(token), 32);
+      up.codes.set_code(row * size.hidden + column_of(token),
+                        codes.code(token * size.inner + row % size.inner));
+    }
+  }
+  store_weights(made, "w1", {gate, up});
+}
+
+// One place in each 128 holds the largest code over weights of zero, so that the recipe's scale is
+// one and it gives the probe's codes back. The weights' scales take over those of the probe's `a`.
+void fill_readout(Case& made, const Size& size, size_t product, const GemmFill& fill,
+                  Random random) {
+  Gemm gemm = blank_product(made, size, product);
+  fill(gemm, random.fork(0));
+  for (float& scale : gemm.b.scales) scale *= std::min(gemm.a.scales[0], 0x1p8F);
+  const double range = moe_quantizers(made).front().range();
+  const int64_t anchor = random.below(kMoeBlock);
+  set_columns(gemm.a.codes, anchor, range);
+  set_columns(gemm.b.codes, anchor, 0);
+  Tensor& x = made.tensors.at("x");
+  if (product == 0) {
+    for (int64_t i = 0; i < x.size(); ++i) x.set_value(i, gemm.a.codes.value(i));
+    return read_out_first(made, size, gemm.b, anchor, random);
+  }
+  set_columns(x, anchor, range);
+  feed_second(made, size, gemm.a.codes, anchor);
+  store_weights(made, "w2", {gemm.b});
+}
+
+// x lies on and beside the ties of its codes. Some groups have their amax last, and some are zero.
+void fill_quantizer_probe(Case& made, const Size& size, Random random) {
+  constexpr int64_t kAnchor = kMoeBlock - 1;
+  Tensor& x = made.tensors["x"] =
+      tied_activations(dtype_key(made, "x_dtype"), moe_quantizers(made).front(),
+                       {size.tokens, size.hidden}, kMoeBlock, kAnchor, random.fork(0));
+  // Every other token has another scale, with many bits; every fourth ends in a group of zeros.
+  for (int64_t i = 0; i < x.size(); ++i) {
+    const int64_t token = i / size.hidden;
+    if (token % 2 == 1 && i % kMoeBlock == kAnchor)
+      x.set_value(i, x.value(i) * (1.25 + random.uniform()));
+    if (token % 4 == 2 && i % size.hidden >= size.hidden - kMoeBlock) x.set_value(i, 0);
+  }
+  Operand up = blank_product(made, size, 0).b;
+  std::ranges::fill(up.scales, 1.25F);
+  for (int64_t row = 0; row < size.experts * size.inner; ++row) {
+    up.codes.set_value(row * size.hidden + random.below(size.hidden), 0x1p-2);
+  }
+  read_out_first(made, size, up, kAnchor, random);
+}
+
+// The activations lie on the ties of their codes, with each group's amax last. Every other group of
+// a token is zero, and `parity` says which.
+// A token picks two columns of w1, under a gate of 32. They hold neighbouring codes, whose mean is
+// a tie. Even and odd tokens pick different ones.
+void fill_second_quantizer_probe(Case& made, const Size& size, int64_t parity, Random random) {
+  const Quantizer quantizer = moe_quantizers(made).front();
+  const int64_t top = nearest_code(quantizer.out(), quantizer.range());
+  Tensor& x = made.tensors.at("x");
+  set_columns(x, kMoeBlock - 1, quantizer.range());
+  for (int64_t token = 0; token < size.tokens; ++token) {
+    for (const int64_t side : {0, 1}) x.set_value(token * size.hidden + token % 2 * 2 + side, 1);
+  }
+  Operand gate = blank_product(made, size, 0).b;
+  Operand up = blank_product(made, size, 0).b;
+  std::ranges::fill(up.scales, static_cast<float>(kTieScale / 64));
+  const int64_t start = random.below(top);
+  for (int64_t row = 0; row < size.experts * size.inner; ++row) {
+    const int64_t first = row * size.hidden + (row % size.inner / kMoeBlock + parity) % 2 * 2;
+    const bool last = row % kMoeBlock == kMoeBlock - 1;
+    const double sign = random.sign();
+    for (const int64_t side : {0, 1}) {
+      gate.codes.set_value(first + side, 16);
+      const int64_t code = last ? top : (start + row) % top + side;
+      up.codes.set_value(first + side, sign * decode(quantizer.out(), code));
+    }
+  }
+  store_weights(made, "w1", {gate, up});
+  pick_activations(made, size, random);
+}
+
+using Fill = decltype(Probe::fill);
+
+// `fill` gets a case whose inputs exist, and are zero.
+Probe moe_probe(const std::string& kind, const Size& size, const Fill& fill) {
+  const Shape shape{size.tokens, size.hidden, size.inner, size.experts, size.topk};
+  return {kind, shape, [=](Case& made, Random random) {
+            find_operation("moe").add_inputs(made, shape);
+            fill(made, random);
+          }};
+}
+
+void add_readouts(const Case& contract, const Size& size, Probes& all) {
+  const auto add = [&](const std::string& kind, const Fill& fill) {
+    all.push_back(moe_probe(kind, size, [=](Case& made, Random random) {
+      route_to_one(made, size, random.fork(1));
+      fill(made, random);
+    }));
+  };
+  // These probes of blockscale are read out of each product.
+  const Names kinds{"codes-b", "scale-bits-b", "scale-sums-b", "run-precision", "sum-precision"};
+  for (const size_t product : {0, 1}) {
+    const ProbeSetting setting =
+        probe_setting(short_range_contract(contract), product_shape(size, product), false);
+    for (const ExactProbe& probe : exact_probes(setting)) {
+      if (std::ranges::count(kinds, probe.kind) == 0) continue;
+      std::string kind = probe.kind;
+      if (kind.ends_with("-b")) kind.resize(kind.size() - 2);
+      const GemmFill fill = [=](Gemm& gemm, Random random) { probe.fill(gemm, setting, random); };
+      add(fmt::format("w{}-{}", product + 1, kind),
+          [=](Case& made, Random random) { fill_readout(made, size, product, fill, random); });
+    }
+  }
+  add("quantizer", [=](Case& made, Random random) { fill_quantizer_probe(made, size, random); });
+  for (const int64_t parity : {0, 1}) {
+    add("second-quantizer", [=](Case& made, Random random) {
+      fill_second_quantizer_probe(made, size, parity, random);
+    });
   }
 }
 
@@ -185,17 +345,17 @@ Probes moe_probes_at(const Plan& plan, const Shape& shape) {
   const Size size{shape[0], shape[1], shape[2], shape[3], shape[4]};
   Probes all;
   const auto add = [&](const char* kind, Routing routing, Dense dense) {
-    all.push_back({kind, shape, [=, nan = plan.supports.nan](Case& made, Random random) {
-                     exact(made, size, routing, dense, nan, random);
-                   }});
+    all.push_back(moe_probe(kind, size, [=, nan = plan.supports.nan](Case& made, Random random) {
+      exact(made, size, routing, dense, nan, random);
+    }));
   };
   add("positions", Routing::even, Dense::up);
   add("crowded", Routing::crowded, Dense::up);
   add("activation", Routing::even, Dense::both);
   // The default shapes with many tokens are there for the routing.
-  if (!plan.shapes.empty() || size.tokens <= 64) add_readouts(plan.blank, shape, size, all);
-  all.push_back(
-      {"realistic", shape, [=](Case& made, Random random) { realistic(made, size, random); }});
+  if (!plan.shapes.empty() || size.tokens <= 64) add_readouts(plan.blank, size, all);
+  all.push_back(moe_probe("realistic", size,
+                          [=](Case& made, Random random) { realistic(made, size, random); }));
   return all;
 }
 

@@ -1,11 +1,12 @@
-#include "ops/gemm/probes/large.h"
-
+// A large case is a small one whose rows repeat, so that its answer costs about as much as its
+// tensors. The judge is not told: it finds the repeats in the data.
 #include <cmath>
 #include <cstring>
-#include <numeric>
 
+#include "core/tensors.h"
 #include "fast/memory.h"
 #include "numerics/format_traits.h"
+#include "ops/gemm/probes.h"
 
 namespace fp8check {
 namespace {
@@ -28,8 +29,7 @@ int64_t rows_in_a_unit(int64_t rows_per_scale) {
 
 // Not shuffled(), whose order is another: the bytes of a case never change.
 std::vector<int64_t> permutation(int64_t count, Random& random) {
-  std::vector<int64_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int64_t> order = consecutive(0, count);
   for (int64_t i = 1; i < count; ++i) std::swap(order[i], order[random.below(i + 1)]);
   return order;
 }
@@ -128,7 +128,7 @@ void fill_from_core(const GemmOperation& operation, const Shape& shape, Data dat
   const ScaleBlocks blocks = operation.scale_blocks(made);
   const Shape small = core_shape(shape, blocks, data);
   Gemm core = operation.blank(made, small);
-  fill(core, made, random);
+  fill(core, random);
   if (small == shape) return operation.store(core, shape, made);
 
   Gemm whole = operation.blank(made, shape);

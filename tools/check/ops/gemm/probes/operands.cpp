@@ -1,5 +1,6 @@
-// Probes of each position and code.
+// Probes of each position and code. A special code or scale must stay in its own row or column.
 #include <cfloat>
+#include <span>
 
 #include "gemm/bound.h"
 #include "ops/gemm/probes/parts.h"
@@ -87,13 +88,13 @@ double picking_factor(const Gemm& gemm, const Tensor& codes, int64_t k, Random& 
 }
 
 // How far apart, in the list of codes, the columns that are picked out start.
-int64_t code_step(const ProbeSetting& setting, Operand Gemm::*dense, int64_t codes) {
-  const int64_t picks = std::min(rows_of(setting, dense == kA ? kB : kA), setting.k);
+int64_t code_step(const ProbeSetting& setting, Side dense, int64_t codes) {
+  const int64_t picks = std::min(rows_of(setting, other_side(dense)), setting.k);
   return std::max(rows_of(setting, dense), ceil_div(codes, picks));
 }
 
 // One operand holds every finite code. Each row of the other picks one column of them out.
-template <Operand Gemm::*kDense, Operand Gemm::*kPicker, Codes kWhich = Codes::all>
+template <Side kDense, Codes kWhich = Codes::all, Side kPicker = other_side(kDense)>
 void codes(Gemm& gemm, const ProbeSetting& setting, Random random) {
   const ScaleKind scales = setting.scales;
   const int room = exponent_room(gemm.contract);
@@ -107,14 +108,14 @@ void codes(Gemm& gemm, const ProbeSetting& setting, Random random) {
   const std::vector<uint32_t> all = exact_codes(dense.dtype(), gemm.contract, kWhich);
   const int64_t rows = rows_of(setting, kDense);
   const int64_t step = code_step(setting, kDense, std::ssize(all));
-  const int64_t start = step == rows ? random.below(std::ssize(all)) : setting.turn * rows;
+  const int64_t start = step == rows ? random.below(std::ssize(all)) : setting.case_index * rows;
   std::vector<int64_t> picked(std::min(rows_of(setting, kPicker), gemm.k()));
   const int64_t picks = std::ssize(picked);
   for (int64_t i = 0; i < picks; ++i) {
     const int64_t begin = i * gemm.k() / picks;
     picked[i] = begin + random.below((i + 1) * gemm.k() / picks - begin);
   }
-  if (setting.turn == 0) picked.back() = gemm.k() - 1;
+  if (setting.case_index == 0) picked.back() = gemm.k() - 1;
   for_each_line(gemm.*kDense, random, [&](const Line& line, Random& /*own*/) {
     for (int64_t i = 0, k = 0; k < gemm.k(); ++k) {
       const int64_t aside = k == picked[i] ? 0 : k + 1;
@@ -135,7 +136,7 @@ void binades(Gemm& gemm, const ProbeSetting& setting, Random random) {
   for (const auto operand : {kA, kB}) {
     const Format& format = format_of((gemm.*operand).codes.dtype());
     const int64_t count = (format.largest_code >> format.fraction_bits) + 1;
-    const int64_t first = setting.turn * rows_of(setting, operand);
+    const int64_t first = setting.case_index * rows_of(setting, operand);
     for_each_line(gemm.*operand, random, [&](const Line& line, Random& own) {
       const int64_t binade = count - 1 - from_the_ends(first + line.row, count);
       const int64_t low = std::max<int64_t>(binade << format.fraction_bits, 1);
@@ -154,21 +155,21 @@ void binades(Gemm& gemm, const ProbeSetting& setting, Random random) {
 void largest_sums(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
   for (Operand* operand : {&gemm.a, &gemm.b}) {
     const int top = exponent_of(largest(operand->codes.dtype()));
-    std::fill(operand->scales.begin(), operand->scales.end(), static_cast<float>(pow2(-top - 1)));
+    std::ranges::fill(operand->scales, static_cast<float>(pow2(-top - 1)));
     for_each_line(*operand, random, [&](const Line& line, Random& own) {
       line.fill_with_signs(0, gemm.k(), 1.75 * pow2(top), own);
       const uint32_t positive = code_of(line.dtype(), 1.75 * pow2(top));
       for (int64_t k = 0; k < gemm.k() && line.row % 2 == 0; ++k) line.set_code(k, positive);
     });
   }
-  thin(gemm, ((int64_t{1} << sum_bits(gemm.contract)) - 1) / 49, random);
+  thin(gemm, most_terms(gemm.contract) / 49, random);
 }
 
 // Over a long K, a sum of random signs can pass 2^8, and bf16 then hides one term. That matters
 // where each element of `many` reaches few outputs. So its signs are turned until its sums with the
 // other operand's first row are small.
-void steer(Gemm& gemm, const ProbeSetting& setting, Operand Gemm::*many) {
-  const auto few = many == kA ? kB : kA;
+void steer(Gemm& gemm, const ProbeSetting& setting, Side many) {
+  const auto few = other_side(many);
   Tensor& own = (gemm.*many).codes;
   const Tensor& other = (gemm.*few).codes;
   const uint32_t own_sign = format_of(own.dtype()).sign_bit();
@@ -190,9 +191,87 @@ void steer(Gemm& gemm, const ProbeSetting& setting, Operand Gemm::*many) {
   });
 }
 
-int64_t most_terms(const GemmContract& contract) { return (int64_t{1} << sum_bits(contract)) - 1; }
 int64_t room_for_bias(const GemmContract& contract) {
   return std::min<int64_t>(most_terms(contract) / 4, 127);
+}
+
+// Rows take sorts in a cycle. The first is plain, and so are all after the special ones. A NaN in
+// one operand hides the other's, so the further cases of `a` come first, and then those of `b`.
+struct Cycle {
+  int64_t sorts, a_rows, b_rows;
+
+  [[nodiscard]] int64_t cases() const {
+    return ceil_div(sorts, a_rows) + ceil_div(sorts, b_rows) - 1;
+  }
+  [[nodiscard]] int64_t sort_of(Side operand, int64_t row, int64_t case_index) const {
+    const int64_t b_index = std::max<int64_t>(case_index + 1 - ceil_div(sorts, a_rows), 0);
+    const int64_t first = operand == kB ? b_index * b_rows : b_index == 0 ? case_index * a_rows : 0;
+    return (first + row) % 11;
+  }
+};
+
+Cycle code_cycle(const ProbeSetting& setting) {
+  return {setting.nan && !is_integer(setting.operands) ? 5 : 2, setting.m, setting.n};
+}
+
+// `positions`, with rows of zeros of both signs, and rows with one NaN or Inf.
+void special_codes(Gemm& gemm, const ProbeSetting& setting, Random random) {
+  positions(gemm, setting, random);
+  random = random.fork(0);
+  const Cycle cycle = code_cycle(setting);
+  for (const auto operand : {kA, kB}) {
+    const Format& format = format_of((gemm.*operand).codes.dtype());
+    for_each_line(gemm.*operand, random, [&](const Line& line, Random& own) {
+      const int64_t k = line.row % 2 == 0 ? gemm.k() - 1 : own.below(gemm.k());
+      const int64_t sort = cycle.sort_of(operand, line.row, setting.case_index);
+      const int64_t zeros = line.row == 0 ? gemm.k() / 2 : gemm.k();  // never the whole output
+      if (sort == cycle.sorts - 1) line.fill_with_signs(0, zeros, 0, own);
+      if (cycle.sorts == 2) return;
+      if (sort == 1) line.set_code(k, format.nan_code);
+      if (sort == 2) line.set_code(k, format.nan_code | format.sign_bit());
+      if (sort == 3) line.set(k, own.sign() * INFINITY);
+    });
+  }
+}
+
+// What a scale is multiplied by, after the plain sort.
+std::vector<float> special_factors(const ProbeSetting& setting) {
+  std::vector<float> factors;
+  if (setting.nan) factors.push_back(NAN);
+  if (setting.scales == ScaleKind::any) factors.insert(factors.end(), {-1, 0});
+  return factors;
+}
+
+Cycle scale_cycle(const ProbeSetting& setting) {
+  return {1 + std::ssize(special_factors(setting)), setting.a_scale_rows, setting.b_scale_rows};
+}
+
+// `positions`, with rows that have one scale of NaN, a negative one, or one of zero.
+void special_scales(Gemm& gemm, const ProbeSetting& setting, Random random) {
+  positions(gemm, setting, random);
+  random = random.fork(0);
+  std::ranges::fill(gemm.bias, 0);
+  const std::vector<float> factors = special_factors(setting);
+  const Cycle cycle = scale_cycle(setting);
+  for (const auto operand : {kA, kB}) {
+    std::vector<float>& scales = (gemm.*operand).scales;
+    for (int64_t row = 0; row < std::ssize(scales) / setting.groups; ++row) {
+      for (int64_t group = 1; group < setting.groups && setting.scales == ScaleKind::any; ++group) {
+        scales[row * setting.groups + group] *= static_cast<float>(random.sign());
+      }
+      const int64_t sort = cycle.sort_of(operand, row, setting.case_index);
+      if (sort == 0 || sort >= cycle.sorts) continue;
+      // All-zero output would show nothing.
+      const bool alone = setting.groups == 1 && row == 0 && factors[sort - 1] == 0;
+      const int64_t group = row < 11 ? 0 : random.below(setting.groups);
+      // The special one stands where a 1 would, so that reading it as 1 shows.
+      const std::span own = std::span(scales).subspan(row * setting.groups, setting.groups);
+      const bool movable = setting.scales == ScaleKind::any && exponent_room(gemm.contract) > 2;
+      const float unit = movable ? std::abs(own[group]) : 1;
+      for (float& scale : own) scale /= unit;
+      own[group] *= alone ? -1 : factors[sort - 1];
+    }
+  }
 }
 
 }  // namespace
@@ -233,7 +312,7 @@ void positions(Gemm& gemm, const ProbeSetting& setting, Random random) {
       gemm.bias[line.row] = static_cast<float>(bias * term_of(line.row));
     });
   }
-  thin(gemm, most_terms(gemm.contract) - most_bias, setting.turn * setting.m);
+  thin(gemm, most_terms(gemm.contract) - most_bias, setting.case_index * setting.m);
   if (std::min(setting.m, setting.n) < 4 && gemm.k() > 1024) {
     steer(gemm, setting, setting.m > setting.n ? kA : kB);
   }
@@ -242,7 +321,7 @@ void positions(Gemm& gemm, const ProbeSetting& setting, Random random) {
 void add_operand_probes(const ProbeSetting& setting, ProbeList& list) {
   const GemmContract& contract = setting.contract;
   const Format& format = format_of(setting.operands);
-  const auto turns_of = [&](Operand Gemm::*dense, int64_t count) {
+  const auto cases_for = [&](Side dense, int64_t count) {
     return ceil_div(code_step(setting, dense, count), rows_of(setting, dense));
   };
   // Two codes that change places are seen only where their signs differ, so each gets four rows.
@@ -251,15 +330,18 @@ void add_operand_probes(const ProbeSetting& setting, ProbeList& list) {
            std::max(ceil_div(window, setting.m), ceil_div(4, std::min(setting.m, setting.n))));
   list.add(true, "integers", integers);
   const int64_t least = format.bits == 8 ? 4 : 1;
-  list.add(true, "codes-a", codes<kA, kB>, turns_of(kA, 1 << format.bits), least);
-  list.add(true, "codes-b", codes<kB, kA>, turns_of(kB, 1 << format.bits), least);
+  list.add(true, "codes-a", codes<kA>, cases_for(kA, 1 << format.bits), least);
+  list.add(true, "codes-b", codes<kB>, cases_for(kB, 1 << format.bits), least);
   const bool subnormals = setting.operands == Dtype::bf16 && setting.bf16_subnormals;
-  list.add(subnormals, "subnormals-a", codes<kA, kB, Codes::subnormal>, turns_of(kA, 256));
-  list.add(subnormals, "subnormals-b", codes<kB, kA, Codes::subnormal>, turns_of(kB, 256));
+  list.add(subnormals, "subnormals-a", codes<kA, Codes::subnormal>, cases_for(kA, 256));
+  list.add(subnormals, "subnormals-b", codes<kB, Codes::subnormal>, cases_for(kB, 256));
   const bool fp8 = is_fp8(setting.operands);
   list.add(fp8 && contract.partials == Dtype::f32, "binades", binades,
            ceil_div(2, std::min(setting.m, setting.n)));
   list.add(fp8 && contract.partials != Dtype::f16, "largest", largest_sums);
+  list.add(true, "specials", special_codes, code_cycle(setting).cases(), 2);
+  list.add(setting.scales != ScaleKind::none && !special_factors(setting).empty(), "special-scales",
+           special_scales, scale_cycle(setting).cases());
 }
 
 }  // namespace fp8check::gemm_probes

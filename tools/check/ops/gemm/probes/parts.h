@@ -1,40 +1,39 @@
 // What the exact probes are built from.
 #pragma once
 
-#include <array>
 #include <cmath>
 
 #include "fast/parallel.h"
 #include "numerics/format_traits.h"
-#include "ops/gemm/probes/exact.h"
+#include "ops/gemm/probes.h"
 
 namespace fp8check::gemm_probes {
 
 constexpr auto kA = &Gemm::a;
 constexpr auto kB = &Gemm::b;
+using Side = Operand Gemm::*;
+constexpr Side other_side(Side side) { return side == kA ? kB : kA; }
 
 struct ProbeList {
   std::vector<ExactProbe> probes;
 
-  void add(bool applies, const char* kind, decltype(ExactProbe::fill) fill, int64_t turns = 1,
-           int64_t least_turns = 1) {
-    if (applies) probes.push_back({kind, fill, turns, std::min(turns, least_turns)});
+  void add(bool applies, const char* kind, decltype(ExactProbe::fill) fill, int64_t cases = 1,
+           int64_t least_cases = 1) {
+    if (applies) probes.push_back({kind, fill, cases, std::min(cases, least_cases)});
   }
 };
 
 void add_operand_probes(const ProbeSetting& setting, ProbeList& list);
 void add_scale_probes(const ProbeSetting& setting, ProbeList& list);
-void add_special_probes(const ProbeSetting& setting, ProbeList& list);
 void add_rounding_probes(const ProbeSetting& setting, ProbeList& list);
-void add_precision_probes(const ProbeSetting& setting, ProbeList& list);
 
 // The first of the operand probes, which others start from.
 void positions(Gemm& gemm, const ProbeSetting& setting, Random random);
 
-inline int64_t rows_of(const ProbeSetting& setting, Operand Gemm::*operand) {
+inline int64_t rows_of(const ProbeSetting& setting, Side operand) {
   return operand == kA ? setting.m : setting.n;
 }
-inline int64_t scale_rows_of(const ProbeSetting& setting, Operand Gemm::*operand) {
+inline int64_t scale_rows_of(const ProbeSetting& setting, Side operand) {
   return operand == kA ? setting.a_scale_rows : setting.b_scale_rows;
 }
 
@@ -64,6 +63,11 @@ inline int sum_bits(const GemmContract& contract) {
 // How far each operand's scales may move the output, in powers of two.
 inline int exponent_room(const GemmContract& contract) {
   return contract.out == Dtype::f16 || contract.partials == Dtype::f16 ? 2 : 20;
+}
+
+// The most terms of one size that such a sum can count.
+inline int64_t most_terms(const GemmContract& contract) {
+  return (int64_t{1} << sum_bits(contract)) - 1;
 }
 
 inline uint32_t code_of(Dtype dtype, double value) {

@@ -1,11 +1,10 @@
-#include "ops/gemm/probes/realistic.h"
-
+// Inputs that pass through a quantizer, as a model's do.
 #include <algorithm>
 
+#include "core/contract.h"
 #include "core/random_data.h"
-#include "fast/parallel.h"
 #include "numerics/format_traits.h"
-#include "quant/quantize.h"
+#include "ops/gemm/probes.h"
 
 namespace fp8check {
 namespace {
@@ -81,6 +80,30 @@ void fill_to_show_the_unit(Gemm& gemm, ScaleKind scales, Random random) {
       }
     }
   }
+}
+
+std::vector<Quantizer> recipe_variants(const Case& contract, Scope scope, Dtype codes) {
+  std::vector<Quantizer> variants;
+  for (const Recipe& recipe : find_recipe(contract.keys.at("recipe"), scope)) {
+    variants.emplace_back(recipe, dtype_key(contract, "x_dtype"), codes);
+  }
+  return variants;
+}
+
+Tensor tied_activations(Dtype dtype, const Quantizer& quantizer, const Shape& shape, int64_t group,
+                        int64_t anchor, Random random) {
+  const Dtype out = quantizer.out();
+  const int64_t top = nearest_code(out, quantizer.range());
+  Tensor x(dtype, shape);
+  for (int64_t i = 0; i < x.size(); ++i) {
+    const int64_t code = random.below(top);
+    const double tie = (decode(out, code) + decode(out, code + 1)) / 2;
+    const bool anchors = i % shape.back() % group == anchor;
+    x.set_value(i, kTieScale * (anchors ? quantizer.range() : random.sign() * tie));
+    const int side = random.between(-1, 2) % 2;
+    if (!anchors && x.value(i) != 0) x.set_code(i, x.code(i) + side);
+  }
+  return x;
 }
 
 }  // namespace fp8check

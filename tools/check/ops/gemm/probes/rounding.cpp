@@ -1,4 +1,5 @@
-// Probes of the output's rounding and range.
+// Probes of where a kernel rounds: the output's rounding and range, and how many bits each
+// intermediate sum keeps.
 #include "ops/gemm/probes/parts.h"
 
 namespace fp8check::gemm_probes {
@@ -28,14 +29,14 @@ int64_t near_tie(const GemmContract& contract, int bits, int64_t sort, Random& r
   return bit < dropped - 1 ? tie(0) + (1 << bit) : tie(1) - (1 << (bit - dropped + 2));
 }
 
-// The groups of K that each turn shows.
-int64_t groups_shown(const ProbeSetting& setting, Operand Gemm::*picker) {
+// The groups of K that each case shows.
+int64_t groups_shown(const ProbeSetting& setting, Side picker) {
   return std::min(rows_of(setting, picker), setting.groups);
 }
 
 // Each row of the picker has one +-1, in a block of its own.
-void pick_scales(Gemm& gemm, Operand Gemm::*picker, int64_t first, Random& random) {
-  fill_with_one_sign(gemm, gemm.*(picker == kA ? kB : kA), random);
+void pick_scales(Gemm& gemm, Side picker, int64_t first, Random& random) {
+  fill_with_one_sign(gemm, gemm.*other_side(picker), random);
   for_each_line(gemm.*picker, random, [&](const Line& line, Random& own) {
     const int64_t k = somewhere_in(gemm, from_the_ends(first + line.row, count_blocks(gemm)), own);
     line.set(k, line.row % 4 < 2 ? own.sign() : line.row % 4 == 2 ? 1 : -1);
@@ -44,11 +45,11 @@ void pick_scales(Gemm& gemm, Operand Gemm::*picker, int64_t first, Random& rando
 
 // Each output is one scale, on or beside a tie. That shows the rounding mode and any second
 // rounding, and each bit of a scale that has no neighbour to cancel it.
-template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
+template <Side kScaled, Side kPicker = other_side(kScaled)>
 void ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
   std::vector<float>& scales = (gemm.*kScaled).scales;
   const int64_t shown = groups_shown(setting, kPicker);
-  const int64_t first = setting.turn * shown;
+  const int64_t first = setting.case_index * shown;
   for (int64_t row = 0; row < std::ssize(scales) / setting.groups; ++row) {
     for (int64_t i = 0; i < setting.groups; ++i) {
       const int64_t sort = first * scale_rows_of(setting, kScaled) + row * shown + i;
@@ -59,13 +60,13 @@ void ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
   pick_scales(gemm, kPicker, first, random);
 }
 
-// Every output lies on a tie, which rounds down in the first turn and up in the second. So any one
+// Every output lies on a tie, which rounds down in the first case and up in the second. So any one
 // element shows its rounding, and the least error in its scales.
 void all_ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
   for (float& scale : gemm.b.scales) {
     const int64_t tie = near_tie(gemm.contract, 23, 0, random);
     const int dropped = dropped_bits(gemm.contract, 23);
-    scale = scale_with(dropped > 0 ? tie | setting.turn << dropped : tie);
+    scale = scale_with(dropped > 0 ? tie | setting.case_index << dropped : tie);
   }
   Random same_signs(0);
   pick_scales(gemm, kA, 0, same_signs);
@@ -79,7 +80,7 @@ void sum_ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
   const int bits = std::min(sum_bits(gemm.contract), kUnitBits) - 1;
   for_each_line(gemm.b, random, [&](const Line& line, Random& own) {
     for (int64_t i = 0; i < numbers; ++i) {
-      const int64_t sort = setting.turn * setting.n + line.row + i;
+      const int64_t sort = setting.case_index * setting.n + line.row + i;
       const int64_t number = 1 << bits | near_tie(gemm.contract, bits, sort, own);
       for (int place = 0; place < kDigits; ++place) {
         line.set(place * numbers + i, static_cast<double>(number >> 3 * place & 7));
@@ -111,8 +112,8 @@ void output_range(Gemm& gemm, const ProbeSetting& setting, Random random) {
   for (const auto operand : {kA, kB}) {
     std::vector<float>& scales = (gemm.*operand).scales;
     for (int64_t i = 0; i < std::ssize(scales); ++i) {
-      const bool high = (i % setting.groups + setting.turn) % 2 == 0;
-      const int64_t sort = (i / setting.groups + setting.turn / 2) % 2;
+      const bool high = (i % setting.groups + setting.case_index) % 2 == 0;
+      const int64_t sort = (i / setting.groups + setting.case_index / 2) % 2;
       const int exponent = high ? out.bias : low;
       const float digits = scale_with(high ? overflowing - sort : (1 - sort) << 22);
       scales[i] = static_cast<float>(operand == kA ? digits * pow2(exponent - exponent / 2)
@@ -142,6 +143,91 @@ void subnormal_outputs(Gemm& gemm, const ProbeSetting& setting, Random random) {
   }
 }
 
+// Products of +-2^-9 in [begin, end), and zeros elsewhere.
+void add_faint_terms(Gemm& gemm, int64_t begin, int64_t end, int64_t terms, Random& random) {
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      line.fill_with_signs(begin, end, operand == &gemm.a ? 0x1p-5 : 0x1p-4, own);
+    });
+  }
+  thin(gemm, terms, random);
+}
+
+// Products at two positions that cancel, each 2^bits times a faint one.
+void add_cancelling_pair(Gemm& gemm, int64_t first, int64_t second, int bits, Random& random) {
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    const bool is_a = operand == &gemm.a;
+    const double magnitude = pow2(is_a ? (bits + 1) / 2 - 5 : bits / 2 - 4);
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      const double value = own.sign() * magnitude;
+      line.set(first, value);
+      line.set(second, is_a ? -value : value);
+    });
+  }
+}
+
+// Faint terms beside large ones that cancel within a block: the unit must keep 14 bits.
+void run_precision(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
+  const int64_t half = int64_t{1} << (sum_bits(gemm.contract) - 1);
+  add_faint_terms(gemm, 0, gemm.k(), half - 1, random);
+  const int64_t step = gemm.a.groups > 1 ? 1 : 2;  // blocks, so that no run holds two pairs
+  const int64_t pairs = std::min(ceil_div(count_blocks(gemm), step), half >> (kUnitBits - 1));
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const int64_t first = somewhere_in(gemm, step * pair, random);
+    const int64_t second = somewhere_in(gemm, step * pair, random);
+    if (first != second) add_cancelling_pair(gemm, first, second, kUnitBits - 1, random);
+  }
+}
+
+// The same, but the large ones cancel between blocks: the unit's result must keep 14 bits too.
+// Each row of the longer operand picks its own two blocks.
+void result_precision(Gemm& gemm, const ProbeSetting& setting, Random random) {
+  add_faint_terms(gemm, 0, gemm.k(), (int64_t{1} << (sum_bits(gemm.contract) - 1)) - 1, random);
+  const int64_t blocks = count_blocks(gemm);
+  std::vector<int64_t> places(blocks);
+  for (int64_t i = 0; i < blocks; ++i) places[i] = somewhere_in(gemm, i, random);
+  const auto picker = setting.m > setting.n ? kA : kB;
+  for (const auto operand : {kA, kB}) {
+    for_each_line(gemm.*operand, random, [&](const Line& line, Random& own) {
+      const double large = own.sign() * 4;
+      for (const int64_t k : places) line.set(k, operand == picker ? 0 : large);
+      if (operand != picker) return;
+      line.set(places[from_the_ends(2 * line.row, blocks)], large);
+      line.set(places[from_the_ends(2 * line.row + 1, blocks)], -large);
+    });
+  }
+}
+
+// Faint terms between large ones at the two ends of K: every later sum must keep its bits.
+void sum_precision(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
+  const int bits = sum_bits(gemm.contract) - 1;
+  const int64_t apart = gemm.a.groups > 1 ? 1 : 2;  // blocks, so that no run holds both sorts
+  const int64_t blocks = count_blocks(gemm);
+  add_faint_terms(gemm, apart * gemm.block(), (blocks - apart) * gemm.block(), (1 << bits) - 1,
+                  random);
+  // A whole block of them has an even sum, which would leave the last bit unused.
+  for_each_line(gemm.b, random, [&](const Line& line, Random& own) {
+    line.set_code(somewhere_in(gemm, apart, own), 0);
+  });
+  const int64_t first = somewhere_in(gemm, 0, random);
+  add_cancelling_pair(gemm, first, somewhere_in(gemm, blocks - 1, random), bits, random);
+}
+
+// The same for int8, whose unit must keep every bit: the large products come by the hundred.
+void integer_precision(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
+  const int64_t ends = std::min<int64_t>(gemm.k() / 3, 900);
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      line.fill_with_signs(ends, gemm.k() - ends, 1, own);
+      for (int64_t k = 0; k < ends; ++k) {
+        const double large = operand == &gemm.a ? own.between(120, 127) : own.between(-128, -121);
+        line.set(k, large);
+        line.set(gemm.k() - 1 - k, operand == &gemm.a ? -large : large);
+      }
+    });
+  }
+}
+
 }  // namespace
 
 void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
@@ -149,13 +235,13 @@ void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
   // With several scales along K, their differences show the bits.
   const int64_t sorts =
       kPlainSorts + (setting.groups > 1 ? 0 : std::max(dropped_bits(setting.contract, 23) - 2, 0));
-  const auto add_ties = [&](const char* kind, Operand Gemm::*scaled, auto fill) {
+  const auto add_ties = [&](const char* kind, Side scaled, auto fill) {
     const int64_t shown =
-        scale_rows_of(setting, scaled) * groups_shown(setting, scaled == kA ? kB : kA);
+        scale_rows_of(setting, scaled) * groups_shown(setting, other_side(scaled));
     list.add(whole, kind, fill, ceil_div(sorts, shown), ceil_div(3, shown));
   };
-  add_ties("ties-a", kA, ties<kA, kB>);
-  add_ties("ties-b", kB, ties<kB, kA>);
+  add_ties("ties-a", kA, ties<kA>);
+  add_ties("ties-b", kB, ties<kB>);
   list.add(whole, "ties-all", all_ties, 2, 2);
   const bool digits = !is_integer(setting.operands) && setting.k >= kDigits;
   list.add(digits, "ties-sum", sum_ties, ceil_div(kPlainSorts, setting.n));
@@ -169,6 +255,20 @@ void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
   list.add(setting.f32_subnormals && setting.contract.out != Dtype::f16 &&
                setting.operands != Dtype::f16,
            "subnormal-outputs", subnormal_outputs);
+
+  const GemmContract& contract = setting.contract;
+  const bool floats = !is_integer(setting.operands);
+  list.add(floats && sum_bits(contract) >= kUnitBits, "run-precision", run_precision);
+  list.add(floats && sum_bits(contract) >= kUnitBits && setting.blocks > 1, "result-precision",
+           result_precision);
+  list.add(floats && setting.blocks >= (setting.groups > 1 ? 3 : 5), "sum-precision",
+           sum_precision);
+  list.add(!floats && sum_bits(contract) == 24, "sum-precision", integer_precision);
 }
 
 }  // namespace fp8check::gemm_probes
+
+void fp8check::fill_to_show_promotion(Gemm& gemm, Random random) {
+  gemm_probes::add_faint_terms(gemm, kPromotion, kPromotion + kCut - 1, gemm.k(), random);
+  gemm_probes::add_cancelling_pair(gemm, 1, 2 * kPromotion, 20, random);
+}

@@ -6,20 +6,20 @@ namespace {
 
 // The scales of two neighbouring blocks differ in each bit of one byte of their mantissa, and the
 // output is their difference. So each bit of a scale decides a bit of even a bf16 output. In three
-// turns, each pair differs in each byte.
-template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
+// cases, each pair differs in each byte.
+template <Side kScaled, Side kPicker = other_side(kScaled)>
 void scale_bits(Gemm& gemm, const ProbeSetting& setting, Random random) {
   Operand& scaled = gemm.*kScaled;
   for (int64_t row = 0; row < std::ssize(scaled.scales) / scaled.groups; ++row) {
     int64_t fraction = random.below(1 << 23);
     for (int64_t group = 0; group < scaled.groups; ++group) {
       scaled.scales[row * scaled.groups + group] = scale_with(fraction);
-      fraction ^= 0xFF << std::min<int64_t>((setting.turn + row + group) % 3 * 8, 15);
+      fraction ^= 0xFF << std::min<int64_t>((setting.case_index + row + group) % 3 * 8, 15);
     }
   }
   for (float& scale : (gemm.*kPicker).scales) scale = 0x1p10;  // keeps an f16 output normal
   fill_with_one_sign(gemm, scaled, random);
-  const int64_t first = setting.turn / 3 * rows_of(setting, kPicker);
+  const int64_t first = setting.case_index / 3 * rows_of(setting, kPicker);
   for_each_line(gemm.*kPicker, random, [&](const Line& line, Random& own) {
     const int64_t group = from_the_ends(first + line.row, scaled.groups - 1);
     line.set(somewhere_in(gemm, group, own), 1);
@@ -30,7 +30,7 @@ void scale_bits(Gemm& gemm, const ProbeSetting& setting, Random random) {
 // A row's scales are equal, with as many bits as a sum of them all can keep, but for one that is a
 // little larger. Each output adds them with signs that cancel. So it shows a small error in any
 // single scale, however few outputs there are.
-template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
+template <Side kScaled, Side kPicker = other_side(kScaled)>
 void scale_sums(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
   Operand& scaled = gemm.*kScaled;
   const int64_t groups = scaled.groups;
@@ -56,7 +56,7 @@ void scale_sums(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
 
 // Each output is a scale of 14 bits times a small integer, which carries the scale's low bits into
 // it. In every other block of K, that scale is the other operand's.
-template <Operand Gemm::*kDense, Operand Gemm::*kPicker>
+template <Side kDense, Side kPicker = other_side(kDense)>
 void scale_multiples(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
   for (const auto operand : {kDense, kPicker}) {
     std::vector<float>& scales = (gemm.*operand).scales;
@@ -77,7 +77,7 @@ void scale_multiples(Gemm& gemm, const ProbeSetting& /*setting*/, Random random)
 }
 
 // Where sums keep few bits, each output is one scale with as many as they keep.
-template <Operand Gemm::*kScaled, Operand Gemm::*kPicker>
+template <Side kScaled, Side kPicker = other_side(kScaled)>
 void short_scales(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
   const int bits = std::min(sum_bits(gemm.contract), kUnitBits - 3);
   const int most = sum_bits(gemm.contract) >= kUnitBits ? 7 : 1;
@@ -95,13 +95,13 @@ void short_scales(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
 // also overflows in some rows, and is subnormal in others.
 void far_scales(Gemm& gemm, const ProbeSetting& setting, Random random) {
   positions(gemm, setting, random);
-  std::fill(gemm.bias.begin(), gemm.bias.end(), 0);
+  std::ranges::fill(gemm.bias, 0);
   const bool short_output = gemm.contract.out == Dtype::f16 && gemm.contract.partials == Dtype::f32;
   constexpr std::array kOutputShifts{14, -25, 0, -20, 10};
   for (Operand* operand : {&gemm.a, &gemm.b}) {
     const bool is_a = operand == &gemm.a;
     for (int64_t i = 0; i < std::ssize(operand->scales); ++i) {
-      const int far = ((i % operand->groups + setting.turn) % 2 == 0) == is_a ? -64 : 64;
+      const int far = ((i % operand->groups + setting.case_index) % 2 == 0) == is_a ? -64 : 64;
       const int shift = is_a && short_output ? kOutputShifts[i / operand->groups % 5] : 0;
       operand->scales[i] *= static_cast<float>(pow2(far + shift));
     }
@@ -116,7 +116,7 @@ void scale_range(Gemm& gemm, const ProbeSetting& setting, Random random) {
   const int64_t sorts = std::min<int64_t>(gemm.a.groups, 4);
   for (Operand* operand : {&gemm.a, &gemm.b}) {
     for (int64_t i = 0; i < std::ssize(operand->scales); ++i) {
-      const int64_t group = i % operand->groups + setting.turn;
+      const int64_t group = i % operand->groups + setting.case_index;
       const bool at_end = (group % 2 == 0) == (operand == &gemm.a);
       const auto inward = static_cast<int>(i % operand->groups / 4 * 13 % 110);
       const int low = at_end ? inward - 127 : 111 - inward;
@@ -126,40 +126,39 @@ void scale_range(Gemm& gemm, const ProbeSetting& setting, Random random) {
     for_each_line(*operand, random, [&](const Line& line, Random& own) {
       for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
         if (operand == sparse && gemm.group_at(k) % 4 != line.row % sorts) continue;
-        const int64_t sort = (gemm.group_at(k) + setting.turn) % 4;
+        const int64_t sort = (gemm.group_at(k) + setting.case_index) % 4;
         line.fill_with_signs(k, std::min(k + gemm.block(), gemm.k()), sort < 2 ? 4 : 0x1p-4, own);
       }
     });
   }
-  thin(gemm, (int64_t{1} << sum_bits(gemm.contract)) - 1, random);
+  thin(gemm, most_terms(gemm.contract), random);
+}
+
+template <Side kScaled>
+void add_scale_bit_probes(const char* kind, const ProbeSetting& setting, ProbeList& list) {
+  const bool whole = keeps_whole_scales(setting);
+  const int64_t pickers = rows_of(setting, other_side(kScaled));
+  const int64_t rows = scale_rows_of(setting, kScaled);
+  // With few rows to pick pairs, the first and the last pair still get cases of their own.
+  const bool one_pair = pickers == 1 && setting.groups > 2;
+  const bool few = rows < 3 && (pickers < 4 || setting.groups < 4);
+  list.add(whole && setting.groups > 1, kind, scale_bits<kScaled>, one_pair ? 6 : 3, few ? 3 : 1);
+  list.add(whole && setting.groups <= 1, kind, scale_multiples<kScaled>);
+  list.add(setting.scales == ScaleKind::any && !whole, kind, short_scales<kScaled>,
+           ceil_div(8, rows * std::min(pickers, setting.groups)));
 }
 
 }  // namespace
 
 void add_scale_probes(const ProbeSetting& setting, ProbeList& list) {
-  const bool whole = keeps_whole_scales(setting);
-  const bool paired = whole && setting.groups > 1;
-  const auto add_bits = [&](const char* kind, Operand Gemm::*scaled, auto pairs, auto multiples,
-                            auto shortened) {
-    const int64_t pickers = rows_of(setting, scaled == kA ? kB : kA);
-    const int64_t rows = scale_rows_of(setting, scaled);
-    // With few rows to pick pairs, the first and the last pair still get their turns.
-    const bool one_pair = pickers == 1 && setting.groups > 2;
-    list.add(paired, kind, pairs, one_pair ? 6 : 3,
-             rows >= 3                           ? 1
-             : pickers < 4 || setting.groups < 4 ? 3
-                                                 : 1);
-    list.add(whole && !paired, kind, multiples);
-    list.add(setting.scales == ScaleKind::any && !whole, kind, shortened,
-             ceil_div(8, rows * std::min(pickers, setting.groups)));
-  };
-  add_bits("scale-bits-a", kA, scale_bits<kA, kB>, scale_multiples<kA, kB>, short_scales<kA, kB>);
-  add_bits("scale-bits-b", kB, scale_bits<kB, kA>, scale_multiples<kB, kA>, short_scales<kB, kA>);
+  add_scale_bit_probes<kA>("scale-bits-a", setting, list);
+  add_scale_bit_probes<kB>("scale-bits-b", setting, list);
+  const bool paired = keeps_whole_scales(setting) && setting.groups > 1;
   const bool summed = paired && setting.groups <= 1 << 16;
-  list.add(summed, "scale-sums-a", scale_sums<kA, kB>);
-  list.add(summed, "scale-sums-b", scale_sums<kB, kA>);
+  list.add(summed, "scale-sums-a", scale_sums<kA>);
+  list.add(summed, "scale-sums-b", scale_sums<kB>);
   list.add(paired, "scale-products",
-           setting.m > setting.n ? scale_multiples<kB, kA> : scale_multiples<kA, kB>);
+           setting.m > setting.n ? scale_multiples<kB> : scale_multiples<kA>);
   const bool four_sorts = std::min(setting.groups, std::max(setting.m, setting.n)) >= 4;
   list.add(setting.scales == ScaleKind::e8m0, "scale-range", scale_range, four_sorts ? 1 : 4);
   list.add(setting.scales == ScaleKind::any, "scale-range", far_scales, setting.groups > 1 ? 1 : 2);

@@ -1,16 +1,17 @@
-// A case of bmm or linear, as the case of a8w8 or a16w16 that it stands for.
+// FMS's bmm and linear. Each case stands for one of a8w8 or a16w16, which is judged in its place.
 #pragma once
 
-#include "core/operation.h"
-#include "ops/gemm/activations.h"
+#include "core/contract.h"
+#include "core/plan.h"
+#include "ops/gemm/probes.h"
 #include "ops/quant/cpu_kernel.h"
 
 namespace fp8check {
 
-bool dequantizes(const Case& contract);
+inline bool dequantizes(const Case& contract) { return !key_is(contract, "dequantize", "none"); }
 
 // Whether both operands are FP8.
-bool has_codes(const Case& contract);
+inline bool has_codes(const Case& contract) { return !key_is(contract, "quant", "none"); }
 
 // A case of linear, with the keys that its product has besides.
 Case with_product_keys(Case linear);
@@ -32,5 +33,10 @@ struct JudgedProduct {
 
 // The first of those that does not fail, or else the one that the output follows most closely.
 JudgedProduct judge_lowered(const Case& judged, const QuantHooks* hooks = nullptr);
+
+ProbeTable bmm_probes(const Plan& plan);
+ProbeTable linear_probes(const Plan& plan);
+
+const FaultModel& linear_fault_model();
 
 }  // namespace fp8check
