@@ -11,7 +11,7 @@
 #include "fast/simd.h"
 #include "fp8check/check.h"
 #include "numerics/random.h"
-#include "ops/gemm/probes/realistic.h"
+#include "ops/gemm/probes.h"
 #include "units/arch.h"
 
 namespace fp8check {
