@@ -1,24 +1,22 @@
-#include "selftest.h"
+// The command `selftest`: scores every operation, and prints the table.
+#include "selftest/selftest.h"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>
 
+#include "commands.h"
 #include "progress.h"
-#include "selftest/selftest.h"
 
 namespace fp8check::cli {
 namespace {
 
 constexpr int64_t kLeastPercentNamed = 90;
 
-using Counts = std::array<int64_t, kBaselines.size()>;
-
 struct Row {
   int64_t mutants = 0, caught = 0, missed = 0, named = 0, wrong_confirmations = 0;
-  Counts rejected{};
+  std::array<int64_t, kBaselines.size()> rejected{};
 
   void add(const Mutant& mutant, const MutantScore& scored) {
     ++mutants;
@@ -78,14 +76,15 @@ int selftest(const Options& options) {
 
   std::map<std::string, Row> by_kind;
   Row all;
-  LegalScore legal;
+  RightKernelScore right;
   for (int64_t i = 0; i < count; ++i) {
     std::vector<MutantScore> scores;
-    LegalScore own;
+    RightKernelScore own;
     {
       const Progress progress(i, count, operations[i]->name());
       scores = score(mutants[i], options.request.seed);
-      own = score_legal(*operations[i], (options.legal_cases + i) / count, options.request.seed);
+      own = score_right_kernels(*operations[i], (options.legal_cases + i) / count,
+                                options.request.seed);
     }
     for (size_t j = 0; j < scores.size(); ++j) {
       const Mutant& mutant = mutants[i][j];
@@ -94,7 +93,7 @@ int selftest(const Options& options) {
       print_exception(mutant, scores[j]);
     }
     for (const std::string& alarm : own.false_alarms) fmt::print("FALSE ALARM {}", alarm);
-    legal.add(own);
+    right.add(own);
     std::fflush(stdout);
   }
 
@@ -102,20 +101,20 @@ int selftest(const Options& options) {
              fmt::join(kBaselines, " "));
   for (const auto& [kind, row] : by_kind) row.print(kind);
   all.print("all");
-  fmt::print("\nfalse alarms: {} in {} cases of right kernels\n", legal.false_alarms.size(),
-             legal.cases);
-  for (size_t i = 0; i < kBaselines.size() && legal.realistic > 0; ++i) {
-    fmt::print("  {}: {} in the {} realistic ones\n", kBaselines[i], legal.rejected[i],
-               legal.realistic);
+  fmt::print("\nfalse alarms: {} in {} cases of right kernels\n", right.false_alarms.size(),
+             right.cases);
+  for (size_t i = 0; i < kBaselines.size() && right.realistic > 0; ++i) {
+    fmt::print("  {}: {} in the {} realistic ones\n", kBaselines[i], right.rejected[i],
+               right.realistic);
   }
-  const bool passed = legal.cases >= options.legal_cases && all.missed == 0 &&
-                      legal.false_alarms.empty() && all.wrong_confirmations == 0 &&
+  const bool passed = right.cases >= options.legal_cases && all.missed == 0 &&
+                      right.false_alarms.empty() && all.wrong_confirmations == 0 &&
                       100 * all.named >= kLeastPercentNamed * all.mutants;
   fmt::print(
       "{}: of {} mutants, {} were caught and {} named first; {} wrong confirmations; "
       "{} false alarms; seed {}\n",
       passed ? "PASS" : "FAIL", all.mutants, all.caught, all.named, all.wrong_confirmations,
-      legal.false_alarms.size(), options.request.seed);
+      right.false_alarms.size(), options.request.seed);
   return passed ? 0 : 1;
 }
 

@@ -42,7 +42,7 @@ Status status_of_run(Report report) {
 
 void expect_passes(Report report, double p_scale) {
   hold_to_one_recipe(report.cases);
-  EXPECT_EQ(report.status(), Status::pass) << "lift " << p_scale << '\n' << report.to_text();
+  EXPECT_EQ(report.status(), Status::pass) << "p_scale " << p_scale << '\n' << report.to_text();
 }
 
 Request small(const std::string& kernel = "attention", const std::string& arch = "sm_90") {
@@ -50,7 +50,7 @@ Request small(const std::string& kernel = "attention", const std::string& arch =
 }
 
 // 200 and 136 lie on ties of e4m3, and 447.89 is 2^8.807.
-TEST(AnyPScale, EverySafeLiftPasses) {
+TEST(AnyPScale, EverySafePScalePasses) {
   for (const double p_scale : {128., 136., 200., 240., 255., 256., 300., 447.89, 448., kPerTile}) {
     expect_passes(run_with_p_scale(small(), p_scale), p_scale);
     expect_passes(
@@ -114,13 +114,13 @@ Names faults_that_pass(double p_scale, bool each_case_alone) {
   return passed;
 }
 
-TEST(SlowAnyPScale, ARunCatchesEveryFaultOfAKernelThatLiftsByAPowerOfTwo) {
+TEST(SlowAnyPScale, ARunCatchesEveryFaultUnderAPScaleThatIsAPowerOfTwo) {
   EXPECT_THAT(faults_that_pass(256, false), ::testing::IsEmpty());
   EXPECT_THAT(faults_that_pass(128, false), ::testing::IsEmpty());
 }
 
 // docs/faults-attention.md lists these.
-TEST(SlowAnyPScale, AnUnknownLiftHidesOnlyFineFaults) {
+TEST(SlowAnyPScale, AnUnknownPScaleHidesOnlyFineFaults) {
   using ::testing::ContainsRegex;
   using ::testing::Each;
   const std::string fine =
@@ -132,7 +132,7 @@ TEST(SlowAnyPScale, AnUnknownLiftHidesOnlyFineFaults) {
 }
 
 // Alone, its error could be that of a p_scale which e4m3 rounds.
-TEST(AnyPScale, ARunIsHeldToTheLiftThatItsWeightsShow) {
+TEST(AnyPScale, ARunIsHeldToThePScaleThatItsWeightsShow) {
   const FlashKernel epsilon{.hooks = {.what = FlashHooks::What::pads_total, .amount = 3e-3}};
   EXPECT_EQ(status_of_run(run_with_p_scale(small(), 256, {}, epsilon)), Status::fail);
 }
@@ -185,11 +185,11 @@ TEST(AnyPScale, RealOutputsKeepTheirVerdicts) {
   for (const char* name : {"attention-triton-s200-d128", "attention-triton-s257-d64"}) {
     EXPECT_EQ(verify(capture(name, {{"p_scale", "any"}})).status, Status::pass) << name;
   }
-  Case unlifted = load_case(source_dir() / "golden/findings" /
+  Case unscaled = load_case(source_dir() / "golden/findings" /
                             "attention-aiter-unlifted-1x1x256x1x1x64.safetensors");
-  unlifted.keys.erase("p_scale");
-  EXPECT_EQ(verify(unlifted).status, Status::fail);
-  EXPECT_THAT(text_of(verify(unlifted)), HasSubstr("p_scale=1"));
+  unscaled.keys.erase("p_scale");
+  EXPECT_EQ(verify(unscaled).status, Status::fail);
+  EXPECT_THAT(text_of(verify(unscaled)), HasSubstr("p_scale=1"));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 #include "faults/model.h"
 #include "numerics/format_traits.h"
-#include "ops/kv_store/inputs.h"
+#include "ops/kv_store/operation.h"
 #include "support/paths.h"
 #include "tools/ops/attention_subjects.h"
 

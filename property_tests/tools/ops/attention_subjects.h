@@ -2,17 +2,14 @@
 #pragma once
 
 #include "core/contract.h"
-#include "ops/attention/cpu_kernel.h"
 #include "ops/attention/faults.h"
-#include "ops/attention/operation.h"
 #include "run/verify.h"
 #include "tools/subjects.h"
 
 namespace fp8check::testing {
 
 inline Attention attention_in(const Case& from) {
-  const auto& operation = dynamic_cast<const AttentionOperation&>(find_operation(from.kernel));
-  return operation.read(with_complete_contract(from));
+  return read_attention(with_complete_contract(from));
 }
 
 // A small shape that is enough to show the fault.

@@ -9,9 +9,9 @@
 #include <cmath>
 #include <mutex>
 
-#include "judge/comparison.h"
+#include "core/tensors.h"
 #include "numerics/exp2.h"
-#include "ops/attention/faults.h"
+#include "ops/attention/judge.h"
 #include "oracle/oracle.h"
 #include "support/property.h"
 #include "tools/ops/attention_subjects.h"
@@ -23,8 +23,8 @@ using ::testing::Contains;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-const Keys kUnlifted{{"p_scale", "1"}};
-const Keys kLifted{{"p_scale", "256"}};
+const Keys kUnscaled{{"p_scale", "1"}};
+const Keys kScaledBy256{{"p_scale", "256"}};
 const Keys kBf16{{"p_dtype", "bf16"}};
 
 Keys operator+(Keys first, const Keys& second) {
@@ -42,17 +42,17 @@ std::vector<Control> controls() {
   const Keys ragged{{"k_lens", "true"}, {"q_lens", "true"}};
   return {
       {{}, {.tile = 0, .natural = true}},
-      {kUnlifted, {.tile = 0, .natural = true}},
+      {kUnscaled, {.tile = 0, .natural = true}},
       {causal, {.tile = 32, .approximate = true}},
       {ragged, {.tile = 16, .descending = true, .narrow = true}},
-      {kUnlifted + causal + ragged,
+      {kUnscaled + causal + ragged,
        {.tile = 128, .descending = true, .lazy = 8, .polynomial = true}},
       {causal + Keys{{"window", "1"}, {"scales", "kv-head"}}, {.splits = 2, .merges_logs = true}},
       {{{"window", "45"}}, {.natural = true, .scales_first = true, .totals_casts = true}},
-      {kLifted + causal, {.tile = 128, .descending = true, .fused = true, .narrow = true}},
-      {kLifted + ragged, {.tile = 256, .splits = 7, .lazy = 0.8F, .approximate = true}},
-      {kLifted + Keys{{"out_dtype", "f32"}}, {.tile = 0, .narrow = true}},
-      {kLifted + Keys{{"accumulate", "fast"}}, {.narrow = true}},
+      {kScaledBy256 + causal, {.tile = 128, .descending = true, .fused = true, .narrow = true}},
+      {kScaledBy256 + ragged, {.tile = 256, .splits = 7, .lazy = 0.8F, .approximate = true}},
+      {kScaledBy256 + Keys{{"out_dtype", "f32"}}, {.tile = 0, .narrow = true}},
+      {kScaledBy256 + Keys{{"accumulate", "fast"}}, {.narrow = true}},
       {{{"p_scale", "448"}, {"causal", "top-left"}, {"out_dtype", "f16"}},
        {.descending = true, .splits = 3}},
       {{{"p_scale", "100"}}, {.tile = 32}},
@@ -101,7 +101,7 @@ bool is_legal_under(const Keys& weights, const Fault<FlashKernel>& listed) {
   using enum FlashHooks::What;
   const FlashHooks fault = listed.applied_to({}).hooks;
   const bool in_f16 = fault.what == rounds && fault.format == Dtype::f16;
-  if (weights == kLifted) return false;
+  if (weights == kScaledBy256) return false;
   if (fault.of == FlashHooks::rescale ||
       (in_f16 && fault.of >= FlashHooks::products && fault.of <= FlashHooks::partials))
     return true;
@@ -114,7 +114,7 @@ bool is_legal_under(const Keys& weights, const Fault<FlashKernel>& listed) {
 
 // The self-test runs each fault under one contract, and lets realistic data help.
 TEST(SlowAttention, ProbesCatchEachFaultUnderEveryKindOfWeights) {
-  for (const Keys& weights : {kLifted, Keys{{"p_scale", "per-tile"}}, kBf16}) {
+  for (const Keys& weights : {kScaledBy256, Keys{{"p_scale", "per-tile"}}, kBf16}) {
     for (const Fault<FlashKernel>& fault : attention_faults(false)) {
       if (fault.keys.contains("p_scale") || fault.keys.contains("p_dtype")) continue;
       if (is_legal_under(weights, fault)) continue;
@@ -138,7 +138,7 @@ FlashKernel dropping(int64_t key) {
 }
 
 TEST(Attention, ADroppedKeyIsNamed) {
-  const Request request = request_for("attention", "sm_90", {"2x1x2000x1x1x64"}, kLifted);
+  const Request request = request_for("attention", "sm_90", {"2x1x2000x1x1x64"}, kScaledBy256);
   const Verdict verdict = verify(run(dropping(1571), case_of_kind(request, "census")));
   EXPECT_EQ(verdict.wrong, 2);  // one in each sequence
   EXPECT_THAT(verdict.diagnosis, ::testing::ElementsAre("key-dropped"));
@@ -184,6 +184,24 @@ TEST(Attention, ACroppedCaseKeepsItsOutputs) {
   }
 }
 
+// No signature allows it, but the CPU kernel and the judge must not take one size for the other.
+TEST(Attention, ValuesMayBeNarrowerThanKeys) {
+  for (const Keys& keys : {Keys{}, kBf16}) {
+    const Case inputs =
+        case_of_kind(request_for("attention", "sm_90", {"2x3x70x4x2x48"}, keys), "realistic");
+    Attention attention = attention_in(inputs);
+    attention.v = {part_of(inputs.tensors.at("v"), 3, 0, 32), Cache::Layout::nhd};
+    const FlashKernel kernel{{.tile = 16, .splits = 2, .narrow = true}};
+    Tensor out(Dtype::bf16, {2, 3, 4, 32});
+    kernel.run(attention, out);
+    const Tensor wide = part_of(run(kernel, inputs).tensors.at("out"), 3, 0, 32);
+    for (int64_t i = 0; i < out.size(); ++i) ASSERT_EQ(out.code(i), wide.code(i)) << i;
+    EXPECT_EQ(judge_attention(attention, out, logit_units(inputs)).status, Status::pass);
+    out.set_value(out.size() - 1, 1000);
+    EXPECT_EQ(judge_attention(attention, out, logit_units(inputs)).wrong, 1);
+  }
+}
+
 TEST(Attention, QuickStaysUnderItsBudget) {
   for (const char* kernel : {"attention", "paged-attention"}) {
     int64_t work = 0;
@@ -200,7 +218,7 @@ TEST(Attention, AnyOneDroppedKeyIsCaught) {
     const int64_t keys = draw_from({700, 4100, 9000});
     const int64_t key = draw(0, keys - 1);
     Request request = request_for("attention", "sm_90", {fmt::format("B=1,Sk={},Hq=1,D=64", keys)},
-                                  draw_from({Keys{}, kUnlifted, kLifted, kBf16}));
+                                  draw_from({Keys{}, kUnscaled, kScaledBy256, kBf16}));
     request.seed = draw_seed();
     return first_failure(cases_of(request, "census"), dropping(key))
                ? ""
@@ -213,7 +231,7 @@ TEST(Attention, AnyOneDroppedKeyIsCaught) {
 // `rescale`, `flat` and the dense probes cancel, and `deep` has logits that f32 barely holds.
 // The second pass of `run-precision` fills a unit with products. `end-peak` has the least weights.
 TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
-  for (const Keys& keys : {kUnlifted, kLifted, kBf16}) {
+  for (const Keys& keys : {kUnscaled, kScaledBy256, kBf16}) {
     for (const PlannedCase& planned :
          plan(request_for("attention", "sm_90", {"1x2x4069x2x1x128"}, keys))) {
       const auto is = [&](const char* kind) {
@@ -252,7 +270,7 @@ TEST(Attention, ReportsTheWeightsAndTheUnitApart) {
   EXPECT_EQ(judged("unit", {}, {}, "gfx1201").unit, "undetermined");
   EXPECT_EQ(judged("unit", {{"unit", "wgmma"}}, {.narrow = true}).status, Status::pass);
   EXPECT_THAT(judged("unit", {{"unit", "wgmma"}}, {}).diagnosis, Contains("silent-fallback"));
-  EXPECT_THAT(judged("unit", kUnlifted + Keys{{"unit", "wgmma"}}, {}).diagnosis,
+  EXPECT_THAT(judged("unit", kUnscaled + Keys{{"unit", "wgmma"}}, {}).diagnosis,
               Contains("silent-fallback"));
   EXPECT_THAT(judged("unit", {{"unit", "mma.sync"}}, {.narrow = true}).diagnosis,
               Contains("silent-fallback"));
@@ -273,8 +291,8 @@ TEST(Attention, ACaptureFailsWithOneHeadTenPercentHigh) {
 }
 
 TEST(Attention, AFailureInAggregateAloneHasAMap) {
-  Case changed = reference(
-      case_of_kind(request_for("attention", "sm_90", {"1x96x300x2x1x64"}, kLifted), "realistic"));
+  Case changed = reference(case_of_kind(
+      request_for("attention", "sm_90", {"1x96x300x2x1x64"}, kScaledBy256), "realistic"));
   Tensor& out = changed.tensors.at("out");
   const auto estimates = estimates_of(attention_in(changed));
   for (int64_t i = 0; i < out.size(); ++i) {
@@ -299,8 +317,8 @@ TEST(Attention, TwoToIsAccurate) {
 Case draw_small_case() {
   const std::vector<Keys> roundings{
       {},
-      kUnlifted,
-      kLifted,
+      kUnscaled,
+      kScaledBy256,
       kBf16,
       {{"prescale", "q"}},
       {{"q_dtype", "e5m2"}, {"p_scale", "per-tile"}},
@@ -493,13 +511,18 @@ TEST(Attention, BadInputNamesTheEntry) {
   EXPECT_THAT(refused("paged-store", "slots", 38, 9999), says("slots[1,1] is 9999"));
   EXPECT_THAT([] { plan(request_for("attention", "cpu", {"Hq=6,Hkv=4"})); },
               says("Hq=6 is not a multiple of Hkv=4"));
-  EXPECT_THAT([] { plan(request_for("attention", "gfx942", {}, kLifted)); }, says("from 1 to 240"));
+  EXPECT_THAT([] { plan(request_for("attention", "gfx942", {}, kScaledBy256)); },
+              says("from 1 to 240"));
+
+  Case odd_scale = capture("attention-triton-s200-d128");
+  odd_scale.tensors["q_scale"] = Tensor(Dtype::f32, {1, 7});
+  EXPECT_THAT([&] { verify(odd_scale); }, says("the second may be Hq or Hkv"));
 
   Case uneven = capture("attention-triton-s200-d128");
   for (const char* name : {"q", "out"})
     uneven.tensors[name] = Tensor(uneven.tensors[name].dtype(), {1, 200, 3, 128});
   EXPECT_THAT([&] { verify(uneven); },
-              says("'q' has 3 heads, which is not a multiple of the 2 heads of 'k'"));
+              says("Hq=3 is not a multiple of Hkv=2, by the shape of 'q' and 'k'"));
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace {
 using enum FlashHooks::What;
 using Kernel = std::function<Case(const Case&)>;
 
-const Keys kLifted{{"p_scale", "256"}};
+const Keys kScaledBy256{{"p_scale", "256"}};
 
 Kernel flash(const FlashKernel& kernel) {
   return [=](const Case& inputs) { return run(kernel, inputs); };
@@ -77,14 +77,15 @@ TEST(Reported, Row06_FnuzCacheIsViewedAsE4m3fn) {
 
 // Dao-AILab/flash-attention#2250
 TEST(Reported, Row38_TheWholeSumStaysInTheNarrowUnit) {
-  expect_caught(request_for("attention", "sm_90", {"1x1x8192x1x1x16"}, kLifted), "run-precision",
-                "no-promotion", flash({{.tile = 128, .narrow = true}, {never_promotes}}),
+  expect_caught(request_for("attention", "sm_90", {"1x1x8192x1x1x16"}, kScaledBy256),
+                "run-precision", "no-promotion",
+                flash({{.tile = 128, .narrow = true}, {never_promotes}}),
                 flash({{.tile = 128, .narrow = true}}));
 }
 
 // ROCm/aiter#5535
 TEST(Reported, Row39_SmallWeightsRoundToZeroButStillCount) {
-  expect_caught(request_for("attention", "sm_90", {"1x1x2048x1x1x16"}, kLifted), "faint",
+  expect_caught(request_for("attention", "sm_90", {"1x1x2048x1x1x16"}, kScaledBy256), "faint",
                 "p-underflow", misreading([](Case& x) { x.keys["p_scale"] = "1"; }));
 }
 
@@ -97,7 +98,7 @@ TEST(Reported, Row40_WeightsAreNormalizedBeforeTheCast) {
 
 // Dao-AILab/flash-attention#2717
 TEST(Reported, Row41_AStaleMaximumClipsTheTopWeights) {
-  expect_caught(request_for("attention", "sm_100", {"1x2x512x2x1x64"}, kLifted), "late-peak",
+  expect_caught(request_for("attention", "sm_100", {"1x2x512x2x1x64"}, kScaledBy256), "late-peak",
                 "p-saturate", flash({{.tile = 128, .descending = true, .lazy = 4}}),
                 flash({{.tile = 128, .descending = true, .lazy = 0.8F}}));
 }

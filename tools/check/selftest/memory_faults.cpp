@@ -1,16 +1,12 @@
-#include "selftest/memory_faults.h"
-
+// Kernels whose arithmetic is right, but whose use of memory is not.
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
-#include <cstring>
-#include <span>
 #include <utility>
 
-#include "core/contract.h"
 #include "fp8check/check.h"
-#include "gemm/gemm.h"
+#include "selftest/selftest.h"
 
 namespace fp8check {
 namespace {
@@ -19,10 +15,6 @@ constexpr int64_t kTile = 16;  // rows
 
 // What a GPU reports of a wild pointer.
 struct IllegalAddress {};
-
-Tensor with_strides(const Tensor& view, const Shape& strides) {
-  return view.view(view.dtype(), view.shape(), 0, strides);
-}
 
 int64_t row_length(const Tensor& tensor) { return tensor.shape().back(); }
 
@@ -33,6 +25,7 @@ struct Launch {
   std::map<Shape, Case>& memory;
   Random& random;
 
+  [[nodiscard]] Tensor& in() { return views.tensors.at(input); }
   [[nodiscard]] Tensor& out() { return views.tensors.at(output); }
 
   // Stores the elements of the first output that `chosen` picks, and all of the others.
@@ -70,7 +63,7 @@ void stale_tile(Launch& launch) {
 
 // In one call of eight, the first block of each tile's first row is read as zero.
 void loses_a_block(Launch& launch) {
-  Tensor& input = launch.views.tensors.at(launch.input);
+  Tensor& input = launch.in();
   if (launch.random.below(8) == 0) {
     input = Tensor::copy_of(input.dtype(), input.shape(), input.contiguous().data());
     for (int64_t i = 0; i < input.size(); ++i) {
@@ -95,7 +88,7 @@ void stores_past_the_end(Launch& launch) {
 // It loads 512 bytes past its input, and discards them. A pipe refuses what cannot be read.
 void loads_past_the_end(Launch& launch) {
   launch.run();
-  const Tensor& input = launch.views.tensors.at(launch.input);
+  const Tensor& input = launch.in();
   int ends[2];
   if (pipe(ends) != 0) throw Error("cannot open a pipe");
   const std::byte* end = input.data() + input.shape().front() * input.strides().front();
@@ -107,7 +100,7 @@ void loads_past_the_end(Launch& launch) {
 
 void overwrites_its_input(Launch& launch) {
   launch.run();
-  launch.views.tensors.at(launch.input).set_code(0, launch.out().code(0) & 0x3F);
+  launch.in().set_code(0, launch.out().code(0) & 0x3F);
 }
 
 // Whether the last element's offset, counted in elements, fits a signed 32-bit integer.
@@ -129,9 +122,6 @@ class Kernel {
         subject_(plugin(), arch_) {}
 
   Verdict judge(Case& inputs) { return subject_.run(inputs); }
-  void run(Case& filled) { launch(filled); }
-
- private:
   void launch(const Case& views) {
     const Names stridable = operation_.stridable(views);
     Launch arguments{views, stridable.front(), views.tensors.lower_bound("out")->first, memory_,
@@ -139,6 +129,7 @@ class Kernel {
     body_(arguments);
   }
 
+ private:
   fp8check_plugin plugin() {
     fp8check_plugin own{};
     own.name = "mutant";
@@ -197,7 +188,7 @@ std::vector<Mutant> memory_mutants(const Operation& operation) {
     mutants.push_back({kind,
                        FaultInfo(kind, name, description).id,
                        "",
-                       {description, request, [plain](Case& filled) { plain->run(filled); }}});
+                       {description, request, [plain](Case& filled) { plain->launch(filled); }}});
     mutants.back().on_buffers = [judged, far = kind == index_wrap_32](Case& inputs) {
       inputs.effort.far_strides = far;
       return judged->judge(inputs);
@@ -212,12 +203,11 @@ std::vector<Mutant> memory_mutants(const Operation& operation) {
   add(out_of_bounds, "load", "it loads past its input, and discards that", loads_past_the_end);
   add(out_of_bounds, "scratch", "it uses its input as scratch space", overwrites_its_input);
   add(stride_ignored, "input", "of the input", [](Launch& launch) {
-    Tensor& view = launch.views.tensors.at(launch.input);
-    view = with_strides(view, {});
+    launch.in() = launch.in().view(launch.in().dtype(), launch.in().shape());
     launch.run();
   });
   add(index_wrap_32, "input", "offsets are 32-bit integers", [](Launch& launch) {
-    if (!fits_32_bits(launch.views.tensors.at(launch.input))) throw IllegalAddress();
+    if (!fits_32_bits(launch.in())) throw IllegalAddress();
     launch.run();
   });
   return mutants;

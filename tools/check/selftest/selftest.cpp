@@ -1,26 +1,21 @@
 #include "selftest/selftest.h"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
-#include <map>
-#include <mutex>
 
-#include "core/contract.h"
 #include "fast/parallel.h"
 #include "faults/diagnosis.h"
 #include "io/checksum.h"
-#include "judge/one_recipe.h"
+#include "run/check_run.h"
 #include "run/verify.h"
-#include "selftest/memory_faults.h"
 
 namespace fp8check {
 namespace {
 
 constexpr int kEnoughFailures = 6;  // of one mutant, to rank its diagnoses
-constexpr int64_t kCasesOfOneLegalKernel = 4;
+constexpr int64_t kCasesOfOneRightKernel = 4;
 
 bool is_realistic(const Case& made) { return made.probe == "realistic"; }
 
@@ -30,90 +25,9 @@ std::vector<PlannedCase> plan_quick(Request request, uint64_t seed) {
   return plan(request);
 }
 
-// The cases of one request, from the smallest up, and the reference's answers to the realistic.
-struct Suite {
-  std::vector<Case> cases;
-  std::map<std::string, Case> answers;
-
-  Suite(const Request& request, uint64_t seed) {
-    for (const PlannedCase& planned : plan_quick(request, seed)) cases.push_back(planned.make());
-    const Operation& operation = find_operation(request.kernel);
-    std::ranges::stable_sort(cases, {}, [&](const Case& made) {
-      return operation.multiply_adds(made) + tensor_of(made, operation.inputs().front()).size();
-    });
-    for (const Case& made : cases) {
-      if (is_realistic(made)) answers[made.name] = reference(made);
-    }
-  }
-};
-
-MutantScore score_one(const Mutant& mutant, const Suite& suite) {
-  MutantScore result;
-  Report report;
-  int failures = 0;
-  for (const Case& made : suite.cases) {
-    const bool judges = failures < kEnoughFailures;
-    const auto answer = suite.answers.find(made.name);
-    const bool compares =
-        answer != suite.answers.end() && std::ranges::count(result.rejected, false) > 0;
-    if (!judges && !compares) continue;
-    Case filled = with_blank_outputs(made);
-    if (compares || !mutant.on_buffers) mutant.kernel.run(filled);
-    if (compares) {
-      std::ranges::transform(result.rejected, baselines_reject(filled, answer->second),
-                             result.rejected.begin(), std::logical_or());
-    }
-    if (!judges) continue;
-    report.cases.push_back(mutant.on_buffers ? mutant.on_buffers(filled) : verify(filled));
-    failures += report.cases.back().status == Status::fail ? 1 : 0;
-  }
-  hold_to_one_recipe(report.cases);
-  result.caught = report.status() == Status::fail;
-  result.diagnosis = likeliest_faults(report);
-  for (const Verdict& verdict : report.cases) {
-    Names others = verdict.confirmed;
-    std::erase(others, name_of(mutant.kind));
-    if (others.empty()) continue;
-    result.wrong_confirmations.push_back(
-        fmt::format("{} in {}", fmt::join(others, " and "), verdict.name));
-  }
-  return result;
-}
-
-// Up to `wanted` cases of one right kernel.
-LegalScore score_kernel(const CpuKernel& kernel, int64_t wanted, Random random) {
-  const uint64_t seed = random.bits();
-  std::vector<PlannedCase> planned = plan_quick(kernel.request, seed);
-  LegalScore result;
-  Report report;
-  while (result.cases < wanted && !planned.empty()) {
-    const auto drawn = planned.begin() + random.below(std::ssize(planned));
-    Case filled = with_blank_outputs(drawn->make());
-    planned.erase(drawn);
-    kernel.run(filled);
-    report.cases.push_back(verify(filled));
-    result.cases += report.cases.back().status == Status::skipped ? 0 : 1;
-    if (!is_realistic(filled)) continue;
-    ++result.realistic;
-    std::ranges::transform(result.rejected, baselines_reject(filled, reference(filled)),
-                           result.rejected.begin(), std::plus());
-  }
-  hold_to_one_recipe(report.cases);
-  for (const Verdict& verdict : report.cases) {
-    if (verdict.status == Status::pass || verdict.status == Status::skipped) continue;
-    Report alone;
-    alone.cases = {verdict};
-    result.false_alarms.push_back(fmt::format("{}, with {} --level quick --seed {}\n{}",
-                                              kernel.description, flags_of(kernel.request), seed,
-                                              alone.to_text()));
-  }
-  return result;
-}
-
-}  // namespace
-
-// DeepGEMM's tests ask for a similarity within 10^-3 of one. aiter's checkAllclose has rtol and
-// atol of 10^-2, and lets 5% of the elements exceed them.
+// Which baselines reject `got`, taking `expected` for the truth. DeepGEMM's tests ask for a
+// similarity within 10^-3 of one. aiter's checkAllclose has rtol and atol of 10^-2, and lets 5% of
+// the elements exceed them.
 Rejections baselines_reject(const Case& got, const Case& expected) {
   constexpr double kMostDissimilar = 1e-3;
   constexpr double kTolerance = 1e-2;
@@ -140,6 +54,91 @@ Rejections baselines_reject(const Case& got, const Case& expected) {
   return rejected;
 }
 
+// The cases of one request, from the smallest up, and the reference's answers to the realistic.
+struct Suite {
+  std::vector<Case> cases;
+  std::map<std::string, Case> answers;
+
+  Suite(const Request& request, uint64_t seed) {
+    for (const PlannedCase& planned : plan_quick(request, seed)) cases.push_back(planned.make());
+    const Operation& operation = find_operation(request.kernel);
+    std::ranges::stable_sort(cases, {}, [&](const Case& made) {
+      return operation.multiply_adds(made) + tensor_of(made, operation.inputs().front()).size();
+    });
+    for (const Case& made : cases) {
+      if (is_realistic(made)) answers[made.name] = reference(made);
+    }
+  }
+};
+
+MutantScore score_one(const Mutant& mutant, const Suite& suite) {
+  MutantScore result;
+  int failures = 0;
+  const auto judge = [&](size_t i) -> std::optional<Verdict> {
+    const Case& made = suite.cases[i];
+    const bool judges = failures < kEnoughFailures;
+    const auto answer = suite.answers.find(made.name);
+    const bool compares =
+        answer != suite.answers.end() && std::ranges::count(result.rejected, false) > 0;
+    if (!judges && !compares) return std::nullopt;
+    Case filled = with_blank_outputs(made);
+    if (compares || !mutant.on_buffers) mutant.kernel.run(filled);
+    if (compares) {
+      std::ranges::transform(result.rejected, baselines_reject(filled, answer->second),
+                             result.rejected.begin(), std::logical_or());
+    }
+    if (!judges) return std::nullopt;
+    Verdict verdict = mutant.on_buffers ? mutant.on_buffers(filled) : verify(filled);
+    failures += verdict.status == Status::fail ? 1 : 0;
+    return verdict;
+  };
+  const Report report = CheckRun({}).judge_each(suite.cases.size(), Suites::shared, judge);
+  result.caught = report.status() == Status::fail;
+  result.diagnosis = likeliest_faults(report);
+  for (const Verdict& verdict : report.cases) {
+    Names others = verdict.confirmed;
+    std::erase(others, name_of(mutant.kind));
+    if (others.empty()) continue;
+    result.wrong_confirmations.push_back(
+        fmt::format("{} in {}", fmt::join(others, " and "), verdict.name));
+  }
+  return result;
+}
+
+// Up to `wanted` cases of one right kernel.
+RightKernelScore score_kernel(const CpuKernel& kernel, int64_t wanted, Random random) {
+  const uint64_t seed = random.bits();
+  std::vector<PlannedCase> planned = plan_quick(kernel.request, seed);
+  RightKernelScore result;
+  const auto judge = [&](size_t) -> std::optional<Verdict> {
+    if (result.cases == wanted) return std::nullopt;
+    const auto drawn = planned.begin() + random.below(std::ssize(planned));
+    Case filled = with_blank_outputs(drawn->make());
+    planned.erase(drawn);
+    kernel.run(filled);
+    if (is_realistic(filled)) {
+      ++result.realistic;
+      std::ranges::transform(result.rejected, baselines_reject(filled, reference(filled)),
+                             result.rejected.begin(), std::plus());
+    }
+    Verdict verdict = verify(filled);
+    result.cases += verdict.status == Status::skipped ? 0 : 1;
+    return verdict;
+  };
+  for (const Verdict& verdict :
+       CheckRun({}).judge_each(planned.size(), Suites::shared, judge).cases) {
+    if (verdict.status == Status::pass || verdict.status == Status::skipped) continue;
+    Report alone;
+    alone.cases = {verdict};
+    result.false_alarms.push_back(fmt::format("{}, with {} --level quick --seed {}\n{}",
+                                              kernel.description, flags_of(kernel.request), seed,
+                                              alone.to_text()));
+  }
+  return result;
+}
+
+}  // namespace
+
 std::string flags_of(const Request& request) {
   std::string text = fmt::format("--kernel {} --arch {}", request.kernel, request.arch);
   for (const std::string& shape : request.shapes) text += " --shape " + shape;
@@ -150,7 +149,7 @@ std::string flags_of(const Request& request) {
   return text + (request.supports.nan ? "" : " --supports nan=false");
 }
 
-void LegalScore::add(const LegalScore& part) {
+void RightKernelScore::add(const RightKernelScore& part) {
   cases += part.cases;
   realistic += part.realistic;
   std::ranges::copy(part.false_alarms, std::back_inserter(false_alarms));
@@ -178,20 +177,20 @@ std::vector<MutantScore> score(const std::vector<Mutant>& mutants, uint64_t seed
   return scores;
 }
 
-LegalScore score_legal(const Operation& operation, int64_t cases, uint64_t seed) {
+RightKernelScore score_right_kernels(const Operation& operation, int64_t cases, uint64_t seed) {
   const Random random = Random(seed).fork(checksum(operation.name()));
-  LegalScore total;
+  RightKernelScore total;
   for (int64_t first = 0; total.cases < cases;) {
     const int64_t wanted = cases - total.cases;
-    std::vector<LegalScore> parts((wanted - 1) / kCasesOfOneLegalKernel + 1);
+    std::vector<RightKernelScore> parts((wanted - 1) / kCasesOfOneRightKernel + 1);
     fast::parallel_for(std::ssize(parts), [&](int64_t i) {
       const Random own = random.fork(first + i);
       const CpuKernel kernel = operation.faults().right_kernel(operation, own.fork(0));
-      const int64_t left = wanted - i * kCasesOfOneLegalKernel;
-      parts[i] = score_kernel(kernel, std::min(left, kCasesOfOneLegalKernel), own.fork(1));
+      const int64_t left = wanted - i * kCasesOfOneRightKernel;
+      parts[i] = score_kernel(kernel, std::min(left, kCasesOfOneRightKernel), own.fork(1));
     });
     first += std::ssize(parts);
-    for (const LegalScore& part : parts) total.add(part);
+    for (const RightKernelScore& part : parts) total.add(part);
     if (total.cases == 0) break;  // it has no right kernel
   }
   return total;

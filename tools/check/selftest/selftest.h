@@ -1,10 +1,8 @@
 // Scoring the checker on kernels that are known to be wrong, and on some known to be right.
 #pragma once
 
-#include <array>
-
-#include "core/operation.h"
 #include "faults/model.h"
+#include "fp8check/plugin.h"
 
 namespace fp8check {
 
@@ -12,11 +10,14 @@ namespace fp8check {
 constexpr std::array kBaselines{"cosine", "allclose", "5% allowance"};
 using Rejections = std::array<bool, kBaselines.size()>;
 
-// Which baselines reject `got`, taking `expected` for the truth.
-Rejections baselines_reject(const Case& got, const Case& expected);
-
 // Every mutant of an operation. Each may be scored once.
 std::vector<Mutant> mutants_of(const Operation& operation);
+
+// Those among them whose arithmetic is right, but whose use of memory is not.
+std::vector<Mutant> memory_mutants(const Operation& operation);
+
+// A call as a case, whose tensors are views of host memory.
+Case views_of(const fp8check_call& call);
 
 // The request as the command's flags.
 std::string flags_of(const Request& request);
@@ -33,16 +34,16 @@ struct MutantScore {
 // a few have failed.
 std::vector<MutantScore> score(const std::vector<Mutant>& mutants, uint64_t seed);
 
-struct LegalScore {
+struct RightKernelScore {
   int64_t cases = 0;
   Names false_alarms;  // each a description, with the report
   int64_t realistic = 0;
   std::array<int64_t, kBaselines.size()> rejected{};
 
-  void add(const LegalScore& part);
+  void add(const RightKernelScore& part);
 };
 
 // Judges `cases` outputs of the operation's right kernels. A skipped case does not count.
-LegalScore score_legal(const Operation& operation, int64_t cases, uint64_t seed);
+RightKernelScore score_right_kernels(const Operation& operation, int64_t cases, uint64_t seed);
 
 }  // namespace fp8check

@@ -1,18 +1,14 @@
-#include "ops/attention/cpu_kernel.h"
-
+// How FlashKernel computes a row.
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <numbers>
 #include <utility>
 
+#include "core/tensors.h"
 #include "fast/multiply.h"
 #include "fast/parallel.h"
-#include "faults/fault.h"
 #include "gemm/gemm.h"
-#include "numerics/format_traits.h"
-#include "ops/attention/operation.h"
-#include "units/arch.h"
+#include "ops/attention/faults.h"
 
 namespace fp8check {
 namespace {
@@ -78,7 +74,7 @@ class HeadRun {
         v_scale_(in.v_scales[batch * in.kv_heads() + kv_head_]),
         k_(load(in.k, 'k', k_scale_)),
         v_(load(in.v, 'v', v_scale_)) {
-    std::vector<Term> own(size_);
+    std::vector<Term> own(value_size_);
     for (const int64_t start : v_.starts) {
       first_terms_.push_back(std::ssize(terms_));
       Term* next = own.data();
@@ -100,7 +96,7 @@ class HeadRun {
                                                          : ceil_div(keys_, schedule_.splits);
     const int64_t split = std::max<int64_t>(even, 16);
     const int64_t length = is(What::overlaps_splits) ? round_up(split, tile_) : split;
-    State all{-INFINITY, 0, std::vector<float>(size_)};
+    State all{-INFINITY, 0, std::vector<float>(value_size_)};
     for (int64_t begin = 0; begin < std::min(keys_, split * schedule_.splits); begin += split) {
       merge(all, run_split(begin, std::min(begin + length, keys_)));
     }
@@ -141,7 +137,8 @@ class HeadRun {
   }
   [[nodiscard]] int64_t column_of(char name, int64_t d) const {
     const int64_t first = count_if(What::swaps_neighbours);
-    const bool swaps = is(What::swaps_neighbours, name) && first + 1 < size_;
+    const bool swaps =
+        is(What::swaps_neighbours, name) && first + 1 < (name == 'v' ? value_size_ : size_);
     return swaps && (d == first || d == first + 1) ? 2 * first + 1 - d : d;
   }
 
@@ -164,7 +161,8 @@ class HeadRun {
     for (size_t code = 0; code < codes.values.size(); ++code) {
       codes.values[code] = prepared(name, cache.dtype(), code, scale);
     }
-    for (int64_t d = 0; d < size_; ++d) codes.places.push_back(cache.place_of(column_of(name, d)));
+    for (int64_t d = 0; d < cache.size().d; ++d)
+      codes.places.push_back(cache.place_of(column_of(name, d)));
     const int64_t page = cache.size().page;
     const int64_t end = sequence_.start + (is(What::multiplies_padding) ? keys_ : sequence_.keys);
     const int64_t step = cache.start_of(1, 0);
@@ -273,7 +271,7 @@ class HeadRun {
 
   [[nodiscard]] State run_split(int64_t begin, int64_t end) const {
     State state{is(What::starts_maximum_at) ? amount() * per_natural() : -INFINITY, 0,
-                std::vector<float>(size_)};
+                std::vector<float>(value_size_)};
     const int64_t tiles = ceil_div(end - begin, tile_);
     for (int64_t i = 0; i < tiles; ++i) {
       const int64_t first = begin + (schedule_.descending ? tiles - 1 - i : i) * tile_;
@@ -328,14 +326,14 @@ class HeadRun {
 
   void add_in_f32(std::vector<float>& sums, const std::vector<float>& weights,
                   int64_t begin) const {
-    std::vector<float> products(size_);
+    std::vector<float> products(value_size_);
     for (int64_t key = begin; key < begin + std::ssize(weights); ++key) {
       const float weight = weights[key - begin];
       for (int64_t i = first_terms_[key]; i < first_terms_[key + 1]; ++i) {
         products[terms_[i].column] += weight * terms_[i].value;
       }
     }
-    for (int64_t d = 0; d < size_; ++d) sums[d] += at(Point::products, products[d]);
+    for (int64_t d = 0; d < value_size_; ++d) sums[d] += at(Point::products, products[d]);
   }
 
   void add_on_the_unit(std::vector<float>& sums, const std::vector<std::byte>& weights,
@@ -343,17 +341,18 @@ class HeadRun {
     const bool held = is(What::never_promotes) || !contract_.promoted;
     for (int64_t first = 0; first < std::ssize(weights); first += kPromotion) {
       const int64_t count = std::min(std::ssize(weights) - first, kPromotion);
-      std::vector<std::byte> values(size_ * count);
+      std::vector<std::byte> values(value_size_ * count);
       for (int64_t j = 0, key = begin + first; j < count; ++j, ++key) {
         for (int64_t i = first_terms_[key]; i < first_terms_[key + 1]; ++i) {
           values[terms_[i].column * count + j] = std::byte{v_.code(key, terms_[i].column)};
         }
       }
-      std::vector<float> run(size_);
-      for (int64_t d = 0; d < size_ && held; ++d) run[d] = std::exchange(sums[d], 0) * p_scale;
+      std::vector<float> run(value_size_);
+      for (int64_t d = 0; d < value_size_ && held; ++d)
+        run[d] = std::exchange(sums[d], 0) * p_scale;
       fast::multiply(narrow_stand_in(), {{contract_.weights, &weights[first]}, 1, count},
-                     {{in_.v.dtype(), values.data()}, size_, count}, count, run.data());
-      for (int64_t d = 0; d < size_; ++d) sums[d] += run[d] / p_scale;
+                     {{in_.v.dtype(), values.data()}, value_size_, count}, count, run.data());
+      for (int64_t d = 0; d < value_size_; ++d) sums[d] += run[d] / p_scale;
     }
   }
 
@@ -383,7 +382,8 @@ class HeadRun {
     const float added = rescales ? power(part.top - top) : 1;
     all.top = top;
     all.total = all.total * old + part.total * added;
-    for (int64_t d = 0; d < size_; ++d) all.sums[d] = all.sums[d] * old + part.sums[d] * added;
+    for (int64_t d = 0; d < value_size_; ++d)
+      all.sums[d] = all.sums[d] * old + part.sums[d] * added;
   }
 
   const FlashSchedule& schedule_;
@@ -392,7 +392,7 @@ class HeadRun {
   const Contract& contract_;
   const Sequence& sequence_;
   int64_t batch_, head_, kv_head_;
-  int64_t size_ = in_.d();
+  int64_t size_ = in_.d(), value_size_ = in_.value_d();
   int64_t tile_ = schedule_.tile > 0 ? schedule_.tile : std::max<int64_t>(sequence_.keys, 1);
   int64_t keys_ = is(What::sees_zeros_past_the_end) || is(What::multiplies_padding)
                       ? round_up(sequence_.keys, tile_)
@@ -419,30 +419,23 @@ std::vector<uint32_t> FlashKernel::rows(Attention attention,
     const int64_t token = positions[i] / attention.heads();
     by_head[{token / attention.queries(), positions[i] % attention.heads()}].push_back(i);
   }
-  std::vector<uint32_t> codes(positions.size() * attention.d());
-  for (const auto& [place, own] : by_head) {
+  const std::vector heads(by_head.begin(), by_head.end());
+  std::vector<uint32_t> codes(positions.size() * attention.value_d());
+  fast::parallel_for(std::ssize(heads), [&](int64_t index) {
+    const auto& [place, own] = heads[index];
     HeadRun head(*this, attention, place.first, place.second);
     for (const size_t i : own) {
       std::ranges::copy(head.row(positions[i] / attention.heads() % attention.queries()),
-                        &codes[i * attention.d()]);
+                        &codes[i * attention.value_d()]);
     }
-  }
+  });
   return codes;
 }
 
-void FlashKernel::run(Case& filled) const { run(read_attention(filled), filled.tensors.at("out")); }
-
-void FlashKernel::run(Attention attention, Tensor& out) const {
-  if (misread) misread(attention);
-  const int64_t heads = attention.heads();
-  fast::parallel_for(std::ssize(attention.sequences) * heads, [&](int64_t i) {
-    HeadRun head(*this, attention, i / heads, i % heads);
-    for (int64_t query = 0; query < attention.queries(); ++query) {
-      int64_t index =
-          ((i / heads * attention.queries() + query) * heads + i % heads) * attention.d();
-      for (const uint32_t code : head.row(query)) out.set_code(index++, code);
-    }
-  });
+void FlashKernel::run(const Attention& attention, Tensor& out) const {
+  const std::vector<uint32_t> codes =
+      rows(attention, consecutive(0, out.size() / attention.value_d()));
+  for (int64_t i = 0; i < out.size(); ++i) out.set_code(i, codes[i]);
 }
 
 }  // namespace fp8check

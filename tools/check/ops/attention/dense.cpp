@@ -1,11 +1,9 @@
 // Attention on plain [B, Sk, Hkv, D] keys and values.
 #include <algorithm>
 
-#include "core/contract.h"
 #include "core/tensors.h"
-#include "numerics/format_traits.h"
 #include "ops/attention/operation.h"
-#include "ops/attention/tensors.h"
+#include "ops/attention/probes/parts.h"
 
 namespace fp8check {
 namespace {
@@ -40,18 +38,17 @@ class PlainAttention final : public AttentionOperation {
     Context context{
         {from.tensors.at("k"), Cache::Layout::nhd}, {from.tensors.at("v"), Cache::Layout::nhd}, {}};
     const std::vector<int64_t> keys =
-        flag_key(from, "k_lens") ? read_lengths(from, "k_lens", shape[1], "the length of 'k'")
-                                 : std::vector<int64_t>(shape[0], shape[1]);
+        read_lengths(from, "k_lens", shape[1], shape[1], "the length of 'k'");
     for (int64_t i = 0; i < shape[0]; ++i) context.sequences.push_back({0, 0, keys[i], {i}});
     return context;
   }
 
   void store_context(const AttentionInputBuilder& builder, const Shape& /*shape*/, bool poison,
                      Random /*random*/, Case& made) const override {
-    const int64_t token = builder.kv_heads * builder.d;
     std::vector<int64_t> lengths;
     for (const Sequence& sequence : builder.sequences) lengths.push_back(sequence.keys);
     for (Tensor* codes : {&(made.tensors["k"] = builder.k), &(made.tensors["v"] = builder.v)}) {
+      const int64_t token = codes->strides()[1];
       for (int64_t i = 0; i < builder.batch && poison; ++i) {
         std::fill_n(codes->data() + (i * builder.keys + lengths[i]) * token,
                     (builder.keys - lengths[i]) * token,

@@ -3,18 +3,12 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-#include <map>
 #include <set>
 
-#include "attention/bound.h"
 #include "fast/parallel.h"
 #include "io/file.h"
-#include "judge/comparison.h"
-#include "numerics/format_traits.h"
 #include "ops/attention/faults.h"
-#include "ops/attention/operation.h"
+#include "ops/attention/judge.h"
 
 namespace fp8check {
 namespace {
@@ -66,9 +60,9 @@ class WrongRow {
     const Logits logits(head_, facts, query_, head_.dots(query_));
     logits_ = logits.values;
     elements_ = estimate(head_, facts, query_, logits, 0).elements;
-    for (int64_t d = 0; d < attention.d(); ++d) {
-      got_.push_back(out.value(row * attention.d() + d));
-      wrong_.push_back(map.wrong[row * attention.d() + d]);
+    for (int64_t d = 0; d < attention.value_d(); ++d) {
+      got_.push_back(out.value(row * attention.value_d() + d));
+      wrong_.push_back(map.wrong[row * attention.value_d() + d]);
       if (std::isfinite(got_[d])) negligible_ = std::max(negligible_, std::abs(got_[d]));
     }
     negligible_ *= kNegligible;
@@ -89,25 +83,23 @@ class WrongRow {
     return sum;
   }
 
-  // What each of the row's keys gives to the wrong elements: in magnitude, and towards their
-  // errors.
-  struct Share {
-    double size = 0, missing = 0;
-  };
-  [[nodiscard]] std::vector<Share> shares() const {
-    std::vector<Share> all(logits_.size());
+  // What each of the row's keys gives to the wrong elements, as a share of the most that any gives:
+  // in magnitude, or else towards their errors. Empty if none gives anything.
+  [[nodiscard]] std::vector<double> shares(bool towards_errors) const {
+    std::vector<double> all(logits_.size());
     std::vector<double> v(got_.size());
+    double most = 0;
     for (int64_t j = 0; j < std::ssize(all); ++j) {
       head_.value(query_.keys.begin + j, v.data());
       for (size_t d = 0; d < v.size(); ++d) {
         const double error = elements_[d].exact - got_[d];
         if (!wrong_[d] || !std::isfinite(v[d] + error)) continue;
-        all[j].size += std::abs(v[d]);
-        all[j].missing += v[d] * head_.v_scale() * error;
+        all[j] += towards_errors ? v[d] * head_.v_scale() * error : std::abs(v[d]);
       }
-      const double weight = std::exp2(logits_[j]);
-      all[j] = {all[j].size * weight, all[j].missing * weight};
+      most = std::max(most, all[j] *= std::exp2(logits_[j]));
     }
+    if (most == 0) return {};
+    for (double& share : all) share /= most;
     return all;
   }
 
@@ -145,12 +137,10 @@ std::string sources_of(const std::vector<WrongRow>& rows, const Attention& atten
   int64_t first = INT64_MAX;
   int64_t last = -1;
   for (const WrongRow& row : rows) {
-    const std::vector<WrongRow::Share> shares = row.shares();
-    double most = 0;
-    for (const WrongRow::Share& share : shares) most = std::max(most, share.size);
-    if (most == 0) return "";
+    const std::vector<double> shares = row.shares(false);
+    if (shares.empty()) return "";
     for (int64_t j = 0; j < std::ssize(shares); ++j) {
-      if (!(shares[j].size > most * kNegligible)) continue;
+      if (!(shares[j] > kNegligible)) continue;
       first = std::min(first, row.first_key() + j);
       last = std::max(last, row.first_key() + j);
     }
@@ -179,11 +169,9 @@ struct TriedFault {
 Fault<FlashKernel> dropped_key(const std::vector<WrongRow>& rows) {
   std::map<int64_t, double> votes{{0, 0}};
   for (const WrongRow& row : rows) {
-    const std::vector<WrongRow::Share> shares = row.shares();
-    double most = 0;
-    for (const WrongRow::Share& share : shares) most = std::max(most, share.missing);
+    const std::vector<double> shares = row.shares(true);
     for (int64_t j = 0; j < std::ssize(shares); ++j) {
-      if (shares[j].missing > 0) votes[row.first_key() + j] += shares[j].missing / most;
+      if (shares[j] > 0) votes[row.first_key() + j] += shares[j];
     }
   }
   const int64_t key =
@@ -206,7 +194,7 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
   const Attention attention = read_attention(failed);
   const ErrorMap& map = verdict.maps.front();
   std::vector<WrongRow> rows;
-  for (const int64_t row : sampled_rows(map, attention.d(), kTriedRows)) {
+  for (const int64_t row : sampled_rows(map, attention.value_d(), kTriedRows)) {
     rows.emplace_back(attention, out, map, row);
   }
   if (rows.empty()) return;
@@ -240,9 +228,9 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
 
   std::ranges::stable_sort(tried, {},
                            [](const TriedFault& x) { return std::pair(!x.same, x.distance); });
-  const std::vector<int64_t> more = sampled_rows(map, attention.d(), kConfirmingRows);
+  const std::vector<int64_t> more = sampled_rows(map, attention.value_d(), kConfirmingRows);
   // Faults that are on only in places mimic one another, so a mutant must give right rows too.
-  const std::vector<int64_t> others = spread(out.size() / attention.d(), kConfirmingRows);
+  const std::vector<int64_t> others = spread(out.size() / attention.value_d(), kConfirmingRows);
   std::vector<Candidate> candidates;
   bool whole = false;
   for (const TriedFault& one : tried) {

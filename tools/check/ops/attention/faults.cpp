@@ -1,3 +1,4 @@
+// The ways in which attention goes wrong.
 #include "ops/attention/faults.h"
 
 #include <fmt/format.h>
@@ -7,13 +8,10 @@
 #include <numbers>
 #include <utility>
 
-#include "numerics/format_traits.h"
-
 namespace fp8check {
 namespace {
 
 using Contract = AttentionContract;
-
 using Point = FlashHooks::Point;
 using enum FlashHooks::What;
 using enum FaultKind;
@@ -25,6 +23,12 @@ const Keys kScaledBy256{{"p_scale", "256"}};
 const Keys kBf16{{"p_dtype", "bf16"}};
 
 FlashHooks by(FlashHooks::What what, double amount) { return {.what = what, .amount = amount}; }
+
+// The kernel takes one member of its contract to have this value.
+template <class Value>
+std::function<void(Attention&)> taking(Value Contract::*member, std::type_identity_t<Value> value) {
+  return [=](Attention& x) { x.contract.*member = value; };
+}
 
 struct FlashFaults {
   using Text = const std::string&;
@@ -79,7 +83,7 @@ void add_casts(FlashFaults& list) {
       },
       kBf16);
   list.misread(silent_fallback, "p", "the weights stay in 16 bits, as with p_dtype=bf16",
-               [](Attention& x) { x.contract.weights = Dtype::bf16; });
+               taking(&Contract::weights, Dtype::bf16));
   list.misread(double_round, "q", "q is scaled and rounded again, as with prescale=q",
                [](Attention& x) {
                  if (x.contract.scores == Dtype::f32) x.contract.prescale = Contract::Prescale::q;
@@ -159,7 +163,7 @@ void add_scales(FlashFaults& list) {
     for (const Scales member : every) std::ranges::fill(x.*member, 1);
   });
   list.misread(scale_ignored, "softmax-one", "softmax_scale is taken as 1",
-               [](Attention& x) { x.contract.softmax_scale = 1; });
+               taking(&Contract::softmax_scale, 1));
   list.misread(scale_ignored, "softmax-default", "softmax_scale is taken as 1/sqrt(D)",
                [](Attention& x) { x.contract.softmax_scale = 1 / std::sqrt(x.d()); },
                {{"softmax_scale", "0.09"}});
@@ -180,9 +184,6 @@ void add_scales(FlashFaults& list) {
 }
 
 void add_indexing(FlashFaults& list) {
-  const auto causal = [](Contract::Causal value) {
-    return [=](Attention& x) { x.contract.causal = value; };
-  };
   list.add(mask_edge, "next-key", "a row sees the key after its own", by(moves_mask, 1), 0,
            kCausal);
   list.add(mask_edge, "own-key", "a row misses its own key", by(moves_mask, -1), 0, kCausal);
@@ -191,14 +192,12 @@ void add_indexing(FlashFaults& list) {
   list.add(mask_edge, "short-window", "the window is one key too short", by(moves_window, -1), 0,
            kWindow);
   list.misread(mask_edge, "top-left", "the mask is that of causal=top-left",
-               causal(Contract::Causal::top_left), kCausal);
+               taking(&Contract::causal, Contract::Causal::top_left), kCausal);
   list.misread(mask_edge, "bottom-right", "the mask is that of causal=true",
-               causal(Contract::Causal::bottom_right), {{"causal", "top-left"}});
+               taking(&Contract::causal, Contract::Causal::bottom_right), {{"causal", "top-left"}});
   list.misread(mask_edge, "no-mask", "the mask is that of causal=false",
-               causal(Contract::Causal::none), kCausal);
-  list.misread(
-      mask_edge, "no-window", "there is no window", [](Attention& x) { x.contract.window = 0; },
-      kWindow);
+               taking(&Contract::causal, Contract::Causal::none), kCausal);
+  list.misread(mask_edge, "no-window", "there is no window", taking(&Contract::window, 0), kWindow);
   list.misread(mask_edge, "window-1", "window=1 is taken for no window",
                [](Attention& x) { x.contract.window *= x.contract.window == 1 ? 0 : 1; },
                {{"window", "1"}});
@@ -272,13 +271,8 @@ void add_softmax(FlashFaults& list) {
            {p_scale_times_peak}, kTiles, {{"p_scale", "per-tile"}});
   list.add(p_underflow, "normalized", "the weights are divided by their sum before the cast",
            {normalizes_first}, kNoTiles);
-  list.misread(
-      p_underflow, "unscaled", "the weights are not lifted, as with p_scale=1",
-      [](Attention& x) {
-        x.contract.p_scale = 1;
-        x.contract.p_scale_per_tile = false;
-      },
-      kScaledBy256, kTiles);
+  list.misread(p_underflow, "unscaled", "the weights are not lifted, as with p_scale=1",
+               with_p_scale_of(1, false), kScaledBy256, kTiles);
 }
 
 void add_narrow_values(FlashFaults& list) {
@@ -367,6 +361,13 @@ Faults<FlashKernel> list_faults(bool paged) {
 }
 
 }  // namespace
+
+std::function<void(Attention&)> with_p_scale_of(double p_scale, bool per_tile) {
+  return [=](Attention& x) {
+    x.contract.p_scale = p_scale;
+    x.contract.p_scale_per_tile = per_tile;
+  };
+}
 
 const Faults<FlashKernel>& attention_faults(bool paged) {
   static const std::array both{list_faults(false), list_faults(true)};

@@ -3,11 +3,9 @@
 #include <fmt/format.h>
 
 #include <atomic>
-#include <cmath>
 
 #include "fast/attention.h"
 #include "judge/aggregate.h"
-#include "ops/attention/logit_unit.h"
 
 namespace fp8check {
 namespace {
@@ -15,8 +13,11 @@ namespace {
 // A head's gain may be this many standard deviations from one, beyond what its rows may share.
 constexpr double kGainDeviations = 6;
 
-// The precision of the weights is told by at least this many elements.
+// It takes at least this many elements to tell the precision of the weights.
 constexpr int64_t kLeastDiscriminating = 4;
+
+// Rows that are replayed on a narrow unit. The last of a head sees the most keys.
+constexpr int64_t kSampledHeads = 4, kSampledRows = 2;
 
 // What an element within its limit may still be blamed for, if a test of many elements fails.
 enum class Blame : uint8_t { nothing, not_cast, noise };
@@ -41,6 +42,17 @@ struct Signs {
   }
 };
 
+// The codes that an element may have. `got` matters only where the exact value is not finite.
+AllowedCodes allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got) {
+  if (std::isnan(element.exact)) {
+    return {std::isinf(decode(dtype, got)) ? static_cast<uint32_t>(got)
+                                           : format_of(dtype).nan_code};
+  }
+  return {nearest_code(dtype, element.exact), nearest_code(dtype, element.low),
+          nearest_code(dtype, element.high), element.may_be_nan || std::isinf(element.high)};
+}
+
+// By query head, by row and by column.
 std::vector<Grouping> groupings_of(const Shape& shape) {
   const int64_t size = shape[3];
   const int64_t heads = shape[2];
@@ -61,15 +73,16 @@ class Judge {
       : attention_(attention),
         out_(out),
         comparison_("out", out),
+        by_head_(groupings_of(out.shape()).front()),
         aggregate_(groupings_of(out.shape())),
-        signs_(out.size() / attention.d()),
+        signs_(out.size() / attention.value_d()),
         blames_(out.size()) {}
 
   void add(std::span<const fast::EstimatedRow> rows) {
     Comparison part = comparison_.part();
     std::vector<ErrorSample> samples;
     for (const fast::EstimatedRow& row : rows) {
-      int64_t index = row.row * attention_.d();
+      int64_t index = row.row * attention_.value_d();
       for (const AttentionEstimate& element : row.estimate.elements) {
         const AllowedCodes allowed = allowed_codes(element, out_.dtype(), out_.code(index));
         part.add(index, allowed);
@@ -85,10 +98,10 @@ class Judge {
   }
 
   Verdict finish() {
-    std::vector<Signs> heads(attention_.q_scales.size());
+    std::vector<Signs> heads(by_head_.count);
     Signs all;
     for (int64_t row = 0; row < std::ssize(signs_); ++row) {
-      heads[head_of(row)].add(signs_[row]);
+      heads[by_head_.group_of(row * attention_.value_d())].add(signs_[row]);
       all.add(signs_[row]);
     }
     const bool sees_zeros = all.precision > 0 && all.gain_limit() < 0.5;
@@ -109,17 +122,6 @@ class Judge {
   }
 
  private:
-  [[nodiscard]] std::string label(size_t head) const {
-    return fmt::format("sequence {}, head {}", head / attention_.heads(),
-                       head % attention_.heads());
-  }
-
-  // The position of a row's head in [B, Hq].
-  [[nodiscard]] size_t head_of(int64_t row) const {
-    const int64_t heads = attention_.heads();
-    return row / heads / attention_.queries() * heads + row % heads;
-  }
-
   // Shows the chosen elements in the map, unless it has some that are beyond their limits.
   void blame(Verdict& verdict, const std::function<bool(int64_t index)>& chosen) const {
     std::vector<bool>& cells = verdict.maps.front().wrong;
@@ -134,7 +136,7 @@ class Judge {
     const double near = std::abs(element.cast) / 2;
     if (near <= element.slack + ulp_at(out_.dtype(), element.exact) / 2) return;
     const double error = out_.value(index) - element.exact;
-    Signs& signs = signs_[index / attention_.d()];
+    Signs& signs = signs_[index / attention_.value_d()];
     if (std::abs(error) < near) blames_[index] = Blame::not_cast;
     ++(std::abs(error) < near                  ? signs.not_cast
        : std::abs(error - element.cast) < near ? signs.cast
@@ -145,7 +147,7 @@ class Judge {
     double error_by_value = 0;
     double values = 0;
     double noises = 0;
-    int64_t index = row.row * attention_.d() - 1;
+    int64_t index = row.row * attention_.value_d() - 1;
     for (const AttentionEstimate& element : row.estimate.elements) {
       const double error = out_.value(++index) - element.exact;
       const double limit = element.high - element.low;
@@ -171,33 +173,32 @@ class Judge {
     // The casts of another p_scale can look like none, but they are also beyond this one's limits.
     verdict.weights = "undetermined";
     if (attention_.contract.any_p_scale && verdict.wrong > 0) return;
-    verdict.weights = all.mostly(all.cast)       ? "e4m3"
-                      : all.mostly(all.not_cast) ? kWiderWeights
-                                                 : "undetermined";
+    if (all.mostly(all.cast)) verdict.weights = "e4m3";
+    if (all.mostly(all.not_cast)) verdict.weights = kWiderWeights;
     if (!is_fp8(attention_.contract.weights)) return;
-    for (size_t head = 0; head < heads.size(); ++head) {
+    for (int64_t head = 0; head < std::ssize(heads); ++head) {
       if (!heads[head].mostly(heads[head].not_cast)) continue;
       verdict.weights = kWiderWeights;
       blame(verdict, [&](int64_t i) {
-        const Signs& own = heads[head_of(i / attention_.d())];
+        const Signs& own = heads[by_head_.group_of(i)];
         return blames_[i] == Blame::not_cast && own.mostly(own.not_cast);
       });
       return add_fault(verdict, FaultKind::silent_fallback,
-                       label(head) +
+                       by_head_.label(head) +
                            ": the contract says p_dtype=e4m3, but the weights were not "
                            "cast to it; if that is meant, set p_dtype=bf16");
     }
   }
 
   void report_statistics(const std::vector<Signs>& heads, Verdict& verdict) const {
-    for (size_t head = 0; head < heads.size(); ++head) {
+    for (int64_t head = 0; head < std::ssize(heads); ++head) {
       const Signs& signs = heads[head];
       if (signs.precision == 0 || std::abs(signs.gain / signs.precision) <= signs.gain_limit())
         continue;
-      add_failure(verdict,
-                  fmt::format("{}: the output has a gain of {:+.2g}% (limit {:.2g}%)", label(head),
-                              100 * signs.gain / signs.precision, 100 * signs.gain_limit()));
-      blame(verdict, [&](int64_t i) { return head_of(i / attention_.d()) == head; });
+      add_failure(verdict, fmt::format("{}: the output has a gain of {:+.2g}% (limit {:.2g}%)",
+                                       by_head_.label(head), 100 * signs.gain / signs.precision,
+                                       100 * signs.gain_limit()));
+      blame(verdict, [&](int64_t i) { return by_head_.group_of(i) == head; });
       break;
     }
     const std::vector<std::string> findings = aggregate_.noisy_groups();
@@ -214,6 +215,7 @@ class Judge {
   const Attention& attention_;
   const Tensor& out_;
   Comparison comparison_;
+  Grouping by_head_;
   Aggregate aggregate_;
   std::vector<Signs> signs_;   // of each row
   std::vector<Blame> blames_;  // of each element
@@ -222,13 +224,50 @@ class Judge {
 
 }  // namespace
 
-AllowedCodes allowed_codes(const AttentionEstimate& element, Dtype dtype, uint64_t got) {
-  if (std::isnan(element.exact)) {
-    return {std::isinf(decode(dtype, got)) ? static_cast<uint32_t>(got)
-                                           : format_of(dtype).nan_code};
+void identify_unit(const Attention& attention, const Tensor& out, const LogitUnits& units,
+                   Verdict& verdict) {
+  verdict.unit = "undetermined";
+  if (units.all.empty()) return;
+  verdict.evidence = name_of(units.all.front().evidence);
+  const auto narrow = std::ranges::find_if(units.all, is_narrow);
+  if (narrow == units.all.end()) return;
+
+  bool fits_wide = true, fits_narrow = true;  // by every element on which the two differ
+  const int64_t heads = std::ssize(attention.k_scales);
+  for (int64_t sample = 0; sample < std::min(heads, kSampledHeads); ++sample) {
+    const Head head(attention, heads * sample / std::min(heads, kSampledHeads));
+    const HeadFacts facts(head);
+    for (int64_t row = std::max<int64_t>(head.rows() - kSampledRows, 0); row < head.rows(); ++row) {
+      const Query query = head.query(row);
+      const std::vector<double> exact = head.dots(query);
+      if (!Logits(head, facts, query, exact).inexact_if_narrow) continue;
+      const auto with = [&](const std::vector<double>& dots) {
+        return estimate(head, facts, query, Logits(head, facts, query, dots, false), 0).elements;
+      };
+      const std::array rows{with(exact), with(head.dots(query, *narrow))};
+      for (int64_t d = 0; d < attention.value_d(); ++d) {
+        const uint64_t got = out.code(query.row * attention.value_d() + d);
+        const std::array codes{allowed_codes(rows[0][d], out.dtype(), got),
+                               allowed_codes(rows[1][d], out.dtype(), got)};
+        if (codes[0].contains(out.dtype(), codes[1].expected) ||
+            codes[1].contains(out.dtype(), codes[0].expected)) {
+          continue;
+        }
+        fits_wide &= codes[0].contains(out.dtype(), got);
+        fits_narrow &= codes[1].contains(out.dtype(), got);
+      }
+    }
   }
-  return {nearest_code(dtype, element.exact), nearest_code(dtype, element.low),
-          nearest_code(dtype, element.high), element.may_be_nan || std::isinf(element.high)};
+  if (fits_wide == fits_narrow) return;
+  std::vector<Unit> wide = units.all;
+  std::erase_if(wide, is_narrow);
+  verdict.unit = !fits_wide     ? narrow->name
+                 : wide.empty() ? "wider than " + narrow->name
+                                : fmt::to_string(fmt::join(names_in(wide), " or "));
+  if (units.demanded && !units.demanded->probed && is_narrow(*units.demanded) == fits_wide) {
+    add_fault(verdict, FaultKind::silent_fallback,
+              fallback_note(units.demanded->name, verdict.unit));
+  }
 }
 
 Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units) {

@@ -1,21 +1,16 @@
 // Attention's kernels for the self-test.
-
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <cmath>
 
 #include "core/random_data.h"
 #include "faults/model.h"
-#include "numerics/format_traits.h"
-#include "ops/attention/contract.h"
 #include "ops/attention/faults.h"
-#include "ops/attention/operation.h"
 
 namespace fp8check {
 namespace {
 
-Keys legal_keys(const Arch& arch, bool paged, Random& random) {
+Keys draw_attention_keys(const Arch& arch, bool paged, Random& random) {
   const auto sometimes = [&](int64_t one_in) { return random.below(one_in) == 0; };
   const std::string e5m2(name_of(arch.e5m2));
   const std::string half = one_of(random, {"bf16", "f16"});
@@ -69,20 +64,13 @@ AttentionContract with_safe_p_scale(AttentionContract contract, Random& random) 
   return contract;
 }
 
-std::function<void(Attention&)> with_p_scale_of(double p_scale, bool per_tile) {
-  return [=](Attention& x) {
-    x.contract.p_scale = p_scale;
-    x.contract.p_scale_per_tile = per_tile;
-  };
-}
-
-FlashSchedule legal_schedule(const AttentionContract& contract, Random& random, Names& words) {
+FlashSchedule legal_schedule(const AttentionContract& contract, Random& random, Names& features) {
   FlashSchedule schedule{.tile = one_of(random, {16, 32, 48, 64, 128, 256, 0}),
                          .splits = one_of(random, {1, 1, 2, 3, 8})};
-  words = {fmt::format("tiles of {}, {} splits", schedule.tile, schedule.splits)};
-  const auto toss = [&](bool& flag, const char* word, bool allowed = true) {
+  features = {fmt::format("tiles of {}, {} splits", schedule.tile, schedule.splits)};
+  const auto toss = [&](bool& flag, const char* feature, bool allowed = true) {
     flag = random.below(3) == 0 && allowed;
-    if (flag) words.emplace_back(word);
+    if (flag) features.emplace_back(feature);
   };
   toss(schedule.descending, "descending");
   toss(schedule.natural, "natural");
@@ -112,7 +100,7 @@ FlashKernel base_attention(const FaultSite& /*site*/, Needs needs, Random random
 
 // The default contract takes no p_scale under 128, and no other p_scale hides a fault.
 Faults<FlashKernel> tested_attention_faults(const FaultSite& site) {
-  if (site.contract.keys.at("p_scale") != "any")
+  if (!attention_contract(site.contract, 1).any_p_scale)
     return attention_faults(site.contract.kernel == "paged-attention");
   Faults<FlashKernel> all;
   for (const double p_scale : {1, 16, 100}) {
@@ -189,15 +177,15 @@ CpuKernel right_attention(const Operation& operation, Random random) {
               one_of(random, {16, 32, 64, 80, 128})};
   if (paged) shape.push_back(one_of(random, {1, 16, 64}));
   const Request request =
-      request_of(operation.name(), arch.name, legal_keys(arch, paged, random), {shape});
-  Names words;
+      request_of(operation.name(), arch.name, draw_attention_keys(arch, paged, random), {shape});
+  Names features;
   const AttentionContract own =
       with_safe_p_scale(attention_contract(contract_of(request), 1), random);
-  const FlashSchedule schedule = legal_schedule(own, random, words);
-  words.push_back(own.p_scale_per_tile ? "a p_scale for each tile"
-                                       : fmt::format("a p_scale of {}", own.p_scale));
+  const FlashSchedule schedule = legal_schedule(own, random, features);
+  features.push_back(own.p_scale_per_tile ? "a p_scale for each tile"
+                                          : fmt::format("a p_scale of {}", own.p_scale));
   const FlashKernel kernel{schedule, {}, with_p_scale_of(own.p_scale, own.p_scale_per_tile)};
-  return {fmt::to_string(fmt::join(words, ", ")), request, runner_of(kernel)};
+  return {fmt::to_string(fmt::join(features, ", ")), request, runner_of(kernel)};
 }
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Attention's keys, signature and reference.
 #include "ops/attention/operation.h"
 
 #include <fmt/format.h>
@@ -5,18 +6,41 @@
 #include <atomic>
 #include <cmath>
 
-#include "core/contract.h"
 #include "core/tensors.h"
 #include "fast/parallel.h"
-#include "numerics/format_traits.h"
-#include "ops/attention/any_p_scale.h"
-#include "ops/attention/contract.h"
 #include "ops/attention/judge.h"
-#include "ops/attention/tensors.h"
 #include "oracle/oracle.h"
 
 namespace fp8check {
 namespace {
+
+// In the order of their enumerations.
+const Names kCausalNames{"false", "true", "top-left"};
+const Names kPrescale{"none", "q", "qk"};
+
+Dtype dequantized_dtype(const Case& contract) {
+  return key_is(contract, "dequantize", "none") ? Dtype::f32 : dtype_key(contract, "dequantize");
+}
+
+void read_weights(const Case& from, AttentionContract& contract) {
+  const bool fnuz = format_of(dtype_key(from, "v_dtype")).specials == Specials::fnuz;
+  const Dtype e4m3 = fnuz ? Dtype::e4m3fnuz : Dtype::e4m3fn;
+  contract.weights = from.keys.at("p_dtype") == "e4m3" ? e4m3 : dtype_key(from, "p_dtype");
+  const std::optional<double> p_scale = number_key(from, "p_scale");
+  if (from.keys.at("p_scale") == "any") {
+    contract.any_p_scale = true;
+    contract.p_scale = pow2(exponent_of(largest(e4m3)));
+    return;
+  }
+  // Nothing is gained by scaling 16-bit weights tile by tile.
+  contract.p_scale_per_tile = !p_scale && is_fp8(contract.weights);
+  contract.p_scale = p_scale.value_or(contract.p_scale_per_tile ? largest(e4m3) : 1);
+  const double most = std::min(largest(contract.weights), 0x1p15);
+  if (contract.p_scale < 1 || contract.p_scale > most) {
+    throw Error(fmt::format("p_scale={} is out of range: for weights in {} it must be from 1 to {}",
+                            from.keys.at("p_scale"), name_of(contract.weights), most));
+  }
+}
 
 // Calls visit(head, query) for every row, from several threads.
 template <class Visit>
@@ -28,7 +52,107 @@ void for_each_row(const Attention& attention, const Visit& visit) {
   });
 }
 
+// Lengths that counted from 0 now count within a slice. The case may lack the tensor.
+void shift_lengths(Case& part, const std::string& name, const Slice& kept) {
+  if (!part.tensors.contains(name)) return;
+  Tensor& tensor = part.tensors.at(name);
+  std::vector<int64_t> lengths = integers_in(tensor);
+  for (int64_t& length : lengths) length = std::clamp<int64_t>(length - kept.first, 0, kept.length);
+  tensor = integer_tensor(tensor.dtype(), tensor.shape(), lengths);
+}
+
 }  // namespace
+
+std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const std::string& v) {
+  std::vector<Dtype> queries = fp8_dtypes();
+  queries.insert(queries.end(), {Dtype::bf16, Dtype::f16});
+  return {{"q_dtype", dtype_choices(arch.e4m3, queries), "q"},
+          {"k_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), k},
+          {"v_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), v},
+          {"out_dtype", {"bf16", "f16", "f32"}, "out"},
+          {"softmax_scale", {"auto"}, "", true},
+          {"causal", kCausalNames},
+          {"window", {"0", "none", "-1"}, "", true},
+          {"p_dtype", {"e4m3", "bf16", "f16"}},
+          {"p_scale", {"any", "per-tile"}, "", true},
+          {"dequantize", {"none", "bf16", "f16"}},
+          {"prescale", kPrescale},
+          {"score_dtype", {"f32", "bf16", "f16"}},
+          {"accumulate", {"promoted", "fast"}},
+          {"partials", {"f32", "bf16", "f16"}},
+          unit_key(),
+          scales_key(),
+          {"q_lens", {"false", "true"}}};
+}
+
+void AttentionOperation::infer_keys(Case& partial) const {
+  Keys& keys = partial.keys;
+  if (keys.contains("q_dtype") && is_fp8(dtype_key(partial, "q_dtype"))) {
+    keys.try_emplace("k_dtype", keys.at("q_dtype"));
+  }
+  if (keys.contains("k_dtype")) {
+    for (const char* key : {"q_dtype", "v_dtype"}) keys.try_emplace(key, keys.at("k_dtype"));
+  }
+  if (keys.contains("dequantize") && keys.at("dequantize") != "none") {
+    for (const char* key : {"p_dtype", "out_dtype"}) keys.try_emplace(key, keys.at("dequantize"));
+  }
+  // 16-bit weights have the range to need no p_scale.
+  std::string& p_scale = keys.try_emplace("p_scale", "any").first->second;
+  if (p_scale == "any" && keys.contains("p_dtype") && keys.at("p_dtype") != "e4m3") p_scale = "1";
+  if (keys.contains("window") && integer_key(partial, "window").value_or(0) <= 0) {
+    keys["window"] = "0";
+  }
+  // A kernel is handed a number, and so is whoever reads a file.
+  const auto q = partial.tensors.find("q");
+  std::string& scale = keys.try_emplace("softmax_scale", "auto").first->second;
+  if (scale == "auto" && q != partial.tensors.end() && q->second.shape().size() == 4 &&
+      q->second.shape()[3] > 0) {
+    scale = fmt::to_string(1 / std::sqrt(static_cast<double>(q->second.shape()[3])));
+  }
+  // A file may leave out the scale of a 16-bit q, but a kernel always gets one.
+  if (q != partial.tensors.end() && !is_fp8(q->second.dtype())) {
+    const float one = 1;
+    partial.tensors.try_emplace("q_scale", Tensor::copy_of(Dtype::f32, {1}, &one));
+  }
+}
+
+AttentionContract attention_contract(const Case& from, int64_t d) {
+  using Contract = AttentionContract;
+  Contract contract;
+  contract.softmax_scale =
+      number_key(from, "softmax_scale").value_or(1 / std::sqrt(static_cast<double>(d)));
+  contract.causal = enum_key<Contract::Causal>(from, "causal", kCausalNames);
+  contract.window = integer_key(from, "window").value_or(0);
+  contract.dequantize = dequantized_dtype(from);
+  contract.prescale = enum_key<Contract::Prescale>(from, "prescale", kPrescale);
+  contract.scores = dtype_key(from, "score_dtype");
+  read_weights(from, contract);
+  contract.promoted = from.keys.at("accumulate") == "promoted";
+  contract.partials = dtype_key(from, "partials");
+  contract.out = dtype_key(from, "out_dtype");
+
+  if (contract.dequantize == Dtype::f32) {
+    if (contract.prescale == Contract::Prescale::qk)
+      throw Error("prescale=qk needs dequantize=bf16 or f16");
+  } else if (is_fp8(contract.weights)) {
+    throw Error("p_dtype=e4m3 needs dequantize=none, since the weights multiply FP8 values");
+  }
+  if (contract.scores != Dtype::f32 &&
+      (contract.scores != contract.dequantize || contract.prescale == Contract::Prescale::q)) {
+    throw Error(fmt::format("score_dtype={0} needs dequantize={0}, and prescale=none or qk",
+                            name_of(contract.scores)));
+  }
+  return contract;
+}
+
+LogitUnits logit_units(const Case& contract) {
+  const Dtype early = dequantized_dtype(contract);
+  const Dtype q = early == Dtype::f32 ? dtype_key(contract, "q_dtype") : early;
+  Case product = contract_like(contract, contract.kernel, contract.keys);
+  product.keys["a_dtype"] = name_of(q);
+  product.keys["b_dtype"] = is_fp8(q) ? contract.keys.at("k_dtype") : name_of(q);
+  return {units_of(product), demanded_unit(product)};
+}
 
 Signature AttentionOperation::declare_queries(const Case& contract) {
   const AttentionContract read = attention_contract(contract, 1);
@@ -65,18 +189,32 @@ Signature AttentionOperation::declare_queries(const Case& contract) {
       .work_dimensions = {"B", "Sq", "Sk", "Hq", "D"},
       .work_factor = 2,
       .units = UnitUse::wide_halves};
+  declared.tensor("q_scale").because += ", and the second may be Hq or Hkv";
   if (read.any_p_scale) declared.settled_keys["p_scale"] = fmt::to_string(read.p_scale);
   return declared;
 }
 
-Attention AttentionOperation::read(const Case& from) const {
+std::vector<int64_t> AttentionOperation::read_lengths(const Case& from, const std::string& name,
+                                                      int64_t absent, int64_t most,
+                                                      std::string_view limit) {
+  if (!from.tensors.contains(name)) return std::vector(from.tensors.at("q").shape()[0], absent);
+  std::vector<int64_t> lengths = integers_in(from.tensors.at(name));
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    if (lengths[i] >= 0 && lengths[i] <= most) continue;
+    throw Error(fmt::format("{}[{}] is {}, but must be from 0 to {}, {}", name, i, lengths[i], most,
+                            limit));
+  }
+  return lengths;
+}
+
+Attention read_attention(const Case& from) {
+  const auto& operation = dynamic_cast<const AttentionOperation&>(find_operation(from.kernel));
   const Tensor& q = from.tensors.at("q");
   const int64_t batch = q.shape()[0];
-  Context context = read_context(from);
+  AttentionOperation::Context context = operation.read_context(from);
   const Cache::Size& size = context.k.size();
-  const std::vector<int64_t> queries =
-      flag_key(from, "q_lens") ? read_lengths(from, "q_lens", q.shape()[1], "the length of 'q'")
-                               : std::vector<int64_t>(batch, q.shape()[1]);
+  const std::vector<int64_t> queries = AttentionOperation::read_lengths(
+      from, "q_lens", q.shape()[1], q.shape()[1], "the length of 'q'");
   for (int64_t i = 0; i < batch; ++i) context.sequences[i].queries = queries[i];
   return {q,
           context.k,
@@ -91,7 +229,7 @@ Attention AttentionOperation::read(const Case& from) const {
 // Only the keys that a query sees cost anything. In a paged cache, no tensor has the length Sk.
 CaseSize AttentionOperation::size_of_case(const Case& inputs) const {
   CaseSize size{Operation::size_of_case(inputs).lengths, 0};
-  const Attention attention = read(inputs);
+  const Attention attention = read_attention(inputs);
   int64_t& keys = size.lengths[2];
   if (!inputs.tensors.contains("k")) keys = 0;
   for (const Sequence& sequence : attention.sequences) {
@@ -100,12 +238,12 @@ CaseSize AttentionOperation::size_of_case(const Case& inputs) const {
       size.multiply_adds += visible_keys(attention.contract, sequence, query).size();
     }
   }
-  size.multiply_adds *= 2 * attention.heads() * attention.d();
+  size.multiply_adds *= attention.heads() * (attention.d() + attention.value_d());
   return size;
 }
 
 std::optional<Case> AttentionOperation::crop(const Case& inputs, const Slice& slice) const {
-  const Attention whole = read(inputs);
+  const Attention whole = read_attention(inputs);
   const int64_t kv_heads = whole.kv_heads();
   Case part = inputs;
   if (slice.dimension == "Hq") {  // each KV head keeps the same part of its group
@@ -131,12 +269,12 @@ std::optional<Case> AttentionOperation::crop(const Case& inputs, const Slice& sl
 
 std::string AttentionOperation::reference(Case& filled) const {
   filled.keys = keys_for_kernel(filled);
-  const Attention attention = read(filled);
+  const Attention attention = read_attention(filled);
   std::optional<Unit> unit = logit_units(filled).demanded;
   if (unit && !is_narrow(*unit)) unit.reset();
   Tensor& out = filled.tensors.at("out");
   for_each_row(attention, [&](const Head& head, const Query& query) {
-    int64_t index = query.row * attention.d();
+    int64_t index = query.row * attention.value_d();
     for (const double x : attend(head, query, head.dots(query, unit))) out.set_value(index++, x);
   });
   return fmt::format("no tiles, weights cast to {}, {}all else in f64",
@@ -145,26 +283,22 @@ std::string AttentionOperation::reference(Case& filled) const {
 }
 
 Verdict AttentionOperation::judge(const Case& judged) const {
-  const Attention attention = read(judged);
+  const Attention attention = read_attention(judged);
   const auto judge = attention.contract.any_p_scale ? judge_any_p_scale : judge_attention;
   return judge(attention, judged.tensors.at("out"), logit_units(judged));
 }
 
 bool AttentionOperation::agrees_with_oracle(const Case& computed) const {
-  const Attention attention = read(computed);
+  const Attention attention = read_attention(computed);
   const Tensor& out = computed.tensors.at("out");
   std::atomic<bool> agrees = true;
   for_each_row(attention, [&](const Head& /*head*/, const Query& query) {
-    int64_t index = query.row * attention.d();
+    int64_t index = query.row * attention.value_d();
     for (const double x : oracle::attention_row(attention, query.row, true)) {
       if (round_to(out.dtype(), x) != out.value(index++)) agrees = false;
     }
   });
   return agrees;
-}
-
-Attention read_attention(const Case& from) {
-  return dynamic_cast<const AttentionOperation&>(find_operation(from.kernel)).read(from);
 }
 
 }  // namespace fp8check

@@ -2,11 +2,26 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "core/contract.h"
 #include "core/plan.h"
-#include "ops/attention/contract.h"
-#include "ops/attention/probes/input_builder.h"
+#include "ops/attention/tensors.h"
 
 namespace fp8check {
+
+struct AttentionInputBuilder;
+
+// `k` and `v` name the tensors that hold the keys and the values. See docs/attention.md.
+std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const std::string& v);
+
+// For queries and keys of size `d`. Throws Error.
+AttentionContract attention_contract(const Case& from, int64_t d);
+
+// The arch's units for q.k, fastest first, and the one that the contract demands.
+struct LogitUnits {
+  std::vector<Unit> all;
+  std::optional<Unit> demanded;
+};
+LogitUnits logit_units(const Case& contract);  // throws Error
 
 const FaultModel& attention_fault_model();
 
@@ -14,7 +29,7 @@ class AttentionOperation : public Operation {
  public:
   using Operation::Operation;
 
-  void infer_keys(Case& partial) const override { infer_attention_keys(partial); }
+  void infer_keys(Case& partial) const override;
   [[nodiscard]] CaseSize size_of_case(const Case& inputs) const override;
   [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override;
   [[nodiscard]] ProbeTable probes(const Plan& plan) const override;
@@ -22,8 +37,7 @@ class AttentionOperation : public Operation {
   [[nodiscard]] Verdict judge(const Case& judged) const override;
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
 
-  // Of inputs that fit the signature. Throws Error if a length or an index is out of range.
-  [[nodiscard]] Attention read(const Case& from) const;
+  friend Attention read_attention(const Case& from);
 
  protected:
   struct Context {
@@ -34,6 +48,11 @@ class AttentionOperation : public Operation {
   // The signature with `q` first, and without the tensors that read_context() reads.
   [[nodiscard]] static Signature declare_queries(const Case& contract);
 
+  // One integer from 0 to `most` for each sequence, or `absent` if the case lacks the tensor.
+  // Throws an Error that names the entry at fault, in which `limit` says what `most` is.
+  static std::vector<int64_t> read_lengths(const Case& from, const std::string& name,
+                                           int64_t absent, int64_t most, std::string_view limit);
+
   [[nodiscard]] virtual Context read_context(const Case& from) const = 0;
   // Adds the tensors that read_context() reads. With `poison`, what must not be read is NaN.
   virtual void store_context(const AttentionInputBuilder& builder, const Shape& shape, bool poison,
@@ -43,7 +62,8 @@ class AttentionOperation : public Operation {
   [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape) const;
 };
 
-// As AttentionOperation::read(), for a case of either operation.
+// For either operation, of inputs that fit its signature. Throws Error if a length or an index is
+// out of range.
 Attention read_attention(const Case& from);
 
 }  // namespace fp8check

@@ -3,15 +3,10 @@
 
 #include <algorithm>
 
-#include "core/contract.h"
-#include "core/plan.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
-#include "gemm/gemm.h"
-#include "numerics/format_traits.h"
-#include "ops/attention/cache_layout.h"
 #include "ops/attention/operation.h"
-#include "ops/attention/tensors.h"
+#include "ops/attention/probes/parts.h"
 
 namespace fp8check {
 namespace {
@@ -73,19 +68,15 @@ class PagedAttention final : public AttentionOperation {
 
  private:
   [[nodiscard]] Context read_context(const Case& from) const override {
-    const Caches caches = read_caches(from);
-    const auto [blocks, page, heads, size] = caches.k.size();
-    const int64_t batch = from.tensors.at("block_table").shape()[0];
+    Context context{read_cache(from, "k"), read_cache(from, "v"), {}};
+    const auto [blocks, page, heads, size] = context.k.size();
     const int64_t width = from.tensors.at("block_table").shape()[1];
     const std::vector<int64_t> table = integers_in(from.tensors.at("block_table"));
     const std::string limit =
         fmt::format("the slots of {} blocks in a row of 'block_table'", width);
-    const std::vector<int64_t> ends = read_lengths(from, "k_lens", width * page, limit);
-    const std::vector<int64_t> starts = flag_key(from, "k_starts")
-                                            ? read_lengths(from, "k_starts", width * page, limit)
-                                            : std::vector<int64_t>(batch);
-    Context context{caches.k, caches.v, {}};
-    for (int64_t i = 0; i < batch; ++i) {
+    const std::vector<int64_t> ends = read_lengths(from, "k_lens", 0, width * page, limit);
+    const std::vector<int64_t> starts = read_lengths(from, "k_starts", 0, width * page, limit);
+    for (int64_t i = 0; i < std::ssize(ends); ++i) {
       if (starts[i] > ends[i]) {
         throw Error(fmt::format("k_starts[{0}] is {1}, which is past k_lens[{0}], {2}", i,
                                 starts[i], ends[i]));
@@ -155,14 +146,15 @@ class PagedAttention final : public AttentionOperation {
     made.tensors["k_lens"] = integer_tensor(Dtype::int32, {builder.batch}, ends);
     if (padded) made.tensors["k_starts"] = integer_tensor(Dtype::int32, {builder.batch}, starts);
 
-    const Caches caches = add_caches(made, {blocks, page, builder.kv_heads, builder.d},
-                                     builder.k.dtype(), builder.v.dtype());
-    for (const bool keys : {true, false}) {
-      Tensor& codes = made.tensors[keys ? "k_cache" : "v_cache"];
+    for (const auto& [name, plain] :
+         {std::pair<std::string, Tensor>("k", builder.k), {"v", builder.v}}) {
+      const Cache cache =
+          add_cache(made, name, plain.dtype(), {blocks, page, builder.kv_heads, plain.shape()[3]});
+      Tensor& codes = made.tensors[name + "_cache"];
       const Format& format = format_of(codes.dtype());
       std::fill_n(codes.data(), codes.size(),
                   static_cast<std::byte>(poison ? format.nan_code : format.largest_code));
-      scatter(keys ? builder.k : builder.v, sequences, keys ? caches.k : caches.v, codes);
+      scatter(plain, sequences, cache, codes);
     }
   }
 };

@@ -1,15 +1,6 @@
-// Which probes attention gets, at which shapes.
-#include <set>
-
-#include "core/contract.h"
-#include "core/plan.h"
+// Which probes attention gets, at which shapes, and how each becomes a case.
 #include "core/tensors.h"
-#include "gemm/gemm.h"
-#include "numerics/format_traits.h"
-#include "ops/attention/contract.h"
-#include "ops/attention/operation.h"
 #include "ops/attention/probes/parts.h"
-#include "ops/attention/tensors.h"
 
 namespace fp8check {
 namespace {
@@ -62,67 +53,74 @@ std::vector<ShapeList> attention_shapes() {
   return all;
 }
 
+void realistic(AttentionInputBuilder& builder, Random random) {
+  constexpr double kDeviation = 16;  // of the bell-shaped values, in a channel that is no outlier
+  // Random::normal() is under 3.5, so even an outlier channel fits every FP8 format.
+  constexpr double kMostGain = 4;
+  // Real values then have a standard deviation near 1, and so do logits under the usual scale.
+  const double q_deviation = is_fp8(builder.q.dtype()) ? kDeviation : 1;
+  const auto scale = [&](uint64_t tensor, int64_t group) {
+    return static_cast<float>((0.6 + 0.6 * random.fork(tensor).fork(group).uniform()) / kDeviation);
+  };
+  for (int64_t i = 0; i < builder.batch * builder.heads; ++i) {
+    builder.q_scales.push_back(q_deviation == 1 ? 1
+                                                : scale(0, builder.scale_group(i, builder.heads)));
+  }
+  for (int64_t i = 0; i < builder.batch * builder.kv_heads; ++i) {
+    builder.k_scales.push_back(scale(1, builder.scale_group(i, builder.kv_heads)));
+    builder.v_scales.push_back(scale(2, builder.scale_group(i, builder.kv_heads)));
+  }
+  builder.for_each_head(random.fork(3), [&](KvHead& head) {
+    Random& own = head.random;
+    std::vector<double> gains(builder.d);
+    for (double& gain : gains) gain = own.below(32) == 0 ? kMostGain : 1;
+    for (int64_t row = 0; row < builder.rows(); ++row) {
+      for (int64_t d = 0, at = builder.row_at(head, row); d < builder.d; ++d) {
+        builder.q.set_value(at + d, own.normal() * q_deviation);
+      }
+    }
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      const int64_t k = builder.key_at(head, key), v = builder.value_at(head, key);
+      for (int64_t d = 0; d < std::max(builder.d, builder.value_d); ++d) {
+        if (d < builder.d) builder.k.set_value(k + d, own.normal() * kDeviation * gains[d]);
+        if (d < builder.value_d) builder.v.set_value(v + d, own.normal() * kDeviation);
+      }
+    }
+  });
+}
+
 // The lengths at which kernels go wrong. A sequence is empty only beside another.
-int64_t awkward_length(const AttentionInputBuilder& builder, int64_t turn, Random& random) {
+int64_t awkward_length(const AttentionInputBuilder& builder, int64_t place, Random& random) {
   const int64_t edge = std::max<int64_t>(builder.keys - 2, 0) / 64 * 64;
   const std::array<int64_t, kAwkwardLengths> choices{
       edge + 1, builder.batch > 1 ? 0 : std::max<int64_t>(builder.keys - 1, 1),
       1 + random.below(builder.keys), 1, edge > 0 ? edge : builder.keys};
-  return choices[turn % kAwkwardLengths];
+  return choices[place % kAwkwardLengths];
 }
 
-// Sequence `index` of a contract that has both kinds of length.
-Sequence ragged_sequence(const AttentionInputBuilder& builder, Lengths lengths, int64_t index,
-                         int64_t turn, Random& random) {
-  Sequence sequence{builder.queries, 0, builder.keys, {}};
-  if (lengths == Lengths::awkward) {
-    const int64_t place = index + builder.pass;
-    sequence.keys = awkward_length(builder, place, random);
-    const bool idle = builder.batch > 1 && place % kAwkwardLengths == 4;
-    sequence.queries = idle ? 0 : 1 + random.below(builder.queries);
-  } else if (lengths == Lengths::nearly_whole && index != turn % builder.batch) {
-    sequence.queries -= random.below(builder.queries / 4 + 1);
-    sequence.keys -= random.below(builder.keys / 4 + 1);
-  }
-  return sequence;
-}
-
-AttentionInputBuilder outline_of(const Case& contract, const Shape& shape, int64_t turn) {
-  return {attention_contract(contract, shape[5]),
-          granularity_of(contract, turn),
-          shape[0],
-          shape[1],
-          shape[2],
-          shape[3],
-          shape[4],
-          shape[5]};
-}
-
-AttentionProbes all_probes(const Case& contract, const Shape& shape, bool ragged_keys, bool nan) {
-  const AttentionInputBuilder outline = outline_of(contract, shape, 0);
-  const Dtype q = dtype_key(contract, "q_dtype");
-  const bool fp8_logits = is_fp8(q) && contract.keys.at("dequantize") == "none";
-  const bool ragged = ragged_keys || flag_key(contract, "q_lens");
-  AttentionProbes all = operand_probes(outline, q, dtype_key(contract, "k_dtype"), ragged, nan);
-  for (const AttentionProbes& more : {softmax_probes(outline, fp8_logits), sum_probes(outline)}) {
-    all.insert(all.end(), more.begin(), more.end());
-  }
-  all.push_back({"realistic", fill_attention_realistically});
-  return all;
-}
-
+// Gives the builder its tensors, with zeros in them, and its sequences.
 void allocate(AttentionInputBuilder& builder, const Case& contract, bool ragged_keys,
-              Lengths lengths, int64_t turn, Random random) {
-  builder.q = Tensor(dtype_key(contract, "q_dtype"),
-                     {builder.batch, builder.queries, builder.heads, builder.d});
-  builder.k = Tensor(dtype_key(contract, "k_dtype"),
-                     {builder.batch, builder.keys, builder.kv_heads, builder.d});
-  builder.v = Tensor(dtype_key(contract, "v_dtype"), builder.k.shape());
-  for (int64_t i = 0; i < builder.batch; ++i) {
-    Sequence sequence = ragged_sequence(builder, lengths, i, turn, random);
-    if (!flag_key(contract, "q_lens")) sequence.queries = builder.queries;
-    if (!ragged_keys) sequence.keys = builder.keys;
-    builder.sequences.push_back(sequence);
+              Lengths lengths, int64_t case_number, Random random) {
+  const int64_t batch = builder.batch;
+  builder.granularity = granularity_of(contract, case_number);
+  builder.q = Tensor(builder.q_dtype, {batch, builder.queries, builder.heads, builder.d});
+  builder.k = Tensor(builder.k_dtype, {batch, builder.keys, builder.kv_heads, builder.d});
+  builder.v = Tensor(dtype_key(contract, "v_dtype"),
+                     {batch, builder.keys, builder.kv_heads, builder.value_d});
+  for (int64_t i = 0; i < batch; ++i) {
+    int64_t queries = builder.queries, keys = builder.keys;
+    if (lengths == Lengths::awkward) {
+      const int64_t place = i + builder.pass;
+      keys = awkward_length(builder, place, random);
+      queries = batch > 1 && place % kAwkwardLengths == 4 ? 0 : 1 + random.below(queries);
+    } else if (lengths == Lengths::nearly_whole && i != case_number % batch) {
+      queries -= random.below(queries / 4 + 1);
+      keys -= random.below(keys / 4 + 1);
+    }
+    builder.sequences.push_back({flag_key(contract, "q_lens") ? queries : builder.queries,
+                                 0,
+                                 ragged_keys ? keys : builder.keys,
+                                 {}});
   }
 }
 
@@ -139,7 +137,6 @@ void store_queries(const AttentionInputBuilder& builder, Case& made) {
   if (flag_key(made, "q_lens")) {
     made.tensors["q_lens"] = integer_tensor(Dtype::int32, {builder.batch}, lengths);
   }
-  infer_attention_keys(made);
 }
 
 }  // namespace
@@ -149,20 +146,35 @@ Probes AttentionOperation::probes_at(const Plan& plan, const Shape& shape) const
       std::ranges::find(plan.signature.tensors, "k_lens", &TensorDeclaration::name)
           ->is_in(plan.blank);
   const bool poison = plan.supports.nan;
+  const AttentionInputBuilder outline{attention_contract(plan.blank, shape[5]),
+                                      dtype_key(plan.blank, "q_dtype"),
+                                      dtype_key(plan.blank, "k_dtype"),
+                                      shape[0],
+                                      shape[1],
+                                      shape[2],
+                                      shape[3],
+                                      shape[4],
+                                      shape[5]};
+  const bool ragged = ragged_keys || flag_key(plan.blank, "q_lens");
   Probes probes;
-  int64_t count = 0;
-  for (const AttentionProbe& probe : all_probes(plan.blank, shape, ragged_keys, poison)) {
-    for (int64_t pass = 0; pass < probe.passes; ++pass) {
-      // The golden files are realistic cases, and must not move with the other probes.
-      const int64_t turn = probe.kind == "realistic" ? 0 : count++;
-      probes.push_back({probe.kind, shape, [=, this](Case& made, Random random) {
-                          AttentionInputBuilder builder = outline_of(made, shape, turn);
-                          builder.pass = pass;
-                          allocate(builder, made, ragged_keys, probe.lengths, turn, random.fork(0));
-                          probe.fill(builder, random.fork(1));
-                          store_queries(builder, made);
-                          store_context(builder, shape, poison, random.fork(2), made);
-                        }});
+  for (const AttentionProbes& part :
+       {operand_probes(outline, ragged, poison), softmax_probes(outline), sum_probes(outline),
+        AttentionProbes{{"realistic", realistic}}}) {
+    for (const AttentionProbe& probe : part) {
+      for (int64_t pass = 0; pass < probe.passes; ++pass) {
+        // The golden files are realistic cases, and must not move with the other probes.
+        const int64_t number = probe.kind == "realistic" ? 0 : std::ssize(probes);
+        const auto fill = [=, this](Case& made, Random random) {
+          AttentionInputBuilder builder = outline;
+          builder.pass = pass;
+          allocate(builder, made, ragged_keys, probe.lengths, number, random.fork(0));
+          probe.fill(builder, random.fork(1));
+          store_queries(builder, made);
+          infer_keys(made);
+          store_context(builder, shape, poison, random.fork(2), made);
+        };
+        probes.push_back({probe.kind, shape, fill});
+      }
     }
   }
   return probes;

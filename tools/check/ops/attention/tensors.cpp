@@ -1,29 +1,97 @@
 #include "ops/attention/tensors.h"
 
-#include <fmt/format.h>
+#include <algorithm>
 
 #include "core/contract.h"
 #include "core/tensors.h"
 
 namespace fp8check {
+namespace {
 
-std::vector<int64_t> read_lengths(const Case& from, const std::string& name, int64_t most,
-                                  std::string_view limit) {
-  std::vector<int64_t> lengths = integers_in(from.tensors.at(name));
-  for (size_t i = 0; i < lengths.size(); ++i) {
-    if (lengths[i] >= 0 && lengths[i] <= most) continue;
-    throw Error(fmt::format("{}[{}] is {}, but must be from 0 to {}, {}", name, i, lengths[i], most,
-                            limit));
+struct NamedLayout {
+  std::string_view name;
+  Cache::Layout k, v;
+
+  [[nodiscard]] Cache::Layout of(const std::string& operand) const {
+    return operand == "k" ? k : v;
   }
-  return lengths;
+};
+
+constexpr std::array<NamedLayout, 3> kLayouts{
+    {{"nhd", Cache::Layout::nhd, Cache::Layout::nhd},
+     {"hnd", Cache::Layout::hnd, Cache::Layout::hnd},
+     {"classic", Cache::Layout::classic_k, Cache::Layout::classic_v}}};
+
+const NamedLayout& layout_of(const Case& contract) {
+  return kLayouts[enum_key<size_t>(contract, "cache_layout", names_in(kLayouts))];
 }
 
-void shift_lengths(Case& part, const std::string& name, const Slice& kept) {
-  if (!part.tensors.contains(name)) return;
-  Tensor& tensor = part.tensors.at(name);
-  std::vector<int64_t> lengths = integers_in(tensor);
-  for (int64_t& length : lengths) length = std::clamp<int64_t>(length - kept.first, 0, kept.length);
-  tensor = integer_tensor(tensor.dtype(), tensor.shape(), lengths);
+TensorDeclaration declare_cache(const char* name, Dtype dtype, Cache::Layout layout,
+                                const std::string& key) {
+  // The axes of each Cache::Layout, and what a report calls their indices.
+  static const std::array<std::pair<std::vector<Axis>, Names>, 4> forms{
+      {{{"blocks", "Page", "Hkv", "D"}, {"block", "position", "head", "column"}},
+       {{"blocks", "Hkv", "Page", "D"}, {"block", "head", "position", "column"}},
+       {{"blocks", "Hkv", Axis("D") / Cache::kChunk, "Page", Cache::kChunk},
+        {"block", "head", "chunk", "position", "column"}},
+       {{"blocks", "Hkv", "D", "Page"}, {"block", "head", "column", "position"}}}};
+  const auto& [axes, labels] = forms[static_cast<size_t>(layout)];
+  return {
+      .name = name, .dtypes = {dtype}, .axes = axes, .because = " with " + key, .labels = labels};
+}
+
+}  // namespace
+
+Key cache_layout_key() { return {"cache_layout", names_in(kLayouts)}; }
+
+void declare_caches(const Case& contract, Dtype k, Dtype v, size_t index, Signature& signature) {
+  const NamedLayout& layout = layout_of(contract);
+  const std::string key = "cache_layout=" + std::string(layout.name);
+  signature.dimensions.push_back(
+      {.name = "Page", .small = 70, .production = 256, .usual = 16, .may_be_empty = false});
+  if (layout.k == Cache::Layout::classic_k)
+    signature.dimension("D").demand_multiple(Cache::kChunk, key);
+  signature.tensors.insert(
+      signature.tensors.begin() + static_cast<ptrdiff_t>(index),
+      {declare_cache("k_cache", k, layout.k, key), declare_cache("v_cache", v, layout.v, key)});
+}
+
+Cache read_cache(const Case& from, const std::string& operand) {
+  return {from.tensors.at(operand + "_cache"), layout_of(from).of(operand)};
+}
+
+Cache add_cache(Case& made, const std::string& operand, Dtype dtype, const Cache::Size& size) {
+  made.tensors[operand + "_cache"] =
+      Tensor(dtype, Cache::shape_of(layout_of(made).of(operand), size));
+  return read_cache(made, operand);
+}
+
+void drop_unused_blocks(Case& part, const std::string& name, int64_t per_block) {
+  const Tensor old = part.tensors.at(name);
+  std::vector<int64_t> entries = integers_in(old);
+  std::vector<int64_t> used(std::min<int64_t>(part.tensors.at("k_cache").shape()[0], 1));
+  for (const int64_t entry : entries) {
+    if (entry >= 0) used.push_back(entry / per_block);
+  }
+  std::ranges::sort(used);
+  used.erase(std::unique(used.begin(), used.end()), used.end());
+  for (int64_t& entry : entries) {
+    if (entry < 0) continue;
+    entry = (std::ranges::lower_bound(used, entry / per_block) - used.begin()) * per_block +
+            entry % per_block;
+  }
+  part.tensors[name] = integer_tensor(old.dtype(), old.shape(), entries);
+  for (const char* cache : {"k_cache", "v_cache"}) {
+    part.tensors.at(cache) = gather(part.tensors.at(cache), 0, used);
+  }
+}
+
+Key scales_key() { return {"scales", {"any", "tensor", "sequence", "kv-head", "head"}}; }
+
+Granularity granularity_of(const Case& contract, int64_t case_number) {
+  const auto choice = enum_key<size_t>(contract, "scales", scales_key().choices);
+  if (choice > 0) return static_cast<Granularity>(choice - 1);
+  return case_number % 4 == 3 ? Granularity::tensor : Granularity::head;
 }
 
 std::vector<float> read_scales(const Case& from, const std::string& name, int64_t batch,
@@ -37,14 +105,6 @@ std::vector<float> read_scales(const Case& from, const std::string& name, int64_
     scales[i] = static_cast<float>(tensor.value(index));
   }
   return scales;
-}
-
-Key scales_key() { return {"scales", {"any", "tensor", "sequence", "kv-head", "head"}}; }
-
-Granularity granularity_of(const Case& contract, int64_t turn) {
-  const size_t choice = find_name("scales", contract.keys.at("scales"), scales_key().choices);
-  if (choice > 0) return static_cast<Granularity>(choice - 1);
-  return turn % 4 == 3 ? Granularity::tensor : Granularity::head;
 }
 
 Tensor scale_tensor(const std::vector<float>& scales, Granularity granularity, int64_t batch,

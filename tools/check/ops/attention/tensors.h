@@ -1,26 +1,35 @@
-// The lengths and scales that attention and its caches have for each sequence and head.
+// The caches and the scales, which attention shares with `paged-store`.
 #pragma once
 
+#include "attention/cache.h"
 #include "core/operation.h"
-#include "ops/attention/probes/input_builder.h"
 
 namespace fp8check {
 
-// One integer from 0 to `most` for each sequence. Throws an Error that names the entry at fault, in
-// which `limit` says what `most` is.
-std::vector<int64_t> read_lengths(const Case& from, const std::string& name, int64_t most,
-                                  std::string_view limit);
+Key cache_layout_key();
 
-// Lengths that counted from 0 now count within a slice. The case may lack the tensor.
-void shift_lengths(Case& part, const std::string& name, const Slice& kept);
+// Adds the dimension Page, and `k_cache` and `v_cache` after `index` other tensors, to a signature
+// that has Hkv and D.
+void declare_caches(const Case& contract, Dtype k, Dtype v, size_t index, Signature& signature);
+
+// `operand` is "k" or "v". The second adds its cache, with zeros in it.
+Cache read_cache(const Case& from, const std::string& operand);
+Cache add_cache(Case& made, const std::string& operand, Dtype dtype, const Cache::Size& size);
+
+// Drops the blocks that the tensor `name` does not refer to, but for block 0, and renumbers its
+// entries. Each is `per_block` times a block's number, plus a position.
+void drop_unused_blocks(Case& part, const std::string& name, int64_t per_block);
+
+// What one scale covers. For K and V, `head` is the same as `kv_head`.
+enum class Granularity : uint8_t { tensor, sequence, kv_head, head };
+
+// The key `scales`, and the granularity that it gives a case, by its number among those of a shape.
+Key scales_key();
+Granularity granularity_of(const Case& contract, int64_t case_number);
 
 // Scales as [batch, heads], from [1], [B], [B,1], [1,n] or [B,n], where n divides `heads`.
 std::vector<float> read_scales(const Case& from, const std::string& name, int64_t batch,
                                int64_t heads);
-
-// The key `scales`, and the granularity that it gives a plan's case number `turn`.
-Key scales_key();
-Granularity granularity_of(const Case& contract, int64_t turn);
 
 // Scales of [batch, heads] in the shape that their granularity gives.
 Tensor scale_tensor(const std::vector<float>& scales, Granularity granularity, int64_t batch,

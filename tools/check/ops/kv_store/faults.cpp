@@ -1,16 +1,14 @@
-#include "ops/kv_store/faults.h"
-
+// The ways in which `paged-store` goes wrong. The self-test runs them, and diagnosis tries them.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "core/random_data.h"
 #include "faults/cast_faults.h"
 #include "faults/diagnosis.h"
-#include "numerics/format_traits.h"
-#include "ops/kv_store/inputs.h"
+#include "faults/model.h"
+#include "ops/kv_store/operation.h"
 
 namespace fp8check {
 namespace {
@@ -21,8 +19,7 @@ constexpr Needs kEveryPosition = own_need(0);
 // It shares no arithmetic with the model but the casts.
 struct StoreKernel {
   std::function<void(Store& own, const Store& k)> misread{};  // what it takes its inputs for
-  std::optional<Dtype>
-      through{};  // the quotient is first rounded to this, and not as the recipe says
+  std::optional<Dtype> through{};  // the quotient is rounded to this, whatever the recipe says
   bool multiplies = false;
   Cast cast{};                  // if not one that saturates
   int64_t column_multiple = 1;  // the columns past it are not stored
@@ -40,9 +37,7 @@ struct StoreKernel {
     const std::map<std::string, Store> stores = read_stores(filled);
     for (auto [name, store] : stores) {
       if (misread) misread(store, stores.at("k"));
-      const Tensor& old = filled.tensors.at(name + "_cache");
-      Tensor& out = filled.tensors.at(output_of(name)) =
-          Tensor::copy_of(old.dtype(), old.shape(), old.data());
+      Tensor& out = copy_cache_to_output(filled, name);
       const Cache::Size& size = store.cache.size();
       for (int64_t token = 0; token < std::ssize(store.slots); ++token) {
         for (int64_t head = 0; head < size.heads && store.slots[token] >= 0; ++head) {
@@ -152,11 +147,12 @@ CpuKernel right_store(const Operation& operation, Random random) {
   request.shapes = {shape_text({random.between(1, 3), random.between(1, 40), random.between(1, 3),
                                 one_of(random, {16, 64, 80, 128}), one_of(random, {1, 16, 32})})};
   const Case contract = contract_of(request);
-  const std::string freedom_of = random.below(2) == 0 ? contract.keys.at("recipe") : "";
-  if (freedom_of == "vllm-triton") {
+  const Recipe& recipe = store_recipe(contract).cast;
+  const bool takes_freedom = random.below(2) == 0;
+  if (takes_freedom && recipe.approximate > 0) {
     return {"it multiplies by 1/scale", request, runner_of(StoreKernel{.multiplies = true})};
   }
-  if (freedom_of != "fms") return {"it divides", request, runner_of(StoreKernel{})};
+  if (!takes_freedom || recipe.clamps) return {"it divides", request, runner_of(StoreKernel{})};
   const Cast overflowing = faulty_cast(dtype_key(contract, "cache_dtype"), "no-saturate.all");
   return {"it does not saturate", request, runner_of(StoreKernel{.cast = overflowing})};
 }

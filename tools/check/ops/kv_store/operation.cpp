@@ -1,17 +1,39 @@
-// Quantizing new keys and values into their slots of a cache.
+#include "ops/kv_store/operation.h"
+
 #include <fmt/format.h>
 
-#include "core/contract.h"
+#include <unordered_map>
+
+#include "core/tensors.h"
 #include "judge/comparison.h"
-#include "ops/attention/cache_layout.h"
-#include "ops/attention/tensors.h"
-#include "ops/kv_store/faults.h"
-#include "ops/kv_store/inputs.h"
-#include "ops/kv_store/probes.h"
 #include "oracle/oracle.h"
 
 namespace fp8check {
 namespace {
+
+// Throws Error unless each slot is within the cache, and no two are the same.
+void check_slots(const Case& from) {
+  const Cache::Size size = read_cache(from, "k").size();
+  const Shape& shape = from.tensors.at("slots").shape();
+  const std::vector<int64_t> slots = integers_in(from.tensors.at("slots"));
+  const StoreRecipe& recipe = store_recipe(from);
+  const auto entry = [&](int64_t i) { return "slots" + to_string(index_in(shape, i)); };
+  std::unordered_map<int64_t, int64_t> taken;
+  for (int64_t i = 0; i < std::ssize(slots); ++i) {
+    if (slots[i] < 0 && recipe.skips_negative_slots) continue;
+    if (slots[i] < 0) {
+      throw Error(fmt::format("{} is {}, and recipe={} has no slot that means 'skip'", entry(i),
+                              slots[i], recipe.name));
+    }
+    if (slots[i] >= size.blocks * size.page) {
+      throw Error(fmt::format("{} is {}, but the cache has {} slots", entry(i), slots[i],
+                              size.blocks * size.page));
+    }
+    if (const auto [other, is_new] = taken.try_emplace(slots[i], i); !is_new) {
+      throw Error(fmt::format("{} is {}, and so is {}", entry(i), slots[i], entry(other->second)));
+    }
+  }
+}
 
 Verdict judge_store(const Store& store, const std::string& name, const Tensor& out) {
   Comparison comparison(name, out);
@@ -95,7 +117,7 @@ class PagedStore final : public Operation {
     if (slice.dimension == "Page") return std::nullopt;
     std::optional<Case> part = Operation::crop(inputs, slice);
     if (part && (slice.dimension == "B" || slice.dimension == "S")) {
-      drop_unused_blocks(*part, "slots", read_caches(inputs).k.size().page);
+      drop_unused_blocks(*part, "slots", read_cache(inputs, "k").size().page);
     }
     return part;
   }
@@ -103,9 +125,7 @@ class PagedStore final : public Operation {
 
   std::string reference(Case& filled) const override {
     for (const auto& [name, store] : read_stores(filled)) {
-      const Tensor& old = filled.tensors.at(name + "_cache");
-      Tensor& out = filled.tensors.at(output_of(name)) =
-          Tensor::copy_of(old.dtype(), old.shape(), old.data());
+      Tensor& out = copy_cache_to_output(filled, name);
       store.for_each([&](const StoredElement& x) { out.set_code(x.index, x.codes.expected); });
     }
     return "the recipe " + filled.keys.at("recipe");
@@ -135,6 +155,30 @@ class PagedStore final : public Operation {
 };
 
 }  // namespace
+
+const StoreRecipe& store_recipe(const Case& contract) {
+  return find_store_recipe(contract.keys.at("recipe"));
+}
+
+std::map<std::string, Store> read_stores(const Case& from) {
+  const Tensor& slots = from.tensors.at("slots");
+  const int64_t batch = slots.shape().size() == 2 ? slots.shape()[0] : 1;
+  std::map<std::string, Store> stores;
+  for (const std::string name : {"k", "v"}) {
+    const Cache cache = read_cache(from, name);
+    stores.emplace(
+        name,
+        Store{from.tensors.at(name), cache, integers_in(slots), slots.shape().back(),
+              read_scales(from, name + "_scale", batch, cache.size().heads), store_recipe(from)});
+  }
+  return stores;
+}
+
+Tensor& copy_cache_to_output(Case& filled, const std::string& operand) {
+  const Tensor& old = filled.tensors.at(operand + "_cache");
+  return filled.tensors.at(output_of(operand)) =
+             Tensor::copy_of(old.dtype(), old.shape(), old.data());
+}
 
 const Operation& paged_store_operation() {
   static const PagedStore operation;

@@ -1,67 +1,61 @@
-#include "ops/kv_store/probes.h"
-
+// The probes of `paged-store`, and the shapes that they run at.
 #include <cmath>
 
-#include "attention/paged_store.h"
-#include "core/contract.h"
-#include "core/plan.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
-#include "numerics/format_traits.h"
-#include "ops/attention/cache_layout.h"
-#include "ops/attention/tensors.h"
+#include "ops/kv_store/operation.h"
 
 namespace fp8check {
 namespace {
 
-struct Setting {
+struct StoreFormats {
   Dtype in, out;
-  bool nan;
+  bool nan;  // whether the kernel takes NaN and Inf
 };
 
 // A probe gives a scale, and then any number of values to store under it.
 struct StoreProbe {
   std::string kind;
-  float (*scale)(const Setting&, Random&);
-  double (*value)(const Setting&, float scale, int64_t number, Random&);
+  float (*scale)(const StoreFormats&, Random&);
+  double (*value)(const StoreFormats&, float scale, int64_t number, Random&);
   int64_t count = 1;  // the elements that are stored take every `number` below this
 };
 
 constexpr int64_t kMagnitudes = 128;  // no format has more
 constexpr int64_t kMostPasses = 12;   // enough for one token of 64 elements
 
-float any_scale(const Setting& /*setting*/, Random& random) {
+float any_scale(const StoreFormats& /*formats*/, Random& random) {
   const double mantissa = 1 + random.uniform();
   return static_cast<float>(mantissa * pow2(-random.between(2, 6)));
 }
 
 // Every finite code in turn, as a magnitude.
-double magnitude(const Setting& setting, int64_t number) {
-  return decode(setting.out, number % kMagnitudes % (format_of(setting.out).largest_code + 1));
+double magnitude(const StoreFormats& formats, int64_t number) {
+  return decode(formats.out, number % kMagnitudes % (format_of(formats.out).largest_code + 1));
 }
 
 // Halfway between that code and the next, or between the largest and overflow.
-double midpoint(const Setting& setting, int64_t number) {
-  const double code = magnitude(setting, number);
-  return code + ulp_at(setting.out, code) / 2;
+double midpoint(const StoreFormats& formats, int64_t number) {
+  const double code = magnitude(formats, number);
+  return code + ulp_at(formats.out, code) / 2;
 }
 
 double sign_of(int64_t number) { return number / kMagnitudes % 2 == 0 ? 1 : -1; }
 
 // The x that is nearest to each tie, and its two neighbours, with either sign.
-double near_a_tie(const Setting& setting, float scale, int64_t number, Random& /*random*/) {
-  const uint32_t code = nearest_code(setting.in, midpoint(setting, number) * scale);
-  return sign_of(number) * decode(setting.in, std::max(code, 1U) + number / (2 * kMagnitudes) - 1);
+double near_a_tie(const StoreFormats& formats, float scale, int64_t number, Random& /*random*/) {
+  const uint32_t code = nearest_code(formats.in, midpoint(formats, number) * scale);
+  return sign_of(number) * decode(formats.in, std::max(code, 1U) + number / (2 * kMagnitudes) - 1);
 }
 
 // One under which x / s and x * (1/s) give different codes for some x near a tie.
-float discriminating_scale(const Setting& setting, Random& random) {
+float discriminating_scale(const StoreFormats& formats, Random& random) {
   float scale = 1;
   for (int attempt = 0; attempt < 1000; ++attempt) {
-    const double tie = midpoint(setting, random.below(kMagnitudes));
-    const auto x = static_cast<float>(round_to(setting.in, tie * any_scale(setting, random)));
+    const double tie = midpoint(formats, random.below(kMagnitudes));
+    const auto x = static_cast<float>(round_to(formats.in, tie * any_scale(formats, random)));
     if (x > 0) scale = static_cast<float>(x / tie);
-    if (nearest_code(setting.out, x / scale) != nearest_code(setting.out, x * (1 / scale))) break;
+    if (nearest_code(formats.out, x / scale) != nearest_code(formats.out, x * (1 / scale))) break;
   }
   return scale;
 }
@@ -69,30 +63,30 @@ float discriminating_scale(const Setting& setting, Random& random) {
 const std::vector<StoreProbe>& all_probes() {
   static const std::vector<StoreProbe> probes{
       {"positions", any_scale,
-       [](const Setting& setting, float scale, int64_t number, Random&) {
-         return sign_of(number) * magnitude(setting, number) * scale;
+       [](const StoreFormats& formats, float scale, int64_t number, Random&) {
+         return sign_of(number) * magnitude(formats, number) * scale;
        },
        2 * kMagnitudes},
       {"exact-ties",
-       [](const Setting&, Random& random) {
+       [](const StoreFormats&, Random& random) {
          return static_cast<float>(pow2(-random.between(1, 4)));
        },
        near_a_tie, 6 * kMagnitudes},
       {"ties", discriminating_scale, near_a_tie, 6 * kMagnitudes},
       {"specials", any_scale,
-       [](const Setting& setting, float scale, int64_t number, Random&) {
-         const double top = largest(setting.out) * scale;
-         const std::array<double, 8> values{0,        ulp_at(setting.out, 0) * scale / 4,
+       [](const StoreFormats& formats, float scale, int64_t number, Random&) {
+         const double top = largest(formats.out) * scale;
+         const std::array<double, 8> values{0,        ulp_at(formats.out, 0) * scale / 4,
                                             top,      top * 1.1,
-                                            top * 3,  largest(setting.in),
+                                            top * 3,  largest(formats.in),
                                             INFINITY, NAN};
-         const double x = values[number / 2 % (setting.nan ? 8 : 6)];
+         const double x = values[number / 2 % (formats.nan ? 8 : 6)];
          const double sign = number % 2 == 0 ? 1 : -1;
-         return sign * (std::isfinite(x) ? std::min(x, largest(setting.in)) : x);
+         return sign * (std::isfinite(x) ? std::min(x, largest(formats.in)) : x);
        },
        16},
       {"realistic", any_scale,
-       [](const Setting&, float, int64_t, Random& random) { return random.normal(); }}};
+       [](const StoreFormats&, float, int64_t, Random& random) { return random.normal(); }}};
   return probes;
 }
 
@@ -117,28 +111,28 @@ int64_t least_stored(const Shape& shape) {
   return ceil_div(shape[0] * shape[1], 2) * shape[2] * shape[3];
 }
 
-void fill(const StoreProbe& probe, const Shape& shape, int64_t turn, int64_t pass, bool nan,
+void fill(const StoreProbe& probe, const Shape& shape, int64_t case_number, int64_t pass, bool nan,
           Case& made, Random random) {
-  const Setting setting{dtype_key(made, "x_dtype"), dtype_key(made, "cache_dtype"), nan};
+  const StoreFormats formats{dtype_key(made, "x_dtype"), dtype_key(made, "cache_dtype"), nan};
   const int64_t batch = shape[0];
   const int64_t heads = shape[2];
   const int64_t blocks = batch * (ceil_div(shape[1], shape[4]) + 1) + 1;
-  const bool skips = find_store_recipe(made.keys.at("recipe")).skips_negative_slots;
+  const bool skips = store_recipe(made).skips_negative_slots;
   const std::vector<int64_t> slots = draw_slots(shape, blocks, skips, random);
   made.tensors["slots"] = integer_tensor(Dtype::int64, {batch, shape[1]}, slots);
-  add_caches(made, {blocks, shape[4], heads, shape[3]}, setting.out, setting.out);
 
-  const Granularity granularity = granularity_of(made, turn);
+  const Granularity granularity = granularity_of(made, case_number);
   for (const std::string name : {"k", "v"}) {
+    add_cache(made, name, formats.out, {blocks, shape[4], heads, shape[3]});
     Tensor& old = made.tensors[name + "_cache"];
     for (int64_t i = 0; i < old.size(); ++i) {
-      old.set_code(i, nan ? random.below(256) : random.below(format_of(setting.out).largest_code));
+      old.set_code(i, nan ? random.below(256) : random.below(format_of(formats.out).largest_code));
     }
     std::vector<float> scales(batch * heads);
-    for (float& scale : scales) scale = probe.scale(setting, random);
+    for (float& scale : scales) scale = probe.scale(formats, random);
     made.tensors[name + "_scale"] = scale_tensor(scales, granularity, batch, heads);
     scales = read_scales(made, name + "_scale", batch, heads);
-    Tensor& x = made.tensors[name] = Tensor(setting.in, {batch, shape[1], heads, shape[3]});
+    Tensor& x = made.tensors[name] = Tensor(formats.in, {batch, shape[1], heads, shape[3]});
     Random common(name == "k" ? 0 : 1);  // every pass takes up the same first order
     std::vector<int64_t> order = shuffled(probe.count, common);
     int64_t next = pass * least_stored(shape);
@@ -146,7 +140,7 @@ void fill(const StoreProbe& probe, const Shape& shape, int64_t turn, int64_t pas
       const int64_t row = i / shape[3];
       const float scale = scales[row / heads / shape[1] * heads + row % heads];
       const int64_t number = order[slots[row / heads] >= 0 ? next++ : i % probe.count];
-      x.set_value(i, probe.value(setting, scale, number, random));
+      x.set_value(i, probe.value(formats, scale, number, random));
       if (next < probe.count) continue;
       order = shuffled(probe.count, random);
       next = 0;
@@ -160,9 +154,7 @@ Probes store_probes_at(const Shape& shape, bool nan) {
     const int64_t passes = std::min(ceil_div(probe.count, least_stored(shape)), kMostPasses);
     for (int64_t pass = 0; pass < passes; ++pass) {
       probes.push_back(
-          {probe.kind, shape, [=, &probe, turn = std::ssize(probes)](Case& made, Random random) {
-             fill(probe, shape, turn, pass, nan, made, random);
-           }});
+          {probe.kind, shape, std::bind_front(fill, probe, shape, std::ssize(probes), pass, nan)});
     }
   }
   return probes;

@@ -1,12 +1,9 @@
-#include "ops/attention/probes/input_builder.h"
-
+// The tools that attention's probes share.
 #include <numbers>
-#include <numeric>
 
 #include "core/random_data.h"
 #include "fast/parallel.h"
-#include "gemm/gemm.h"
-#include "numerics/format_traits.h"
+#include "ops/attention/probes/parts.h"
 
 namespace fp8check {
 namespace {
@@ -32,7 +29,7 @@ double full_mantissa(Random& random, std::optional<double> product = {}) {
   return x;
 }
 
-// The profiles that one head holds. If rows take turns at them, an odd count brings each one to
+// The profiles that one head holds. If the rows cycle through them, an odd count brings each one to
 // every query head of a group.
 int64_t profiles_in(const AttentionInputBuilder& builder, int64_t digits) {
   const int64_t room = std::clamp<int64_t>(builder.d / digits, 1, kMostProfiles);
@@ -59,12 +56,16 @@ int64_t AttentionInputBuilder::row_at(const KvHead& head, int64_t row) const {
   return (token * heads + head.index % kv_heads * group + row % group) * d;
 }
 
-int64_t AttentionInputBuilder::key_at(const KvHead& head, int64_t key) const {
-  return ((head.index / kv_heads * keys + key) * kv_heads + head.index % kv_heads) * d;
+int64_t AttentionInputBuilder::slot(const KvHead& head, int64_t key) const {
+  return (head.index / kv_heads * keys + key) * kv_heads + head.index % kv_heads;
 }
 
 KeyRange AttentionInputBuilder::visible(const KvHead& head, int64_t row) const {
   return visible_keys(contract, sequences[head.index / kv_heads], row / (heads / kv_heads));
+}
+
+void AttentionInputBuilder::set_q_column(const KvHead& head, int64_t column, double x) {
+  for (int64_t row = 0; row < rows(); ++row) q.set_value(row_at(head, row) + column, x);
 }
 
 int64_t AttentionInputBuilder::scale_group(int64_t index, int64_t count) const {
@@ -117,26 +118,26 @@ double AttentionInputBuilder::q_factor(const KvHead& head, int64_t row) const {
 }
 
 void AttentionInputBuilder::set_logits(double quantum, int digits, Random random,
-                                       const Profile& profile) {
+                                       const std::function<void(LogitProfile&)>& fill) {
   const int leading = 1 << 3 * (digits - 1);
   calibrate(quantum * leading / kTopWeight, true, random.fork(0));
   const int64_t kept = std::min<int64_t>(digits, d);
   const int64_t count = profiles_in(*this, digits);
   for_each_head(random.fork(1), [&](KvHead& head) {
     const std::vector<int64_t> columns = shuffled(d, head.random);
-    std::vector<int> levels(keys);
-    for (int64_t p = 0; p < count; ++p) {
-      std::ranges::fill(levels, 0);
-      profile(head, turn(head) * count + p, levels);
+    LogitProfile profile{head, number_of(head) * count, {}};
+    for (int64_t p = 0; p < count; ++p, ++profile.number) {
+      profile.levels.assign(keys, 0);
+      fill(profile);
       for (int digit = 0, place = leading; digit < kept; ++digit, place /= kBase) {
         const int64_t column = columns[p * kept + digit];
-        const double sign = head.random.sign();
+        const double sign = profile.random.sign();
         for (int64_t row = p; row < rows(); row += count) {
           q.set_value(row_at(head, row) + column,
                       sign * q_factor(head, row) * kTopWeight * place / leading);
         }
         for (int64_t key = 0; key < keys; ++key) {
-          const int value = levels[key] / place % kBase;
+          const int value = profile.levels[key] / place % kBase;
           if (value != 0) k.set_value(key_at(head, key) + column, sign * k_factor(head) * value);
         }
       }
@@ -146,7 +147,7 @@ void AttentionInputBuilder::set_logits(double quantum, int digits, Random random
 
 void AttentionInputBuilder::read_out(Random random, const Choice& chosen) {
   for_each_head(random, [&](KvHead& head) {
-    std::vector<double> values(d);
+    std::vector<double> values(value_d);
     for (double& value : values) {
       value = head.random.sign();
       value *= 1 + 15 * head.random.uniform();
@@ -155,20 +156,22 @@ void AttentionInputBuilder::read_out(Random random, const Choice& chosen) {
     int64_t shift = 0;
     for (int64_t key = 0; key < keys; ++key) {
       if (!chosen(head, key)) continue;
-      if (count % d == 0) shift = head.random.below(d);
-      const int64_t column = (count++ + shift) % d;
-      v.set_value(key_at(head, key) + column, values[column]);
+      if (count % value_d == 0) shift = head.random.below(value_d);
+      const int64_t column = (count++ + shift) % value_d;
+      v.set_value(value_at(head, key) + column, values[column]);
     }
   });
 }
 
 int64_t AttentionInputBuilder::step_for(int64_t count, int64_t share) const {
-  return ceil_div(count, share * d) | 1;
+  return ceil_div(count, share * value_d) | 1;
 }
 
-void AttentionInputBuilder::read_out_some(Random random, int64_t share) {
+void AttentionInputBuilder::read_out_some(Random random, int64_t share, const Choice& also) {
   const int64_t step = step_for(most_visible(), share);
-  read_out(random, [&](const KvHead&, int64_t key) { return key % step == 0; });
+  read_out(random, [&](const KvHead& head, int64_t key) {
+    return key % step == 0 || (also && also(head, key));
+  });
 }
 
 void AttentionInputBuilder::fill_values(Random random) {

@@ -3,8 +3,6 @@
 #include <cmath>
 
 #include "core/random_data.h"
-#include "gemm/gemm.h"
-#include "numerics/format_traits.h"
 #include "ops/attention/probes/parts.h"
 
 namespace fp8check {
@@ -27,35 +25,33 @@ std::vector<uint32_t> finite_codes(Dtype dtype) {
 }
 
 int64_t census_passes(const AttentionInputBuilder& builder) {
-  return ceil_div(builder.most_visible(), kShare * builder.d);
+  return ceil_div(builder.most_visible(), kShare * builder.value_d);
 }
 
 // Reads out this pass's share of the keys, at the logits that `level` gives. The others are off.
 void count_keys(AttentionInputBuilder& builder, Random random,
-                const std::function<int(KvHead&, int64_t profile)>& level) {
+                const std::function<int(LogitProfile&)>& level) {
   const int64_t passes = census_passes(builder);
   const auto counted = [&](const KvHead& head, int64_t key) {
     return key % passes == builder.pass % passes || head.seen.size() < passes;
   };
-  builder.set_logits(1, 3, random.fork(0),
-                     [&](KvHead& head, int64_t number, std::span<int> levels) {
-                       for (int64_t key = 0; key < builder.keys; ++key) {
-                         levels[key] = level(head, number) + (counted(head, key) ? 0 : kOff);
-                       }
-                     });
+  builder.set_logits(1, 3, random.fork(0), [&](LogitProfile& profile) {
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      profile.levels[key] = level(profile) + (counted(profile, key) ? 0 : kOff);
+    }
+  });
   builder.read_out(random.fork(1), counted);
 }
 
 // Equal weights, and every key counted in the output. Half the rows lie far below zero, where an
 // unmasked key of zeros would outweigh them all.
 void census(AttentionInputBuilder& builder, Random random) {
-  count_keys(builder, random, [](KvHead&, int64_t profile) { return profile % 2 == 0 ? -24 : 5; });
+  count_keys(builder, random, [](LogitProfile& x) { return x.number % 2 == 0 ? -24 : 5; });
 }
 
 // Each row counts its own half of the keys, so a key or a value that stands in for another shows.
 void subsets(AttentionInputBuilder& builder, Random random) {
-  count_keys(builder, random,
-             [](KvHead& head, int64_t) { return head.random.between(0, 1) * kOff; });
+  count_keys(builder, random, [](LogitProfile& x) { return x.random.between(0, 1) * kOff; });
 }
 
 // The last rows of a head that look up different keys.
@@ -72,9 +68,11 @@ void lookup(AttentionInputBuilder& builder, Random random) {
     const std::array<uint32_t, 2> signs{nearest_code(builder.k.dtype(), builder.k_factor(head)),
                                         nearest_code(builder.k.dtype(), -builder.k_factor(head))};
     for (int64_t key = 0; key < builder.keys; ++key) {
-      for (int64_t i = builder.key_at(head, key), end = i + builder.d; i < end; ++i) {
-        builder.k.data()[i] = static_cast<std::byte>(signs[head.random.below(2)]);
-        builder.v.data()[i] = static_cast<std::byte>(codes[head.random.below(std::ssize(codes))]);
+      std::byte* k = builder.k.data() + builder.key_at(head, key);
+      std::byte* v = builder.v.data() + builder.value_at(head, key);
+      for (int64_t d = 0; d < std::max(builder.d, builder.value_d); ++d) {
+        if (d < builder.d) k[d] = static_cast<std::byte>(signs[head.random.below(2)]);
+        if (d < builder.value_d) v[d] = static_cast<std::byte>(one_of(head.random, codes));
       }
     }
     std::vector<int64_t> taken;
@@ -82,8 +80,8 @@ void lookup(AttentionInputBuilder& builder, Random random) {
       const int64_t row = builder.rows() - 1 - back;
       const KeyRange keys = builder.visible(head, row);
       const int64_t size = std::max<int64_t>(keys.size(), 1);
-      const int64_t turn = builder.turn(head) * distinct + back;
-      const int64_t choice = back < distinct ? turn % 4 : head.random.below(4);
+      const int64_t number = builder.number_of(head) * distinct + back;
+      const int64_t choice = back < distinct ? number % 4 : head.random.below(4);
       int64_t key = keys.begin + (choice == 0   ? size - 1
                                   : choice == 1 ? 0
                                                 : head.random.below(size));
@@ -92,10 +90,10 @@ void lookup(AttentionInputBuilder& builder, Random random) {
           key = keys.begin + (key - keys.begin + 1) % size;
         }
         taken.push_back(key);
-        const std::vector<int64_t> columns = shuffled(builder.d, head.random);
-        for (int64_t d = 0; d < builder.d; ++d) {
-          builder.v.set_code(builder.key_at(head, key) + columns[d],
-                             codes[(turn * builder.d + d) % codes.size()]);
+        const std::vector<int64_t> columns = shuffled(builder.value_d, head.random);
+        for (int64_t d = 0; d < builder.value_d; ++d) {
+          builder.v.set_code(builder.value_at(head, key) + columns[d],
+                             codes[(number * builder.value_d + d) % codes.size()]);
         }
       }
       for (int64_t d = 0; d < builder.d; ++d) {
@@ -110,7 +108,7 @@ void lookup(AttentionInputBuilder& builder, Random random) {
 // No element of q or of the keys that are read out is zero, and each q.k cancels. So any one wrong
 // product at least doubles or halves a weight.
 void dense_qk(AttentionInputBuilder& builder, Random random) {
-  const int64_t count = std::max(4 * builder.d, kTile);
+  const int64_t count = std::max(4 * builder.value_d, kTile);
   const auto chosen = [&](const KvHead& head, int64_t key) {
     return head.index % 2 == 0 ? key < head.seen.end && key >= head.seen.end - count
                                : key >= head.seen.begin && key < head.seen.begin + count;
@@ -214,17 +212,15 @@ class CodeProbe {
     builder.calibrate(pow2(-unit), false, random.fork(0));
     builder.for_each_head(random.fork(1), [&](KvHead& head) {
       const std::vector<int64_t> places = shuffled(builder.d, head.random);
-      const auto set_q = [&](int64_t column, double x) {
-        for (int64_t row = 0; row < builder.rows(); ++row)
-          builder.q.set_value(builder.row_at(head, row) + places[column], x);
-      };
-      for (int i = 0; i < digits_; ++i) set_q(columns_ + i, pow2(unit / 2 + 2 * i));
+      for (int i = 0; i < digits_; ++i) {
+        builder.set_q_column(head, places[columns_ + i], pow2(unit / 2 + 2 * i));
+      }
       for (int64_t column = 0; column < columns_; ++column) {
         const std::vector<double>& values = windows_[window];
-        const double x = values[(builder.turn(head) * columns_ + column) % values.size()];
+        const double x = values[(builder.number_of(head) * columns_ + column) % values.size()];
         const double power = head.random.sign() * pow2(top_power_ - binade(x) % span_);
         const auto mantissa = static_cast<int>(x * power * pow2(-unit));
-        set_q(column, of_q_ ? x : power);
+        builder.set_q_column(head, places[column], of_q_ ? x : power);
         for (int64_t key = head.seen.end - 1 - column; key >= 0 && chosen(head, key);
              key -= columns_) {
           const int64_t at = builder.key_at(head, key);
@@ -252,26 +248,26 @@ void non_finite(AttentionInputBuilder& builder, Random random) {
   builder.read_out_some(random.fork(1));
   builder.for_each_head(random.fork(2), [&](KvHead& head) {
     if (builder.visible(head, 0).end <= head.seen.begin) return;
-    const std::vector<int64_t> columns = shuffled(builder.d, head.random);
+    const std::vector<int64_t> columns = shuffled(builder.value_d, head.random);
     int64_t count = 0;
-    for (uint32_t code = 0; code < kCodes && count < builder.d / 2; ++code) {
+    for (uint32_t code = 0; code < kCodes && count < builder.value_d / 2; ++code) {
       if (std::isfinite(decode(builder.v.dtype(), code))) continue;
-      builder.v.set_code(builder.key_at(head, head.seen.begin) + columns[count++], code);
+      builder.v.set_code(builder.value_at(head, head.seen.begin) + columns[count++], code);
     }
   });
 }
 
 }  // namespace
 
-AttentionProbes operand_probes(const AttentionInputBuilder& outline, Dtype q, Dtype k, bool ragged,
-                               bool nan) {
+AttentionProbes operand_probes(const AttentionInputBuilder& outline, bool ragged, bool nan) {
   const int64_t tile = std::min(outline.most_visible(), kTile);
   AttentionProbes probes{
       {"census", census, census_passes(outline), Lengths::whole},
       {"subsets", subsets, census_passes(outline), Lengths::whole},
-      {"lookup", lookup, outline.passes(kCodes, outline.d * distinct_lookups(outline))},
+      {"lookup", lookup, outline.passes(kCodes, outline.value_d * distinct_lookups(outline))},
       {"dense-qk", dense_qk},
       {"dense-v", dense_v, ceil_div(tile, kShare * stretches(outline))}};
+  const Dtype q = outline.q_dtype, k = outline.k_dtype;
   CodeProbe(outline, q, k, true).add_to(probes, outline);
   CodeProbe(outline, k, is_fp8(q) ? q : k, false).add_to(probes, outline);
   if (ragged) probes.push_back({"lengths", census, kAwkwardLengths, Lengths::awkward});

@@ -2,9 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/gemm.h"
+#include "core/random_data.h"
 #include "numerics/exp2.h"
-#include "numerics/format_traits.h"
 #include "ops/attention/probes/parts.h"
 
 namespace fp8check {
@@ -25,12 +24,10 @@ int subnormal_depth(const AttentionContract& contract) {
 // Whole differences on a large common logit, of either sign. It has a fraction, and the keys lie on
 // both sides of 256, so that even f16 rounds them apart.
 void offset(AttentionInputBuilder& builder, Random random) {
-  builder.set_logits(0.125, 4, random.fork(0),
-                     [&](KvHead& head, int64_t number, std::span<int> levels) {
-                       const int sign = number % 2 == 0 ? 1 : -1;
-                       for (int& level : levels)
-                         level = sign * (8 * head.random.between(253, 258) + 3);
-                     });
+  builder.set_logits(0.125, 4, random.fork(0), [&](LogitProfile& profile) {
+    const int sign = profile.number % 2 == 0 ? 1 : -1;
+    for (int& level : profile.levels) level = sign * (8 * profile.random.between(253, 258) + 3);
+  });
   builder.read_out_some(random.fork(1));
 }
 
@@ -38,8 +35,8 @@ void offset(AttentionInputBuilder& builder, Random random) {
 // far as the contract's formats have room. Those of q and k stay positive, since a right kernel
 // may take its maximum before it scales.
 void scale_range(AttentionInputBuilder& builder, Random random) {
-  builder.set_logits(1, 1, random.fork(0), [](KvHead& head, int64_t, std::span<int> levels) {
-    for (int& level : levels) level = head.random.between(0, 3);
+  builder.set_logits(1, 1, random.fork(0), [](LogitProfile& profile) {
+    for (int& level : profile.levels) level = profile.random.between(0, 3);
   });
   builder.read_out_some(random.fork(1));
   const AttentionContract& contract = builder.contract;
@@ -77,15 +74,14 @@ void deep(AttentionInputBuilder& builder, Random random) {
 // on the key at its edge, and the hidden keys are far higher.
 void stairs(AttentionInputBuilder& builder, Random random) {
   constexpr int64_t kSteps = 63;
-  builder.set_logits(
-      32, 2, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
-        const bool up = builder.contract.window == 0 || number % 2 == 0;
-        for (int64_t key = 0; key < builder.keys; ++key) {
-          const int64_t level =
-              up ? key - (head.shared.end - kSteps * 3 / 4) : head.seen.begin + 1 - key;
-          levels[key] = static_cast<int>(std::clamp<int64_t>(level, 0, kSteps));
-        }
-      });
+  builder.set_logits(32, 2, random.fork(0), [&](LogitProfile& profile) {
+    const bool up = builder.contract.window == 0 || profile.number % 2 == 0;
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      const int64_t level =
+          up ? key - (profile.shared.end - kSteps * 3 / 4) : profile.seen.begin + 1 - key;
+      profile.levels[key] = static_cast<int>(std::clamp<int64_t>(level, 0, kSteps));
+    }
+  });
   builder.fill_values(random.fork(1));
 }
 
@@ -96,19 +92,16 @@ void late_peak(AttentionInputBuilder& builder, Random random) {
     const int64_t half = head.seen.size() / 2;
     return head.seen.begin + half / 2 + random.fork(head.index).below(half);
   };
-  builder.set_logits(
-      1, 3, random.fork(~0U), [&](KvHead& head, int64_t number, std::span<int> levels) {
-        const int height = kHeights[number % kHeights.size()];
-        for (int64_t key = 0; key < builder.keys && number % 3 == 2 && height <= 6; ++key) {
-          const int64_t steps = std::abs(key - peak(head)) * 2 * height / head.seen.size();
-          levels[key] = std::max(height - 1 - static_cast<int>(steps), 0);
-        }
-        levels[peak(head)] = height;
-      });
-  const int64_t step = builder.step_for(builder.most_visible(), 4);
-  builder.read_out(random.fork(~1U), [&](const KvHead& head, int64_t key) {
-    return key % step == 0 || key == peak(head);
+  builder.set_logits(1, 3, random.fork(~0U), [&](LogitProfile& profile) {
+    const int height = kHeights[profile.number % kHeights.size()];
+    for (int64_t key = 0; key < builder.keys && profile.number % 3 == 2 && height <= 6; ++key) {
+      const int64_t steps = std::abs(key - peak(profile)) * 2 * height / profile.seen.size();
+      profile.levels[key] = std::max(height - 1 - static_cast<int>(steps), 0);
+    }
+    profile.levels[peak(profile)] = height;
   });
+  builder.read_out_some(random.fork(~1U), 4,
+                        [&](const KvHead& head, int64_t key) { return key == peak(head); });
 }
 
 // One higher key at either end, which is late even where there are only two tiles. It is just too
@@ -117,14 +110,12 @@ void end_peak(AttentionInputBuilder& builder, Random random) {
   const AttentionContract& contract = builder.contract;
   const int clipping = exponent_of(largest(contract.weights) / contract.p_scale) + 1;
   const int exact = std::min(normal_depth(contract) + subnormal_depth(contract), 20);
-  builder.set_logits(1, 3, random.fork(0),
-                     [&](KvHead& head, int64_t number, std::span<int> levels) {
-                       levels[number % 2 == 0 ? head.shared.end - 1 : head.shared.begin] =
-                           number / 2 % 2 == 0 ? clipping : exact;
-                     });
-  const int64_t step = builder.step_for(builder.most_visible(), 1);
-  builder.read_out(random.fork(1), [&](const KvHead& head, int64_t key) {
-    return key % step == 0 || key == head.shared.begin || key == head.shared.end - 1;
+  builder.set_logits(1, 3, random.fork(0), [&](LogitProfile& profile) {
+    profile.levels[profile.number % 2 == 0 ? profile.shared.end - 1 : profile.shared.begin] =
+        profile.number / 2 % 2 == 0 ? clipping : exact;
+  });
+  builder.read_out_some(random.fork(1), 1, [&](const KvHead& head, int64_t key) {
+    return key == head.shared.begin || key == head.shared.end - 1;
   });
 }
 
@@ -133,29 +124,28 @@ void faint(AttentionInputBuilder& builder, Random random) {
   const auto strong = [](const KvHead& head, int64_t number) {
     return head.seen.begin + number % 3 * (head.seen.size() - 1) / 2;
   };
-  builder.set_logits(
-      1, 3, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
-        const Dtype weights = builder.contract.weights;
-        int depth = is_fp8(weights) ? normal_depth(builder.contract) : 10;
-        // So far down, an error in a constant is many times its own size.
-        if (weights == Dtype::bf16 && builder.contract.out != Dtype::f16 && number % 2 == 1)
-          depth = 90;
-        const int subnormals = is_fp8(weights) ? subnormal_depth(builder.contract) : 0;
-        for (int& level : levels) level = -depth - head.random.between(0, std::max(subnormals, 1));
-        levels[strong(head, number)] = 0;
-      });
-  const int64_t step = builder.step_for(builder.most_visible(), 8);
-  builder.read_out(random.fork(1), [&](const KvHead& head, int64_t key) {
-    return key % step == 0 || key == strong(head, 1) || key == strong(head, 2);
+  builder.set_logits(1, 3, random.fork(0), [&](LogitProfile& profile) {
+    const Dtype weights = builder.contract.weights;
+    int depth = is_fp8(weights) ? normal_depth(builder.contract) : 10;
+    // So far down, an error in a constant is many times its own size.
+    if (weights == Dtype::bf16 && builder.contract.out != Dtype::f16 && profile.number % 2 == 1)
+      depth = 90;
+    const int subnormals = is_fp8(weights) ? subnormal_depth(builder.contract) : 0;
+    for (int& level : profile.levels)
+      level = -depth - profile.random.between(0, std::max(subnormals, 1));
+    profile.levels[strong(profile, profile.number)] = 0;
+  });
+  builder.read_out_some(random.fork(1), 8, [&](const KvHead& head, int64_t key) {
+    return key == strong(head, 1) || key == strong(head, 2);
   });
 }
 
 // Every row has its maximum at both ends, so whole tiles between them hold only low weights.
 void trough(AttentionInputBuilder& builder, Random random) {
   const int deepest = std::min(normal_depth(builder.contract) - 1, 13);
-  builder.set_logits(1, 2, random.fork(0), [&](KvHead& head, int64_t, std::span<int> levels) {
-    for (int& level : levels) level = -deepest + head.random.between(-1, 0);
-    levels[head.seen.begin] = levels[head.shared.end - 1] = 0;
+  builder.set_logits(1, 2, random.fork(0), [&](LogitProfile& profile) {
+    for (int& level : profile.levels) level = -deepest + profile.random.between(-1, 0);
+    profile.levels[profile.seen.begin] = profile.levels[profile.shared.end - 1] = 0;
   });
   builder.read_out_some(random.fork(1));
 }
@@ -181,7 +171,8 @@ void read_out_between(AttentionInputBuilder& builder, Random random) {
 }
 
 // Weights on either side of a tie of their cast, for logits from `deepest` to `highest`. If `fine`,
-// they are nearer to it, and some are beside a value instead. Otherwise the ties take turns.
+// they are nearer to it, and some are beside a value instead. Otherwise they go through the ties in
+// order.
 void weights_beside_ties(AttentionInputBuilder& builder, bool fine, double deepest, double highest,
                          Random random) {
   const double quantum = (fine ? 0x1p-11 : 0x1p-9) * (1 - random.uniform() / 8);
@@ -189,27 +180,26 @@ void weights_beside_ties(AttentionInputBuilder& builder, bool fine, double deepe
   for (const Rounding rounding : {Rounding::nearest_even, Rounding::toward_zero}) {
     if (!fine && rounding == Rounding::toward_zero) break;
     const auto code = [&](int level) {
-      const double lifted = two_to(level * quantum) * builder.contract.p_scale;
-      return encode(builder.contract.weights, lifted, rounding, Overflow::saturate);
+      const double scaled = two_to(level * quantum) * builder.contract.p_scale;
+      return encode(builder.contract.weights, scaled, rounding, Overflow::saturate);
     };
     for (int level = static_cast<int>(deepest / quantum); level * quantum < highest; ++level) {
       if (code(level) != code(level - 1)) edges.push_back(level);
     }
   }
-  builder.set_logits(quantum, 5, random.fork(0),
-                     [&](KvHead& head, int64_t number, std::span<int> levels) {
-                       int64_t turn = number * weights_in_a_row(builder);
-                       for (int64_t key = 0; key < builder.keys; ++key) {
-                         if (!is_between(head, key)) continue;
-                         if (fine || !is_read_out(builder, head, key)) {
-                           levels[key] = edges[head.random.below(std::ssize(edges))];
-                           levels[key] += head.random.between(-2, 1);
-                         } else {
-                           levels[key] = edges[turn / 2 % edges.size()] + (turn % 2 == 0 ? -2 : 1);
-                           ++turn;
-                         }
-                       }
-                     });
+  builder.set_logits(quantum, 5, random.fork(0), [&](LogitProfile& profile) {
+    int64_t side = profile.number * weights_in_a_row(builder);
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      if (!is_between(profile, key)) continue;
+      if (fine || !is_read_out(builder, profile, key)) {
+        profile.levels[key] = one_of(profile.random, edges);
+        profile.levels[key] += profile.random.between(-2, 1);
+      } else {
+        profile.levels[key] = edges[side / 2 % edges.size()] + (side % 2 == 0 ? -2 : 1);
+        ++side;
+      }
+    }
+  });
   read_out_between(builder, random.fork(1));
 }
 
@@ -221,13 +211,13 @@ void weights(AttentionInputBuilder& builder, Random random) {
 
 // An error in the logits' scale looks like another p_scale at any one depth. So these weights are
 // beside the ties just under the maximum, and then of every size.
-void p_scale(AttentionInputBuilder& builder, Random random) {
+void weights_for_p_scale(AttentionInputBuilder& builder, Random random) {
   if (builder.pass == 0) return weights_beside_ties(builder, true, -1, -0.01, random);
   const double quantum = 0x1p-9 * (1 - random.uniform() / 8);
   const auto deepest = static_cast<int>((normal_depth(builder.contract) + 3) / quantum);
-  builder.set_logits(quantum, 5, random.fork(0), [&](KvHead& head, int64_t, std::span<int> levels) {
+  builder.set_logits(quantum, 5, random.fork(0), [&](LogitProfile& profile) {
     for (int64_t key = 0; key < builder.keys; ++key) {
-      if (is_between(head, key)) levels[key] = -head.random.between(1, deepest);
+      if (is_between(profile, key)) profile.levels[key] = -profile.random.between(1, deepest);
     }
   });
   read_out_between(builder, random.fork(1));
@@ -242,9 +232,7 @@ void unit(AttentionInputBuilder& builder, Random random) {
                     random.fork(0));
   builder.for_each_head(random.fork(1), [&](KvHead& head) {
     for (int64_t d = 0; d <= last; ++d) {
-      for (int64_t row = 0; row < builder.rows(); ++row) {
-        builder.q.set_value(builder.row_at(head, row) + d, d % last == 0 ? kLarge : 1);
-      }
+      builder.set_q_column(head, d, d % last == 0 ? kLarge : 1);
       const double k = d == 0 ? kLarge : d == last ? -kLarge : -kSmall;
       for (int64_t key = 0; key < builder.keys; ++key) {
         if (is_between(head, key)) builder.k.set_value(builder.key_at(head, key) + d, k);
@@ -255,7 +243,7 @@ void unit(AttentionInputBuilder& builder, Random random) {
 }
 
 // A small step from key to key, under which bf16 is far from the rescaling of each common tile.
-double discriminating_step(Random random) {
+double step_far_from_bf16(Random random) {
   std::pair<double, double> best{-1, 0};  // the least of those distances, and the step
   for (int attempt = 0; attempt < 128; ++attempt) {
     const double step = 0x1p-10 * (0.8 + random.uniform() / 2);
@@ -269,7 +257,7 @@ double discriminating_step(Random random) {
   return best.second;
 }
 
-// Too few for each query head to meet every profile in one case, so the cases take turns instead.
+// Too few for each query head to meet every profile in one case, so each pass takes one instead.
 bool has_few_queries(const AttentionInputBuilder& builder) { return builder.queries < 16; }
 
 // Logits that climb a little with each key, towards either end: over all keys, or by that step,
@@ -278,18 +266,18 @@ bool has_few_queries(const AttentionInputBuilder& builder) { return builder.quer
 template <int kDivisor>
 void ramp(AttentionInputBuilder& builder, Random random) {
   constexpr int64_t kLevels = 4095;
-  builder.set_logits(discriminating_step(random.fork(2)), 4, random.fork(0),
-                     [&](KvHead& head, int64_t number, std::span<int> levels) {
-                       const int64_t variant = has_few_queries(builder) ? builder.pass : number;
-                       const int64_t size = head.seen.size();
-                       for (int64_t key = head.seen.begin; key < head.seen.end; ++key) {
-                         const int64_t to_top =
-                             variant % 2 == 0 ? head.seen.end - 1 - key : key - head.seen.begin;
-                         const int64_t drop = variant / 2 % 2 == 0 ? to_top * kLevels / size
-                                                                   : std::min(to_top, kLevels / 2);
-                         levels[key] = static_cast<int>(kLevels - drop / kDivisor);
-                       }
-                     });
+  builder.set_logits(
+      step_far_from_bf16(random.fork(2)), 4, random.fork(0), [&](LogitProfile& profile) {
+        const int64_t variant = has_few_queries(builder) ? builder.pass : profile.number;
+        const int64_t size = profile.seen.size();
+        for (int64_t key = profile.seen.begin; key < profile.seen.end; ++key) {
+          const int64_t to_top =
+              variant % 2 == 0 ? profile.seen.end - 1 - key : key - profile.seen.begin;
+          const int64_t drop =
+              variant / 2 % 2 == 0 ? to_top * kLevels / size : std::min(to_top, kLevels / 2);
+          profile.levels[key] = static_cast<int>(kLevels - drop / kDivisor);
+        }
+      });
   builder.read_out_some(random.fork(1), 1);
 }
 
@@ -297,18 +285,17 @@ void ramp(AttentionInputBuilder& builder, Random random) {
 // tie of bf16 above a half: a cast to FP8 lowers it, but a rescaling factor in bf16 raises it.
 void rescale(AttentionInputBuilder& builder, Random random) {
   constexpr double kLog2OfRatio = 0.99418;  // 2 / (1 + 0.5174 * 2^-7)
-  builder.set_logits(kLog2OfRatio, 2, random.fork(0),
-                     [&](KvHead& head, int64_t number, std::span<int> levels) {
-                       std::ranges::fill(levels, -50);
-                       levels[head.shared.begin] = number % 2 == 0 ? -1 : 0;
-                       levels[head.shared.end - 1] = number % 2 == 0 ? 0 : -1;
-                     });
+  builder.set_logits(kLog2OfRatio, 2, random.fork(0), [&](LogitProfile& profile) {
+    std::ranges::fill(profile.levels, -50);
+    profile.levels[profile.shared.begin] = profile.number % 2 == 0 ? -1 : 0;
+    profile.levels[profile.shared.end - 1] = profile.number % 2 == 0 ? 0 : -1;
+  });
   builder.for_each_head(random.fork(1), [&](KvHead& head) {
-    for (int64_t d = 0; d < builder.d; ++d) {
+    for (int64_t d = 0; d < builder.value_d; ++d) {
       const double sign = head.random.sign();
       const double value = sign * head.random.between(4, 7);
-      builder.v.set_value(builder.key_at(head, head.shared.begin) + d, value);
-      builder.v.set_value(builder.key_at(head, head.shared.end - 1) + d,
+      builder.v.set_value(builder.value_at(head, head.shared.begin) + d, value);
+      builder.v.set_value(builder.value_at(head, head.shared.end - 1) + d,
                           value * (d % 2 == 0 ? -2 : -0.5));
     }
   });
@@ -316,7 +303,7 @@ void rescale(AttentionInputBuilder& builder, Random random) {
 
 }  // namespace
 
-AttentionProbes softmax_probes(const AttentionInputBuilder& outline, bool fp8_logits) {
+AttentionProbes softmax_probes(const AttentionInputBuilder& outline) {
   const AttentionContract& contract = outline.contract;
   const int64_t visible = outline.most_visible();
   AttentionProbes probes{{"offset", offset, outline.profile_passes(2)},
@@ -332,7 +319,8 @@ AttentionProbes softmax_probes(const AttentionInputBuilder& outline, bool fp8_lo
   const int64_t sides = 2 * 8 * (normal_depth(contract) + 1);  // of all the ties of an FP8 cast
   const int64_t coarse = outline.profile_passes(ceil_div(sides, weights_in_a_row(outline)));
   probes.push_back({"weights", weights, is_fp8(contract.weights) ? 1 + coarse : 1});
-  if (contract.any_p_scale) probes.push_back({"lift", p_scale, 2});
+  if (contract.any_p_scale) probes.push_back({"lift", weights_for_p_scale, 2});
+  const bool fp8_logits = is_fp8(outline.q_dtype) && contract.dequantize == Dtype::f32;
   if (fp8_logits && outline.d >= 32) probes.push_back({"unit", unit});
   if (visible > 16) {
     probes.push_back({"trough", trough});

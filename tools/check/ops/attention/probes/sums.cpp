@@ -2,8 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "gemm/gemm.h"
-#include "numerics/format_traits.h"
 #include "ops/attention/probes/parts.h"
 
 namespace fp8check {
@@ -11,15 +9,14 @@ namespace {
 
 // A large sum of weights, first or last, beside small terms that 16 bits would lose.
 void running_sum(AttentionInputBuilder& builder, Random random) {
-  builder.set_logits(
-      1, 3, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
-        const int64_t plateau = std::clamp<int64_t>(head.seen.size() / 4, 1, 256);
-        const int64_t begin = number % 2 == 0 ? head.seen.begin : head.seen.end - plateau;
-        const int weak = number / 2 % 2 == 0 ? -2 : -5;  // for bf16, and for f16
-        for (int64_t key = 0; key < builder.keys; ++key) {
-          levels[key] = key >= begin && key < begin + plateau ? 0 : key % 64 == 0 ? weak : kOff;
-        }
-      });
+  builder.set_logits(1, 3, random.fork(0), [&](LogitProfile& profile) {
+    const int64_t plateau = std::clamp<int64_t>(profile.seen.size() / 4, 1, 256);
+    const int64_t begin = profile.number % 2 == 0 ? profile.seen.begin : profile.seen.end - plateau;
+    const int weak = profile.number / 2 % 2 == 0 ? -2 : -5;  // for bf16, and for f16
+    for (int64_t key = 0; key < builder.keys; ++key) {
+      profile.levels[key] = key >= begin && key < begin + plateau ? 0 : key % 64 == 0 ? weak : kOff;
+    }
+  });
   builder.read_out_some(random.fork(1));
 }
 
@@ -32,16 +29,17 @@ void run_precision(AttentionInputBuilder& builder, Random random) {
   const Dtype format = builder.v.dtype();
   const double large = std::min(pow2(exponent_of(largest(format))), 256.0);
   const double small = decode(format, nearest_code(format, large * 0x1p-13) - 1);
-  builder.set_logits(1, 3, random.fork(0), [](KvHead&, int64_t, std::span<int>) {});
+  builder.set_logits(1, 3, random.fork(0), [](LogitProfile&) {});
   builder.for_each_head(random.fork(1), [&](KvHead& head) {
-    for (int64_t d = 0; d < builder.d; ++d) {
+    for (int64_t d = 0; d < builder.value_d; ++d) {
       const double sign = head.random.sign();
       for (int64_t key = d % step; key < builder.keys; key += step) {
-        builder.v.set_value(builder.key_at(head, key) + d, sign * (d % 4 < 2 ? small : small / 2));
+        builder.v.set_value(builder.value_at(head, key) + d,
+                            sign * (d % 4 < 2 ? small : small / 2));
       }
       const int64_t inset = head.random.below(std::min(head.seen.size(), kLeastTile));
       const int64_t key = d % 2 == 0 ? head.seen.begin + inset : head.seen.end - 1 - inset;
-      builder.v.set_value(builder.key_at(head, key) + d, sign * large);
+      builder.v.set_value(builder.value_at(head, key) + d, sign * large);
     }
   });
 }
@@ -79,7 +77,7 @@ void flat(AttentionInputBuilder& builder, Random random) {
     const auto count = static_cast<double>(head.seen.size());
     const double factor = builder.v_scales[head.index] / count;
     const double margin = 0x1p-12 + count * 0x1p-22;  // a little over what is legal
-    for (int64_t d = 0; d < builder.d; ++d) {
+    for (int64_t d = 0; d < builder.value_d; ++d) {
       const bool cancels = d % 4 < 2 && keys.size() > 3;
       std::array<double, 3> terms =
           cancels ? draw_terms(head.random)
@@ -89,7 +87,7 @@ void flat(AttentionInputBuilder& builder, Random random) {
       const double sign = head.random.sign();
       const auto set = [&](bool from_end, int64_t inset, double value) {
         const int64_t key = from_end ? keys.end - 1 - inset : keys.begin + inset;
-        if (inset < keys.size()) builder.v.set_value(builder.key_at(head, key) + d, sign * value);
+        if (inset < keys.size()) builder.v.set_value(builder.value_at(head, key) + d, sign * value);
       };
       for (const int64_t i : {0, 1, 2}) set(d % 2 == 1, i, terms[(3 - i) % 3]);
       if (cancels) set(d % 2 == 0, 0, -terms[0]);
@@ -100,17 +98,17 @@ void flat(AttentionInputBuilder& builder, Random random) {
 // Two strong neighbours. If they are equal, a sum of values needs over 8 bits. Otherwise the
 // sum of weights needs 9. Either way, even weights that are divided by their sum stay near exact.
 void pair(AttentionInputBuilder& builder, Random random) {
-  builder.set_logits(
-      1, 2, random.fork(0), [&](KvHead& head, int64_t number, std::span<int> levels) {
-        std::ranges::fill(levels, -50);
-        levels[std::min(head.seen.begin + 1, builder.keys - 1)] = number % 2 == 0 ? 0 : -8;
-        levels[head.seen.begin] = 0;
-      });
+  builder.set_logits(1, 2, random.fork(0), [&](LogitProfile& profile) {
+    std::ranges::fill(profile.levels, -50);
+    profile.levels[std::min(profile.seen.begin + 1, builder.keys - 1)] =
+        profile.number % 2 == 0 ? 0 : -8;
+    profile.levels[profile.seen.begin] = 0;
+  });
   builder.for_each_head(random.fork(1), [&](KvHead& head) {
-    for (int64_t d = 0; d < builder.d; ++d) {
+    for (int64_t d = 0; d < builder.value_d; ++d) {
       for (int64_t i = 0; i < std::min<int64_t>(head.seen.size(), 2); ++i) {
         const double size = i == 0 ? 64 : pow2(head.random.between(-3, 1));
-        builder.v.set_value(builder.key_at(head, head.seen.begin + i) + d,
+        builder.v.set_value(builder.value_at(head, head.seen.begin + i) + d,
                             size * (1 + head.random.uniform()));
       }
     }
