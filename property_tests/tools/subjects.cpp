@@ -8,7 +8,7 @@
 #include <sstream>
 
 #include "core/contract.h"
-#include "selftest/memory_faults.h"
+#include "selftest/selftest.h"
 #include "support/paths.h"
 
 namespace fp8check::testing {

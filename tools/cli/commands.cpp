@@ -16,7 +16,6 @@
 #include "run/case_files.h"
 #include "run/check_run.h"
 #include "run/kernel_host.h"
-#include "selftest.h"
 #include "sweep/plan.h"
 
 namespace fp8check::cli {

@@ -26,6 +26,9 @@ class PythonSide {
   virtual Names program() { return {"/proc/self/exe"}; }
 };
 
+// The command `selftest`. Returns the exit status.
+int selftest(const Options& options);
+
 // The whole command, with the program's name first. Returns the exit status.
 int run_command(const Names& arguments, PythonSide& python);
 

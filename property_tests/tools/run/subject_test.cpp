@@ -6,7 +6,7 @@
 
 #include "core/supports.h"
 #include "io/file.h"
-#include "selftest/memory_faults.h"
+#include "selftest/selftest.h"
 #include "support/paths.h"
 #include "tools/subjects.h"
 

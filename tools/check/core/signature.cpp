@@ -96,11 +96,19 @@ Binding::Binding(const Signature& signature, const Shape& shape)
 Binding::Binding(const Signature& signature, const Case& inputs)
     : dimensions_(signature.dimensions) {
   std::vector<const TensorDeclaration*> present;
+  Names sources;  // of the lengths
   for (const TensorDeclaration& tensor : signature.tensors) {
     if (is_output(tensor.name) || !tensor.is_in(inputs)) continue;
+    const size_t known = lengths_.size();
     bind(*present.emplace_back(&tensor), tensor_of(inputs, tensor.name).shape());
+    if (lengths_.size() > known) sources.push_back(tensor.name);
   }
-  signature.check(lengths(), inputs.kernel);
+  try {
+    signature.check(lengths(), inputs.kernel);
+  } catch (const Error& error) {
+    throw Error(
+        fmt::format("{}, by the shape of '{}'", error.what(), fmt::join(sources, "' and '")));
+  }
   for (const TensorDeclaration* tensor : present) {
     const Tensor& given = inputs.tensors.at(tensor->name);
     const Shape shape = stored_shape_of(*tensor);
