@@ -8,7 +8,7 @@
 
 #include "core/contract.h"
 #include "numerics/format_traits.h"
-#include "ops/quant/fit.h"
+#include "ops/quant/judge.h"
 #include "support/property.h"
 #include "tools/subjects.h"
 

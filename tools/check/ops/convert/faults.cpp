@@ -1,14 +1,10 @@
-#include "ops/convert/faults.h"
-
+// Wrong and right casts, for the self-test and for diagnoses.
 #include <fmt/format.h>
-
-#include <algorithm>
-#include <cmath>
 
 #include "faults/cast_faults.h"
 #include "faults/diagnosis.h"
 #include "judge/comparison.h"
-#include "numerics/format_traits.h"
+#include "ops/convert/operation.h"
 
 namespace fp8check {
 namespace {
@@ -183,19 +179,6 @@ CpuKernel right_convert(const Operation& operation, Random random) {
 }
 
 }  // namespace
-
-Conversion conversion_of(const Case& contract) {
-  const Dtype to = dtype_key(contract, "out_dtype");
-  return {converter_of(arch_of(contract), to), dtype_key(contract, "x_dtype"), to,
-          contract.keys.at("saturate") == "true"};
-}
-
-void rescale(Case& filled, double factor) {
-  if (!filled.tensors.contains("out_scale")) return;
-  const Tensor& scale = filled.tensors.at("scale");
-  Tensor& out = filled.tensors.at("out_scale");
-  for (int64_t i = 0; i < scale.size(); ++i) out.set_value(i, factor * scale.value(i));
-}
 
 const FaultModel& convert_fault_model() {
   static const FaultModel model = fault_model<ConvertKernel>(

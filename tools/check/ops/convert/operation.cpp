@@ -1,19 +1,12 @@
 // A cast of each element, as the arch's convert instruction makes it.
+#include "ops/convert/operation.h"
+
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
 #include <cstring>
 
-#include "core/contract.h"
-#include "core/tensors.h"
-#include "fast/parallel.h"
-#include "numerics/format_traits.h"
-#include "ops/convert/faults.h"
-#include "ops/convert/probes.h"
-#include "ops/quant/fit.h"
+#include "ops/quant/judge.h"
 #include "oracle/oracle.h"
-#include "quant/convert.h"
 
 namespace fp8check {
 namespace {
@@ -38,10 +31,6 @@ void convert_by_table(Conversion conversion, const Tensor& x, Tensor& out) {
       out.data()[i] = table[bits >> 16 | ((bits & 0xFFFF) != 0 ? 1 : 0)];
     }
   });
-}
-
-uint32_t doubled(const Tensor& scale, int64_t index) {
-  return nearest_code(scale.dtype(), 2 * scale.value(index));
 }
 
 class Convert final : public Operation {
@@ -125,7 +114,8 @@ class Convert final : public Operation {
     if (flag_key(judged, "with_scale")) {
       const Tensor& scale = judged.tensors.at("scale");
       Comparison scales("out_scale", judged.tensors.at("out_scale"));
-      for (int64_t i = 0; i < scale.size(); ++i) scales.add(i, {doubled(scale, i)});
+      for (int64_t i = 0; i < scale.size(); ++i)
+        scales.add(i, {nearest_code(scale.dtype(), 2 * scale.value(i))});
       parts.push_back(scales.verdict(Method::exact));
     }
     Verdict verdict = combine(parts);
@@ -147,6 +137,19 @@ class Convert final : public Operation {
 };
 
 }  // namespace
+
+Conversion conversion_of(const Case& contract) {
+  const Dtype to = dtype_key(contract, "out_dtype");
+  return {converter_of(arch_of(contract), to), dtype_key(contract, "x_dtype"), to,
+          flag_key(contract, "saturate")};
+}
+
+void rescale(Case& filled, double factor) {
+  if (!filled.tensors.contains("out_scale")) return;
+  const Tensor& scale = filled.tensors.at("scale");
+  Tensor& out = filled.tensors.at("out_scale");
+  for (int64_t i = 0; i < scale.size(); ++i) out.set_value(i, factor * scale.value(i));
+}
 
 const Operation& convert_operation() {
   static const Convert operation;

@@ -1,15 +1,11 @@
-#include "ops/convert/probes.h"
+// Which probes a cast gets.
+#include "ops/quant/probes.h"
 
-#include <cmath>
-#include <map>
 #include <numeric>
 
-#include "core/contract.h"
-#include "core/plan.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
-#include "numerics/format_traits.h"
-#include "ops/quant/probes/patterns.h"
+#include "ops/convert/operation.h"
 
 namespace fp8check {
 namespace {
@@ -171,25 +167,20 @@ ProbeTable convert_probes(const Plan& plan) {
   const bool chosen = !plan.shapes.empty();
   // Enough rows for the list, and for each code to meet several lanes.
   const Shape for_all{std::max<int64_t>(ceil_div(std::ssize(lists->all), 257), 33), 257};
-  const ProbeGroup codes{.at =
-                             [=](const Shape& shape) {
-                               Probes probes = code_probes(lists, shape, chosen ? 512 : INT32_MAX);
-                               if (chosen)
-                                 std::ranges::move(lane_probes(lists, shape),
-                                                   std::back_inserter(probes));
-                               return probes;
-                             },
-                         .lists = {{{for_all}}},
-                         .rounds = 1};
-  const ProbeGroup lanes{
-      [=](const Shape& shape) { return lane_probes(lists, shape); }, {{{{17, 135}}}}, false, 1};
+  const auto every_code = [=](const Shape& shape) {
+    Probes probes = code_probes(lists, shape, chosen ? 512 : INT32_MAX);
+    if (chosen) extend(probes, lane_probes(lists, shape));
+    return probes;
+  };
+  const ProbeGroup codes{.at = every_code, .lists = {{{for_all}}}, .rounds = 1};
+  const ProbeGroup lanes{std::bind_front(lane_probes, lists), {{{{17, 135}}}}, false, 1};
   // A kernel for matrices alone may refuse a batch.
-  ProbeGroup edges{.at =
-                       [=](const Shape& shape) {
-                         Probes probes = code_probes(lists, shape, 1);
-                         if (shape.size() > 2) probes.front().optional = kBatchIsOptional;
-                         return probes;
-                       },
+  const auto one_case = [=](const Shape& shape) {
+    Probes probes = code_probes(lists, shape, 1);
+    if (shape.size() > 2) probes.front().optional = kBatchIsOptional;
+    return probes;
+  };
+  ProbeGroup edges{.at = one_case,
                    .lists = {{{{1, 1}, {3, 13}, {128, 128}, {1, 18433}, {2, 18433}, {1027, 16}}}},
                    .at_user_shapes = false,
                    .rounds = 1};

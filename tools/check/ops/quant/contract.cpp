@@ -3,9 +3,9 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cmath>
 
 #include "core/contract.h"
-#include "core/plan.h"
 #include "core/tensors.h"
 
 namespace fp8check {
@@ -16,26 +16,25 @@ Key recipe_key() {
   return {.name = "recipe", .choices = choices, .optional = true};
 }
 
-std::optional<std::string> declared_recipe(const Case& contract) {
-  const auto found = contract.keys.find("recipe");
-  if (found == contract.keys.end() || found->second == "any") return std::nullopt;
+std::optional<std::string> declared_recipe(const Case& partial) {
+  const auto found = partial.keys.find("recipe");
+  if (found == partial.keys.end() || found->second == "any") return std::nullopt;
   return found->second;
 }
 
-QuantContract::QuantContract(const Case& contract)
-    : in(dtype_key(contract, "x_dtype")),
-      out(dtype_key(contract, "out_dtype")),
-      scope(contract.kernel == "quant-tensor"  ? Scope::tensor
-            : contract.kernel == "quant-token" ? Scope::token
+QuantContract::QuantContract(const Case& complete)
+    : in(dtype_key(complete, "x_dtype")),
+      out(dtype_key(complete, "out_dtype")),
+      scope(complete.kernel == "quant-tensor"  ? Scope::tensor
+            : complete.kernel == "quant-token" ? Scope::token
                                                : Scope::group),
       height(scope == Scope::tensor ? 0 : 1),
-      width(0),
-      is_static(scope == Scope::tensor && contract.keys.at("static") == "true"),
-      scale_dtype(dtype_key(contract, "out_scale_dtype")),
-      declared(declared_recipe(contract)),
-      optional_(!contract.optional.empty()) {
-  const Keys& keys = contract.keys;
-  const bool mx = contract.kernel == "quant-mx";
+      is_static(flag_key(complete, "static")),
+      scale_dtype(dtype_key(complete, "out_scale_dtype")),
+      declared(declared_recipe(complete)),
+      optional_(!complete.optional.empty()) {
+  const Keys& keys = complete.keys;
+  const bool mx = complete.kernel == "quant-mx";
   powers_only = mx || scale_dtype != Dtype::f32;
   usual = declared.value_or(mx ? "mx-floor" : powers_only ? "mx-rceil" : "vllm-cuda");
   if (scope == Scope::group) {
@@ -45,7 +44,7 @@ QuantContract::QuantContract(const Case& contract)
     if ((rest != end && *rest != 'x') || width < 1 || width > INT32_MAX) {
       throw Error(fmt::format("group={} must be a whole number under 2^31", group));
     }
-    if (contract.kernel == "quant-block") height = width;
+    if (complete.kernel == "quant-block") height = width;
     const std::string& name = keys.at("out_scale_layout");
     layout = parse_layout(name);
     if ((layout == Layout::packed_ue8m0) != (scale_dtype == Dtype::int32)) {
@@ -55,9 +54,8 @@ QuantContract::QuantContract(const Case& contract)
       throw Error(fmt::format("out_scale_layout={} holds e8m0 scales, not f32", name));
     }
   }
-  if (const auto limit = keys.find("scale_ub"); limit != keys.end() && limit->second != "none") {
-    amax_limit = static_cast<float>(std::strtod(limit->second.c_str(), nullptr));
-  }
+  if (keys.contains("scale_ub"))
+    amax_limit = static_cast<float>(number_key(complete, "scale_ub").value_or(INFINITY));
   if (is_static && powers_only) throw Error("a static scale is f32");
   if (!declared) return;
   if (const std::string why = objection(find_recipe(*declared, scope).front()); !why.empty()) {
@@ -102,19 +100,19 @@ bool QuantContract::promises_partial_groups() const {
          (declared && find_recipe(*declared, scope).front().groups == Recipe::Groups::any);
 }
 
-TensorDeclaration static_scale(const Case& contract, KeyValue only_if) {
-  TensorDeclaration scale = single_element(contract, "scale", {Dtype::f32});
+TensorDeclaration static_scale(const Case& complete, KeyValue only_if) {
+  TensorDeclaration scale = single_element(complete, "scale", {Dtype::f32});
   scale.only_if = std::move(only_if);
   return scale;
 }
 
-void QuantContract::declare_outputs(const Case& contract, Signature& signature) const {
+void QuantContract::declare_outputs(const Case& complete, Signature& signature) const {
   const Axis rows(signature.dimensions[0].name);
   const Axis columns(signature.dimensions[1].name);
   if (needs_whole_groups()) signature.dimensions[1].demand_multiple(width, "recipe=" + usual);
   if (!promises_partial_groups()) signature.dimensions[1].kept_multiple = width;
   signature.tensors.push_back({"out", {out}, {rows, columns}});
-  const std::optional<Shape> stored = given_shape(contract, "out_scale");
+  const std::optional<Shape> stored = given_shape(complete, "out_scale");
   if (is_static && !stored) return;
   TensorDeclaration scales{
       .name = "out_scale",
@@ -125,20 +123,27 @@ void QuantContract::declare_outputs(const Case& contract, Signature& signature) 
   if (scope == Scope::token) scales.axes = {rows, 1};
   if (scope == Scope::group) scales.axes = {rows / height, columns / width};
   // A file may give a tensor's scale as a scalar, and the tokens' as a vector.
-  const Shape x = given_shape(contract, signature.tensors.front().name).value_or(Shape{});
+  const Shape x = given_shape(complete, signature.tensors.front().name).value_or(Shape{});
   const int64_t count = scope == Scope::token && !x.empty() ? x.front() : 1;
   if (scope != Scope::group && stored && elements_in(*stored) == count) {
-    scales.axes = axes_as_given(contract, "out_scale");
+    scales.axes = axes_as_given(complete, "out_scale");
   }
   signature.tensors.push_back(scales);
 }
 
-Blocks QuantContract::blocks(int64_t rows, int64_t columns) const {
-  Blocks found{rows, columns, height > 0 ? height : std::max<int64_t>(rows, 1),
-               width > 0 ? width : std::max<int64_t>(columns, 1)};
+Blocks QuantContract::blocks(const Shape& matrix) const {
+  Blocks found{matrix[0], matrix[1], height > 0 ? height : std::max<int64_t>(matrix[0], 1),
+               width > 0 ? width : std::max<int64_t>(matrix[1], 1)};
   if (height == 0) found.down = 1;
   if (width == 0) found.across = 1;
   return found;
+}
+
+Tensor QuantContract::scales_in(const Case& judged) const {
+  if (!judged.tensors.contains("out_scale")) return {};
+  const Blocks cut = blocks(judged.tensors.at("out").shape());
+  const Tensor scales = unpack(layout, judged.tensors.at("out_scale"), cut.down, cut.across);
+  return scales.dtype() == Dtype::uint8 ? scales.view(Dtype::e8m0, scales.shape()) : scales;
 }
 
 }  // namespace fp8check

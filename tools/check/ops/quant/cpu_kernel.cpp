@@ -1,8 +1,5 @@
 #include "ops/quant/cpu_kernel.h"
 
-#include <algorithm>
-#include <cmath>
-
 #include "fast/quantizer.h"
 
 namespace fp8check {
@@ -21,6 +18,14 @@ Scaling QuantCall::edited(int64_t block, const std::function<void(Recipe&)>& edi
   Recipe recipe = quantizer.recipe();
   edit(recipe);
   return QuantCall{data, {recipe, data.in, quantizer.out(), data.amax_limit}}.scaling(block);
+}
+
+Scaling QuantCall::unrounded(int64_t block) const {
+  return edited(block, [](Recipe& recipe) { recipe.power = Recipe::Power::none; });
+}
+
+Tensor QuantCall::right_scales() const {
+  return scale_matrix([this](int64_t block) { return scaling(block).scale; });
 }
 
 Tensor QuantCall::scale_matrix(const std::function<float(int64_t)>& scale) const {
@@ -50,17 +55,17 @@ Operand QuantHooks::quantize(const QuantCall& call) const {
 }
 
 void QuantKernel::run(Case& filled) const {
-  const QuantContract setting(filled);
-  const QuantOutputs data(setting, filled);
+  const QuantContract contract(filled);
+  const QuantOutputs data(contract, filled);
   const QuantCall call{data, quantizer};
   const Operand result = hooks.quantize(call);
   filled.tensors.at("out") = result.codes;
-  if (setting.is_static) return;
+  if (contract.is_static) return;
   const Tensor scales =
       hooks.scales ? hooks.scales(call)
                    : call.scale_matrix([&](int64_t block) { return result.scales[block]; });
-  const Tensor stored = pack(setting.layout, scales);
-  filled.tensors.at("out_scale") = stored.view(setting.scale_dtype, stored.shape());
+  const Tensor stored = pack(contract.layout, scales);
+  filled.tensors.at("out_scale") = stored.view(contract.scale_dtype, stored.shape());
 }
 
 }  // namespace fp8check

@@ -1,7 +1,7 @@
 // A quantizer on the CPU, in stages, any of which may take a freedom or go wrong.
 #pragma once
 
-#include "ops/quant/fit.h"
+#include "ops/quant/judge.h"
 
 namespace fp8check {
 
@@ -15,8 +15,14 @@ struct QuantCall {
   [[nodiscard]] float floored(int64_t block) const;
   // The scaling under a recipe that differs by `edit`.
   [[nodiscard]] Scaling edited(int64_t block, const std::function<void(Recipe&)>& edit) const;
-  // The unpacked `out_scale` that holds these scales.
+  // The scaling before it is rounded to a power of two.
+  [[nodiscard]] Scaling unrounded(int64_t block) const;
+  [[nodiscard]] uint32_t code(int64_t index, const Scaling& used) const {
+    return quantizer.code(data.input(index), used);
+  }
+  // The unpacked `out_scale` that holds these scales, and the one that holds the recipe's.
   [[nodiscard]] Tensor scale_matrix(const std::function<float(int64_t)>& scale) const;
+  [[nodiscard]] Tensor right_scales() const;
 };
 
 // The stages that are not set follow the recipe.
@@ -29,7 +35,7 @@ struct QuantHooks {
     return scaling ? scaling(call, block) : call.scaling(block);
   }
   [[nodiscard]] uint32_t code_of(const QuantCall& call, int64_t index, const Scaling& used) const {
-    return code ? code(call, index, used) : call.quantizer.code(call.data.input(index), used);
+    return code ? code(call, index, used) : call.code(index, used);
   }
 
   // The codes and the scales.

@@ -1,13 +1,8 @@
-#include "ops/quant/diagnosis.h"
-
+// Naming what is wrong with a quantizer, by replaying known faults.
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <array>
-#include <cmath>
 #include <unordered_map>
 
-#include "numerics/format_traits.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -21,14 +16,40 @@ class Replay {
  public:
   Replay(const QuantCall& call, const Fault<QuantHooks>& fault, const Mismatches& mismatches,
          bool declared)
-      : call_(call),
-        data_(call.data),
-        kind_(fault.kind),
-        hooks_(fault.applied_to({})),
-        mismatches_(mismatches),
-        declared_(declared) {}
+      : call_(call), fault_(fault), mismatches_(mismatches), declared_(declared) {}
 
-  [[nodiscard]] bool gives_scale(int64_t block) { return is_stored(block, scale_code_of(block)); }
+  // Whether it gives every wrong element, and differs from the right kernel in one of them.
+  [[nodiscard]] bool explains() {
+    const auto bound = [this](auto test) { return std::bind_front(test, this); };
+    // It may not explain a code by a scale that is not the stored one.
+    const auto has_other_scale = [this](int64_t index) {
+      return !data_.given && contradicts_scale(data_.blocks.block_of(index));
+    };
+    return std::ranges::all_of(mismatches_.codes, bound(&Replay::gives_code)) &&
+           std::ranges::all_of(mismatches_.scales, bound(&Replay::gives_scale)) &&
+           (std::ranges::any_of(mismatches_.scales, bound(&Replay::changes_scale)) ||
+            std::ranges::any_of(mismatches_.codes, bound(&Replay::changes_code))) &&
+           std::ranges::none_of(mismatches_.codes, has_other_scale);
+  }
+
+  [[nodiscard]] Candidate weighed() {
+    const auto of_code = [this](int64_t index) {
+      return !mismatches_.is_unsure(index) && changes_code(index) && !gives_code(index);
+    };
+    const auto of_scale = [this](int64_t block) { return contradicts_scale(block); };
+    return {fault_.kind, fault_.description,
+            std::ranges::count_if(beside(mismatches_.codes, data_.blocks.columns), of_code),
+            std::ranges::count_if(spread(data_.x.size(), 512), of_code) +
+                std::ranges::count_if(spread(data_.scales.size(), 256), of_scale)};
+  }
+
+ private:
+  [[nodiscard]] bool gives_scale(int64_t block) {
+    const Dtype dtype = data_.scales.dtype();
+    const uint64_t code = scale_code_of(block);
+    return same_code(dtype, code, data_.scales.code(block)) ||
+           std::abs(decode(dtype, code) / data_.scales.value(block) - 1) < mismatches_.slack;
+  }
 
   [[nodiscard]] bool gives_code(int64_t index) {
     const Scaling& scaling = scaling_of(data_.blocks.block_of(index));
@@ -39,7 +60,8 @@ class Replay {
     if (gives(scaling)) return true;
     // Kernels differ in what they make of the 0/0 or Inf that a missing guard leads to.
     const float x = data_.input(index);
-    if (kind_ == FaultKind::unguarded_amax && !std::isnan(x) && !std::isfinite(scaling.apply(x))) {
+    if (fault_.kind == FaultKind::unguarded_amax && !std::isnan(x) &&
+        !std::isfinite(scaling.apply(x))) {
       const double got = std::abs(data_.codes.value(index));
       return std::isnan(got) || got >= call_.quantizer.limit() || (got == 0 && x == 0);
     }
@@ -58,10 +80,10 @@ class Replay {
   [[nodiscard]] bool changes_code(int64_t index) {
     const int64_t block = data_.blocks.block_of(index);
     return hooks_.code_of(call_, index, scaling_of(block)) !=
-           call_.quantizer.code(data_.input(index), call_.scaling(block));
+           call_.code(index, call_.scaling(block));
   }
+  bool contradicts_scale(int64_t block) { return changes_scale(block) && !gives_scale(block); }
 
- private:
   [[nodiscard]] bool is_approximate(const Scaling& scaling) const {
     const bool may =
         call_.quantizer.recipe().approximate > 0 || !declared_ || mismatches_.slack > 0;
@@ -80,56 +102,15 @@ class Replay {
     return scales_.code(block);
   }
 
-  [[nodiscard]] bool is_stored(int64_t block, uint64_t code) const {
-    const Dtype dtype = data_.scales.dtype();
-    const double got = data_.scales.value(block);
-    return same_code(dtype, code, data_.scales.code(block)) ||
-           std::abs(decode(dtype, code) / got - 1) < mismatches_.slack;
-  }
-
   const QuantCall& call_;
-  const QuantOutputs& data_;
-  FaultKind kind_;
-  QuantHooks hooks_;
+  const QuantOutputs& data_ = call_.data;
+  const Fault<QuantHooks>& fault_;
+  QuantHooks hooks_ = fault_.applied_to({});
   const Mismatches& mismatches_;
   bool declared_;  // whether the contract has a recipe
   std::unordered_map<int64_t, Scaling> scalings_;
   Tensor scales_;
 };
-
-std::optional<Candidate> candidate_of(const QuantCall& call, const Fault<QuantHooks>& fault,
-                                      const Mismatches& mismatches, bool declared) {
-  Replay replay(call, fault, mismatches, declared);
-  const auto gives_scale = std::bind_front(&Replay::gives_scale, &replay);
-  const auto gives_code = std::bind_front(&Replay::gives_code, &replay);
-  const auto changes_scale = std::bind_front(&Replay::changes_scale, &replay);
-  const auto changes_code = std::bind_front(&Replay::changes_code, &replay);
-  if (!std::ranges::all_of(mismatches.codes, gives_code) ||
-      !std::ranges::all_of(mismatches.scales, gives_scale) ||
-      !(std::ranges::any_of(mismatches.scales, changes_scale) ||
-        std::ranges::any_of(mismatches.codes, changes_code))) {
-    return std::nullopt;
-  }
-  // It may not explain a code by a scale that is not the stored one.
-  if (!call.data.given && std::ranges::any_of(mismatches.codes, [&](int64_t index) {
-        const int64_t block = call.data.blocks.block_of(index);
-        return changes_scale(block) && !gives_scale(block);
-      })) {
-    return std::nullopt;
-  }
-  const auto contradicts = [&](int64_t index) {
-    return !mismatches.is_unsure(index) && changes_code(index) && !gives_code(index) ? 1 : 0;
-  };
-  Candidate candidate{fault.kind, fault.description};
-  for (const int64_t index : beside(mismatches.codes, call.data.blocks.columns)) {
-    candidate.near += contradicts(index);
-  }
-  for (const int64_t index : spread(call.data.x.size(), 512)) candidate.far += contradicts(index);
-  for (const int64_t block : spread(call.data.scales.size(), 256)) {
-    candidate.far += changes_scale(block) && !gives_scale(block) ? 1 : 0;
-  }
-  return candidate;
-}
 
 FaultParams params_in(const QuantOutputs& data, const std::vector<int64_t>& wrong_scales) {
   FaultParams params;
@@ -163,9 +144,8 @@ bool only_misplaced(const QuantCall& call) {
     return codes;
   };
   const int64_t count = data.stored.size() * size_of(data.stored.dtype()) / size_of(dtype);
-  return std::ranges::includes(
-      sorted(data.stored.view(dtype, {count})),
-      sorted(call.scale_matrix([&](int64_t block) { return call.scaling(block).scale; })));
+  return std::ranges::includes(sorted(data.stored.view(dtype, {count})),
+                               sorted(call.right_scales()));
 }
 
 // Whether the block's scale is that of another element, in the block or beside it.
@@ -186,14 +166,12 @@ bool from_another(const QuantCall& call, int64_t block) {
 void add_hypotheses(const QuantCall& call, const Mismatches& mismatches, Verdict& verdict) {
   const std::vector<int64_t>& scales = mismatches.scales;
   if (scales.size() < 2) return;
+  const auto amax = [&](int64_t block) { return call.data.amaxes[block].value; };
+  const auto [least, most] = std::ranges::minmax(scales, {}, amax);
   if (mismatches.codes.empty() && only_misplaced(call)) {
     add_fault(verdict, FaultKind::scale_layout,
               "every right scale is stored, but some in other places");
-  } else if (std::ranges::all_of(
-                 scales, [&](int64_t block) { return call.data.amaxes[block].value < kTiny; }) &&
-             scales.size() < call.data.amaxes.size() &&
-             std::ranges::any_of(
-                 scales, [&](int64_t block) { return call.data.amaxes[block].value == 0; })) {
+  } else if (amax(least) == 0 && amax(most) < kTiny && scales.size() < call.data.amaxes.size()) {
     add_fault(verdict, FaultKind::unguarded_amax, "only zero and tiny blocks have wrong scales");
   } else if (call.quantizer.recipe().power == Recipe::Power::none &&
              std::ranges::all_of(spread(std::ssize(scales), 64),
@@ -215,33 +193,33 @@ std::vector<uint64_t> Mismatches::held_in(const Tensor& out, const Tensor& out_s
   return held;
 }
 
-std::vector<Candidate> quantizer_candidates(const QuantContract& setting,
+std::vector<Candidate> quantizer_candidates(const QuantContract& contract,
                                             const QuantOutputs& outputs,
                                             const Mismatches& mismatches) {
   const FaultParams params = outputs.given ? FaultParams{} : params_in(outputs, mismatches.scales);
   std::vector<Candidate> candidates;
-  for (const Quantizer& quantizer : by_nearness(outputs, setting.allowed())) {
+  for (const Quantizer& quantizer : by_nearness(outputs, contract.allowed())) {
     const QuantCall call{outputs, quantizer};
-    for (const Fault<QuantHooks>& fault : quant_faults(setting, quantizer, params)) {
+    for (const Fault<QuantHooks>& fault : quant_faults(contract, quantizer, params)) {
       // Where a scale may be off anyway, only these would explain it.
       if (mismatches.slack > 0 && (fault.kind == FaultKind::scale_off_by_ulp ||
                                    fault.kind == FaultKind::reciprocal_multiply)) {
         continue;
       }
-      if (auto candidate = candidate_of(call, fault, mismatches, setting.declared.has_value()))
-        candidates.push_back(*candidate);
+      Replay replay(call, fault, mismatches, contract.declared.has_value());
+      if (replay.explains()) candidates.push_back(replay.weighed());
     }
   }
   return candidates;
 }
 
 void diagnose_quantizer(const Case& failed, Verdict& verdict) {
-  const QuantContract setting(failed);
-  const QuantOutputs outputs(setting, failed);
+  const QuantContract contract(failed);
+  const QuantOutputs outputs(contract, failed);
   const Mismatches mismatches(verdict);
-  std::vector<Candidate> candidates = quantizer_candidates(setting, outputs, mismatches);
-  if (const auto& declared = setting.declared) {
-    const Names others = names_of(fitting(outputs, setting.all()));
+  std::vector<Candidate> candidates = quantizer_candidates(contract, outputs, mismatches);
+  if (const auto& declared = contract.declared) {
+    const Names others = names_of(fitting(outputs, contract.all()));
     if (!others.empty())
       candidates.push_back({FaultKind::other_recipe, "it follows recipe " + others.front()});
     add_failure(verdict, others.empty() ? "no other recipe fits either"
@@ -250,7 +228,7 @@ void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   }
   rank_candidates(candidates, mismatches.held_in(outputs.codes, outputs.scales), verdict);
   if (!candidates.empty()) return;
-  add_hypotheses({outputs, by_nearness(outputs, setting.allowed()).front()}, mismatches, verdict);
+  add_hypotheses({outputs, by_nearness(outputs, contract.allowed()).front()}, mismatches, verdict);
 }
 
 }  // namespace fp8check

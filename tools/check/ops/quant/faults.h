@@ -1,21 +1,14 @@
 // The ways in which a quantizer goes wrong. The self-test runs them, and the diagnosis tries them.
 #pragma once
 
-#include "faults/fault.h"
+#include "faults/diagnosis.h"
+#include "faults/model.h"
 #include "ops/quant/cpu_kernel.h"
 
 namespace fp8check {
 
 constexpr Needs kSeveralRows = own_need(0);  // one row can show no misplaced scale
 constexpr Needs kRaggedRows = own_need(1);   // rows that end in a partial vector or group
-
-// A fault in the stage that gives a block its scale, and in the one that gives an element its code.
-Fault<QuantHooks> scaling_fault(FaultKind kind, const std::string& id,
-                                const std::string& description,
-                                const decltype(QuantHooks::scaling)& scaling, Needs needs = 0);
-Fault<QuantHooks> coding_fault(FaultKind kind, const std::string& id,
-                               const std::string& description,
-                               const decltype(QuantHooks::code)& code, Needs needs = 0);
 
 // The parameters of some faults. A diagnosis reads them off the output.
 struct FaultParams {
@@ -25,18 +18,65 @@ struct FaultParams {
 };
 
 // The faults that can arise in a kernel that should follow `quantizer`.
-Faults<QuantHooks> quant_faults(const QuantContract& setting, const Quantizer& quantizer,
+Faults<QuantHooks> quant_faults(const QuantContract& contract, const Quantizer& quantizer,
                                 const FaultParams& params = {});
 
-// The parts of that list: which elements amax is of, how it becomes a scale, and what goes where.
-Faults<QuantHooks> amax_faults(const QuantContract& setting, const Quantizer& quantizer,
-                               const FaultParams& params);
-Faults<QuantHooks> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
-                                const FaultParams& params);
-Faults<QuantHooks> placement_faults(const QuantContract& setting);
+// That list while it is made.
+struct QuantFaultList {
+  const QuantContract& contract;
+  const Quantizer& quantizer;
+  const FaultParams& params;
+  Faults<QuantHooks> faults{};
+
+  // A fault in the stage that gives a block its scale, and in the one that gives an element its
+  // code.
+  using Text = const std::string&;
+  void scaling(FaultKind kind, Text id, Text description, const decltype(QuantHooks::scaling)& hook,
+               Needs needs = 0) {
+    faults.emplace_back(kind, id, description, &QuantHooks::scaling, hook, needs | kOtherOutputs);
+  }
+  void coding(FaultKind kind, Text id, Text description, const decltype(QuantHooks::code)& hook,
+              Needs needs = 0) {
+    faults.emplace_back(kind, id, description, &QuantHooks::code, hook, needs);
+  }
+};
+
+// Faults in how amax becomes a scale.
+void add_scale_faults(QuantFaultList& list);
 
 // The few that are tried in a quantizer inside a GEMM or an expert, which shows only in the
 // product. They hold for any recipe. Each has the id KIND.quantizer.
 Faults<QuantHooks> activation_faults(Dtype out, bool is_static);
+
+// A contract of this quantizer with a recipe declared, and whichever other keys go with it.
+Case random_quantizer_contract(const std::string& operation, Random& random);
+
+// A quantizer that takes a random set of the freedoms that its recipe gives. It adds them to the
+// description of `kernel`, and a shape to its request. Some keep finite input finite, and for them
+// the recipe is taken out of the request.
+QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuKernel& kernel);
+
+const FaultModel& quant_fault_model();
+
+// The wrong elements to explain: positions in `out`, and blocks.
+struct Mismatches {
+  std::vector<int64_t> codes, scales;
+  // For a fused kernel, whose `x` is known only roughly: how far off a scale may be, relative to
+  // itself, and which elements tell nothing.
+  float slack = 0;
+  std::function<bool(int64_t)> is_unsure = [](int64_t) { return false; };
+
+  explicit Mismatches(const Verdict& verdict);
+
+  // What the wrong elements hold, given the codes and the unpacked scales.
+  [[nodiscard]] std::vector<uint64_t> held_in(const Tensor& out, const Tensor& out_scale) const;
+};
+
+// The faults that give these mismatches, under any recipe that the contract allows.
+std::vector<Candidate> quantizer_candidates(const QuantContract& contract,
+                                            const QuantOutputs& outputs,
+                                            const Mismatches& mismatches);
+
+void diagnose_quantizer(const Case& failed, Verdict& verdict);
 
 }  // namespace fp8check

@@ -1,13 +1,9 @@
-#include "ops/quant/fit.h"
-
-#include <algorithm>
+// Finding the recipes that a quantizer's outputs follow, or else the nearest.
 #include <atomic>
-#include <cmath>
 
-#include "fast/parallel.h"
 #include "fast/quantizer.h"
 #include "faults/diagnosis.h"
-#include "numerics/format_traits.h"
+#include "ops/quant/judge.h"
 
 namespace fp8check {
 namespace {
@@ -27,19 +23,17 @@ std::pair<Scaling, bool> shown_scaling(const QuantOutputs& outputs, const Quanti
 
 }  // namespace
 
-QuantOutputs::QuantOutputs(const QuantContract& setting, const Case& judged)
+QuantOutputs::QuantOutputs(const QuantContract& contract, const Case& judged)
     : x(judged.tensors.at("x")),
       codes(judged.tensors.at("out")),
-      blocks(setting.blocks(x.shape()[0], x.shape()[1])),
+      blocks(contract.blocks(x.shape())),
       amaxes(fast::block_amaxes(x, blocks)),
-      in(setting.in),
-      amax_limit(setting.amax_limit),
-      layout(setting.layout) {
-  if (setting.is_static) given = static_cast<float>(judged.tensors.at("scale").value(0));
-  if (!judged.tensors.contains("out_scale")) return;
-  stored = judged.tensors.at("out_scale");
-  scales = unpack(setting.layout, stored, blocks.down, blocks.across);
-  if (scales.dtype() == Dtype::uint8) scales = scales.view(Dtype::e8m0, scales.shape());
+      in(contract.in),
+      amax_limit(contract.amax_limit),
+      layout(contract.layout),
+      scales(contract.scales_in(judged)) {
+  if (contract.is_static) given = static_cast<float>(judged.tensors.at("scale").value(0));
+  if (judged.tensors.contains("out_scale")) stored = judged.tensors.at("out_scale");
 }
 
 QuantOutputs::QuantOutputs(const Tensor& values, Dtype type, const Blocks& cut,
@@ -48,11 +42,10 @@ QuantOutputs::QuantOutputs(const Tensor& values, Dtype type, const Blocks& cut,
 
 bool QuantOutputs::has_scale(int64_t block, float scale) const {
   if (stored.size() == 0) return true;
-  const uint32_t code = scale_code(scales.dtype(), scale);
-  return LegalCodes{code, code, code, false}.contains(scales.dtype(), scales.code(block));
+  return same_code(scales.dtype(), scale_code(scales.dtype(), scale), scales.code(block));
 }
 
-fast::Tile QuantOutputs::tile_of(int64_t block) const {
+fast::Tile tile_of(const Blocks& blocks, int64_t block) {
   const int64_t top = block / blocks.across * blocks.height;
   const int64_t left = block % blocks.across * blocks.width;
   return {top, left, std::min(blocks.height, blocks.rows - top),
@@ -60,7 +53,7 @@ fast::Tile QuantOutputs::tile_of(int64_t block) const {
 }
 
 bool QuantOutputs::all_in(int64_t block, const std::function<bool(int64_t)>& visit) const {
-  const fast::Tile tile = tile_of(block);
+  const fast::Tile tile = tile_of(blocks, block);
   for (int64_t i = tile.row; i < tile.row + tile.rows; ++i) {
     for (int64_t j = tile.column; j < tile.column + tile.columns; ++j) {
       if (!visit(i * blocks.columns + j)) return false;
@@ -108,7 +101,6 @@ void RecipeFit::compare_codes(const QuantOutputs& outputs, bool to_the_end) {
     }
   });
   free_codes = others;
-  wrong_codes.clear();
   for (const auto& row : wrong) wrong_codes.insert(wrong_codes.end(), row.begin(), row.end());
 }
 

@@ -1,9 +1,79 @@
+// Judging a quantizer: how well its outputs follow a recipe, and whether finite input stays finite.
 #pragma once
 
-#include "fp8check/case.h"
-#include "fp8check/report.h"
+#include <bit>
+
+#include "fast/parallel.h"
+#include "judge/comparison.h"
+#include "ops/quant/contract.h"
 
 namespace fp8check {
+
+// The elements of a block.
+fast::Tile tile_of(const Blocks& blocks, int64_t block);
+
+// The tensors of a case.
+struct QuantOutputs {
+  QuantOutputs(const QuantContract& contract, const Case& judged);
+  // For a quantizer inside another kernel, whose outputs nobody sees. `x` holds values of `type`.
+  QuantOutputs(const Tensor& values, Dtype type, const Blocks& cut, std::optional<float> scale);
+
+  Tensor x, codes;
+  Blocks blocks;
+  std::vector<Amax> amaxes;
+  Dtype in;  // this and the next two are the contract's
+  float amax_limit = INFINITY;
+  Layout layout = Layout::row_major;
+  std::optional<float> given;  // the static scale
+  Tensor stored;               // `out_scale`; empty if a static quantizer has none
+  Tensor scales;               // unpacked, as f32 or e8m0
+
+  [[nodiscard]] float input(int64_t index) const {
+    if (x.dtype() == Dtype::f16) return static_cast<float>(x.value(index));
+    const auto code = static_cast<uint32_t>(x.code(index));
+    return std::bit_cast<float>(x.dtype() == Dtype::bf16 ? code << 16 : code);
+  }
+  [[nodiscard]] bool has_scale(int64_t block, float scale) const;
+  // Calls visit(index) for each element of a block, until it returns false.
+  bool all_in(int64_t block, const std::function<bool(int64_t)>& visit) const;
+};
+
+// The code of a scale in `out_scale`.
+uint32_t scale_code(Dtype dtype, float scale);
+
+struct RecipeFit {
+  // The first compares the scales, and the second the codes under them. With `to_the_end` false,
+  // they may stop at the first that is wrong.
+  RecipeFit(const QuantOutputs& outputs, const Quantizer& tried, bool to_the_end);
+  void compare_codes(const QuantOutputs& outputs, bool to_the_end);
+
+  [[nodiscard]] bool fits() const { return wrong_scales.empty() && wrong_codes.empty(); }
+
+  Quantizer quantizer;
+  std::vector<Scaling> scalings;  // the legal one that each block shows, or else the expected one
+  std::vector<int64_t> wrong_scales, wrong_codes;  // ascending
+  int64_t free_codes = 0;                          // legal, but not the expected ones
+};
+
+// The first variant of each recipe that fits.
+std::vector<RecipeFit> fitting(const QuantOutputs& outputs,
+                               const std::vector<Quantizer>& quantizers);
+Names names_of(const std::vector<RecipeFit>& fits);
+
+// Those with the fewest wrong scales in a sample come first, and of them the fewest wrong codes.
+std::vector<Quantizer> by_nearness(const QuantOutputs& outputs,
+                                   const std::vector<Quantizer>& quantizers);
+
+// Any legal code counts as 0 ULP from the recipe.
+void compare_code(Comparison& comparison, int64_t index, Dtype dtype, uint64_t got,
+                  const LegalCodes& legal);
+
+bool has_non_finite(const Tensor& codes);
+
+// With no recipe declared, a block whose inputs are all finite may hold no NaN or Inf. This gives
+// the failure if one does. `recipes` names those that the outputs follow, and so would allow it.
+std::optional<Verdict> finite_input_failure(const QuantOutputs& outputs,
+                                            const std::function<Names()>& recipes);
 
 // Against the declared recipe, or else against each recipe, and then finite input must stay finite.
 Verdict judge_quantizer(const Case& judged);

@@ -1,14 +1,8 @@
 // Which faults get mutants under which contracts, and right quantizers.
-#include "ops/quant/mutants.h"
-
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-
 #include "core/random_data.h"
-#include "numerics/format_traits.h"
-#include "ops/quant/diagnosis.h"
+#include "ops/quant/faults.h"
 
 namespace fp8check {
 namespace {
@@ -163,24 +157,22 @@ std::vector<MutantConfig> quant_configs(const std::string& operation) {
 }
 
 QuantKernel base_quantizer(const FaultSite& site, Needs /*needs*/, Random /*random*/) {
-  const QuantContract setting(site.contract);
-  return {setting.variants_of(setting.declared.value_or(site.recipe)).front()};
+  const QuantContract contract(site.contract);
+  return {contract.variants_of(contract.declared.value_or(site.recipe)).front()};
 }
 
 // The diagnosis tries every recipe, and so needs no fault for another one.
 Faults<QuantKernel> tested_quant_faults(const FaultSite& site) {
-  const QuantContract setting(site.contract);
+  const QuantContract contract(site.contract);
   Faults<QuantKernel> faults;
-  for (const auto& fault : quant_faults(setting, base_quantizer(site, 0, Random(0)).quantizer)) {
+  for (const auto& fault : quant_faults(contract, base_quantizer(site, 0, Random(0)).quantizer)) {
     faults.push_back(fault.within<QuantKernel>(&QuantKernel::hooks));
   }
-  if (!setting.declared || setting.powers_only || setting.is_static) return faults;
-  const std::vector<Quantizer> all = setting.all();
-  const auto other = std::ranges::find(all, "deepgemm-ue8m0",
-                                       [](const Quantizer& one) { return one.recipe().name; });
-  if (other == all.end()) return faults;
+  if (!contract.declared || contract.powers_only || contract.is_static) return faults;
+  const std::vector<Quantizer> others = contract.variants_of("deepgemm-ue8m0");
+  if (others.empty()) return faults;
   faults.emplace_back(FaultKind::other_recipe, "ue8m0", "it follows deepgemm-ue8m0",
-                      &QuantKernel::quantizer, *other, kCertainElements);
+                      &QuantKernel::quantizer, others.front(), kCertainElements);
   return faults;
 }
 
@@ -203,9 +195,7 @@ Scaling scaling_with(const Freedoms& takes, const QuantCall& call, int64_t block
   });
   if (call.data.given) return scaling;
   if (takes.real_log2 && std::isnormal(scaling.scale)) {
-    const float quotient =
-        call.edited(block, [](Recipe& own) { own.power = Recipe::Power::none; }).scale;
-    const float scale = std::exp2(std::ceil(std::log2(quotient)));
+    const float scale = std::exp2(std::ceil(std::log2(call.unrounded(block).scale)));
     if (std::isnormal(scale)) scaling = call.quantizer.given(scale);
   }
   if (takes.flushes && std::fpclassify(scaling.scale) == FP_SUBNORMAL) {
@@ -228,8 +218,10 @@ float scaled_with(const Freedoms& takes, const Recipe& recipe, float x, const Sc
   return x * std::bit_cast<float>(std::bit_cast<int32_t>(factor) + takes.error);
 }
 
-uint32_t code_with(const Freedoms& takes, const Quantizer& quantizer, float x,
+uint32_t code_with(const Freedoms& takes, const QuantCall& call, int64_t index,
                    const Scaling& scaling) {
+  const Quantizer& quantizer = call.quantizer;
+  const float x = call.data.input(index);
   const Recipe& recipe = quantizer.recipe();
   const float y = scaled_with(takes, recipe, takes.flushes ? flushed(x) : x, scaling);
   if (!std::isnan(y)) {
@@ -257,8 +249,8 @@ CpuKernel right_quantizer(const Operation& operation, Random random) {
 
 }  // namespace
 
-QuantKernel random_quantizer(const QuantContract& setting, Random& random, CpuKernel& kernel) {
-  const Quantizer quantizer = one_of(random, setting.allowed());
+QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuKernel& kernel) {
+  const Quantizer quantizer = one_of(random, contract.allowed());
   const Recipe& recipe = quantizer.recipe();
   const bool declares = random.below(3) > 0 || makes_nan_of_zeros(recipe);
   if (!declares) kernel.request.keys.erase("recipe");
@@ -271,20 +263,15 @@ QuantKernel random_quantizer(const QuantContract& setting, Random& random, CpuKe
       maybe(recipe.nan_amax == Recipe::NanAmax::unspecified),
       maybe(recipe.power == Recipe::Power::up_by_log),
       static_cast<uint32_t>(random.below(declares ? 256 : kFiniteCodes))};
-  const Shape shape = draw_matrix_shape(random, setting.height > 1 ? 150 : 20,
-                                        setting.needs_whole_groups() ? setting.width : 1);
+  const Shape shape = draw_matrix_shape(random, contract.height > 1 ? 150 : 20,
+                                        contract.needs_whole_groups() ? contract.width : 1);
   kernel.request.shapes = {shape_text(shape)};
   kernel.description += fmt::format(
       "recipe {}, division {} off by {}, flushing {}, overflowing {}, spreading NaN "
       "{}, libm's log2 {}",
       recipe.name, static_cast<int>(takes.division), takes.error, takes.flushes, takes.overflows,
       takes.spreads_nan, takes.real_log2);
-  return {
-      quantizer,
-      {[takes](const QuantCall& call, int64_t block) { return scaling_with(takes, call, block); },
-       [takes](const QuantCall& call, int64_t index, const Scaling& scaling) {
-         return code_with(takes, call.quantizer, call.data.input(index), scaling);
-       }}};
+  return {quantizer, {std::bind_front(scaling_with, takes), std::bind_front(code_with, takes)}};
 }
 
 Case random_quantizer_contract(const std::string& operation, Random& random) {

@@ -1,15 +1,8 @@
 // The quantizers: x [M,K] becomes FP8 codes, with one scale for each tensor, token, group or block.
 #include <fmt/format.h>
 
-#include <cmath>
-
-#include "core/contract.h"
-#include "core/tensors.h"
 #include "fast/quantizer.h"
-#include "numerics/format_traits.h"
-#include "ops/quant/diagnosis.h"
-#include "ops/quant/judge.h"
-#include "ops/quant/mutants.h"
+#include "ops/quant/faults.h"
 #include "ops/quant/probes.h"
 #include "oracle/oracle.h"
 
@@ -26,15 +19,13 @@ class Quant final : public Operation {
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Dtype> scales{Dtype::f32, Dtype::e8m0, Dtype::uint8};
     if (has_layout()) scales.push_back(Dtype::int32);
-    std::vector<Key> keys{
-        recipe_key(),
-        {"x_dtype", {"bf16", "f16", "f32"}, "x"},
-        {"out_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "out"},
-        {"out_scale_dtype", dtype_choices(name() == "quant-mx" ? Dtype::e8m0 : Dtype::f32, scales),
-         "out_scale"},
-        own_};
-    keys.push_back({"out_scale_layout", has_layout() ? scale_layouts() : Names{"row-major"}});
-    return keys;
+    return {recipe_key(),
+            {"x_dtype", {"bf16", "f16", "f32"}, "x"},
+            {"out_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "out"},
+            {"out_scale_dtype",
+             dtype_choices(name() == "quant-mx" ? Dtype::e8m0 : Dtype::f32, scales), "out_scale"},
+            own_,
+            {"out_scale_layout", has_layout() ? scale_layouts() : Names{"row-major"}}};
   }
 
   void infer_keys(Case& partial) const override {
@@ -44,14 +35,14 @@ class Quant final : public Operation {
                              name_of(stored_dtype(parse_layout(found->second), Dtype::e8m0)));
   }
 
-  [[nodiscard]] Signature signature_for(const Case& contract) const override {
-    const QuantContract setting(contract);
+  [[nodiscard]] Signature signature_for(const Case& complete) const override {
+    const QuantContract contract(complete);
     // Libraries allocate their outputs themselves, and some take strided inputs.
     Signature declared{.dimensions = {{"M", 70, 16384}, {"K", 420, 32768}},
-                       .tensors = {{"x", {setting.in}, {"M", "K"}, kStrided}}};
-    if (setting.scope == Scope::tensor)
-      declared.tensors.push_back(static_scale(contract, {"static", "true"}));
-    setting.declare_outputs(contract, declared);
+                       .tensors = {{"x", {contract.in}, {"M", "K"}, kStrided}}};
+    if (contract.scope == Scope::tensor)
+      declared.tensors.push_back(static_scale(complete, {"static", "true"}));
+    contract.declare_outputs(complete, declared);
     return declared;
   }
 
@@ -60,27 +51,27 @@ class Quant final : public Operation {
   }
 
   std::string reference(Case& filled) const override {
-    const QuantContract setting(filled);
-    const Quantizer quantizer = setting.variants_of(setting.usual).front();
+    const QuantContract contract(filled);
+    const Quantizer quantizer = contract.variants_of(contract.usual).front();
     const Tensor& x = filled.tensors.at("x");
-    const Blocks blocks = setting.blocks(x.shape()[0], x.shape()[1]);
-    if (setting.is_static) {
+    const Blocks blocks = contract.blocks(x.shape());
+    if (contract.is_static) {
       const auto scale = static_cast<float>(filled.tensors.at("scale").value(0));
       filled.tensors.at("out") = fast::cast(x, quantizer, blocks, {quantizer.given(scale)});
     } else {
       const Operand result = fast::quantize(x, quantizer, blocks);
       Tensor& stored = filled.tensors.at("out_scale");
-      Tensor scales(setting.scale_dtype == Dtype::int32 ? Dtype::e8m0 : setting.scale_dtype,
+      Tensor scales(contract.scale_dtype == Dtype::int32 ? Dtype::e8m0 : contract.scale_dtype,
                     has_layout() ? Shape{blocks.down, blocks.across} : stored.shape());
       const bool as_they_are = scales.dtype() == Dtype::f32;
       if (as_they_are) scales = Tensor::copy_of(Dtype::f32, scales.shape(), result.scales.data());
       for (int64_t i = 0; i < scales.size() && !as_they_are; ++i) {
         scales.set_code(i, scale_code(scales.dtype(), result.scales[i]));
       }
-      stored = pack(setting.layout, scales);
+      stored = pack(contract.layout, scales);
       filled.tensors.at("out") = result.codes;
     }
-    return fmt::format("recipe {} ({})", setting.usual, name_of(quantizer.recipe().evidence));
+    return fmt::format("recipe {} ({})", contract.usual, name_of(quantizer.recipe().evidence));
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override { return judge_quantizer(judged); }
@@ -88,22 +79,22 @@ class Quant final : public Operation {
   // Each block's amax is scaled to within a factor of two of F, and each code is the
   // rounded quotient, give or take the roundings of a reciprocal.
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
-    const QuantContract setting(computed);
-    const QuantOutputs outputs(setting, computed);
+    const QuantContract contract(computed);
+    const QuantOutputs outputs(contract, computed);
     for (int64_t block = 0; block < outputs.blocks.count(); ++block) {
       const double scale = oracle::decode(outputs.scales.dtype(), outputs.scales.code(block));
       double most = 0;
       const bool rounded = outputs.all_in(block, [&](int64_t i) {
-        const double quotient = oracle::decode(setting.in, outputs.x.code(i)) / scale;
+        const double quotient = oracle::decode(contract.in, outputs.x.code(i)) / scale;
         const auto is = [&](double gain) {
-          return outputs.codes.code(i) == oracle::encode(setting.out, quotient * gain,
+          return outputs.codes.code(i) == oracle::encode(contract.out, quotient * gain,
                                                          Rounding::nearest_even,
                                                          Overflow::saturate);
         };
         most = std::max(most, std::abs(quotient));
         return is(1) || is(1 + 0x1p-22) || is(1 - 0x1p-22);
       });
-      if (!rounded || most < largest(setting.out) / 2 || most > largest(setting.out) * 2)
+      if (!rounded || most < largest(contract.out) / 2 || most > largest(contract.out) * 2)
         return false;
     }
     return true;
@@ -118,23 +109,21 @@ class Quant final : public Operation {
 }  // namespace
 
 const Operation& quant_operation(std::string_view name) {
-  static const std::map<std::string_view, Quant> operations = [] {
-    std::map<std::string_view, Quant> all;
-    const auto add = [&](const char* kernel, const char* summary, const Key& own) {
-      all.try_emplace(kernel, kernel, summary, own);
-    };
-    add("quant-tensor", "FP8 codes under one scale, static or dynamic",
-        {"static", {"false", "true"}});
-    add("quant-token", "FP8 codes with a scale for each row",
-        {"scale_ub", {"none"}, "", true, true});
-    add("quant-group", "FP8 codes with a scale for each group along a row",
-        {"group", {"128", "64", "32"}, "", true});
-    add("quant-block", "FP8 codes with a scale for each square block",
-        {"group", {"128x128", "64x64", "32x32"}, "", true});
-    add("quant-mx", "FP8 codes with an e8m0 scale for each 32 along a row", {"group", {"32"}});
-    return all;
-  }();
-  return operations.at(name);
+  static const std::array<Quant, 5> operations{
+      {{"quant-tensor",
+        "FP8 codes under one scale, static or dynamic",
+        {"static", {"false", "true"}}},
+       {"quant-token",
+        "FP8 codes with a scale for each row",
+        {"scale_ub", {"none"}, "", true, true}},
+       {"quant-group",
+        "FP8 codes with a scale for each group along a row",
+        {"group", {"128", "64", "32"}, "", true}},
+       {"quant-block",
+        "FP8 codes with a scale for each square block",
+        {"group", {"128x128", "64x64", "32x32"}, "", true}},
+       {"quant-mx", "FP8 codes with an e8m0 scale for each 32 along a row", {"group", {"32"}}}}};
+  return *std::ranges::find(operations, name, &Quant::name);
 }
 
 }  // namespace fp8check

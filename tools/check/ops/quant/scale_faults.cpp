@@ -1,9 +1,6 @@
 // Faults in how a block's amax becomes its stored scale, and the number that its elements meet.
 #include <fmt/format.h>
 
-#include <cmath>
-
-#include "numerics/format_traits.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -18,17 +15,13 @@ float rounded(Dtype dtype, float x, Rounding rounding = Rounding::nearest_even) 
   return static_cast<float>(decode(dtype, encode(dtype, x, rounding, Overflow::ieee)));
 }
 
-// The scale before it is rounded to a power of two.
-Scaling unrounded(const QuantCall& call, int64_t block) {
-  return call.edited(block, [](Recipe& recipe) { recipe.power = Power::none; });
-}
-
 class ScaleFaults {
  public:
-  ScaleFaults(const QuantContract& setting, const Quantizer& quantizer, const FaultParams& params)
-      : setting_(setting), recipe_(quantizer.recipe()), range_(quantizer.range()), params_(params) {
+  explicit ScaleFaults(QuantFaultList& list) : list_(list) {}
+
+  void add_all() {
     if (recipe_.power == Power::none) add_operands();
-    if (setting.is_static) {
+    if (contract_.is_static) {
       using_scale(scale_ignored, "one", "the scale is taken as 1", [](float) { return 1.0F; });
       using_scale(scale_inverted, "used", "x is multiplied by the scale",
                   [](float s) { return 1 / s; });
@@ -41,35 +34,30 @@ class ScaleFaults {
     if (recipe_.power == Power::none) add_mantissas();
   }
 
-  Faults<QuantHooks> faults;
-
  private:
-  void add(FaultKind kind, Text id, Text description,
-           const decltype(QuantHooks::scaling)& scaling) {
-    faults.push_back(scaling_fault(kind, id, description, scaling));
-  }
   void editing(FaultKind kind, Text id, Text description,
                const std::function<void(Recipe&)>& edit) {
-    add(kind, id, description,
-        [edit](const QuantCall& call, int64_t block) { return call.edited(block, edit); });
+    list_.scaling(kind, id, description, [edit](const QuantCall& call, int64_t block) {
+      return call.edited(block, edit);
+    });
   }
   // The changed scale is stored and used; only stored; or only used.
   template <class Change>
   void changing(FaultKind kind, Text id, Text description, Change change) {
-    add(kind, id, description, [change](const QuantCall& call, int64_t block) {
+    list_.scaling(kind, id, description, [change](const QuantCall& call, int64_t block) {
       return call.quantizer.given(change(call.scaling(block).scale));
     });
   }
   template <class Change>
   void storing(FaultKind kind, Text id, Text description, Change change) {
-    add(kind, id, description, [change](const QuantCall& call, int64_t block) {
+    list_.scaling(kind, id, description, [change](const QuantCall& call, int64_t block) {
       const Scaling right = call.scaling(block);
       return Scaling{change(right.scale), right.operand, right.divides};
     });
   }
   template <class Change>
   void using_scale(FaultKind kind, Text id, Text description, Change change) {
-    add(kind, id, description, [change](const QuantCall& call, int64_t block) {
+    list_.scaling(kind, id, description, [change](const QuantCall& call, int64_t block) {
       const float scale = call.scaling(block).scale;
       return Scaling{scale, change(scale), true};
     });
@@ -78,28 +66,26 @@ class ScaleFaults {
   void add_operands() {
     const FaultKind kind = reciprocal_multiply;
     using Cast = Recipe::Cast;
-    if (recipe_.cast != Cast::inverse && !setting_.is_static) {
+    if (recipe_.cast != Cast::inverse && !contract_.is_static) {
       editing(kind, "inverse", "it casts x * (F / amax)",
               [](Recipe& recipe) { recipe.cast = Cast::inverse; });
     }
     if (recipe_.cast != Cast::divide)
       using_scale(kind, "divide", "it casts x / scale", std::identity());
-    if (recipe_.cast != Cast::reciprocal) {
-      add(kind, "reciprocal", "it casts x * (1 / scale)", [](const QuantCall& call, int64_t block) {
+    const auto multiplying = [&](FaultKind of_kind, Text id, Text description, Dtype reciprocal) {
+      list_.scaling(of_kind, id, description, [reciprocal](const QuantCall& call, int64_t block) {
         const float scale = call.scaling(block).scale;
-        return Scaling{scale, 1 / scale, false};
+        return Scaling{scale, rounded(reciprocal, 1 / scale), false};
       });
-    }
+    };
+    if (recipe_.cast != Cast::reciprocal)
+      multiplying(kind, "reciprocal", "it casts x * (1 / scale)", Dtype::f32);
+    if (recipe_.scale_in_x_dtype) return;
     for (const Dtype narrow : {Dtype::bf16, Dtype::f16}) {
       const std::string name(name_of(narrow));
-      if (recipe_.scale_in_x_dtype) break;
       using_scale(narrow_intermediate, "divisor-" + name, "the divisor is " + name,
                   [narrow](float scale) { return rounded(narrow, scale); });
-      add(narrow_intermediate, "reciprocal-" + name, "the reciprocal is " + name,
-          [narrow](const QuantCall& call, int64_t block) {
-            const float scale = call.scaling(block).scale;
-            return Scaling{scale, rounded(narrow, 1 / scale), false};
-          });
+      multiplying(narrow_intermediate, "reciprocal-" + name, "the reciprocal is " + name, narrow);
     }
   }
 
@@ -123,41 +109,43 @@ class ScaleFaults {
       editing(kind, "no-floor", "amax has no floor", no_floor);
     }
     if (floor > 0) {
-      add(kind, "only-zero", "only an amax of zero is guarded",
-          unfloored([floor](float amax) { return amax == 0 ? floor : amax; }));
-      add(kind, "added", "the floor is added to amax",
-          unfloored([floor](float amax) { return amax + floor; }));
+      list_.scaling(kind, "only-zero", "only an amax of zero is guarded",
+                    unfloored([floor](float amax) { return amax == 0 ? floor : amax; }));
+      list_.scaling(kind, "added", "the floor is added to amax",
+                    unfloored([floor](float amax) { return amax + floor; }));
       editing(kind, "swapped",
               recipe_.amax_floor > 0 ? "the floor is on the scale, and not on amax"
                                      : "the floor is on amax, and not on the scale",
               [](Recipe& recipe) { std::swap(recipe.amax_floor, recipe.scale_floor); });
     }
     if (recipe_.form == Form::invert) {
-      add(kind, "overflow", "F / amax may overflow",
-          [range = range_](const QuantCall& call, int64_t block) {
-            const float amax = call.floored(block);
-            return amax > 0 && std::isinf(range / amax) ? Scaling{0, INFINITY, false}
-                                                        : call.scaling(block);
-          });
+      list_.scaling(kind, "overflow", "F / amax may overflow",
+                    [range = range_](const QuantCall& call, int64_t block) {
+                      const float amax = call.floored(block);
+                      return amax > 0 && std::isinf(range / amax) ? Scaling{0, INFINITY, false}
+                                                                  : call.scaling(block);
+                    });
     } else if (recipe_.least != Recipe::Least::scale_is_one) {
       editing(kind, "one", "a block of zeros gets the scale 1", [no_floor](Recipe& recipe) {
         no_floor(recipe);
         recipe.least = Recipe::Least::scale_is_one;
       });
     }
-    const float least = params_.least_scale;
-    add(kind, "other-floor", fmt::format("the least scale is {:g}", least),
-        [least, plain = unfloored([](float amax) { return amax; })](const QuantCall& call,
-                                                                    int64_t block) {
-          const Scaling scaling = plain(call, block);
-          const bool floored = scaling.scale < least || call.data.amaxes[block].value == 0;
-          return floored ? call.quantizer.given(least) : scaling;
-        });
-    if (std::isinf(setting_.amax_limit)) return;
-    add(scale_ignored, "scale-ub", "scale_ub is ignored", [](const QuantCall& call, int64_t block) {
-      return Quantizer(call.quantizer.recipe(), call.data.in, call.quantizer.out())
-          .scaling(call.data.amaxes[block]);
-    });
+    const float least = list_.params.least_scale;
+    list_.scaling(kind, "other-floor", fmt::format("the least scale is {:g}", least),
+                  [least, plain = unfloored([](float amax) { return amax; })](const QuantCall& call,
+                                                                              int64_t block) {
+                    const Scaling scaling = plain(call, block);
+                    const bool floored =
+                        scaling.scale < least || call.data.amaxes[block].value == 0;
+                    return floored ? call.quantizer.given(least) : scaling;
+                  });
+    if (std::isinf(contract_.amax_limit)) return;
+    list_.scaling(scale_ignored, "scale-ub", "scale_ub is ignored",
+                  [](const QuantCall& call, int64_t block) {
+                    return Quantizer(call.quantizer.recipe(), call.data.in, call.quantizer.out())
+                        .scaling(call.data.amaxes[block]);
+                  });
   }
 
   void add_ranges() {
@@ -166,7 +154,7 @@ class ScaleFaults {
       editing(kind, id, fmt::format("F is {}", range),
               [range](Recipe& recipe) { recipe.range = range; });
     };
-    const Dtype sibling = sibling_of(setting_.out);
+    const Dtype sibling = sibling_of(contract_.out);
     const auto most = static_cast<float>(largest(sibling));
     ranging(fn_fnuz_swap, "range", most);
     const bool swapped_224 = sibling == Dtype::e4m3fnuz;
@@ -181,23 +169,24 @@ class ScaleFaults {
         return Quantizer(call.quantizer.recipe(), call.data.in, sibling)
             .code(call.data.input(index), scaling);
       };
-      faults.emplace_back(
+      list_.faults.emplace_back(
           fn_fnuz_swap, "quantize", fmt::format("it quantizes to {}", name_of(sibling)),
           [swapped](QuantHooks& hooks) { hooks = swapped; }, kOtherOutputs);
     }
-    if (setting_.out == Dtype::e4m3fnuz && recipe_.range == 0) {
+    if (contract_.out == Dtype::e4m3fnuz && recipe_.range == 0) {
       editing(range_wrong, "224",
               recipe_.fnuz_224 ? "F is 240, and not 224" : "F is 224, and not 240",
               [](Recipe& recipe) { recipe.fnuz_224 = !recipe.fnuz_224; });
     }
-    const bool named = params_.range == most || (swapped_224 && params_.range == 224);
-    if (!named && recipe_.power == Power::none) ranging(range_wrong, "other", params_.range);
+    const bool named = list_.params.range == most || (swapped_224 && list_.params.range == 224);
+    if (!named && recipe_.power == Power::none) ranging(range_wrong, "other", list_.params.range);
   }
 
   void add_mantissas() {
     const auto forming = [&](Form form, Text id, Text description) {
       if (form == recipe_.form || (recipe_.either_form && form != Form::invert)) return;
-      add(reciprocal_multiply, id, description,
+      list_.scaling(
+          reciprocal_multiply, id, description,
           [form, range = range_](const QuantCall& call, int64_t block) {
             const float amax = call.floored(block);
             const float scale = form == Form::divide     ? amax / range
@@ -228,8 +217,7 @@ class ScaleFaults {
       const auto round = [narrow](float scale) { return rounded(narrow, scale); };
       storing(late, name, "the stored scale is rounded to " + name, round);
       changing(kind, "scale-" + name, "the scale is " + name, round);
-      if (narrow == setting_.in) continue;
-      add(kind, "amax-" + name, "amax is rounded to " + name, narrowed_amax(narrow));
+      narrowing_amax(kind, narrow);
     }
     changing(kind, "last-bit", "the scale lacks its last bit", [](float scale) {
       return std::bit_cast<float>(std::bit_cast<uint32_t>(scale) & ~1U);
@@ -240,17 +228,19 @@ class ScaleFaults {
              [](float scale) { return std::nextafter(scale, 0.0F); });
   }
 
-  static std::function<Scaling(const QuantCall&, int64_t)> narrowed_amax(Dtype narrow) {
-    return [narrow](const QuantCall& call, int64_t block) {
-      const Amax amax = call.data.amaxes[block];
-      return call.quantizer.scaling({rounded(narrow, amax.value), amax.nan});
-    };
+  void narrowing_amax(FaultKind kind, Dtype narrow) {
+    if (narrow == contract_.in) return;
+    const std::string name(name_of(narrow));
+    list_.scaling(kind, "amax-" + name, "amax is rounded to " + name,
+                  [narrow](const QuantCall& call, int64_t block) {
+                    const Amax amax = call.data.amaxes[block];
+                    return call.quantizer.scaling({rounded(narrow, amax.value), amax.nan});
+                  });
   }
 
   void add_exponents() {
     const FaultKind kind = e8m0_exponent_off;
-    if (setting_.in != Dtype::bf16)
-      add(kind, "amax-bf16", "amax is rounded to bf16", narrowed_amax(Dtype::bf16));
+    narrowing_amax(kind, Dtype::bf16);
     const auto mode = [&](Power power, Text id, Text description) {
       if (power == recipe_.power || recipe_.form == Form::invert) return;
       editing(kind, id, description, [power](Recipe& recipe) { recipe.power = power; });
@@ -260,13 +250,13 @@ class ScaleFaults {
     mode(Power::even, "even", "it rounds amax before it takes the exponent");
     mode(Power::from_1_75, "doubled", "a quotient that is a power of two is doubled");
     if (recipe_.power < Power::up) mode(Power::up, "up", "it takes the ceiling of log2(amax / F)");
-    if (recipe_.power == Power::up && setting_.in == Dtype::f32) {
+    if (recipe_.power == Power::up && contract_.in == Dtype::f32) {
       mode(Power::up_by_log, "log2", "it takes the ceiling of an f32 log2");
     }
-    const auto rounding = [&](Rounding variant, Text id, Text description) {
-      add(kind, id, description, [variant](const QuantCall& call, int64_t block) {
-        const float scale = std::max(unrounded(call, block).scale, 0x1p-127F);
-        return call.quantizer.given(rounded(Dtype::e8m0, scale, variant));
+    const auto rounding = [&](Rounding direction, Text id, Text description) {
+      list_.scaling(kind, id, description, [direction](const QuantCall& call, int64_t block) {
+        const float scale = std::max(call.unrounded(block).scale, 0x1p-127F);
+        return call.quantizer.given(rounded(Dtype::e8m0, scale, direction));
       });
     };
     rounding(Rounding::toward_zero, "down", "amax / F is cut down to a power of two");
@@ -274,31 +264,28 @@ class ScaleFaults {
     changing(kind, "high", "the exponent is one too high", [](float scale) { return 2 * scale; });
     storing(kind, "stored-high", "the stored exponent is one too high",
             [](float scale) { return 2 * scale; });
-    add(scale_rounded_late, "codes", "the codes follow the scale before it is rounded",
-        [](const QuantCall& call, int64_t block) {
-          Scaling scaling = unrounded(call, block);
-          scaling.scale = call.scaling(block).scale;
-          return scaling;
-        });
+    list_.scaling(scale_rounded_late, "codes", "the codes follow the scale before it is rounded",
+                  [](const QuantCall& call, int64_t block) {
+                    Scaling scaling = call.unrounded(block);
+                    scaling.scale = call.scaling(block).scale;
+                    return scaling;
+                  });
     if (recipe_.amax_floor > 0 || recipe_.scale_floor > 0 || recipe_.form == Form::invert) return;
-    add(e8m0_end_codes, "zero", "byte 0 is taken as a scale of zero",
-        [](const QuantCall& call, int64_t block) {
-          const Scaling right = call.scaling(block);
-          return right.scale == 0x1p-127F ? Scaling{right.scale, 0, true} : right;
-        });
+    list_.scaling(e8m0_end_codes, "zero", "byte 0 is taken as a scale of zero",
+                  [](const QuantCall& call, int64_t block) {
+                    const Scaling right = call.scaling(block);
+                    return right.scale == 0x1p-127F ? Scaling{right.scale, 0, true} : right;
+                  });
   }
 
-  const QuantContract& setting_;
-  const Recipe& recipe_;
-  float range_;
-  FaultParams params_;
+  QuantFaultList& list_;
+  const QuantContract& contract_ = list_.contract;
+  const Recipe& recipe_ = list_.quantizer.recipe();
+  float range_ = list_.quantizer.range();
 };
 
 }  // namespace
 
-Faults<QuantHooks> scale_faults(const QuantContract& setting, const Quantizer& quantizer,
-                                const FaultParams& params) {
-  return ScaleFaults(setting, quantizer, params).faults;
-}
+void add_scale_faults(QuantFaultList& list) { ScaleFaults(list).add_all(); }
 
 }  // namespace fp8check

@@ -1,91 +1,135 @@
 // Finding a form and a recipe under which every element of a row operation is legal.
+#include "ops/rowwise/judge.h"
+
 #include <fmt/format.h>
 
 #include <atomic>
 #include <cfloat>
 #include <utility>
 
-#include "fast/parallel.h"
-#include "ops/quant/non_finite.h"
-#include "ops/rowwise/limits.h"
+#include "ops/quant/judge.h"
 
 namespace fp8check {
 namespace {
 
-// Unless `to_the_end`, it stops at the first row that is wrong.
-Verdict verdict_of(const RowOperation& operation, const Case& judged, const RowLimits& limits,
-                   const Variant& variant, bool to_the_end) {
-  Comparison codes("out", limits.out);
-  Comparison scales("out_scale", limits.scales);
-  std::atomic<bool> stop = false;
-  fast::parallel_for(limits.out.size() == 0 ? 0 : limits.out.shape()[0], [&](int64_t row) {
-    if (stop) return;
-    Comparison own_codes = codes.part();
-    Comparison own_scales = scales.part();
-    const auto add = [](Comparison* comparison, int64_t index, const AllowedCodes& allowed) {
-      comparison->add(index, allowed);
-      comparison->note_limit(allowed);
-    };
-    limits.visit(variant, row, operation.row(judged, variant.form, row),
-                 std::bind_front(add, &own_codes), std::bind_front(add, &own_scales));
-    if (!to_the_end && own_codes.wrong() + own_scales.wrong() > 0) stop = true;
-    codes.merge(own_codes);
-    scales.merge(own_scales);
+// Judges a group's scale, and gives the scalings that its codes may then follow.
+std::vector<Scaling> scalings_of(const RowJudge& judge, const Variant& variant, int64_t block,
+                                 std::span<const Interval> group, const RowJudge::Sink& of_scale) {
+  const auto& [form, quantizer] = variant;
+  const Tensor& scales = judge.scales;
+  const Dtype dtype = scales.dtype();
+  if (judge.quant->is_static) {
+    const auto given = static_cast<float>(judge.tensor("scale").value(0));
+    if (block == 0 && scales.size() > 0) of_scale(0, {scale_code(dtype, given)});
+    return {quantizer->given(given)};
+  }
+  const AmaxInterval amax(group);
+  const auto got = static_cast<uint32_t>(scales.code(block));
+  if (amax.open) return {{1, 1, false, true}};
+  std::vector<Scaling> legal =
+      scalings_within(*quantizer, amax, form.rounds == Rounds::none ? Dtype::f32 : form.dtype,
+                      static_cast<float>(scales.value(block)));
+  const Scaling expected = legal.front();
+  std::erase_if(legal, [&](const Scaling& scaling) {
+    return ulp_distance(dtype, scale_code(dtype, scaling.scale), got) > 0;
   });
-  Verdict whole = combine({codes.verdict(Method::bound), scales.verdict(Method::bound)});
-  whole.schedule = describe(judged, variant.form);
-  if (variant.quantizer)
-    whole.schedule += fmt::format(", recipe={}", variant.quantizer->recipe().name);
-  return whole;
+  of_scale(block, {legal.empty() ? scale_code(dtype, expected.scale) : got});
+  return legal.empty() ? std::vector{expected} : legal;
 }
 
 // What the quantizer is given. A value that any legal kernel can hold as NaN or Inf is Inf here, so
 // a product that overflows counts as an infinite input.
-Tensor quantizer_input(const RowOperation& operation, const Case& judged) {
-  Tensor x(Dtype::f32, judged.tensors.at("out").shape());
-  fast::parallel_for(x.shape()[0], [&](int64_t row) {
-    for (const RowForm& form : forms_of(judged)) {
-      int64_t i = row * x.shape()[1];
-      for (const Interval& y : operation.row(judged, form, row)) {
-        const bool finite = y.low >= -FLT_MAX && y.high <= FLT_MAX && std::isfinite(x.value(i));
-        x.set_value(i++, finite ? y.value : INFINITY);
-      }
-    }
-  });
+Tensor quantizer_input(const RowCase& judged) {
+  Tensor x(Dtype::f32, judged.tensor("out").shape());
+  for (const RowForm& form : judged.forms) {
+    x = judged.values(form, Dtype::f32, [&](int64_t i, const Interval& y) {
+      const bool finite = y.low >= -FLT_MAX && y.high <= FLT_MAX && std::isfinite(x.value(i));
+      return finite ? y.value : INFINITY;
+    });
+  }
   return x;
-}
-
-Names fitting_recipes(const RowOperation& operation, const Case& judged, const RowLimits& limits) {
-  Names names = recipe_names();
-  std::erase_if(names, [&](const std::string& name) {
-    return !first_fit(operation, judged, limits, limits.variants(forms_of(judged), {name}));
-  });
-  return names;
 }
 
 }  // namespace
 
-std::optional<Verdict> first_fit(const RowOperation& operation, const Case& judged,
-                                 const RowLimits& limits, const std::vector<Variant>& variants) {
-  for (const Variant& variant : variants) {
-    Verdict found = verdict_of(operation, judged, limits, variant, false);
+std::vector<Variant> RowJudge::variants(const std::vector<RowForm>& tried,
+                                        const Names& recipes) const {
+  std::vector<Variant> all;
+  for (const RowForm& form : tried) {
+    if (!quant) all.push_back({form, std::nullopt});
+    for (const std::string& recipe : quant ? recipes : Names{}) {
+      for (const Quantizer& variant : quant->variants_of(recipe)) all.push_back({form, variant});
+    }
+  }
+  return all;
+}
+
+void RowJudge::visit(const Variant& variant, int64_t row, std::span<const Interval> values,
+                     const Sink& of_code, const Sink& of_scale) const {
+  const int64_t length = std::ssize(values);
+  int64_t index = row * length;
+  if (!variant.quantizer) {
+    for (const Interval& y : values) of_code(index++, codes_of(out.dtype(), y));
+    return;
+  }
+  const int64_t width = quant->blocks(out.shape()).width;
+  for (int64_t k = 0, block = row * ceil_div(length, width); k < length; k += width, ++block) {
+    const auto group = values.subspan(k, std::min(width, length - k));
+    const std::vector<Scaling> scalings = scalings_of(*this, variant, block, group, of_scale);
+    for (const Interval& y : group) {
+      const LegalCodes legal = codes_within(*variant.quantizer, y, scalings);
+      of_code(index++, {legal.expected, legal.low, legal.high, legal.nan});
+    }
+  }
+}
+
+Verdict RowJudge::verdict_under(const Variant& variant, bool to_the_end) const {
+  Comparison all_codes("out", out);
+  Comparison all_scales("out_scale", scales);
+  std::atomic<bool> stop = false;
+  fast::parallel_for(out.size() == 0 ? 0 : out.shape()[0], [&](int64_t row) {
+    if (stop) return;
+    Comparison own_codes = all_codes.part();
+    Comparison own_scales = all_scales.part();
+    const auto add = [](Comparison* comparison, int64_t index, const AllowedCodes& allowed) {
+      comparison->add(index, allowed);
+      comparison->note_limit(allowed);
+    };
+    visit(variant, row, operation.row(*this, variant.form, row), std::bind_front(add, &own_codes),
+          std::bind_front(add, &own_scales));
+    if (!to_the_end && own_codes.wrong() + own_scales.wrong() > 0) stop = true;
+    all_codes.merge(own_codes);
+    all_scales.merge(own_scales);
+  });
+  Verdict verdict = combine({all_codes.verdict(Method::bound), all_scales.verdict(Method::bound)});
+  verdict.schedule = describe(variant.form);
+  if (variant.quantizer)
+    verdict.schedule += fmt::format(", recipe={}", variant.quantizer->recipe().name);
+  return verdict;
+}
+
+std::optional<Verdict> RowJudge::first_fit(const std::vector<RowForm>& tried,
+                                           const Names& recipes) const {
+  for (const Variant& variant : variants(tried, recipes)) {
+    Verdict found = verdict_under(variant, false);
     if (found.status != Status::fail) return found;
   }
   return std::nullopt;
 }
 
 Verdict RowOperation::judge(const Case& judged) const {
-  const RowLimits limits(judged, setting_of(judged));
-  const std::vector<Variant> usual = limits.variants(forms_of(judged), limits.usual());
-  const bool any_recipe = limits.setting && !limits.setting->declared;
-  std::optional<Verdict> fit = first_fit(*this, judged, limits, usual);
-  if (!fit && any_recipe)
-    fit = first_fit(*this, judged, limits, limits.variants(forms_of(judged), {}));
-  if (fit && any_recipe && has_non_finite(limits.out)) {
-    Case part = quantizer_case(judged);
-    part.tensors["x"] = quantizer_input(*this, judged);
-    const auto recipes = [&] { return fitting_recipes(*this, judged, limits); };
-    if (auto failure = finite_input_failure({*limits.setting, part}, recipes)) {
+  const RowJudge rows(judged);
+  const bool any_recipe = rows.quant && !rows.quant->declared;
+  std::optional<Verdict> fit = rows.first_fit(rows.forms, rows.usual());
+  if (!fit && any_recipe) fit = rows.first_fit(rows.forms, recipe_names());
+  if (fit && any_recipe && has_non_finite(rows.out)) {
+    const auto fitting_recipes = [&] {
+      Names names = recipe_names();
+      std::erase_if(names, [&](const auto& name) { return !rows.first_fit(rows.forms, {name}); });
+      return names;
+    };
+    const QuantOutputs outputs(*rows.quant, quantizer_case(judged, quantizer_input(rows)));
+    if (auto failure = finite_input_failure(outputs, fitting_recipes)) {
       failure->method = Method::bound;
       return *failure;
     }
@@ -93,9 +137,9 @@ Verdict RowOperation::judge(const Case& judged) const {
   if (fit) return *fit;
 
   std::vector<Verdict> failures;
-  failures.reserve(usual.size());
-  for (const Variant& variant : usual)
-    failures.push_back(verdict_of(*this, judged, limits, variant, true));
+  for (const Variant& variant : rows.variants(rows.forms, rows.usual())) {
+    failures.push_back(rows.verdict_under(variant, true));
+  }
   Verdict nearest = *std::ranges::min_element(failures, {}, &Verdict::wrong);
   nearest.notes.push_back("the counts are for " + std::exchange(nearest.schedule, ""));
   return nearest;

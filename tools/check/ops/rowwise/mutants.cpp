@@ -1,6 +1,4 @@
 // Wrong and right row kernels, in plain f32, for the self-test.
-#include "ops/quant/mutants.h"
-
 #include "core/random_data.h"
 #include "ops/rowwise/faults.h"
 
@@ -45,29 +43,25 @@ std::vector<MutantConfig> row_configs(const std::string& operation) {
 }
 
 RowKernel base_rows(const FaultSite& site, Needs needs, Random random) {
-  const std::vector<RowForm> forms = forms_of(site.contract);
-  RowKernel kernel{plain_factors(site.contract)};
-  kernel.form = (needs & kFirstForm) != 0 ? forms.front() : one_of(random, forms);
-  const auto setting = row_operation_of(site.contract).setting_of(site.contract);
-  if (setting) kernel.quantizer = {setting->allowed().front()};
+  const RowCase contract(site.contract);
+  RowKernel kernel{plain_factors(contract)};
+  kernel.form = (needs & kFirstForm) != 0 ? contract.forms.front() : one_of(random, contract.forms);
+  if (contract.quant) kernel.quantizer = {contract.quant->allowed().front()};
   return kernel;
 }
 
 // With the forbidden forms and the quantizer's faults, which the diagnosis tries in other ways.
 Faults<RowKernel> tested_row_faults(const FaultSite& site) {
-  const Case& contract = site.contract;
+  const RowCase contract(site.contract);
   Faults<RowKernel> faults = row_faults(contract);
-  for (const RowForm& form : forbidden_forms(contract)) {
-    const std::string rounds = form.rounds == Rounds::last   ? "last"
-                               : form.rounds == Rounds::each ? "each"
-                                                             : "none";
+  for (const RowForm& form : contract.forbidden_forms) {
+    const std::string& rounds = rounds_names()[static_cast<size_t>(form.rounds)];
     faults.emplace_back(FaultKind::skip_intermediate_round,
-                        rounds + (form.rounds_residual ? "-residual" : ""),
-                        describe(contract, form), &RowKernel::form, form, kFirstForm);
+                        rounds + (form.rounds_residual ? "-residual" : ""), contract.describe(form),
+                        &RowKernel::form, form, kFirstForm);
   }
-  const auto setting = row_operation_of(contract).setting_of(contract);
-  if (!setting) return faults;
-  for (const Fault<QuantHooks>& fault : quant_faults(*setting, setting->allowed().front())) {
+  if (!contract.quant) return faults;
+  for (const auto& fault : quant_faults(*contract.quant, contract.quant->allowed().front())) {
     faults.push_back(fault.within<RowKernel>(
         [](RowKernel & kernel) -> auto& { return kernel.quantizer->hooks; }));
     faults.back().needs |= kFirstForm;
@@ -82,7 +76,7 @@ CpuKernel right_rows(const Operation& operation, Random random) {
     do {
       contract =
           random_quantizer_contract(quant == "static" ? "quant-tensor" : "quant-" + quant, random);
-    } while (quant == "static" && contract.keys.at("static") != "true");
+    } while (quant == "static" && !flag_key(contract, "static"));
     contract.keys.erase("static");
     contract.kernel = operation.name();
   }
@@ -96,13 +90,12 @@ CpuKernel right_rows(const Operation& operation, Random random) {
   contract = with_complete_contract(contract);
 
   CpuKernel right{"", request_of(contract.kernel, contract.arch, contract.keys), {}};
-  RowKernel kernel{{}, Rounding::nearest_even, one_of(random, forms_of(contract))};
-  kernel.factors = contract.kernel == "rmsnorm"
-                       ? random_norm(random, right.description)
-                       : random_silu(kernel.form, random, right.description);
-  right.description += ", " + describe(contract, kernel.form) + ". ";
-  if (const auto setting = row_operation_of(contract).setting_of(contract)) {
-    kernel.quantizer = random_quantizer(*setting, random, right);
+  const RowCase parsed(contract);
+  RowKernel kernel{{}, Rounding::nearest_even, one_of(random, parsed.forms)};
+  kernel.factors = right_factors(parsed, random, right.description);
+  right.description += ", " + parsed.describe(kernel.form) + ". ";
+  if (parsed.quant) {
+    kernel.quantizer = random_quantizer(*parsed.quant, random, right);
   } else {
     right.request.shapes = {shape_text(draw_matrix_shape(random))};
   }

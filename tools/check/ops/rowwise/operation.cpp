@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "core/contract.h"
 #include "core/tensors.h"
 #include "fast/parallel.h"
 #include "numerics/format_traits.h"
@@ -10,12 +9,6 @@
 
 namespace fp8check {
 namespace {
-
-// In the order of Rounds.
-const Names& rounds_names() {
-  static const Names names{"last", "each", "none"};
-  return names;
-}
 
 // How a case that has no key `quant` is quantized.
 std::string implied_quant(const Case& partial) {
@@ -32,34 +25,65 @@ std::string implied_quant(const Case& partial) {
   return recipe == "vllm-cuda" ? "token" : "group";
 }
 
-std::vector<RowForm> forms_that(const Case& contract, bool are_allowed) {
-  const auto allows = [&](const char* key, const std::string& value) {
-    return contract.keys.at(key) == "any" || contract.keys.at(key) == value;
-  };
-  const bool residual = has_residual(contract);
-  std::vector<RowForm> forms;
-  for (size_t i = 0; i < (is_quantized(contract) ? 3 : 2); ++i) {
-    for (const bool rounded : {false, true}) {
-      if (rounded && !residual) continue;
-      const bool allowed = allows("rounds", rounds_names()[i]) &&
-                           (!residual || allows("residual_sum", rounded ? "rounded" : "f32"));
-      if (allowed != are_allowed) continue;
-      forms.push_back({dtype_key(contract, "x_dtype"), static_cast<Rounds>(i), rounded,
-                       key_is(contract, "sigmoid", "tanh")});
-    }
-  }
-  return forms;
-}
+bool is_quantized(const Case& partial) { return !key_is(partial, "quant", "none"); }
 
 }  // namespace
 
-std::vector<RowForm> forms_of(const Case& contract) { return forms_that(contract, true); }
-std::vector<RowForm> forbidden_forms(const Case& contract) { return forms_that(contract, false); }
+const Names& rounds_names() {
+  static const Names names{"last", "each", "none"};
+  return names;
+}
 
-std::string describe(const Case& contract, const RowForm& form) {
+RowCase::RowCase(const Case& complete)
+    : whole(complete),
+      operation(dynamic_cast<const RowOperation&>(find_operation(whole.kernel))),
+      dtype(dtype_key(whole, "x_dtype")),
+      is_norm(whole.kernel == "rmsnorm"),
+      has_residual(flag_key(whole, "residual")),
+      may_use_tanh(key_is(whole, "sigmoid", "tanh")),
+      eps(is_norm ? number_key(whole, "eps").value_or(0) : 0) {
+  if (is_quantized(whole)) quant.emplace(quantizer_case(whole));
+  const auto allows = [&](const char* key, const std::string& value) {
+    return key_is(whole, key, "any") || key_is(whole, key, value);
+  };
+  for (size_t i = 0; i < (quant ? 3 : 2); ++i) {
+    for (const bool rounded : {false, true}) {
+      if (rounded && !has_residual) continue;
+      const bool allowed = allows("rounds", rounds_names()[i]) &&
+                           (!has_residual || allows("residual_sum", rounded ? "rounded" : "f32"));
+      (allowed ? forms : forbidden_forms)
+          .push_back({dtype, static_cast<Rounds>(i), rounded, may_use_tanh});
+    }
+  }
+}
+
+std::string RowCase::describe(const RowForm& form) const {
   std::string rounds = "rounds=" + rounds_names()[static_cast<size_t>(form.rounds)];
-  if (!has_residual(contract)) return rounds;
+  if (!has_residual) return rounds;
   return rounds + (form.rounds_residual ? ", residual_sum=rounded" : ", residual_sum=f32");
+}
+
+std::vector<double> RowCase::sums(int64_t row, bool rounded) const {
+  std::vector<double> z = values_in(tensor("x"), row);
+  if (!has_residual) return z;
+  const std::vector<double> residual = values_in(tensor("residual"), row);
+  for (size_t k = 0; k < z.size(); ++k) {
+    const float sum = static_cast<float>(z[k]) + static_cast<float>(residual[k]);
+    z[k] = rounded ? round_to(dtype, sum) : sum;
+  }
+  return z;
+}
+
+Tensor RowCase::values(const RowForm& form, Dtype type, const Convert& convert) const {
+  Tensor all(type, tensor("out").shape());
+  fast::parallel_for(all.shape()[0], [&](int64_t row) {
+    int64_t index = row * all.shape()[1];
+    for (const Interval& y : operation.row(*this, form, row)) {
+      all.set_value(index, convert(index, y));
+      ++index;
+    }
+  });
+  return all;
 }
 
 std::vector<Key> RowOperation::keys(const Arch& arch) const {
@@ -91,7 +115,7 @@ void RowOperation::infer_keys(Case& partial) const {
   }
   if (recipe == "aiter-triton-fused") keys.try_emplace("rounds", "none");
   if (!is_quantized(partial)) {
-    if (keys.contains("rounds") && keys.at("rounds") == "none") keys["rounds"] = "last";
+    if (key_is(partial, "rounds", "none")) keys["rounds"] = "last";
     return;
   }
   for (const auto& [key, value] : quantizer_case(partial).keys) {
@@ -99,16 +123,13 @@ void RowOperation::infer_keys(Case& partial) const {
   }
 }
 
-Signature RowOperation::declare(const Case& contract, const char* columns,
-                                const std::vector<TensorDeclaration>& others) const {
-  const Keys& keys = contract.keys;
-  const Dtype dtype = dtype_key(contract, "x_dtype");
-  Signature declared{.dimensions = {{"M", 70, 16384}, {columns, 420, 32768}},
-                     .tensors = {{"x", {dtype}, {"M", vectors_ * Axis(columns)}, kStrided}}};
-  declared.tensors.insert(declared.tensors.end(), others.begin(), others.end());
-  declared.tensors.push_back(static_scale(contract, {"quant", "static"}));
-  if (const std::optional<QuantContract> setting = setting_of(contract)) {
-    setting->declare_outputs(contract, declared);
+Signature RowOperation::declare(const RowCase& contract, const char* columns,
+                                std::vector<TensorDeclaration> tensors) {
+  const Keys& keys = contract.whole.keys;
+  Signature declared{{{"M", 70, 16384}, {columns, 420, 32768}}, std::move(tensors)};
+  declared.tensors.push_back(static_scale(contract.whole, {"quant", "static"}));
+  if (contract.quant) {
+    contract.quant->declare_outputs(contract.whole, declared);
     return declared;
   }
   if (keys.at("out_dtype") != keys.at("x_dtype")) {
@@ -118,11 +139,11 @@ Signature RowOperation::declare(const Case& contract, const char* columns,
   for (const char* key : {"group", "out_scale_layout", "out_scale_dtype", "scale_ub"}) {
     if (keys.contains(key)) throw Error(fmt::format("the key {} needs quant=token or group", key));
   }
-  declared.tensors.push_back({"out", {dtype}, {"M", columns}});
+  declared.tensors.push_back({"out", {contract.dtype}, {"M", columns}});
   return declared;
 }
 
-Case RowOperation::quantizer_case(const Case& whole) const {
+Case quantizer_case(const Case& whole, const Tensor& values) {
   const std::string& quant = whole.keys.at("quant");
   Case part = contract_like(whole, quant == "static" ? "quant-tensor" : "quant-" + quant, {});
   for (const char* key :
@@ -134,32 +155,21 @@ Case RowOperation::quantizer_case(const Case& whole) const {
   part = with_complete_contract(std::move(part));
   for (const auto& [name, tensor] : whole.tensors) {
     if (name == "scale" || name == "out" || name == "out_scale") part.tensors[name] = tensor;
-    if (const Shape& x = tensor.shape(); name == "x" && x.size() == 2) {
-      part.tensors[name] = tensor.view(tensor.dtype(), {x[0], x[1] / vectors_});
-    }
   }
+  part.tensors["x"] = values;
   return part;
 }
 
-std::optional<QuantContract> RowOperation::setting_of(const Case& contract) const {
-  return is_quantized(contract) ? std::optional(QuantContract(quantizer_case(contract)))
-                                : std::nullopt;
-}
-
 std::string RowOperation::reference(Case& filled) const {
-  const RowForm form = forms_of(filled).front();
-  const Shape shape = filled.tensors.at("out").shape();
-  Tensor values = is_quantized(filled) ? Tensor(Dtype::f32, shape) : filled.tensors.at("out");
-  fast::parallel_for(shape[0], [&](int64_t index) {
-    int64_t i = index * shape[1];
-    for (const Interval& y : row(filled, form, index)) {
-      values.set_value(i++, std::isnan(y.value) ? NAN : y.value);  // one NaN, on every CPU
-    }
+  const RowCase inputs(filled);
+  const RowForm& form = inputs.forms.front();
+  const Tensor values = inputs.values(form, inputs.value_dtype(), [](int64_t, const Interval& y) {
+    return std::isnan(y.value) ? NAN : y.value;  // one NaN, on every CPU
   });
-  std::string how = "exact but for its roundings, with " + describe(filled, form);
+  std::string method = "exact but for its roundings, with " + inputs.describe(form);
   store(filled, values,
-        [&](Case& part) { how += " and " + find_operation(part.kernel).reference(part); });
-  return how;
+        [&](Case& part) { method += " and " + find_operation(part.kernel).reference(part); });
+  return method;
 }
 
 void RowOperation::store(Case& filled, const Tensor& values,
@@ -169,8 +179,7 @@ void RowOperation::store(Case& filled, const Tensor& values,
     filled.tensors.at("out") = values;
     return;
   }
-  Case part = quantizer_case(filled);
-  part.tensors["x"] = values;
+  Case part = quantizer_case(filled, values);
   quantize(part);
   for (const auto& [name, tensor] : part.tensors) {
     if (is_output(name)) filled.tensors[name] = tensor;
@@ -179,22 +188,21 @@ void RowOperation::store(Case& filled, const Tensor& values,
 
 // The quantizer has its own golden files, so it is trusted with the oracle's values.
 bool RowOperation::agrees_with_oracle(const Case& computed) const {
-  const RowForm form = forms_of(computed).front();
+  const RowCase inputs(computed);
+  const RowForm& form = inputs.forms.front();
   const Tensor& out = computed.tensors.at("out");
   const auto nearest = [](Dtype dtype, double x) {
     return oracle::decode(dtype, oracle::encode(dtype, x, Rounding::nearest_even, Overflow::ieee));
   };
   Tensor values(Dtype::f32, out.shape());
   for (int64_t index = 0, i = 0; index < out.shape()[0]; ++index) {
-    for (const auto& [f, w] : exact_factors(computed, form, index)) {
+    for (const auto& [f, w] : exact_factors(inputs, form, index)) {
       const double y = (form.rounds == Rounds::each ? nearest(form.dtype, f) : f) * w;
       values.set_value(i++, nearest(form.rounds == Rounds::none ? Dtype::f32 : form.dtype, y));
     }
   }
-  if (is_quantized(computed)) {
-    Case part = quantizer_case(computed);
-    part.tensors["x"] = values;
-    part = with_blank_outputs(std::move(part));
+  if (inputs.quant) {
+    Case part = with_blank_outputs(quantizer_case(computed, values));
     find_operation(part.kernel).reference(part);
     values = part.tensors.at("out");
   }
@@ -202,10 +210,6 @@ bool RowOperation::agrees_with_oracle(const Case& computed) const {
     if (out.value(i) != values.value(i)) return false;
   }
   return true;
-}
-
-const RowOperation& row_operation_of(const Case& contract) {
-  return dynamic_cast<const RowOperation&>(find_operation(contract.kernel));
 }
 
 }  // namespace fp8check

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/contract.h"
-#include "core/operation.h"
 #include "core/plan.h"
 #include "judge/comparison.h"
 #include "layer/layer.h"
@@ -10,14 +9,48 @@
 
 namespace fp8check {
 
+class RowOperation;
+
+// A case of a row operation, with its contract parsed. It need have no tensors.
+struct RowCase {
+  // Throws Error for a quantizer that makes no sense.
+  explicit RowCase(const Case& complete);
+
+  const Case& whole;
+  const RowOperation& operation;
+  Dtype dtype;  // of `x`
+  bool is_norm, has_residual, may_use_tanh;
+  double eps;  // 0 unless it is a norm
+  std::optional<QuantContract> quant;
+  // The forms that the contract allows, the reference's first; and all the others.
+  std::vector<RowForm> forms, forbidden_forms;
+
+  [[nodiscard]] const Tensor& tensor(const char* name) const { return whole.tensors.at(name); }
+  [[nodiscard]] std::string describe(const RowForm& form) const;
+
+  // One row of x plus any residual: in f32, or rounded to the type of x.
+  [[nodiscard]] std::vector<double> sums(int64_t row, bool rounded) const;
+
+  // A tensor with the shape of `out`, made in parallel from the values before any quantizer.
+  using Convert = std::function<double(int64_t index, const Interval& value)>;
+  [[nodiscard]] Tensor values(const RowForm& form, Dtype type, const Convert& convert) const;
+
+  // The type in which a kernel stores those values, or hands them to its quantizer.
+  [[nodiscard]] Dtype value_dtype() const { return quant ? Dtype::f32 : dtype; }
+};
+
+// In the order of Rounds.
+const Names& rounds_names();
+
+// The quantizer's part of a case, as one of its own whose `x` holds these values.
+Case quantizer_case(const Case& whole, const Tensor& values = {});
+
 const FaultModel& row_fault_model();
 
 class RowOperation : public Operation {
  public:
-  // A row of `x` holds `vectors` of the length of a row of `out`.
-  RowOperation(std::string name, std::string summary, int64_t vectors)
-      : Operation({std::move(name), std::move(summary), {3, 160}, row_fault_model}),
-        vectors_(vectors) {}
+  RowOperation(std::string name, std::string summary)
+      : Operation({std::move(name), std::move(summary), {3, 160}, row_fault_model}) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override;
   void infer_keys(Case& partial) const override;
@@ -27,16 +60,11 @@ class RowOperation : public Operation {
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
 
   // The values of one row, before any quantizer.
-  [[nodiscard]] virtual std::vector<Interval> row(const Case& inputs, const RowForm& form,
+  [[nodiscard]] virtual std::vector<Interval> row(const RowCase& inputs, const RowForm& form,
                                                   int64_t index) const = 0;
 
   // Fills in the outputs. `quantize` fills in those of quantizer_case(), if there is a quantizer.
   void store(Case& filled, const Tensor& values, const std::function<void(Case&)>& quantize) const;
-
-  [[nodiscard]] std::optional<QuantContract> setting_of(const Case& contract) const;
-
-  // The quantizer's part of a case, as one of its own. Its `x` has only the right shape.
-  [[nodiscard]] Case quantizer_case(const Case& whole) const;
 
  protected:
   struct Kind {
@@ -51,41 +79,23 @@ class RowOperation : public Operation {
   virtual void carry(Case& made, const Shape& shape, const Tensor& values,
                      Random& random) const = 0;
 
-  // The signature with `x`, then the other inputs, and those of the quantizer. Throws Error.
-  [[nodiscard]] Signature declare(const Case& contract, const char* columns,
-                                  const std::vector<TensorDeclaration>& others) const;
+  // The signature with these tensors, `x` first, and those of any quantizer. Throws Error.
+  [[nodiscard]] static Signature declare(const RowCase& contract, const char* columns,
+                                         std::vector<TensorDeclaration> tensors);
 
   // One row's two factors, by the oracle.
-  [[nodiscard]] virtual std::vector<std::pair<double, double>> exact_factors(
-      const Case& inputs, const RowForm& form, int64_t index) const = 0;
+  using ExactFactors = std::vector<std::pair<double, double>>;
+  [[nodiscard]] virtual ExactFactors exact_factors(const RowCase& inputs, const RowForm& form,
+                                                   int64_t index) const = 0;
 
   // Those that no form or recipe changes.
   virtual void fill_other_outputs(Case& /*filled*/) const {}
 
  private:
   // Ties and positions of amax, in values of `dtype`: at most `most` cases for each sign.
-  [[nodiscard]] Probes quantizer_probes(QuantContract setting, Dtype dtype, const Shape& shape,
+  [[nodiscard]] Probes quantizer_probes(const RowCase& blank, const Shape& shape,
                                         int64_t most) const;
   [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape) const;
-
-  int64_t vectors_;
 };
-
-const RowOperation& row_operation_of(const Case& contract);
-
-inline bool is_quantized(const Case& contract) { return contract.keys.at("quant") != "none"; }
-
-// The forms that the contract allows, the reference's first; and all the others.
-std::vector<RowForm> forms_of(const Case& contract);
-std::vector<RowForm> forbidden_forms(const Case& contract);
-std::string describe(const Case& contract, const RowForm& form);
-
-inline double eps_of(const Case& contract) {
-  return std::strtod(contract.keys.at("eps").c_str(), nullptr);
-}
-inline bool has_residual(const Case& contract) { return flag_key(contract, "residual"); }
-
-// One row of x plus any residual: in f32, or rounded to the type of x.
-std::vector<double> sums_in(const Case& inputs, int64_t row, bool rounded);
 
 }  // namespace fp8check

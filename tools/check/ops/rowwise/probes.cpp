@@ -1,8 +1,6 @@
 // Which probes a row operation gets.
-#include "core/contract.h"
-#include "core/plan.h"
-#include "numerics/format_traits.h"
-#include "ops/quant/probes/fill_blocks.h"
+#include "ops/quant/probes.h"
+
 #include "ops/rowwise/operation.h"
 
 namespace fp8check {
@@ -18,9 +16,10 @@ void add_clipping_scale(Case& made, Random& random) {
 
 }  // namespace
 
-Probes RowOperation::quantizer_probes(QuantContract setting, Dtype dtype, const Shape& shape,
+Probes RowOperation::quantizer_probes(const RowCase& blank, const Shape& shape,
                                       int64_t most) const {
-  setting.in = dtype;
+  QuantContract contract = blank.quant.value();
+  contract.in = blank.dtype;
   Probes all;
   const auto add = [&](const char* kind, const Blocks& blocks, const BlockPatterns& patterns,
                        int64_t limit) {
@@ -28,24 +27,25 @@ Probes RowOperation::quantizer_probes(QuantContract setting, Dtype dtype, const 
     const auto sequence = std::make_shared<const BlockPatterns>(patterns);
     for (int64_t number = 0; number < cases; ++number) {
       const Picker pick = [sequence, blocks, number](int64_t i, int64_t j) {
-        return (
-            *sequence)[((number * blocks.down + i) * blocks.across + j) % std::ssize(*sequence)];
+        const int64_t index = (number * blocks.down + i) * blocks.across + j;
+        return (*sequence)[index % std::ssize(*sequence)];
       };
-      all.push_back({kind, shape, [this, setting, blocks, shape, pick](Case& made, Random random) {
-                       fill_blocks(made, setting, blocks, pick, random.fork(0));
+      all.push_back({kind, shape, [this, contract, blocks, shape, pick](Case& made, Random random) {
+                       fill_blocks(made, contract, blocks, pick, random.fork(0));
                        carry(made, shape, Tensor(made.tensors.at("x")), random);
                      }});
     }
   };
-  const Blocks row = setting.blocks(1, shape[1]);
+  const Blocks row = contract.blocks({1, shape[1]});
   const int64_t width = std::min(row.width, shape[1]);
-  add("ties", row, cut(ties(setting, setting.variants_of(setting.usual)), width, INT32_MAX), most);
-  if (setting.is_static) return all;
-  const Blocks blocks = setting.blocks(shape[0], shape[1]);
+  add("ties", row, cut(ties(contract, contract.variants_of(contract.usual)), width, INT32_MAX),
+      most);
+  if (contract.is_static) return all;
+  const Blocks blocks = contract.blocks(shape);
   // Where amax can visit every column, it does so with both signs.
   const int64_t limit = most * blocks.count() >= width ? 2 * most : most;
   add("positions", blocks, positions(1, width, limit * blocks.count()), limit);
-  for (const Place& end : {Place{0, 0}, Place{-1, -1}}) {
+  for (const Place& end : {kLastPlace, kFirstPlace}) {
     add("ends", blocks, {BlockPattern{.amax = {}, .place = end}}, 1);
   }
   return all;
@@ -55,18 +55,17 @@ Probes RowOperation::probes_at(const Plan& plan, const Shape& shape) const {
   // A small shape that the user gives needs several cases to meet every rounding.
   const int64_t most = plan.shapes.empty() ? 1 : kMostRepeats;
   const int64_t repeats = std::min(ceil_div(1 << 13, shape[0] * shape[1]), most);
+  const RowCase blank(plan.blank);
+  const bool is_static = blank.quant && blank.quant->is_static;
   Probes all;
   for (const Kind& kind : kinds()) {
-    const auto fill = [shape, kind](Case& made, Random random) {
+    const auto fill = [shape, kind, is_static](Case& made, Random random) {
       kind.fill(made, shape, random);
-      if (key_is(made, "quant", "static")) add_clipping_scale(made, random);
+      if (is_static) add_clipping_scale(made, random);
     };
     all.insert(all.end(), repeats, {kind.name, shape, fill, kind.has_nan});
   }
-  if (const std::optional<QuantContract> setting = setting_of(plan.blank)) {
-    std::ranges::move(quantizer_probes(*setting, dtype_key(plan.blank, "x_dtype"), shape, most),
-                      std::back_inserter(all));
-  }
+  if (blank.quant) extend(all, quantizer_probes(blank, shape, most));
   return all;
 }
 

@@ -1,7 +1,6 @@
 // out = z / sqrt(mean(z^2) + eps) * weight, where z is x plus any residual.
 #include <fmt/format.h>
 
-#include "core/contract.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
 #include "numerics/format_traits.h"
@@ -14,22 +13,22 @@ namespace {
 // Gives a case random weights, and the sums z = 2^exponent(row) * integer(row, k).
 template <class Exponent, class Integer>
 void fill(Case& made, const Shape& shape, Random& random, Exponent exponent, Integer integer) {
-  const Dtype dtype = dtype_key(made, "x_dtype");
-  Tensor x(dtype, shape);
-  Tensor residual(dtype, shape);
+  const RowCase contract(made);
+  Tensor x(contract.dtype, shape);
+  Tensor residual(contract.dtype, shape);
   for (int64_t row = 0, i = 0; row < shape[0]; ++row) {
     const double unit = pow2(exponent(row));
     for (int64_t k = 0; k < shape[1]; ++k, ++i) {
       const int magnitude = integer(row, k);
-      const int part = has_residual(made) ? random.between(0, magnitude) : 0;
+      const int part = contract.has_residual ? random.between(0, magnitude) : 0;
       const double sign = random.sign();
       x.set_value(i, sign * unit * (magnitude - part));
       residual.set_value(i, sign * unit * part);
     }
   }
   made.tensors["x"] = x;
-  if (has_residual(made)) made.tensors["residual"] = residual;
-  made.tensors["weight"] = random_factors(dtype, {shape[1]}, random);
+  if (contract.has_residual) made.tensors["residual"] = residual;
+  made.tensors["weight"] = random_factors(contract.dtype, {shape[1]}, random);
 }
 
 // Integers as varied as they can be while their squares add up exactly in f32.
@@ -61,7 +60,7 @@ void spikes(Case& made, const Shape& shape, Random& random) {
 
 // The mean square is about eps, or some way to either side.
 void near_eps(Case& made, const Shape& shape, Random& random) {
-  const int root = std::clamp(exponent_of(eps_of(made)) / 2, -50, 10);
+  const int root = std::clamp(exponent_of(RowCase(made).eps) / 2, -50, 10);
   fill_with_integers(made, shape, random,
                      [&](int64_t row) { return root + static_cast<int>((row + 2) % 5) - 2; });
 }
@@ -88,7 +87,7 @@ void specials(Case& made, const Shape& shape, Random& random) {
 void realistic(Case& made, const Shape& shape, Random& random) {
   const Dtype dtype = dtype_key(made, "x_dtype");
   made.tensors["x"] = random_activations(dtype, shape[0], shape[1], random.fork(0));
-  if (has_residual(made)) {
+  if (RowCase(made).has_residual) {
     made.tensors["residual"] = random_activations(dtype, shape[0], shape[1], random.fork(1));
   }
   made.tensors["weight"] = random_factors(dtype, {shape[1]}, random);
@@ -96,7 +95,7 @@ void realistic(Case& made, const Shape& shape, Random& random) {
 
 class Rmsnorm final : public RowOperation {
  public:
-  Rmsnorm() : RowOperation("rmsnorm", "RMSNorm, with or without a residual and a quantizer", 1) {}
+  Rmsnorm() : RowOperation("rmsnorm", "RMSNorm, with or without a residual and a quantizer") {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = RowOperation::keys(arch);
@@ -110,51 +109,53 @@ class Rmsnorm final : public RowOperation {
     RowOperation::infer_keys(partial);
     const auto recipe = declared_recipe(partial);
     if (recipe != "vllm-cuda" && recipe != "aiter-triton-fused") return;
-    const bool stored = partial.keys.at("quant") == "none" || partial.keys.at("quant") == "static";
+    const bool stored = key_is(partial, "quant", "none") || key_is(partial, "quant", "static");
     partial.keys.try_emplace("residual_sum", recipe == "vllm-cuda" && stored ? "rounded" : "f32");
   }
 
-  [[nodiscard]] Signature signature_for(const Case& contract) const override {
-    if (!std::isnormal(static_cast<float>(eps_of(contract)))) {
-      throw Error(fmt::format("eps={} must be a normal f32", contract.keys.at("eps")));
+  [[nodiscard]] Signature signature_for(const Case& complete) const override {
+    const RowCase contract(complete);
+    if (!std::isnormal(static_cast<float>(contract.eps))) {
+      throw Error(fmt::format("eps={} must be a normal f32", complete.keys.at("eps")));
     }
-    const Dtype dtype = dtype_key(contract, "x_dtype");
     const KeyValue added{"residual", "true"};
     return declare(contract, "K",
-                   {{"weight", {Dtype::bf16, Dtype::f16, Dtype::f32}, {"K"}},
-                    {"residual", {dtype}, {"M", "K"}, false, added},
-                    {"out_residual", {dtype}, {"M", "K"}, false, added}});
+                   {{"x", {contract.dtype}, {"M", "K"}, kStrided},
+                    {"weight", {Dtype::bf16, Dtype::f16, Dtype::f32}, {"K"}},
+                    {"residual", {contract.dtype}, {"M", "K"}, false, added},
+                    {"out_residual", {contract.dtype}, {"M", "K"}, false, added}});
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override {
     Verdict norm = RowOperation::judge(judged);
-    if (!has_residual(judged)) return norm;
-    const Tensor& out = judged.tensors.at("out_residual");
-    Comparison sums("out_residual", out);
-    for_each_sum(judged, [&](int64_t i, double z) {
-      sums.add(i, codes_of(out.dtype(), Interval{z}.held()));
+    const RowCase inputs(judged);
+    if (!inputs.has_residual) return norm;
+    Comparison sums("out_residual", inputs.tensor("out_residual"));
+    for_each_sum(inputs, [&](int64_t i, double z) {
+      sums.add(i, codes_of(inputs.dtype, Interval{z}.held()));
     });
     return combine({norm, sums.verdict(Method::exact)});
   }
 
-  [[nodiscard]] std::vector<Interval> row(const Case& inputs, const RowForm& form,
+  [[nodiscard]] std::vector<Interval> row(const RowCase& inputs, const RowForm& form,
                                           int64_t index) const override {
-    return rmsnorm(form, sums_in(inputs, index, form.rounds_residual),
-                   values_in(inputs.tensors.at("weight"), 0), eps_of(inputs));
+    return rmsnorm(form, inputs.sums(index, form.rounds_residual),
+                   values_in(inputs.tensor("weight"), 0), inputs.eps);
   }
 
  private:
   template <class Visit>
-  static void for_each_sum(const Case& inputs, Visit visit) {
-    for (int64_t row = 0, i = 0; row < inputs.tensors.at("x").shape()[0]; ++row) {
-      for (const double z : sums_in(inputs, row, true)) visit(i++, z);
+  static void for_each_sum(const RowCase& inputs, Visit visit) {
+    for (int64_t row = 0, i = 0; row < inputs.tensor("x").shape()[0]; ++row) {
+      for (const double z : inputs.sums(row, true)) visit(i++, z);
     }
   }
 
   void fill_other_outputs(Case& filled) const override {
-    if (!has_residual(filled)) return;
+    const RowCase inputs(filled);
+    if (!inputs.has_residual) return;
     Tensor& out = filled.tensors.at("out_residual");
-    for_each_sum(filled, [&](int64_t i, double z) { out.set_value(i, std::isnan(z) ? NAN : z); });
+    for_each_sum(inputs, [&](int64_t i, double z) { out.set_value(i, std::isnan(z) ? NAN : z); });
   }
 
   [[nodiscard]] std::vector<Kind> kinds() const override {
@@ -170,7 +171,7 @@ class Rmsnorm final : public RowOperation {
     Tensor& weight = made.tensors.at("weight");
     Tensor& x = made.tensors.at("x");
     if (values.shape()[0] == 1) {
-      const std::vector<double> z = sums_in(made, 0, false);
+      const std::vector<double> z = RowCase(made).sums(0, false);
       for (int64_t k = 0; k < weight.size(); ++k) {
         weight.set_value(k, z[k] < 0 ? -values.value(k) : values.value(k));
       }
@@ -180,34 +181,21 @@ class Rmsnorm final : public RowOperation {
     for (int64_t i = 0; i < x.size(); ++i) {
       x.set_value(i, values.value(i) * weight.value(i % shape[1]));
     }
-    if (has_residual(made)) made.tensors["residual"] = Tensor(values.dtype(), shape);
+    if (made.tensors.contains("residual")) made.tensors["residual"] = Tensor(values.dtype(), shape);
   }
 
-  [[nodiscard]] std::vector<std::pair<double, double>> exact_factors(const Case& inputs,
-                                                                     const RowForm& form,
-                                                                     int64_t index) const override {
-    std::vector<std::pair<double, double>> factors;
+  [[nodiscard]] ExactFactors exact_factors(const RowCase& inputs, const RowForm& form,
+                                           int64_t index) const override {
+    ExactFactors factors;
     for (const double f :
-         oracle::normalised(sums_in(inputs, index, form.rounds_residual), eps_of(inputs))) {
-      factors.emplace_back(f, inputs.tensors.at("weight").value(std::ssize(factors)));
+         oracle::normalised(inputs.sums(index, form.rounds_residual), inputs.eps)) {
+      factors.emplace_back(f, inputs.tensor("weight").value(std::ssize(factors)));
     }
     return factors;
   }
 };
 
 }  // namespace
-
-std::vector<double> sums_in(const Case& inputs, int64_t row, bool rounded) {
-  const Tensor& x = inputs.tensors.at("x");
-  std::vector<double> z = values_in(x, row);
-  if (!has_residual(inputs)) return z;
-  const std::vector<double> residual = values_in(inputs.tensors.at("residual"), row);
-  for (size_t k = 0; k < z.size(); ++k) {
-    const float sum = static_cast<float>(z[k]) + static_cast<float>(residual[k]);
-    z[k] = rounded ? round_to(x.dtype(), sum) : sum;
-  }
-  return z;
-}
 
 const Operation& rmsnorm_operation() {
   static const Rmsnorm operation;

@@ -1,7 +1,4 @@
 // out = gate / (1 + exp(-gate)) * up, where a row of x is [gate | up].
-#include <array>
-
-#include "core/contract.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
 #include "numerics/format_traits.h"
@@ -69,7 +66,7 @@ class SiluMul final : public RowOperation {
  public:
   SiluMul()
       : RowOperation("silu-mul",
-                     "SiLU of one half of a row times the other, with or without a quantizer", 2) {}
+                     "SiLU of one half of a row times the other, with or without a quantizer") {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = RowOperation::keys(arch);
@@ -77,13 +74,14 @@ class SiluMul final : public RowOperation {
     return all;
   }
 
-  [[nodiscard]] Signature signature_for(const Case& contract) const override {
-    return declare(contract, "N", {});
+  [[nodiscard]] Signature signature_for(const Case& complete) const override {
+    const RowCase contract(complete);
+    return declare(contract, "N", {{"x", {contract.dtype}, {"M", 2 * Axis("N")}, kStrided}});
   }
 
-  [[nodiscard]] std::vector<Interval> row(const Case& inputs, const RowForm& form,
+  [[nodiscard]] std::vector<Interval> row(const RowCase& inputs, const RowForm& form,
                                           int64_t index) const override {
-    const std::vector<double> x = values_in(inputs.tensors.at("x"), index);
+    const std::vector<double> x = values_in(inputs.tensor("x"), index);
     std::vector<Interval> values(x.size() / 2);
     for (size_t j = 0; j < values.size(); ++j) {
       values[j] = silu_mul(form, {x[j]}, {x[values.size() + j]});
@@ -111,11 +109,10 @@ class SiluMul final : public RowOperation {
     }
   }
 
-  [[nodiscard]] std::vector<std::pair<double, double>> exact_factors(const Case& inputs,
-                                                                     const RowForm& /*form*/,
-                                                                     int64_t index) const override {
-    const std::vector<double> x = values_in(inputs.tensors.at("x"), index);
-    std::vector<std::pair<double, double>> factors(x.size() / 2);
+  [[nodiscard]] ExactFactors exact_factors(const RowCase& inputs, const RowForm& /*form*/,
+                                           int64_t index) const override {
+    const std::vector<double> x = values_in(inputs.tensor("x"), index);
+    ExactFactors factors(x.size() / 2);
     for (size_t j = 0; j < factors.size(); ++j) {
       factors[j] = {oracle::silu(x[j]), x[factors.size() + j]};
     }

@@ -1,12 +1,7 @@
-#include "ops/quant/probes/distinguishing.h"
-
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <cmath>
+// Searching the patterns for the few that tell two ways of quantizing apart.
 #include <set>
 
-#include "numerics/format_traits.h"
+#include "ops/quant/probes.h"
 
 namespace fp8check {
 namespace {
@@ -14,11 +9,11 @@ namespace {
 // What a quantizer makes of a pattern.
 class Response {
  public:
-  Response(const QuantContract& setting, const Quantizer& quantizer, const BlockPattern& pattern)
+  Response(const QuantContract& contract, const Quantizer& quantizer, const BlockPattern& pattern)
       : quantizer_(quantizer),
         pattern_(pattern),
-        legal_(setting.is_static ? std::vector{quantizer.given(pattern.scale)}
-                                 : quantizer.legal_scalings({pattern.amax.value_or(0)})) {}
+        legal_(contract.is_static ? std::vector{quantizer.given(pattern.scale)}
+                                  : quantizer.legal_scalings({pattern.amax.value_or(0)})) {}
 
   // Whether a kernel that follows this quantizer would fail under the other.
   bool breaks(Response& other) {
@@ -84,17 +79,15 @@ uint64_t disagreements(Dtype out, float x, float amax, float range) {
 
 }  // namespace
 
-BlockPatterns distinguishing_inputs(const QuantContract& setting) {
-  const std::vector<Quantizer> all = setting.all();
-  BlockPatterns pool = exponents(setting);
+BlockPatterns distinguishing_inputs(const QuantContract& contract) {
+  const std::vector<Quantizer> all = contract.all();
+  BlockPatterns pool = exponents(contract);
   pool.resize(std::min<size_t>(pool.size(), 48));
   // A recipe with an F of its own shows in any scale, and only a static one can overflow.
   std::vector<Quantizer> usual = all;
   std::erase_if(usual, [](const Quantizer& quantizer) { return quantizer.recipe().range > 0; });
-  for (const BlockPatterns& more : {setting.is_static ? ties(setting, usual) : magnitudes(setting),
-                                    quotients(setting, usual)}) {
-    pool.insert(pool.end(), more.begin(), more.end());
-  }
+  extend(pool, contract.is_static ? ties(contract, usual) : magnitudes(contract));
+  extend(pool, quotients(contract, usual));
   std::vector<std::pair<size_t, size_t>> alike;
   for (size_t a = 0; a < all.size(); ++a) {
     for (size_t b = 0; b < all.size(); ++b) {
@@ -105,7 +98,7 @@ BlockPatterns distinguishing_inputs(const QuantContract& setting) {
   for (const BlockPattern& pattern : pool) {
     std::vector<Response> responses;
     responses.reserve(all.size());
-    for (const Quantizer& quantizer : all) responses.emplace_back(setting, quantizer, pattern);
+    for (const Quantizer& quantizer : all) responses.emplace_back(contract, quantizer, pattern);
     const auto separated = [&](const auto& pair) {
       return responses[pair.first].breaks(responses[pair.second]);
     };
@@ -114,7 +107,7 @@ BlockPatterns distinguishing_inputs(const QuantContract& setting) {
   return chosen;
 }
 
-BlockPatterns hard_quotients(const QuantContract& setting,
+BlockPatterns hard_quotients(const QuantContract& contract,
                              const std::vector<Quantizer>& quantizers) {
   BlockPatterns chosen;
   std::set<float> ranges;
@@ -122,11 +115,11 @@ BlockPatterns hard_quotients(const QuantContract& setting,
     if (quantizer.recipe().power != Recipe::Power::none) continue;
     if (!ranges.insert(quantizer.range()).second) continue;
     std::vector<std::pair<BlockPattern, uint64_t>> pool;
-    for (const BlockPattern& pattern : quotients(setting, {quantizer})) {
+    for (const BlockPattern& pattern : quotients(contract, {quantizer})) {
       auto& [kept, bits] = pool.emplace_back(BlockPattern{pattern.amax, {}, pattern.scale}, 0);
       for (const float x : pattern.values) {
         const uint64_t own =
-            disagreements(setting.out, std::abs(x), pattern.amax.value_or(0), quantizer.range());
+            disagreements(contract.out, std::abs(x), pattern.amax.value_or(0), quantizer.range());
         if (own != 0) kept.values.insert(kept.values.end(), {x, -x});
         bits |= own;
       }

@@ -1,11 +1,6 @@
-#include "ops/quant/probes/fill_blocks.h"
-
-#include <algorithm>
-#include <array>
-#include <cmath>
-
-#include "fast/parallel.h"
-#include "numerics/format_traits.h"
+// Laying patterns out in the blocks of a matrix.
+#include "ops/quant/judge.h"
+#include "ops/quant/probes.h"
 
 namespace fp8check {
 namespace {
@@ -19,18 +14,18 @@ bool has_one_scale(Dtype out, float amax) {
 }
 
 // With no recipe declared, it is one whose scale no recipe excuses a wrong last bit of.
-float random_amax(const QuantContract& setting, int binade, Random& random) {
+float random_amax(const QuantContract& contract, int binade, Random& random) {
   while (true) {
     const double mantissa = 1 + random.uniform();
-    const float amax = nudged(setting.in, mantissa * pow2(binade + random.between(-4, 3)), 0);
-    if (setting.declared || has_one_scale(setting.out, amax)) return amax;
+    const float amax = nudged(contract.in, mantissa * pow2(binade + random.between(-4, 3)), 0);
+    if (contract.declared || has_one_scale(contract.out, amax)) return amax;
   }
 }
 
 // Fills a block, and returns its amax.
-float fill_block(Tensor& x, const QuantContract& setting, const fast::Tile& block,
+float fill_block(Tensor& x, const QuantContract& contract, const fast::Tile& block,
                  const BlockPattern& pattern, Random random) {
-  const float amax = pattern.amax ? *pattern.amax : random_amax(setting, pattern.binade, random);
+  const float amax = pattern.amax ? *pattern.amax : random_amax(contract, pattern.binade, random);
   const auto peak = [&] {
     return amax * (pattern.sign != 0 ? pattern.sign : static_cast<float>(random.sign()));
   };
@@ -103,20 +98,15 @@ BlockPatterns cut(const BlockPatterns& patterns, int64_t block_size, int64_t mos
   return cuts;
 }
 
-void fill_blocks(Case& made, const QuantContract& setting, const Blocks& blocks, const Picker& pick,
-                 Random random) {
-  Tensor x(setting.in, {blocks.rows, blocks.columns});
+void fill_blocks(Case& made, const QuantContract& contract, const Blocks& blocks,
+                 const Picker& pick, Random random) {
+  Tensor x(contract.in, {blocks.rows, blocks.columns});
   fast::parallel_for(blocks.count(), [&](int64_t block) {
-    const int64_t i = block / blocks.across;
-    const int64_t j = block % blocks.across;
-    const BlockPattern pattern = pick(i, j);
-    const fast::Tile tile{i * blocks.height, j * blocks.width,
-                          std::min(blocks.height, blocks.rows - i * blocks.height),
-                          std::min(blocks.width, blocks.columns - j * blocks.width)};
-    const float amax = fill_block(x, setting, tile, pattern, random.fork(block));
-    if (setting.is_static) {
+    const BlockPattern pattern = pick(block / blocks.across, block % blocks.across);
+    const float amax = fill_block(x, contract, tile_of(blocks, block), pattern, random.fork(block));
+    if (contract.is_static) {
       add_scale(made, pattern.scale > 0 ? pattern.scale
-                                        : amax / static_cast<float>(largest(setting.out)));
+                                        : amax / static_cast<float>(largest(contract.out)));
     }
   });
   made.tensors["x"] = x;

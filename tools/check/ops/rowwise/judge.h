@@ -1,0 +1,39 @@
+// The codes and scales that a row of values may be stored as, and the verdict that follows.
+#pragma once
+
+#include "ops/rowwise/operation.h"
+
+namespace fp8check {
+
+// One call follows one of these throughout.
+struct Variant {
+  RowForm form;
+  std::optional<Quantizer> quantizer;
+};
+
+struct RowJudge : RowCase {
+  using RowCase::RowCase;
+
+  const Tensor& out = tensor("out");
+  Tensor scales = quant ? quant->scales_in(whole) : Tensor();
+
+  // Each of these forms with each of these recipes.
+  [[nodiscard]] std::vector<Variant> variants(const std::vector<RowForm>& tried,
+                                              const Names& recipes) const;
+  // The declared recipe, or else the reference's.
+  [[nodiscard]] Names usual() const { return {quant ? quant->usual : ""}; }
+
+  // Gives what each element of a row may hold, and each of its blocks' scales.
+  using Sink = std::function<void(int64_t, const AllowedCodes&)>;
+  void visit(const Variant& variant, int64_t row, std::span<const Interval> values,
+             const Sink& of_code, const Sink& of_scale) const;
+
+  // Unless `to_the_end`, it stops at the first row that is wrong.
+  [[nodiscard]] Verdict verdict_under(const Variant& variant, bool to_the_end) const;
+
+  // The verdict under the first of those variants that every element keeps to.
+  [[nodiscard]] std::optional<Verdict> first_fit(const std::vector<RowForm>& tried,
+                                                 const Names& recipes) const;
+};
+
+}  // namespace fp8check
