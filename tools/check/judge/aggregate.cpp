@@ -102,8 +102,7 @@ std::vector<std::string> Aggregate::noisy_groups() const {
   if (excess(all_) > 1) findings.push_back(describe("the whole output", all_));
   for (size_t i = 0; i < groupings_.size(); ++i) {
     const auto worst =
-        std::max_element(groups_[i].begin(), groups_[i].end(),
-                         [&](const Sums& x, const Sums& y) { return excess(x) < excess(y); });
+        std::ranges::max_element(groups_[i], {}, std::bind_front(&Aggregate::excess, this));
     if (worst != groups_[i].end() && excess(*worst) > 1) {
       findings.push_back(describe(groupings_[i].label(worst - groups_[i].begin()), *worst));
     }

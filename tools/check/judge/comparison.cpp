@@ -1,11 +1,9 @@
 #include "judge/comparison.h"
 
-#include <algorithm>
 #include <bit>
-#include <cmath>
-#include <numeric>
 #include <tuple>
 
+#include "core/tensors.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -20,10 +18,6 @@ void append_new(std::vector<T>& to, const std::vector<T>& from) {
   }
 }
 
-int64_t size_of(const Shape& shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-}
-
 // Maps of one output are joined end to end. One with no wrong element has no cells.
 std::vector<ErrorMap> joined_maps(const std::vector<Verdict>& parts) {
   std::vector<ErrorMap> maps;
@@ -34,8 +28,8 @@ std::vector<ErrorMap> joined_maps(const std::vector<Verdict>& parts) {
         maps.push_back(next);
         continue;
       }
-      const int64_t before = size_of(map->shape);
-      const int64_t size = before + size_of(next.shape);
+      const int64_t before = elements_in(map->shape);
+      const int64_t size = before + elements_in(next.shape);
       const int64_t columns = next.shape.empty() ? 1 : std::max<int64_t>(next.shape.back(), 1);
       map->shape = {size / columns, columns};
       if (!next.wrong.empty()) map->wrong.resize(before);
@@ -94,9 +88,8 @@ void Comparison::reject(int64_t index, const AllowedCodes& allowed) {
 }
 
 void Comparison::keep_worst() {
-  std::sort(misses_.begin(), misses_.end(), [](const Miss& x, const Miss& y) {
-    return std::tie(y.ulps, x.index) < std::tie(x.ulps, y.index);
-  });
+  std::ranges::sort(misses_, {},
+                    [](const Miss& miss) { return std::pair(-miss.ulps, miss.index); });
   if (misses_.size() > kWorstShown) misses_.erase(misses_.begin() + kWorstShown, misses_.end());
 }
 
@@ -196,8 +189,7 @@ Verdict combine(const std::vector<Verdict>& parts) {
     return std::tuple(verdict.status == Status::fail, verdict.status == Status::not_run,
                       verdict.status == Status::pass, verdict.method);
   };
-  const auto lead = std::max_element(
-      parts.begin(), parts.end(), [&](const auto& x, const auto& y) { return rank(x) < rank(y); });
+  const auto lead = std::ranges::max_element(parts, {}, rank);
   Verdict whole = *lead;
   whole.maps = joined_maps(parts);
   for (const Verdict& part : parts) {
@@ -218,8 +210,7 @@ Verdict combine(const std::vector<Verdict>& parts) {
     if (whole.notes.size() < kWorstShown) append_new(whole.notes, part.notes);
     whole.worst.insert(whole.worst.end(), part.worst.begin(), part.worst.end());
   }
-  std::stable_sort(whole.worst.begin(), whole.worst.end(),
-                   [](const auto& x, const auto& y) { return x.ulps > y.ulps; });
+  std::ranges::stable_sort(whole.worst, std::greater(), [](const auto& miss) { return miss.ulps; });
   if (whole.worst.size() > kWorstShown) whole.worst.resize(kWorstShown);
   return whole;
 }

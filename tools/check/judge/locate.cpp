@@ -28,7 +28,7 @@ std::vector<std::pair<int64_t, int64_t>> runs_of(const Hits& hits) {
   return runs;
 }
 
-// How hits that span `first` to `last` sit in tiles, if they do so in a discriminating way.
+// How hits that span `first` to `last` sit in tiles, if they follow a pattern of tiles.
 std::string tiling_of(const Hits& hits, int64_t first, int64_t last) {
   const int64_t length = std::ssize(hits);
   const int64_t count = std::ranges::count(hits, true);

@@ -2,13 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <map>
 
 #include "judge/comparison.h"
 
 namespace fp8check {
-
 namespace {
 
 // A choice is the name of a recipe, unless it names another key that the contract leaves open. Then
@@ -31,18 +29,14 @@ void hold_to_one_recipe(std::span<Verdict> cases) {
     for (const std::string& recipe : verdict.recipes) fits[recipe] += counts(verdict) ? 1 : 0;
   }
   if (fits.empty()) return;
-  const auto best = std::max_element(
-      fits.begin(), fits.end(), [](const auto& x, const auto& y) { return x.second < y.second; });
+  const auto& [name, count] =
+      *std::ranges::max_element(fits, {}, [](const auto& fit) { return fit.second; });
   for (Verdict& verdict : cases) {
-    if (!counts(verdict) ||
-        std::count(verdict.recipes.begin(), verdict.recipes.end(), best->first) > 0) {
-      continue;
-    }
-    const std::string& name = best->first;
+    if (!counts(verdict) || std::ranges::count(verdict.recipes, name) > 0) continue;
     const std::string key = key_of_choice(verdict, name);
     add_failure(verdict,
                 fmt::format("no one {} fits every case: {} others follow {}, and this one does not",
-                            key, best->second, name));
+                            key, count, name));
     if (!verdict.repeat.empty() && name.find(' ') == std::string::npos) {
       verdict.repeat += (name.starts_with(key + '=') ? " --set " : " --set " + key + '=') + name;
     }
