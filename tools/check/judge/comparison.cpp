@@ -1,5 +1,7 @@
 #include "judge/comparison.h"
 
+#include <fmt/format.h>
+
 #include <bit>
 #include <tuple>
 
