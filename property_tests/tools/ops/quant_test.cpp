@@ -50,8 +50,8 @@ uint32_t cast(const std::string& fault, Dtype out, double x, double limit) {
 class FaultyQuantizer {
  public:
   FaultyQuantizer(std::string fault, Case& filled)
-      : fault_(std::move(fault)), filled_(filled), setting_(filled), x_(filled.tensors.at("x")) {
-    const Blocks blocks = setting_.blocks(x_.shape()[0], x_.shape()[1]);
+      : fault_(std::move(fault)), filled_(filled), contract_(filled), x_(filled.tensors.at("x")) {
+    const Blocks blocks = contract_.blocks(x_.shape());
     std::vector<float> amaxes(blocks.count());
     for (int64_t i = 0; i < x_.size(); ++i) {
       const int64_t lane = i % blocks.columns % blocks.width;
@@ -63,7 +63,7 @@ class FaultyQuantizer {
         amax = size;
     }
     for (int64_t i = 0; i < x_.size(); ++i) cast_one(i, amaxes[blocks.block_of(i)]);
-    if (setting_.is_static) return;
+    if (contract_.is_static) return;
     Tensor& scales = filled.tensors.at("out_scale");
     for (int64_t i = 0; i < blocks.count(); ++i) {
       const int64_t to =
@@ -76,18 +76,18 @@ class FaultyQuantizer {
  private:
   [[nodiscard]] float input(int64_t i) const { return static_cast<float>(x_.value(i)); }
   [[nodiscard]] float top() const {
-    return setting_.out == Dtype::e4m3fnuz ? 224 : static_cast<float>(largest(setting_.out));
+    return contract_.out == Dtype::e4m3fnuz ? 224 : static_cast<float>(largest(contract_.out));
   }
 
   [[nodiscard]] float scale(float amax) const {
-    if (setting_.is_static) return static_cast<float>(filled_.tensors.at("scale").value(0));
-    if (setting_.powers_only) {
+    if (contract_.is_static) return static_cast<float>(filled_.tensors.at("scale").value(0));
+    if (contract_.powers_only) {
       if (fault_ == "e8m0-exponent-off/bf16")
         amax = static_cast<float>(round_to(Dtype::bf16, amax));
-      const double exponent = setting_.usual == "mx-floor" ? std::floor(std::log2(double{amax})) - 8
-                              : fault_ == "e8m0-exponent-off"
-                                  ? std::ceil(std::log2(amax / 448))
-                                  : std::ceil(std::log2(double{amax / 448}));
+      const double exponent =
+          contract_.usual == "mx-floor"   ? std::floor(std::log2(double{amax})) - 8
+          : fault_ == "e8m0-exponent-off" ? std::ceil(std::log2(amax / 448))
+                                          : std::ceil(std::log2(double{amax / 448}));
       return static_cast<float>(std::exp2(std::clamp(exponent, -127.0, 127.0)));
     }
     if (fault_ == "unguarded-amax") return amax / top();
@@ -101,12 +101,12 @@ class FaultyQuantizer {
                     : fault_ == "reciprocal-multiply/scale" ? input(i) * (1 / scale(amax))
                                                             : input(i) / scale(amax);
     filled_.tensors.at("out").set_code(
-        i, cast(fault_, setting_.out, std::isnan(y) ? -top() : y, top()));
+        i, cast(fault_, contract_.out, std::isnan(y) ? -top() : y, top()));
   }
 
   std::string fault_;
   Case& filled_;
-  QuantContract setting_;
+  QuantContract contract_;
   const Tensor& x_;
 };
 
@@ -347,7 +347,7 @@ TEST(QuantContract, NamesTheRuleThatACombinationBreaks) {
   EXPECT_THAT(error("quant-group", {{"recipe", "aiter-hip"}, {"group", "256"}}),
               HasSubstr("only group=32, 64 or 128"));
   EXPECT_THAT(error("quant-group", {{"recipe", "vllm-cuda"}}, {"4x130"}),
-              HasSubstr("multiple of the group"));
+              HasSubstr("needs K to be a multiple of 128, but K = 130"));
   EXPECT_THAT(error("quant-mx", {{"recipe", "vllm-cuda"}}), HasSubstr("only powers of two"));
   EXPECT_THAT(error("quant-group", {{"group", "1.5"}}), HasSubstr("whole number"));
   EXPECT_THAT(error("quant-group", {{"out_scale_dtype", "int32"}}), HasSubstr("packed-ue8m0"));
