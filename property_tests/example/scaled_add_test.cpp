@@ -61,7 +61,7 @@ TEST(Example, ItsSignatureChecksAndCropsItsTensors) {
   inputs.tensors["a_scale"] = Tensor(Dtype::f32, {4, 1});
   EXPECT_THAT([&] { reference(inputs); },
               ::testing::ThrowsMessage<Error>(
-                  "tensor 'a_scale' has shape [4,1], but must have [5,1] for [M,1], M = 5"));
+                  "tensor 'a_scale' has shape [4,1], but must have [5,1] for [M,1] with M = 5"));
 }
 
 }  // namespace

@@ -347,7 +347,7 @@ TEST(QuantContract, NamesTheRuleThatACombinationBreaks) {
   EXPECT_THAT(error("quant-group", {{"recipe", "aiter-hip"}, {"group", "256"}}),
               HasSubstr("only group=32, 64 or 128"));
   EXPECT_THAT(error("quant-group", {{"recipe", "vllm-cuda"}}, {"4x130"}),
-              HasSubstr("needs K to be a multiple of 128, but K = 130"));
+              HasSubstr("with group=128 needs K to be a multiple of 128, but K = 130"));
   EXPECT_THAT(error("quant-mx", {{"recipe", "vllm-cuda"}}), HasSubstr("only powers of two"));
   EXPECT_THAT(error("quant-group", {{"group", "1.5"}}), HasSubstr("whole number"));
   EXPECT_THAT(error("quant-group", {{"out_scale_dtype", "int32"}}), HasSubstr("packed-ue8m0"));

@@ -113,19 +113,26 @@ Binding::Binding(const Signature& signature, const Case& inputs)
     const Tensor& given = inputs.tensors.at(tensor->name);
     const Shape shape = stored_shape_of(*tensor);
     if (given.shape() == shape && std::ranges::count(tensor->dtypes, given.dtype()) > 0) continue;
-    std::map<std::string, int64_t> used;
-    for (const Axis& axis : tensor->axes) {
-      if (!axis.dimension.empty() && !is_batch(axis)) used[axis.dimension] = length(axis.dimension);
-    }
-    std::string because = " for " + spelled(tensor->axes, dimensions_);
-    for (const auto& [name, value] : used) because += fmt::format(", {} = {}", name, value);
+    const std::string known = known_lengths(*tensor);
+    const std::string axes = " for " + spelled(tensor->axes, dimensions_) + known;
     expect_tensor(inputs, tensor->name, tensor->dtypes, shape,
-                  (used.empty() ? "" : because) + tensor->because);
+                  (known.empty() ? "" : axes) + tensor->because);
   }
 }
 
 bool Binding::is_batch(const Axis& axis) const {
   return dimensions_.front().is_batch && axis.dimension == dimensions_.front().name;
+}
+
+std::string Binding::known_lengths(const TensorDeclaration& tensor) const {
+  Names known;
+  for (const Axis& axis : tensor.axes) {
+    const auto found = lengths_.find(axis.dimension);
+    if (found == lengths_.end()) continue;
+    known.push_back(is_batch(axis) ? "the batch " + to_string(found->second)
+                                   : fmt::format("{} = {}", axis.dimension, found->second.front()));
+  }
+  return known.empty() ? "" : fmt::format(" with {}", fmt::join(known, ", "));
 }
 
 void Binding::bind(const TensorDeclaration& tensor, const Shape& shape) {
@@ -134,9 +141,10 @@ void Binding::bind(const TensorDeclaration& tensor, const Shape& shape) {
     return !axis.dimension.empty() && !lengths_.contains(axis.dimension);
   };
   if (std::ranges::none_of(axes, is_new)) return;
+  const std::string known = known_lengths(tensor);
   const auto refuse = [&] {
-    return Error(fmt::format("tensor '{}' must be {}{}, but is {}", tensor.name,
-                             spelled(axes, dimensions_), tensor.because, to_string(shape)));
+    return Error(fmt::format("tensor '{}' must be {}{}{}, but is {}", tensor.name,
+                             spelled(axes, dimensions_), known, tensor.because, to_string(shape)));
   };
   const int64_t more = std::ssize(shape) - std::ssize(axes);  // than one axis for the batch
   if (is_batch(axes.front()) ? more < -1 : more != 0) throw refuse();
@@ -146,10 +154,10 @@ void Binding::bind(const TensorDeclaration& tensor, const Shape& shape) {
     if (is_batch(axis)) {
       lengths_[axis.dimension].assign(shape.begin(), shape.begin() + more + 1);
     } else {
-      if (shape[i + more] % axis.times != 0) throw refuse();
       lengths_[axis.dimension] = {shape[i + more] / axis.times * axis.per};
     }
   }
+  if (shape_of(tensor) != shape) throw refuse();
 }
 
 int64_t Binding::length(const std::string& dimension) const {

@@ -137,6 +137,8 @@ class Binding {
 
  private:
   [[nodiscard]] bool is_batch(const Axis& axis) const;
+  // Such as " with M = 4, K = 256", for a message.
+  [[nodiscard]] std::string known_lengths(const TensorDeclaration& tensor) const;
   void bind(const TensorDeclaration& tensor, const Shape& shape);
 
   std::vector<Dimension> dimensions_;

@@ -37,7 +37,7 @@ TensorDeclaration declare_cache(const char* name, Dtype dtype, Cache::Layout lay
        {{"blocks", "Hkv", "D", "Page"}, {"block", "head", "column", "position"}}}};
   const auto& [axes, labels] = forms[static_cast<size_t>(layout)];
   return {
-      .name = name, .dtypes = {dtype}, .axes = axes, .because = " with " + key, .labels = labels};
+      .name = name, .dtypes = {dtype}, .axes = axes, .because = " under " + key, .labels = labels};
 }
 
 }  // namespace

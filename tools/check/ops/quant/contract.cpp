@@ -109,7 +109,10 @@ TensorDeclaration static_scale(const Case& complete, KeyValue only_if) {
 void QuantContract::declare_outputs(const Case& complete, Signature& signature) const {
   const Axis rows(signature.dimensions[0].name);
   const Axis columns(signature.dimensions[1].name);
-  if (needs_whole_groups()) signature.dimensions[1].demand_multiple(width, "recipe=" + usual);
+  if (needs_whole_groups()) {
+    signature.dimensions[1].demand_multiple(width,
+                                            fmt::format("recipe={} with group={}", usual, width));
+  }
   if (!promises_partial_groups()) signature.dimensions[1].kept_multiple = width;
   signature.tensors.push_back({"out", {out}, {rows, columns}});
   const std::optional<Shape> stored = given_shape(complete, "out_scale");
