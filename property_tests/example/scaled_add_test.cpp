@@ -31,7 +31,7 @@ TEST(Example, CatchesAndNamesEveryMutantAndFailsNoRightKernel) {
     EXPECT_THAT(scores[i].diagnosis, ::testing::Contains(name_of(mutants[i].kind)))
         << mutants[i].id;
   }
-  const LegalScore right = score_legal(scaled_add_operation(), 40, 1);
+  const RightKernelScore right = score_right_kernels(scaled_add_operation(), 40, 1);
   EXPECT_EQ(right.cases, 40);
   EXPECT_THAT(right.false_alarms, ::testing::IsEmpty());
 }
