@@ -227,3 +227,59 @@ def test_a_profile_holds_for_its_own_call_alone(shell):
     command += " --impl numpy_kernels:gemm --json -"
     assert outcome(shell(f"{command} --arch gfx950"))[1]["evidence"] == "measured"
     assert shell(f"{command} --arch sm_90").returncode == 2
+
+
+BUSY_KERNELS = """
+import threading, time
+from pathlib import Path
+from numpy_kernels import gemm_into
+
+def tick():
+    while True:
+        with open("ticks", "a") as file:
+            file.write(".")
+        time.sleep(0.01)
+
+threading.Thread(target=tick, daemon=True).start()
+
+def slow(a, b, a_scale, b_scale, out):
+    time.sleep(0.15)
+    gemm_into(a, b, a_scale, b_scale, out)
+"""
+
+BUSY_CALLER = """
+import os, time, fp8check
+every = fp8check.cases("busy.py:slow", kernel="blockscale", arch="cpu", level="quick",
+                       framework="numpy", shapes=[(4, 128, 128), (16, 256, 512)])
+small, large = (next(x for x in every if shape in x.name) for shape in ("4x128x128", "16x256x512"))
+small.assert_conforms()
+"""
+
+
+def run_busy_caller(folder, rest):
+    (folder / "busy.py").write_text(BUSY_KERNELS)
+    path = os.pathsep.join([str(Path(numpy_kernels.__file__).parent), *sys.path])
+    command = [sys.executable, "-c", BUSY_CALLER + rest]
+    return subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": path})
+
+
+def test_a_forked_caller_leaves_its_parents_worker_alone(tmp_path):
+    rest = """
+if (child := os.fork()) == 0:
+    print(large.check().verdict, flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+print(small.check().verdict)
+"""
+    assert run_busy_caller(tmp_path, rest).split() == [b"pass", b"pass"]
+
+
+def test_a_functions_threads_go_on_between_calls(tmp_path):
+    rest = """
+before = os.path.getsize("ticks")
+deadline = time.monotonic() + 20
+while os.path.getsize("ticks") < before + 10 and time.monotonic() < deadline:
+    time.sleep(0.05)
+print(os.path.getsize("ticks") - before)
+"""
+    assert int(run_busy_caller(tmp_path, rest)) >= 10

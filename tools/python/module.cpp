@@ -142,6 +142,7 @@ std::pair<Subject, Keys> open_function(const std::string& name, const std::strin
 void serve(const std::string& name, const nb::callable& load) {
   nb::object runner;
   const auto host = [&] {
+    const nb::gil_scoped_acquire gil;
     try {
       runner = load();
       return std::make_shared<Function>(name, runner);
@@ -149,6 +150,8 @@ void serve(const std::string& name, const nb::callable& load) {
       rethrow_native(error);
     }
   };
+  // The function's own threads go on while the worker waits.
+  const nb::gil_scoped_release released;
   serve_kernel(host, false);
 }
 

@@ -97,6 +97,29 @@ TEST_P(Runner, PropertyFailsOnABrokenKernel) {
       check_all({"sm_90"}, [&](Case& made) { return broken.subject().run(made); }), "FAIL");
 }
 
+// Diagnosis runs CPU kernels, which must take every case that the judge does.
+TEST_P(Runner, FailsAWrongOutputWhenADimensionIsEmpty) {
+  const Operation& operation = *GetParam();
+  Request request = request_for(operation.name(), "sm_90");
+  request.shapes = {shape_text(operation.golden_shape())};
+  const Case whole = with_complete_contract(plan(request).front().make());
+  int emptied = 0;
+  for (const Dimension& dimension : operation.signature().dimensions_of(operation.lengths(whole))) {
+    const auto part =
+        dimension.may_be_empty ? operation.crop(whole, {dimension.name, 0, 0}) : std::nullopt;
+    if (!part) continue;
+    ++emptied;
+    Case filled = reference(*part);
+    int64_t changed = 0;
+    for (auto& [name, tensor] : filled.tensors) {
+      for (int64_t i = 0; is_output(name) && i < tensor.size(); ++i, ++changed)
+        tensor.set_value(i, 96);
+    }
+    EXPECT_EQ(verify(filled).status == Status::fail, changed > 0) << dimension.name;
+  }
+  EXPECT_GT(emptied, 0);
+}
+
 TEST_P(Runner, HasGoldenFilesAndItsPlaceInTheManual) {
   const std::string name = GetParam()->name();
   for (const Arch& arch : all_archs()) {

@@ -202,6 +202,8 @@ Unit default_unit(const Case& contract) {
   return demanded_unit(contract).value_or(units.empty() ? exact_stand_in() : units.front());
 }
 
+std::string shape_text(const Shape& shape) { return fmt::to_string(fmt::join(shape, "x")); }
+
 std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ",")); }
 
 }  // namespace fp8check

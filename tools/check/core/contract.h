@@ -76,4 +76,7 @@ Unit default_unit(const Case& contract);
 
 std::string to_string(const Shape& shape);
 
+// As Request::shapes takes it, such as "6x576x7168".
+std::string shape_text(const Shape& shape);
+
 }  // namespace fp8check

@@ -75,7 +75,7 @@ void check_user_shape(const Plan& plan, const Shape& shape, const std::string& t
   const Shape nearest = fit_shape(shape, names_in(signature.dimensions), plan.supports);
   if (nearest != shape) {
     throw Error(fmt::format("the kernel does not support shape {}; the nearest it takes is {}",
-                            text, fmt::join(nearest, "x")));
+                            text, shape_text(nearest)));
   }
   signature.check(shape, plan.blank.kernel);
   for (const Dimension& dimension : signature.dimensions) {
@@ -265,7 +265,7 @@ std::vector<PlannedCase> plan(const Request& request) {
   for (Probe& probe : probes_of(valid, operation)) {
     if (waived.contains(probe.kind)) continue;
     Case blank = valid.blank;
-    blank.name = fmt::format("{}-{}-{}", operation.name(), probe.kind, fmt::join(probe.shape, "x"));
+    blank.name = fmt::format("{}-{}-{}", operation.name(), probe.kind, shape_text(probe.shape));
     if (const int repeat = ++seen[blank.name]; repeat > 1) blank.name += fmt::format("-{}", repeat);
     blank.probe = probe.kind;
     blank.optional = probe.optional;

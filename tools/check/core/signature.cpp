@@ -65,22 +65,33 @@ double Signature::work(const Shape& shape) const {
   return product;
 }
 
-void Signature::check(const Shape& shape, const std::string& kernel) const {
+void Signature::check(const Shape& shape, const std::string& kernel, const Keys& origins) const {
+  const auto refuse = [&](const std::string& rule, const Names& involved) {
+    Names tensors;
+    for (const std::string& name : involved) {
+      if (origins.contains(name)) tensors.push_back(origins.at(name));
+    }
+    if (tensors.empty()) return Error(rule);
+    return Error(fmt::format("{}, by the shape of '{}'", rule, fmt::join(tensors, "' and '")));
+  };
   for (const Dimension& dimension : dimensions_of(shape)) {
     if (!dimension.may_be_empty && length_in(shape, dimension.name) == 0) {
-      throw Error(fmt::format("{} needs {} to be above 0", kernel, dimension.name));
+      throw refuse(fmt::format("{} needs {} to be above 0", kernel, dimension.name),
+                   {dimension.name});
     }
   }
   for (const Dimension& dimension : dimensions_of(shape)) {
     const int64_t length = length_in(shape, dimension.name);
     if (length % dimension.multiple != 0) {
-      throw Error(fmt::format("{0} needs {1} to be a multiple of {2}, but {1} = {3}",
-                              dimension.multiple_for.empty() ? kernel : dimension.multiple_for,
-                              dimension.name, dimension.multiple, length));
+      throw refuse(fmt::format("{0} needs {1} to be a multiple of {2}, but {1} = {3}",
+                               dimension.multiple_for.empty() ? kernel : dimension.multiple_for,
+                               dimension.name, dimension.multiple, length),
+                   {dimension.name});
     }
     if (const int64_t divisor = length_in(shape, dimension.multiple_of); length % divisor != 0) {
-      throw Error(fmt::format("{}={} is not a multiple of {}={}", dimension.name, length,
-                              dimension.multiple_of, divisor));
+      throw refuse(fmt::format("{}={} is not a multiple of {}={}", dimension.name, length,
+                               dimension.multiple_of, divisor),
+                   {dimension.name, dimension.multiple_of});
     }
   }
 }
@@ -96,19 +107,13 @@ Binding::Binding(const Signature& signature, const Shape& shape)
 Binding::Binding(const Signature& signature, const Case& inputs)
     : dimensions_(signature.dimensions) {
   std::vector<const TensorDeclaration*> present;
-  Names sources;  // of the lengths
+  Keys origins;
   for (const TensorDeclaration& tensor : signature.tensors) {
     if (is_output(tensor.name) || !tensor.is_in(inputs)) continue;
-    const size_t known = lengths_.size();
     bind(*present.emplace_back(&tensor), tensor_of(inputs, tensor.name).shape());
-    if (lengths_.size() > known) sources.push_back(tensor.name);
+    for (const Axis& axis : tensor.axes) origins.try_emplace(axis.dimension, tensor.name);
   }
-  try {
-    signature.check(lengths(), inputs.kernel);
-  } catch (const Error& error) {
-    throw Error(
-        fmt::format("{}, by the shape of '{}'", error.what(), fmt::join(sources, "' and '")));
-  }
+  signature.check(lengths(), inputs.kernel, origins);
   for (const TensorDeclaration* tensor : present) {
     const Tensor& given = inputs.tensors.at(tensor->name);
     const Shape shape = stored_shape_of(*tensor);
@@ -128,7 +133,7 @@ std::string Binding::known_lengths(const TensorDeclaration& tensor) const {
   Names known;
   for (const Axis& axis : tensor.axes) {
     const auto found = lengths_.find(axis.dimension);
-    if (found == lengths_.end()) continue;
+    if (found == lengths_.end() || found->second.empty()) continue;
     known.push_back(is_batch(axis) ? "the batch " + to_string(found->second)
                                    : fmt::format("{} = {}", axis.dimension, found->second.front()));
   }

@@ -111,8 +111,9 @@ struct Signature {
   [[nodiscard]] int64_t length_in(const Shape& shape, std::string_view name) const;
   [[nodiscard]] double work(const Shape& shape) const;
 
-  // Throws an Error that names the first rule of the dimensions that the shape breaks.
-  void check(const Shape& shape, const std::string& kernel) const;
+  // Throws an Error that names the first rule of the dimensions that the shape breaks. `origins`
+  // has the tensor that gave each length, if one did.
+  void check(const Shape& shape, const std::string& kernel, const Keys& origins = {}) const;
 };
 
 // A case's inputs, matched with its signature.

@@ -6,12 +6,8 @@
 namespace fp8check {
 
 Tensor part_of(const Tensor& whole, int64_t axis, int64_t first, int64_t length) {
-  Shape shape = whole.shape();
-  if (axis < 0) axis += std::ssize(shape);
-  shape[axis] = length;
-  const Tensor view =
-      whole.view(whole.dtype(), shape, first * whole.strides()[axis], whole.strides()).contiguous();
-  return Tensor::copy_of(view.dtype(), shape, view.data());
+  return gather(whole.contiguous(), axis < 0 ? axis + std::ssize(whole.shape()) : axis,
+                consecutive(first, length));
 }
 
 Tensor matrix_in(const Tensor& batch, int64_t index) {

@@ -18,6 +18,18 @@ std::string described(const Candidate& candidate) {
          (candidate.near + candidate.far > 0 ? ", in part of the output" : "");
 }
 
+// False if the maps show no wrong element, or show an output in another layout than its own.
+bool are_wrong_elements_zero(const Case& judged, const Verdict& verdict) {
+  for (const ErrorMap& map : verdict.maps) {
+    const auto output = judged.tensors.find(map.tensor);
+    if (output == judged.tensors.end() || output->second.shape() != map.shape) return false;
+    for (int64_t i = 0; i < std::ssize(map.wrong); ++i) {
+      if (map.wrong[i] && output->second.code(i) != 0) return false;
+    }
+  }
+  return !verdict.maps.empty();
+}
+
 }  // namespace
 
 std::vector<int64_t> spread(int64_t count, int64_t most) {
@@ -94,18 +106,6 @@ bool gives_samples(const RunKernel& kernel, const Case& failed,
   });
 }
 
-bool all_wrong_elements(const Case& judged, const Verdict& verdict,
-                        const std::function<bool(const std::string&, int64_t)>& holds) {
-  for (const ErrorMap& map : verdict.maps) {
-    const auto output = judged.tensors.find(map.tensor);
-    if (output == judged.tensors.end() || output->second.shape() != map.shape) return false;
-    for (int64_t i = 0; i < std::ssize(map.wrong); ++i) {
-      if (map.wrong[i] && !holds(map.tensor, i)) return false;
-    }
-  }
-  return !verdict.maps.empty();
-}
-
 std::vector<Candidate> find_candidates(
     int64_t count, const std::function<std::optional<Candidate>(int64_t)>& try_fault) {
   std::vector<std::optional<Candidate>> tried(count);
@@ -174,9 +174,7 @@ void diagnose_blanks(const Case& failed, Verdict& verdict) {
   if (blank) verdict.confirmed.clear();
   if (verdict.wrong < kLeastDiscriminating || !verdict.confirmed.empty()) return;
   if (blank) return add_fault(verdict, FaultKind::all_zero, "every output is zero");
-  if (all_wrong_elements(failed, verdict, [&](const std::string& name, int64_t i) {
-        return failed.tensors.at(name).code(i) == 0;
-      })) {
+  if (are_wrong_elements_zero(failed, verdict)) {
     add_fault(verdict, FaultKind::output_unwritten, "every wrong element is zero");
   }
 }

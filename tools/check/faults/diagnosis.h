@@ -7,11 +7,6 @@
 
 namespace fp8check {
 
-// Whether `holds` is true of the position of every wrong element. False if the maps show none, or
-// show an output in another layout than its own. It needs one cell for each element.
-bool all_wrong_elements(const Case& judged, const Verdict& verdict,
-                        const std::function<bool(const std::string&, int64_t)>& holds);
-
 // A fault whose mutant gives every wrong element that was sampled.
 struct Candidate {
   FaultKind kind;

@@ -157,6 +157,4 @@ Shape draw_matrix_shape(Random& random, int most_rows, int64_t column_multiple) 
   return {random.between(1, is_long ? 2 : most_rows), round_up(columns, column_multiple)};
 }
 
-std::string shape_text(const Shape& shape) { return fmt::to_string(fmt::join(shape, "x")); }
-
 }  // namespace fp8check

@@ -128,7 +128,4 @@ Request draw_request(const Operation& operation, Random& random, int64_t one_in 
 // A small and mostly ragged matrix, whose rows are sometimes long.
 Shape draw_matrix_shape(Random& random, int most_rows = 20, int64_t column_multiple = 1);
 
-// As Request::shapes takes it.
-std::string shape_text(const Shape& shape);
-
 }  // namespace fp8check

@@ -106,8 +106,14 @@ std::shared_ptr<KernelHost> Worker::prepare(const Case& next) {
   return nullptr;
 }
 
+// A forked child of the caller starts a worker of its own, since it would disturb its parent's.
+void Worker::leave_if_forked() {
+  if (process_ && !process_->is_ours()) stop(false);
+}
+
 // Replaces a process that has ended.
 void Worker::ready() {
+  leave_if_forked();
   if (!unreported_.empty()) throw PluginError(FP8CHECK_FAILED, std::exchange(unreported_, ""));
   if (process_) return;
   try {
@@ -191,6 +197,7 @@ void* Worker::allocate(size_t bytes) {
 }
 
 void Worker::release(void* handle) {
+  leave_if_forked();
   const Allocation gone = allocations_.extract(reinterpret_cast<uint64_t>(handle)).mapped();
   if (gone.address == 0) return;
   std::array<char, FP8CHECK_MESSAGE_BYTES> why{};

@@ -68,6 +68,9 @@ class WorkerProcess {
 
   [[nodiscard]] SharedMemory& shared() const { return *shared_; }
 
+  // False in a child that was forked from the process which started it. That must leave it alone.
+  [[nodiscard]] bool is_ours() const;
+
   void send(const WorkerRequest& request) const;
 
   // The reply to the oldest request that has had none. Throws PluginError for a crash or a hang,
@@ -84,6 +87,7 @@ class WorkerProcess {
   std::shared_ptr<SharedMemory> shared_;
   int socket_ = -1;
   pid_t id_ = 0;
+  pid_t parent_;
 };
 
 // The main function of a worker's process. It returns when the worker is dismissed. `load` throws
@@ -130,6 +134,7 @@ class Worker final : public KernelHost {
 
   void start();
   void stop(bool gently);
+  void leave_if_forked();
   void ready();
   WorkerReply receive(WorkerRequest::What what);
   WorkerReply ask(const WorkerRequest& request);

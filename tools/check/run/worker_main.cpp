@@ -66,7 +66,7 @@ class Server {
       fail(error.status, "", error.what());
       reply.detail = error.detail;
     } catch (const std::exception& error) {
-      fail(FP8CHECK_FAILED, "the plug-in threw: ", error.what());
+      fail(FP8CHECK_FAILED, "the kernel threw: ", error.what());
     }
     end_if_forked_from(process_);
     if (reply.status < FP8CHECK_OK || reply.status > FP8CHECK_UNAVAILABLE) {

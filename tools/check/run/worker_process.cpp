@@ -129,7 +129,7 @@ std::string timed_out(const char* who, double seconds) {
   return fmt::format("{} timed out after {} s (see --timeout)", who, seconds);
 }
 
-WorkerProcess::WorkerProcess(const Names& argv, const Keys& variables) {
+WorkerProcess::WorkerProcess(const Names& argv, const Keys& variables) : parent_(getpid()) {
   const int memory = shmget(IPC_PRIVATE, sizeof(SharedMemory), 0600);
   if (memory >= 0) {
     if (SharedMemory* attached = attach_memory(memory)) shared_.reset(attached, shmdt);
@@ -192,14 +192,17 @@ WorkerReply WorkerProcess::receive(double seconds, const char* who,
   return reply;
 }
 
+bool WorkerProcess::is_ours() const { return getpid() == parent_; }
+
 void WorkerProcess::dismiss() const {
+  if (!is_ours()) return;
   send({WorkerRequest::quit});
   await_end(id_, kSecondsToExit);
 }
 
 // Says how it ended.
 std::string WorkerProcess::stop() {
-  if (id_ == 0) return "";
+  if (id_ == 0 || !is_ours()) return "";
   kill(-id_, SIGKILL);
   await_end(id_, kSecondsToDie);
   int status = 0;

@@ -38,7 +38,7 @@ Request request_for(const TuningRow& row, Request request, const OpenSubject& op
                     bool own_kernel) {
   request.kernel = row.kernel;
   request.arch = opened.subject.arch();
-  request.shapes = {fmt::to_string(fmt::join(row.shape, "x"))};
+  request.shapes = {shape_text(row.shape)};
   request.keys.merge(Keys(row.keys));
   request.keys.merge(Keys(opened.keys));
   request.level = Level::quick;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import sys
 import traceback
@@ -105,12 +106,15 @@ class Runner:
         except (RuntimeError, MemoryError) as error:
             return "unavailable", f"its buffers cannot be set up: {_describe(error)}"
         arguments = self._arguments({"arch": arch, **keys}, tuning, tensors)
+        process = os.getpid()
         try:
             with self._arrays.as_current():
                 self._call(arguments, tensors)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the verdict
             return self._answer(error)
         finally:
+            if os.getpid() != process:  # the function forked, and its child came back here too
+                os._exit(0)
             self._sources.update()
         try:
             self._arrays.wait()

@@ -164,6 +164,7 @@ class HeadRun {
     for (int64_t d = 0; d < cache.size().d; ++d)
       codes.places.push_back(cache.place_of(column_of(name, d)));
     const int64_t page = cache.size().page;
+    if (page == 0) return codes;  // dense keys with Sk = 0
     const int64_t end = sequence_.start + (is(What::multiplies_padding) ? keys_ : sequence_.keys);
     const int64_t step = cache.start_of(1, 0);
     for (int64_t i = sequence_.start; i < std::min(end, std::ssize(sequence_.blocks) * page);) {

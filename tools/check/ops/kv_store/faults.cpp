@@ -109,8 +109,9 @@ Faults<StoreKernel> store_faults(const FaultSite& site) {
           [](Store& x, K k) { x.scales = k.scales; });
   all.emplace_back(k_tail_dropped, "past-64", "the columns past a multiple of 64 are not stored",
                    &StoreKernel::column_multiple, 64, kEveryPosition);
-  misread(output_unwritten, "last-token", "the last token is not stored",
-          [](Store& x, K) { x.slots.back() = -1; });
+  misread(output_unwritten, "last-token", "the last token is not stored", [](Store& x, K) {
+    if (!x.slots.empty()) x.slots.back() = -1;
+  });
   misread(page_lookup, "padding", "a slot of -1 is taken for the last slot", [](Store& x, K) {
     std::ranges::replace(x.slots, -1, x.cache.size().blocks * x.cache.size().page - 1);
   });

@@ -2,6 +2,7 @@
 #include <array>
 #include <bit>
 
+#include "core/contract.h"
 #include "gemm/gemm.h"
 #include "sweep/tables/readers.h"
 
@@ -325,7 +326,7 @@ std::vector<int64_t> padded_to(int64_t m, int64_t n, const std::set<int64_t>& tu
 // All that a row is found by, but its M.
 std::string group_of(TuningRow row) {
   row.m() = 0;
-  return fmt::format("{} {}", row.lookup, fmt::join(row.shape, "x"));
+  return fmt::format("{} {}", row.lookup, shape_text(row.shape));
 }
 
 void add_between(Rows& rows, Padding padding) {
@@ -374,7 +375,7 @@ Rows read_aiter_csv(const Source& source) {
                 ignored_splits.size());
   }
   if (source.settings.between) add_between(rows, family.padding);
-  for (TuningRow& row : rows) row.lookup += fmt::format(" {}", fmt::join(row.shape, "x"));
+  for (TuningRow& row : rows) row.lookup += fmt::format(" {}", shape_text(row.shape));
   return rows;
 }
 

@@ -1,5 +1,6 @@
 #include "sweep/tables/table.h"
 
+#include "core/contract.h"
 #include "sweep/tables/readers.h"
 
 namespace fp8check {
@@ -88,7 +89,7 @@ TuningTable parse_table(std::string_view text, const std::string& file,
     if (!settings.kernel.empty() && row.kernel != settings.kernel) {
       run_as(source, find_operation(settings.kernel), row);
     }
-    row.name += fmt::format("-{}", fmt::join(row.shape, "x"));
+    row.name += fmt::format("-{}", shape_text(row.shape));
   }
   return table;
 }
