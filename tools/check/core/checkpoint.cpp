@@ -152,11 +152,12 @@ Weight weight_of(const std::string& name, const Tensors& all, const std::vector<
 }
 
 void check_finite(const Weight& weight) {
-  for (const std::optional<Tensor>& scales : {weight.scales, weight.input_scale}) {
-    for (int64_t i = 0; scales && i < scales->size(); ++i) {
-      if (std::isfinite(scales->value(i))) continue;
+  for (const Tensor& scales :
+       {weight.scales.value_or(Tensor()), weight.input_scale.value_or(Tensor())}) {
+    for (int64_t i = 0; i < scales.size(); ++i) {
+      if (std::isfinite(scales.value(i))) continue;
       throw Error(fmt::format("the checkpoint's weight '{}' has a scale of {}",
-                              shortened(weight.name, 200), scales->value(i)));
+                              shortened(weight.name, 200), scales.value(i)));
     }
   }
 }

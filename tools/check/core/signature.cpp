@@ -67,12 +67,12 @@ double Signature::work(const Shape& shape) const {
 
 void Signature::check(const Shape& shape, const std::string& kernel, const Keys& origins) const {
   const auto refuse = [&](const std::string& rule, const Names& involved) {
-    Names tensors;
+    Names givers;
     for (const std::string& name : involved) {
-      if (origins.contains(name)) tensors.push_back(origins.at(name));
+      if (origins.contains(name)) givers.push_back(origins.at(name));
     }
-    if (tensors.empty()) return Error(rule);
-    return Error(fmt::format("{}, by the shape of '{}'", rule, fmt::join(tensors, "' and '")));
+    if (givers.empty()) return Error(rule);
+    return Error(fmt::format("{}, by the shape of '{}'", rule, fmt::join(givers, "' and '")));
   };
   for (const Dimension& dimension : dimensions_of(shape)) {
     if (!dimension.may_be_empty && length_in(shape, dimension.name) == 0) {

@@ -27,7 +27,7 @@ struct AllowedCodes {
 };
 
 // The codes that hold an interval.
-AllowedCodes codes_of(Dtype dtype, const Interval& span);
+AllowedCodes codes_of(Dtype dtype, const Interval& interval);
 
 // Counts over some elements of one output. Threads fill their own and merge them.
 class Comparison {

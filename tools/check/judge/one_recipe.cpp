@@ -38,7 +38,8 @@ void hold_to_one_recipe(std::span<Verdict> cases) {
                 fmt::format("no one {} fits every case: {} others follow {}, and this one does not",
                             key, count, name));
     if (!verdict.repeat.empty() && name.find(' ') == std::string::npos) {
-      verdict.repeat += (name.starts_with(key + '=') ? " --set " : " --set " + key + '=') + name;
+      verdict.repeat +=
+          name.starts_with(key + '=') ? " --set " + name : fmt::format(" --set {}={}", key, name);
     }
   }
 }

@@ -9,7 +9,7 @@ namespace fp8check {
 std::string version() { return FP8CHECK_VERSION; }
 
 std::string catalog(const Profile* profile) {
-  const auto measured = [&](const Arch& arch) -> const Arch& {
+  const auto measured = [&](const Arch& arch) {
     return profile != nullptr && profile->arch.name == arch.name ? profile->arch : arch;
   };
   std::string text = "Kernels, with their shapes and keys (defaults first, for gfx950):\n";

@@ -111,8 +111,10 @@ void diagnose_mma(const Case& failed, Verdict& verdict) {
   }
   std::vector<FaultyKernel> kernels;
   for (const Fault<MmaKernel>& fault : mma_faults({failed})) {
-    for (const Unit& unit : units)
-      kernels.push_back({fault, runner_of(fault.applied_to({unit})), {}});
+    for (const Unit& unit : units) {
+      const RunKernel wrong = runner_of(fault.applied_to({unit}));
+      kernels.push_back({fault, wrong, {}});
+    }
   }
   diagnose_by_running(kernels, failed, samples, verdict);
 }

@@ -107,8 +107,8 @@ std::vector<Candidate> candidates_in_quantizer(const RowCase& failed, const RowF
   mismatches.slack = form.rounds == Rounds::none ? 0x1p-16F : 0;
   mismatches.is_unsure = [&](int64_t i) { return unsure[i] != 0; };
   std::erase_if(mismatches.codes, mismatches.is_unsure);
-  const QuantOutputs outputs(*failed.quant, quantizer_case(failed.whole, x));
-  return quantizer_candidates(*failed.quant, outputs, mismatches);
+  const QuantOutputs outputs(failed.quant_contract(), quantizer_case(failed.whole, x));
+  return quantizer_candidates(failed.quant_contract(), outputs, mismatches);
 }
 
 }  // namespace

@@ -71,8 +71,8 @@ struct Norm {
 };
 
 RowFactors random_norm(Random& random, std::string& description) {
-  const Norm norm{one_of<size_t>(random, {1, 32, 64, 256, 1024}), random.below(2) == 0,
-                  random.below(2) == 0, random.between(-1, 1)};
+  Norm norm{one_of<size_t>(random, {1, 32, 64, 256, 1024}), random.below(2) == 0,
+            random.below(2) == 0, random.between(-1, 1)};
   description = fmt::format("{} lanes, FMA {}, dividing {}, a root off by {}", norm.lanes,
                             norm.fused, norm.divides, norm.root_error);
   return norm;

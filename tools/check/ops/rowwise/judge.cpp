@@ -13,21 +13,21 @@ namespace fp8check {
 namespace {
 
 // Judges a group's scale, and gives the scalings that its codes may then follow.
-std::vector<Scaling> scalings_of(const RowJudge& judge, const Variant& variant, int64_t block,
+std::vector<Scaling> scalings_of(const RowJudge& judge, const RowForm& form,
+                                 const Quantizer& quantizer, int64_t block,
                                  std::span<const Interval> group, const RowJudge::Sink& of_scale) {
-  const auto& [form, quantizer] = variant;
   const Tensor& scales = judge.scales;
   const Dtype dtype = scales.dtype();
-  if (judge.quant->is_static) {
+  if (judge.quant_contract().is_static) {
     const auto given = static_cast<float>(judge.tensor("scale").value(0));
     if (block == 0 && scales.size() > 0) of_scale(0, {scale_code(dtype, given)});
-    return {quantizer->given(given)};
+    return {quantizer.given(given)};
   }
   const AmaxInterval amax(group);
   const auto got = static_cast<uint32_t>(scales.code(block));
   if (amax.open) return {{1, 1, false, true}};
   std::vector<Scaling> legal =
-      scalings_within(*quantizer, amax, form.rounds == Rounds::none ? Dtype::f32 : form.dtype,
+      scalings_within(quantizer, amax, form.rounds == Rounds::none ? Dtype::f32 : form.dtype,
                       static_cast<float>(scales.value(block)));
   const Scaling expected = legal.front();
   std::erase_if(legal, [&](const Scaling& scaling) {
@@ -58,7 +58,8 @@ std::vector<Variant> RowJudge::variants(const std::vector<RowForm>& tried,
   for (const RowForm& form : tried) {
     if (!quant) all.push_back({form, std::nullopt});
     for (const std::string& recipe : quant ? recipes : Names{}) {
-      for (const Quantizer& variant : quant->variants_of(recipe)) all.push_back({form, variant});
+      for (const Quantizer& variant : quant_contract().variants_of(recipe))
+        all.push_back({form, variant});
     }
   }
   return all;
@@ -72,10 +73,11 @@ void RowJudge::visit(const Variant& variant, int64_t row, std::span<const Interv
     for (const Interval& y : values) of_code(index++, codes_of(out.dtype(), y));
     return;
   }
-  const int64_t width = quant->blocks(out.shape()).width;
+  const int64_t width = quant_contract().blocks(out.shape()).width;
   for (int64_t k = 0, block = row * ceil_div(length, width); k < length; k += width, ++block) {
     const auto group = values.subspan(k, std::min(width, length - k));
-    const std::vector<Scaling> scalings = scalings_of(*this, variant, block, group, of_scale);
+    const std::vector<Scaling> scalings =
+        scalings_of(*this, variant.form, *variant.quantizer, block, group, of_scale);
     for (const Interval& y : group) {
       const LegalCodes legal = codes_within(*variant.quantizer, y, scalings);
       of_code(index++, {legal.expected, legal.low, legal.high, legal.nan});

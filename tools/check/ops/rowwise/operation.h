@@ -25,6 +25,11 @@ struct RowCase {
   // The forms that the contract allows, the reference's first; and all the others.
   std::vector<RowForm> forms, forbidden_forms;
 
+  // Throws Error if there is no quantizer.
+  [[nodiscard]] const QuantContract& quant_contract() const {
+    if (!quant) throw Error(whole.kernel + " has quant=none");
+    return *quant;
+  }
   [[nodiscard]] const Tensor& tensor(const char* name) const { return whole.tensors.at(name); }
   [[nodiscard]] std::string describe(const RowForm& form) const;
 

@@ -18,7 +18,7 @@ void add_clipping_scale(Case& made, Random& random) {
 
 Probes RowOperation::quantizer_probes(const RowCase& blank, const Shape& shape,
                                       int64_t most) const {
-  QuantContract contract = blank.quant.value();
+  QuantContract contract = blank.quant_contract();
   contract.in = blank.dtype;
   Probes all;
   const auto add = [&](const char* kind, const Blocks& blocks, const BlockPatterns& patterns,
