@@ -3,10 +3,10 @@ add_library(fp8check_reference STATIC ${sources})
 target_include_directories(fp8check_reference PUBLIC include src .)
 target_link_libraries(fp8check_reference
   PUBLIC fmt::fmt PRIVATE Eigen3::Eigen hwy::hwy TBB::tbb Boost::headers)
-# Highway compiles a source by including it once for each instruction set. The oracle must never
-# see a declaration of the models that it checks.
+# Highway compiles a source by including it once for each instruction set. oracle.cpp gives its own
+# encode and decode the names of those that it checks.
 fp8check_compile_by_folder(fp8check_reference ${CMAKE_CURRENT_SOURCE_DIR}
-  ALONE "^oracle/|^src/fast/(attention|dense|eigen|gemm_bound|multiply|outputs|parametric|quantizer|vectorised)")
+  ALONE "^oracle/oracle|^src/fast/(attention|dense|eigen|gemm_bound|multiply|outputs|parametric|quantizer|vectorised)")
 
 # Position-independent code would not inline the functions that run for each element.
 target_compile_options(fp8check_reference PRIVATE -fno-semantic-interposition)

@@ -1,8 +1,9 @@
-# Reading the standard library and fmt costs more than compiling a typical source. So the sources of
-# each folder below `base` are compiled as one, and names in their unnamed namespaces must differ.
-# Folders whose path matches ALONE are left as they are.
+# Reading the standard library and fmt, and compiling their templates, costs more than a typical
+# source does. So the sources of each folder below `base` are compiled as one, and names in their
+# unnamed namespaces must differ. Each argument of WITH is FOLDER=OTHER, and puts a small folder in
+# the group of another. Sources whose path matches ALONE are left as they are.
 function(fp8check_compile_by_folder target base)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" ALONE "")
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" ALONE WITH)
   get_target_property(sources ${target} SOURCES)
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source)
@@ -13,6 +14,9 @@ function(fp8check_compile_by_folder target base)
     endif()
     # An operation is one group, with the folders inside it.
     string(REGEX REPLACE "^(ops/[^/]+)/.*" "\\1" folder "${folder}")
+    if(";${arg_WITH};" MATCHES ";${folder}=([^;]+);")
+      set(folder ${CMAKE_MATCH_1})
+    endif()
     string(MAKE_C_IDENTIFIER "in_${folder}" group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()

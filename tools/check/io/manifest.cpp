@@ -10,7 +10,7 @@
 namespace fp8check {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kManifestVersion = 1;
 
 }  // namespace
 
@@ -26,10 +26,10 @@ Manifest read_manifest(const std::filesystem::path& directory) {
 Manifest parse_manifest(std::string_view text, const std::string& path) {
   try {
     const auto json = nlohmann::json::parse(text);
-    if (const auto& version = json.at("version"); version != kVersion) {
+    if (const auto& version = json.at("version"); version != kManifestVersion) {
       if (!version.is_number()) throw Error(path + " is damaged: its version is no number");
       throw Error(fmt::format("{}: its version is {}, and this release reads {}: upgrade fp8check",
-                              path, version.dump(), kVersion));
+                              path, version.dump(), kManifestVersion));
     }
     auto manifest = json.at("fnv1a64").get<Manifest>();
     for (const auto& entry : manifest) {
@@ -45,7 +45,7 @@ Manifest parse_manifest(std::string_view text, const std::string& path) {
 }
 
 void write_manifest(const Manifest& manifest, const std::filesystem::path& directory) {
-  const nlohmann::ordered_json json{{"version", kVersion}, {"fnv1a64", manifest}};
+  const nlohmann::ordered_json json{{"version", kManifestVersion}, {"fnv1a64", manifest}};
   write_file(directory / kManifestName, {json.dump(2), "\n"});
 }
 

@@ -155,7 +155,7 @@ std::string listed(std::set<std::string> values) {
   return fmt::to_string(fmt::join(values, ", "));
 }
 
-Report joined(const std::vector<ReportPart>& parts) {
+Report joined_reports(const std::vector<ReportPart>& parts) {
   check_subjects(parts);
   check_one_build(parts);
   check_distinct(parts);
@@ -194,7 +194,7 @@ Report merged(const std::vector<ReportPart>& parts) {
     check_shards(parts, part, *part.report.shard);
     break;
   }
-  return joined(parts);
+  return joined_reports(parts);
 }
 
 }  // namespace
@@ -224,7 +224,7 @@ Report merge_shards(const std::vector<RemoteShard>& shards, uint64_t seed) {
     whole = false;
   }
   // The verdicts of the other shards are kept.
-  return whole ? merged(parts) : joined(parts);
+  return whole ? merged(parts) : joined_reports(parts);
 }
 
 }  // namespace fp8check

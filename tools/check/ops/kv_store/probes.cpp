@@ -21,8 +21,8 @@ struct StoreProbe {
   int64_t count = 1;  // the elements that are stored take every `number` below this
 };
 
-constexpr int64_t kMagnitudes = 128;  // no format has more
-constexpr int64_t kMostPasses = 12;   // enough for one token of 64 elements
+constexpr int64_t kMagnitudes = 128;      // no format has more
+constexpr int64_t kMostStorePasses = 12;  // enough for one token of 64 elements
 
 float any_scale(const StoreFormats& /*formats*/, Random& random) {
   const double mantissa = 1 + random.uniform();
@@ -151,7 +151,7 @@ void fill(const StoreProbe& probe, const Shape& shape, int64_t case_number, int6
 Probes store_probes_at(const Shape& shape, bool nan) {
   Probes probes;
   for (const StoreProbe& probe : all_probes()) {
-    const int64_t passes = std::min(ceil_div(probe.count, least_stored(shape)), kMostPasses);
+    const int64_t passes = std::min(ceil_div(probe.count, least_stored(shape)), kMostStorePasses);
     for (int64_t pass = 0; pass < passes; ++pass) {
       probes.push_back(
           {probe.kind, shape, std::bind_front(fill, probe, shape, std::ssize(probes), pass, nan)});

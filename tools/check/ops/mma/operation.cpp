@@ -12,7 +12,7 @@
 namespace fp8check {
 namespace {
 
-Verdict replayed(const MmaOperands& in, const Tensor& out, const Unit& unit) {
+Verdict replayed_chain(const MmaOperands& in, const Tensor& out, const Unit& unit) {
   const Tensor expected = chain(in, unit);
   Comparison comparison("out", out);
   for (int64_t i = 0; i < out.size(); ++i)
@@ -31,7 +31,7 @@ Verdict judge_on_known_units(const Case& judged) {
   Names fitting;
   for (const Unit& unit : units_of(judged)) {
     if (is_scaled(judged) && !arch_of(judged).applies_scales(unit)) continue;
-    tried.push_back(replayed(in, judged.tensors.at("out"), unit));
+    tried.push_back(replayed_chain(in, judged.tensors.at("out"), unit));
     if (tried.back().wrong == 0) fitting.push_back(unit.name);
   }
   const auto rank = [&](const Verdict& verdict) {

@@ -305,10 +305,11 @@ void fill_plain(Case& made, Draw draw, Random random) {
 }
 
 // Fills the inputs of a case that has no batch. They exist, and are zero.
-using Fill = decltype(Probe::fill);
+using MatrixFill = decltype(Probe::fill);
 
 // A shape with a batch gets each of its matrices filled on its own.
-Probe probe_of(const std::string& kind, const Shape& shape, const Plan& plan, const Fill& fill) {
+Probe probe_of(const std::string& kind, const Shape& shape, const Plan& plan,
+               const MatrixFill& fill) {
   Probe probe{kind, shape, [shape, fill](Case& made, Random random) {
                 find_operation("mma").add_inputs(made, shape);
                 if (shape.size() == 3) return fill(made, random);
@@ -341,7 +342,7 @@ ProbeGroup design_group(const Plan& plan, const char* kind, Design design) {
   std::vector<Shape> shapes{{1024, 32, 128}};
   if (design == Design::sparse) shapes.insert(shapes.end(), {{1024, 32, 128}, {512, 32, 256}});
   if (plan.level == Level::quick) shapes = {{64, 16, 128}};
-  const Fill fill = [design, nan = plan.supports.nan](Case& made, Random random) {
+  const MatrixFill fill = [design, nan = plan.supports.nan](Case& made, Random random) {
     fill_design(made, design, nan, random);
   };
   return {[=](const Shape& shape) { return Probes{probe_of(kind, shape, plan, fill)}; },

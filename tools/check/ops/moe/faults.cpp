@@ -15,7 +15,7 @@ namespace fp8check {
 namespace {
 
 // Each fault that is tried costs one token's work. A larger case is named once it is shrunk.
-constexpr int64_t kMostMultiplyAdds = int64_t{1} << 23;
+constexpr int64_t kMostWorkOfAToken = int64_t{1} << 23;
 constexpr int64_t kCapacity = 16;  // of an expert that drops tokens
 
 using Route = MoeKernel::Route;
@@ -189,7 +189,7 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
   const std::vector<int64_t> experts = integers_in(part_of(layer.ids, 0, token, 1));
   verdict.where =
       fmt::format("token {}, the worst, takes the experts {}", token, fmt::join(experts, ", "));
-  if (3 * hidden * shape[2] * shape[4] > kMostMultiplyAdds) return;
+  if (3 * hidden * shape[2] * shape[4] > kMostWorkOfAToken) return;
 
   const GemmKernel product{default_unit(moe_product_contract(failed))};
   const Faults<MoeKernel> faults = moe_faults({failed, shape});

@@ -13,7 +13,7 @@ namespace {
 
 using enum FaultKind;
 
-float rounded(Dtype dtype, float x) {
+float rounded_in(Dtype dtype, float x) {
   return dtype == Dtype::f32 ? x : static_cast<float>(round_to(dtype, x));
 }
 
@@ -37,7 +37,7 @@ struct Norm {
       if (misses && misses(k, std::ssize(z))) continue;
       const auto x = static_cast<float>(z[k]);
       float& sum = partial[k % lanes];
-      sum = rounded(sums, fused ? std::fma(x, x, sum) : sum + rounded(squares, x * x));
+      sum = rounded_in(sums, fused ? std::fma(x, x, sum) : sum + rounded_in(squares, x * x));
     }
     for (size_t half = lanes / 2; half > 0; half /= 2) {
       for (size_t i = 0; i < half; ++i) partial[i] += partial[i + half];
@@ -58,7 +58,7 @@ struct Norm {
     const auto eps = static_cast<float>(inputs.eps);
     const float size = (root ? root(mean, eps) : std::sqrt(mean + eps)) *
                        (1 + static_cast<float>(root_error) * 0x1p-23F);
-    const float inverse = rounded(factor, 1 / size);
+    const float inverse = rounded_in(factor, 1 / size);
     const std::vector<double> weights = values_in(inputs.tensor("weight"), 0);
     Factors factors;
     for (size_t k = 0; k < z.size(); ++k) {
@@ -215,13 +215,13 @@ Faults<RowKernel> silu_faults(const RowCase& contract) {
 
   kind = narrow_intermediate;
   add(kind, "log2e", "log2(e) is bf16",
-      [](float g) { return g / (1 + std::exp2(-g * rounded(Dtype::bf16, kLog2e))); });
+      [](float g) { return g / (1 + std::exp2(-g * rounded_in(Dtype::bf16, kLog2e))); });
   for (const Dtype narrow : {Dtype::bf16, Dtype::f16}) {
     const std::string name(name_of(narrow));
     add(kind, "sigmoid-" + name, "the sigmoid is " + name,
-        [narrow](float g) { return g * rounded(narrow, 1 / (1 + std::exp(-g))); });
+        [narrow](float g) { return g * rounded_in(narrow, 1 / (1 + std::exp(-g))); });
     add(kind, "exp-" + name, "the exponential is " + name,
-        [narrow](float g) { return g / (1 + rounded(narrow, std::exp(-g))); });
+        [narrow](float g) { return g / (1 + rounded_in(narrow, std::exp(-g))); });
   }
   if (!contract.may_use_tanh) add(kind, "tanh", "it uses an 11-bit tanh", silu_by_tanh);
   return faults;
@@ -253,7 +253,7 @@ void RowKernel::run(Case& filled) const {
   Tensor values(inputs.value_dtype(), inputs.tensor("out").shape());
   for (int64_t row = 0, i = 0; row < values.shape()[0]; ++row) {
     for (auto [f, w] : factors(inputs, form, row)) {
-      if (form.rounds == Rounds::each) f = rounded(form.dtype, f);
+      if (form.rounds == Rounds::each) f = rounded_in(form.dtype, f);
       values.set_value(i++, decode(last, encode(last, f * w, rounding, Overflow::ieee)));
     }
   }
