@@ -1,7 +1,8 @@
 # Reading the standard library and fmt, and compiling their templates, costs more than a typical
 # source does. So the sources of each folder below `base` are compiled as one, and names in their
-# unnamed namespaces must differ. Each argument of WITH is FOLDER=OTHER, and puts a small folder in
-# the group of another. Sources whose path matches ALONE are left as they are.
+# unnamed namespaces must differ. Each argument of WITH is REGEX=GROUP, and puts the sources whose
+# path starts so in that group; the last that matches counts. Sources whose path matches ALONE are
+# left as they are.
 function(fp8check_compile_by_folder target base)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" ALONE WITH)
   get_target_property(sources ${target} SOURCES)
@@ -14,16 +15,20 @@ function(fp8check_compile_by_folder target base)
     endif()
     # An operation is one group, with the folders inside it.
     string(REGEX REPLACE "^(ops/[^/]+)/.*" "\\1" folder "${folder}")
-    if(";${arg_WITH};" MATCHES ";${folder}=([^;]+);")
-      set(folder ${CMAKE_MATCH_1})
-    endif()
+    foreach(rule IN LISTS arg_WITH)
+      string(REPLACE = ";" rule "${rule}")
+      list(GET rule 0 pattern)
+      if(relative MATCHES "^(${pattern})")
+        list(GET rule 1 folder)
+      endif()
+    endforeach()
     string(MAKE_C_IDENTIFIER "in_${folder}" group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endforeach()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
 
-# Compiles these folders of the target with a lower optimisation level, which halves their time.
+# Compiles these groups of the target with a lower optimisation level, which halves their time.
 function(fp8check_optimise_less target level)
   foreach(folder IN LISTS ARGN)
     string(MAKE_C_IDENTIFIER "in_${folder}" group)
