@@ -130,7 +130,10 @@ def test_an_exception_costs_no_new_process(shell):
     assert first_pid == second_pid
 
 
-def test_ctrl_c_in_python_ends_a_call_and_its_worker():
+def test_ctrl_c_in_python_ends_a_call_and_its_worker(request):
+    # A shell's background jobs ignore SIGINT, and the tests may be one.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     options = {"kernel": "blockscale", "arch": "cpu", "shapes": [(1, 16, 200)]}
     with pytest.raises(KeyboardInterrupt):
         fp8check.check("kernels:interrupts", **options)
