@@ -44,16 +44,23 @@ Names Operation::inputs() const {
   return names;
 }
 
+CaseSize Operation::checked_size(const Case& inputs, const Signature& declared,
+                                 const Binding& binding) const {
+  const Shape lengths = binding.lengths();
+  CaseSize size{lengths, static_cast<int64_t>(declared.work(lengths))};
+  check_values(inputs, size);
+  return size;
+}
+
 CaseSize Operation::size_of_case(const Case& inputs) const {
   const Signature declared = signature_for(inputs);
-  const Shape lengths = Binding(declared, inputs).lengths();
-  return {lengths, static_cast<int64_t>(declared.work(lengths))};
+  return checked_size(inputs, declared, Binding(declared, inputs));
 }
 
 std::map<std::string, TensorSpec> Operation::outputs(const Case& inputs) const {
-  std::ignore = size_of_case(inputs);  // which checks their values too
   const Signature declared = signature_for(inputs);
   const Binding binding(declared, inputs);
+  std::ignore = checked_size(inputs, declared, binding);
   std::map<std::string, TensorSpec> specs;
   for (const TensorDeclaration& tensor : declared.tensors) {
     if (!is_output(tensor.name) || !tensor.is_in(inputs)) continue;
@@ -142,9 +149,6 @@ void Operation::keep_indices(Case& part,
 }
 
 const Operation& find_operation(std::string_view name) {
-  for (const Operation* operation : all_operations()) {
-    if (operation->name() == name) return *operation;
-  }
   Names names;
   for (const Operation* operation : all_operations()) names.push_back(operation->name());
   return *all_operations()[find_name("kernel", name, names)];

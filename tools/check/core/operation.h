@@ -73,9 +73,9 @@ class Operation {
   // Sets the defaults that depend on other keys or on tensors, before the plain ones are set.
   virtual void infer_keys(Case& /*partial*/) const {}
 
-  // Throws Error if the inputs do not fit together. Override it if their values have rules too, or
-  // decide the size, as indices and the lengths of sequences do.
-  [[nodiscard]] virtual CaseSize size_of_case(const Case& inputs) const;
+  // For inputs that fit the signature, and whose values have rules too, as indices do. Throws Error
+  // if they break one. It may correct the size, which the lengths of sequences decide.
+  virtual void check_values(const Case& /*inputs*/, CaseSize& /*size*/) const {}
 
   // The inputs with only a slice of one dimension, or none if they cannot be cut there. Override it
   // if values count along that dimension.
@@ -94,7 +94,8 @@ class Operation {
   [[nodiscard]] Names inputs() const;  // optional ones too
   [[nodiscard]] bool is_matrix_product() const { return signature().units == UnitUse::replayed; }
 
-  // The outputs that go with these inputs. Throws Error if the inputs do not fit together.
+  // These throw Error if the inputs do not fit together.
+  [[nodiscard]] CaseSize size_of_case(const Case& inputs) const;
   [[nodiscard]] std::map<std::string, TensorSpec> outputs(const Case& inputs) const;
   [[nodiscard]] Shape lengths(const Case& inputs) const { return size_of_case(inputs).lengths; }
   [[nodiscard]] int64_t multiply_adds(const Case& inputs) const {
@@ -122,6 +123,9 @@ class Operation {
   void keep_indices(Case& part, const std::map<std::string, std::vector<int64_t>>& kept) const;
 
  private:
+  [[nodiscard]] CaseSize checked_size(const Case& inputs, const Signature& declared,
+                                      const Binding& binding) const;
+
   Description description_;
   mutable std::once_flag declared_;
   mutable Signature signature_;

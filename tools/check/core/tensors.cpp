@@ -22,12 +22,6 @@ std::vector<double> values_in(const Tensor& matrix, int64_t row) {
   return values;
 }
 
-Tensor integer_tensor(Dtype dtype, const Shape& shape, const std::vector<int64_t>& values) {
-  Tensor tensor(dtype, shape);
-  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, static_cast<double>(values[i]));
-  return tensor;
-}
-
 Tensor gather(const Tensor& whole, size_t axis, const std::vector<int64_t>& indices) {
   Shape shape = whole.shape();
   shape[axis] = std::ssize(indices);

@@ -17,7 +17,13 @@ Tensor part_of(const Tensor& whole, int64_t axis, int64_t first, int64_t length)
 // The values of one row of a matrix.
 std::vector<double> values_in(const Tensor& matrix, int64_t row);
 
-Tensor integer_tensor(Dtype dtype, const Shape& shape, const std::vector<int64_t>& values);
+// A tensor that holds these values, each rounded to its dtype.
+template <class T>
+Tensor tensor_from(Dtype dtype, const Shape& shape, const std::vector<T>& values) {
+  Tensor tensor(dtype, shape);
+  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, static_cast<double>(values[i]));
+  return tensor;
+}
 
 // A copy of a contiguous tensor with only these indices of an axis.
 Tensor gather(const Tensor& whole, size_t axis, const std::vector<int64_t>& indices);

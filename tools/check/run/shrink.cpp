@@ -94,10 +94,6 @@ class Shrinker {
       std::optional<Case> part = operation_.cropped(inputs, axis, window.first, window.length);
       if (!part) return false;
       part->name = "shrinking";
-      part->notes = best_.notes;
-      part->tuning = best_.tuning;
-      part->profile = best_.profile;
-      part->optional = best_.optional;
       part->effort = {std::ranges::count(verdict_.diagnosis, "flaky-tile") > 0,
                       best_.effort.far_strides};
       part->generated.reset();
@@ -165,8 +161,8 @@ void shrink_and_save(Subject& subject, const Case& failed, const Supports& suppo
   shrunk.notes["note_shrunk_from"] = failed.name;
   shrunk.notes.erase("seed");  // it is no longer one of a generated suite
   shrunk.generated.reset();
-  const std::string stem = fmt::format(
-      "{}-{}", shrunk.kernel, fmt::join(find_operation(shrunk.kernel).lengths(shrunk), "x"));
+  const std::string stem = fmt::format("{}-{}", shrunk.kernel,
+                                       shape_text(find_operation(shrunk.kernel).lengths(shrunk)));
   std::string contents;
   for (const auto& entry : shrunk.tensors) {
     contents += std::to_string(checksum(bytes_of(entry.second)));

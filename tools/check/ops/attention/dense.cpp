@@ -56,7 +56,7 @@ class PlainAttention final : public AttentionOperation {
       }
     }
     if (flag_key(made, "k_lens")) {
-      made.tensors["k_lens"] = integer_tensor(Dtype::int32, {builder.batch}, lengths);
+      made.tensors["k_lens"] = tensor_from(Dtype::int32, {builder.batch}, lengths);
     }
   }
 };

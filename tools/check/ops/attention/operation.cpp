@@ -58,7 +58,7 @@ void shift_lengths(Case& part, const std::string& name, const Slice& kept) {
   Tensor& tensor = part.tensors.at(name);
   std::vector<int64_t> lengths = integers_in(tensor);
   for (int64_t& length : lengths) length = std::clamp<int64_t>(length - kept.first, 0, kept.length);
-  tensor = integer_tensor(tensor.dtype(), tensor.shape(), lengths);
+  tensor = tensor_from(tensor.dtype(), tensor.shape(), lengths);
 }
 
 }  // namespace
@@ -227,8 +227,8 @@ Attention read_attention(const Case& from) {
 }
 
 // Only the keys that a query sees cost anything. In a paged cache, no tensor has the length Sk.
-CaseSize AttentionOperation::size_of_case(const Case& inputs) const {
-  CaseSize size{Operation::size_of_case(inputs).lengths, 0};
+void AttentionOperation::check_values(const Case& inputs, CaseSize& size) const {
+  size.multiply_adds = 0;
   const Attention attention = read_attention(inputs);
   int64_t& keys = size.lengths[2];
   if (!inputs.tensors.contains("k")) keys = 0;
@@ -239,7 +239,6 @@ CaseSize AttentionOperation::size_of_case(const Case& inputs) const {
     }
   }
   size.multiply_adds *= attention.heads() * (attention.d() + attention.value_d());
-  return size;
 }
 
 std::optional<Case> AttentionOperation::crop(const Case& inputs, const Slice& slice) const {

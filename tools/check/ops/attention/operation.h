@@ -30,7 +30,7 @@ class AttentionOperation : public Operation {
   using Operation::Operation;
 
   void infer_keys(Case& partial) const override;
-  [[nodiscard]] CaseSize size_of_case(const Case& inputs) const override;
+  void check_values(const Case& inputs, CaseSize& size) const override;
   [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override;
   [[nodiscard]] ProbeTable probes(const Plan& plan) const override;
   std::string reference(Case& filled) const override;

@@ -111,7 +111,7 @@ class PagedAttention final : public AttentionOperation {
     part.tensors.at("block_table") =
         part_of(part.tensors.at("block_table"), 1, first / page, width);
     const auto set = [&](const char* name, const std::vector<int64_t>& values) {
-      part.tensors[name] = integer_tensor(part.tensors[name].dtype(), {std::ssize(values)}, values);
+      part.tensors[name] = tensor_from(part.tensors[name].dtype(), {std::ssize(values)}, values);
     };
     set("k_lens", ends);
     if (padded) set("k_starts", starts);
@@ -142,9 +142,9 @@ class PagedAttention final : public AttentionOperation {
       }
       table.insert(table.end(), sequence.blocks.begin(), sequence.blocks.end());
     }
-    made.tensors["block_table"] = integer_tensor(Dtype::int32, {builder.batch, width}, table);
-    made.tensors["k_lens"] = integer_tensor(Dtype::int32, {builder.batch}, ends);
-    if (padded) made.tensors["k_starts"] = integer_tensor(Dtype::int32, {builder.batch}, starts);
+    made.tensors["block_table"] = tensor_from(Dtype::int32, {builder.batch, width}, table);
+    made.tensors["k_lens"] = tensor_from(Dtype::int32, {builder.batch}, ends);
+    if (padded) made.tensors["k_starts"] = tensor_from(Dtype::int32, {builder.batch}, starts);
 
     for (const auto& [name, plain] :
          {std::pair<std::string, Tensor>("k", builder.k), {"v", builder.v}}) {

@@ -135,7 +135,7 @@ void store_queries(const AttentionInputBuilder& builder, Case& made) {
   std::vector<int64_t> lengths;
   for (const Sequence& sequence : builder.sequences) lengths.push_back(sequence.queries);
   if (flag_key(made, "q_lens")) {
-    made.tensors["q_lens"] = integer_tensor(Dtype::int32, {builder.batch}, lengths);
+    made.tensors["q_lens"] = tensor_from(Dtype::int32, {builder.batch}, lengths);
   }
 }
 

@@ -80,7 +80,7 @@ void drop_unused_blocks(Case& part, const std::string& name, int64_t per_block) 
     entry = (std::ranges::lower_bound(used, entry / per_block) - used.begin()) * per_block +
             entry % per_block;
   }
-  part.tensors[name] = integer_tensor(old.dtype(), old.shape(), entries);
+  part.tensors[name] = tensor_from(old.dtype(), old.shape(), entries);
   for (const char* cache : {"k_cache", "v_cache"}) {
     part.tensors.at(cache) = gather(part.tensors.at(cache), 0, used);
   }

@@ -237,12 +237,6 @@ std::vector<float> floats_of(const Tensor& tensor) {
   return values;
 }
 
-Tensor tensor_from(Dtype dtype, const Shape& shape, const std::vector<float>& values) {
-  Tensor tensor(dtype, shape);
-  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set_value(i, values[i]);
-  return tensor;
-}
-
 Gemm GemmOperation::blank(const Case& contract, const Shape& shape) const {
   const GemmStorage stored = storage(contract);
   const int64_t batch = shape.size() > 3 ? shape.front() : 1;

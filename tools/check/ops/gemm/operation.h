@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/operation.h"
+#include "core/tensors.h"
 #include "gemm/gemm.h"
 
 namespace fp8check {
@@ -86,7 +87,6 @@ bool keeps_f32_subnormals(const Case& contract);
 
 // Between a tensor and scales or a bias. A uint8 tensor holds e8m0 codes.
 std::vector<float> floats_of(const Tensor& tensor);
-Tensor tensor_from(Dtype dtype, const Shape& shape, const std::vector<float>& values);
 
 // Fills `out` as the unit's default schedule does, and says how. An assumed unit has no bits to
 // give, so it gives the correctly rounded exact values. `unit_scales`: whether the unit can apply

@@ -107,11 +107,7 @@ class PagedStore final : public Operation {
     return declared;
   }
 
-  [[nodiscard]] CaseSize size_of_case(const Case& inputs) const override {
-    CaseSize size = Operation::size_of_case(inputs);
-    check_slots(inputs);
-    return size;
-  }
+  void check_values(const Case& inputs, CaseSize& /*size*/) const override { check_slots(inputs); }
 
   [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override {
     if (slice.dimension == "Page") return std::nullopt;

@@ -119,7 +119,7 @@ void fill(const StoreProbe& probe, const Shape& shape, int64_t case_number, int6
   const int64_t blocks = batch * (ceil_div(shape[1], shape[4]) + 1) + 1;
   const bool skips = store_recipe(made).skips_negative_slots;
   const std::vector<int64_t> slots = draw_slots(shape, blocks, skips, random);
-  made.tensors["slots"] = integer_tensor(Dtype::int64, {batch, shape[1]}, slots);
+  made.tensors["slots"] = tensor_from(Dtype::int64, {batch, shape[1]}, slots);
 
   const Granularity granularity = granularity_of(made, case_number);
   for (const std::string name : {"k", "v"}) {

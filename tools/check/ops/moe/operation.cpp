@@ -157,10 +157,8 @@ class MoeOperation final : public Operation {
             .units = UnitUse::bounded};
   }
 
-  [[nodiscard]] CaseSize size_of_case(const Case& inputs) const override {
-    CaseSize size = Operation::size_of_case(inputs);
+  void check_values(const Case& inputs, CaseSize& size) const override {
     check_ids(inputs.tensors.at("topk_ids"), signature().length_in(size.lengths, "E"));
-    return size;
   }
 
   // Only experts that no token takes can go.
@@ -173,7 +171,7 @@ class MoeOperation final : public Operation {
       id -= slice.first;
       if (id < 0 || id >= slice.length) return std::nullopt;
     }
-    ids = integer_tensor(ids.dtype(), ids.shape(), renumbered);
+    ids = tensor_from(ids.dtype(), ids.shape(), renumbered);
     return part;
   }
 
