@@ -65,12 +65,34 @@ struct ProbeGroup {
   int rounds = kThoroughRounds;
 };
 
+// What the covering design (core/covering.h) needs to know beyond the signature, whose dimensions
+// give the production lengths. The defaults suit an operation whose work follows its tensors.
+struct Covering {
+  // The probes at any shape. If it is not set, they are those that the user's shapes get.
+  std::function<Probes(const Shape&)> at{};
+  // The kinds that every shape gets, so they must find most faults, and be cheap at any size. If
+  // there are none, it is the first kind at each shape.
+  Names lead{};
+  // By dimension: the lengths at which kernels take their usual path and have all their structure,
+  // such as three whole blocks of K. While two dimensions vary, the others keep to these as far as
+  // the cap allows.
+  std::map<std::string, Range> ordinary{};
+  // What counts towards the cap beside the signature's tensors, such as attention's logits.
+  std::vector<std::vector<Axis>> intermediates{};
+  // Shapes that kernels switch on and no class stands for, such as those of models' layers. They
+  // are exempt from the cap, and get one probe of each kind that they name, or else of the lead.
+  std::vector<ShapeList> exempt{};
+  bool batched = false;          // its shapes have the optional batch
+  double thorough_cap = 0x1p30;  // pairs past this many elements run at no level
+};
+
 // At any one shape, one of an operation's probes is of the kind "realistic".
 struct ProbeTable {
   std::vector<ProbeGroup> groups;
   // The probes for one of a checkpoint's weights, or none if it is too small. `index` counts the
   // weights that had some. Not set if the operation takes no weights.
   std::function<Probes(const Weight&, size_t index)> for_weight{};
+  Covering covering{};
 };
 
 // A kind of probe with one case at each shape. `fill` gets every input, filled with zeros.

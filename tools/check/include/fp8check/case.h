@@ -27,6 +27,7 @@ struct Profile;
 struct Effort {
   bool seeks_races = true;   ///< It runs 32 times, and not just twice.
   bool far_strides = false;  ///< It also runs with strides that take a tensor past 2^31 elements.
+  bool only_once = false;    ///< It is so large that one call is enough, if that call is right.
 };
 
 /// What `fp8check gen` records in each file, so that changed inputs and missing files show.
@@ -97,6 +98,9 @@ struct PlannedCase {
   std::function<Case()> make;  ///< Inputs only, with the same bytes on every machine.
   std::string probe{};         ///< Its kind, such as "realistic".
   Shape shape{};
+  /// Its shape is from the covering design (see docs/shapes.md), and not from a list. A run that
+  /// cannot afford all of these leaves out the large ones, and says so.
+  bool is_covering = false;
 };
 
 /// Throws Error.

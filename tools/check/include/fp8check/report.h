@@ -55,6 +55,13 @@ struct Refused {
   bool optional = false;  ///< The contract does not ask for it.
 };
 
+/// A code path that ran on a case: GPU kernels with their compile-time settings, or the name that
+/// the kernel under test reports.
+struct PathRun {
+  std::string name;
+  bool failed = false;
+};
+
 struct Verdict {
   std::string name;
   std::string kernel;
@@ -97,6 +104,8 @@ struct Verdict {
   /// outputs could be too large and still pass, as a fraction of their exact values.
   double limit_used = 0;
   std::optional<double> passing_gain{};
+  /// The path of the first call, and then those that were forced, such as an autotuner's configs.
+  std::vector<PathRun> paths{};
 };
 
 /// One of several runs that share a list of cases.
@@ -120,7 +129,8 @@ struct Coverage {
   std::set<std::string> declared{};                         ///< The keys not left at their default.
   std::map<std::string, std::string> supports{};            ///< As --supports takes them.
   std::vector<DimensionRange> dimensions{};
-  bool chosen_cases = false;  ///< It holds only cases that were asked for by name.
+  bool chosen_cases = false;            ///< It holds only cases that were asked for by name.
+  std::vector<std::string> left_out{};  ///< The planned cases that were too large for this run.
 };
 
 /// A file that the verdicts depend on: the kernel's code, or an input of the command.
