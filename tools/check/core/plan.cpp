@@ -10,6 +10,8 @@
 
 #include "core/checkpoint.h"
 #include "core/contract.h"
+#include "core/covering_probes.h"
+#include "core/shape_size.h"
 #include "gemm/gemm.h"
 #include "io/checksum.h"
 
@@ -139,10 +141,9 @@ void add_checkpoint(const Plan& plan, const ProbeTable& table, Probes& all) {
   if (used == 0) throw Error("the checkpoint's weights are too small for this kernel");
 }
 
-Probes probes_of(const Plan& plan, const Operation& operation) {
-  const ProbeTable table = operation.probes(plan);
+Probes listed_probes(const Plan& plan, const ProbeTable& table) {
   if (plan.checkpoint && !table.for_weight) {
-    throw Error(operation.name() + " takes no weights, so it has no use for a checkpoint");
+    throw Error(plan.blank.kernel + " takes no weights, so it has no use for a checkpoint");
   }
   const int rounds = plan.level == Level::thorough
                          ? std::ranges::max(table.groups, {}, &ProbeGroup::rounds).rounds
@@ -161,7 +162,58 @@ Probes probes_of(const Plan& plan, const Operation& operation) {
 // case of each shape does too.
 Effort effort_for(const Probe& probe, Level level, bool first_of_shape) {
   const bool thorough = level == Level::thorough && first_of_shape;
-  return {.seeks_races = thorough || probe.kind == "realistic", .far_strides = thorough};
+  return {.seeks_races = !probe.only_once && (thorough || probe.kind == "realistic"),
+          .far_strides = thorough,
+          .only_once = probe.only_once};
+}
+
+// Those of `standard` spare the covering design some probes, at every level alike.
+Probes probes_beyond_lists(const Plan& plan, const ProbeTable& table, uint64_t seed) {
+  if (!plan.shapes.empty()) return {};
+  Plan standard = plan;
+  standard.level = Level::standard;
+  standard.checkpoint = nullptr;
+  const Operation& operation = find_operation(plan.blank.kernel);
+  const Probes listed =
+      plan.level == Level::quick ? Probes() : listed_probes(standard, operation.probes(standard));
+  return covering_probes(plan, table, listed, seed);
+}
+
+std::vector<PlannedCase> cases_of(const Request& request, bool covers) {
+  const Operation& operation = find_operation(request.kernel);
+  const Plan valid = validate(request, operation);
+  const std::set<std::string>& waived = request.supports.waived;
+  const Names kinds = waived.empty() ? Names() : probe_kinds(request);
+  for (const std::string& kind : waived) find_name("probe", kind, kinds);
+  std::vector<PlannedCase> cases;
+  std::map<std::string, int> seen;
+  const auto add = [&](Probe& probe, bool is_covering) {
+    if (waived.contains(probe.kind)) return;
+    Case blank = valid.blank;
+    blank.name = fmt::format("{}-{}-{}", operation.name(), probe.kind, shape_text(probe.shape));
+    const int repeat = ++seen[blank.name];
+    if (repeat > 1 && is_covering) return;
+    if (repeat > 1) blank.name += fmt::format("-{}", repeat);
+    blank.probe = probe.kind;
+    blank.optional = probe.optional;
+    const bool first_of_shape = cases.empty() || cases.back().shape != probe.shape;
+    blank.effort = effort_for(probe, request.level, first_of_shape && !is_covering);
+    // A case's data depends on its name and the seed alone, whatever else is planned.
+    const Random random = Random(request.seed).fork(checksum(blank.name));
+    const auto make = [blank, random, fill = std::move(probe.fill)] {
+      Case made = blank;
+      fill(made, random);
+      return made;
+    };
+    cases.push_back({blank.name, make, probe.kind, probe.shape, is_covering});
+  };
+  const ProbeTable table = operation.probes(valid);
+  for (Probe& probe : listed_probes(valid, table)) add(probe, false);
+  for (Probe& probe : covers ? probes_beyond_lists(valid, table, request.seed) : Probes()) {
+    add(probe, true);
+  }
+  if (cases.empty() && !waived.empty()) throw Error("supports waives every kind of probe");
+  return cases;
 }
 
 }  // namespace
@@ -248,40 +300,49 @@ Names probe_kinds(const Request& request) {
   unlimited.supports = {};
   std::set<std::string> kinds{"checkpoint"};
   for (const Request& each : {request, unlimited}) {
-    for (const Probe& probe : probes_of(validate(each, operation), operation))
-      kinds.insert(probe.kind);
+    const Plan valid = validate(each, operation);
+    const ProbeTable table = operation.probes(valid);
+    for (const Probe& probe : listed_probes(valid, table)) kinds.insert(probe.kind);
+    for (const ShapeList& list : table.covering.exempt) {
+      kinds.insert(list.kinds.begin(), list.kinds.end());
+    }
   }
   return {kinds.begin(), kinds.end()};
 }
 
-std::vector<PlannedCase> plan(const Request& request) {
+std::vector<PlannedCase> plan(const Request& request) { return cases_of(request, true); }
+
+std::vector<PlannedCase> listed_cases(const Request& request) { return cases_of(request, false); }
+
+Names leave_out_large_cases(const Request& request, Scarce scarce,
+                            std::vector<PlannedCase>& cases) {
+  constexpr double kMostBytes = 9e8;         // of all files together
+  constexpr double kMostShareOfTime = 0.25;  // of what the listed cases take
+  constexpr double kEmulatedProduct = 0x1p-3;
   const Operation& operation = find_operation(request.kernel);
   const Plan valid = validate(request, operation);
-  const std::set<std::string>& waived = request.supports.waived;
-  const Names kinds = waived.empty() ? Names() : probe_kinds(request);
-  for (const std::string& kind : waived) find_name("probe", kind, kinds);
-  std::vector<PlannedCase> cases;
-  std::map<std::string, int> seen;
-  for (Probe& probe : probes_of(valid, operation)) {
-    if (waived.contains(probe.kind)) continue;
-    Case blank = valid.blank;
-    blank.name = fmt::format("{}-{}-{}", operation.name(), probe.kind, shape_text(probe.shape));
-    if (const int repeat = ++seen[blank.name]; repeat > 1) blank.name += fmt::format("-{}", repeat);
-    blank.probe = probe.kind;
-    blank.optional = probe.optional;
-    blank.effort =
-        effort_for(probe, request.level, cases.empty() || cases.back().shape != probe.shape);
-    // A case's data depends on its name and the seed alone, whatever else is planned.
-    const Random random = Random(request.seed).fork(checksum(blank.name));
-    const auto make = [blank, random, fill = std::move(probe.fill)] {
-      Case made = blank;
-      fill(made, random);
-      return made;
-    };
-    cases.push_back({blank.name, make, probe.kind, probe.shape});
+  const ShapeSize size(valid, operation.probes(valid).covering);
+  const auto cost_of = [&](const PlannedCase& planned) {
+    return scarce == Scarce::file_space ? size.input_bytes(planned.shape)
+                                        : size.cost(planned.shape, kEmulatedProduct);
+  };
+  double listed = 0;
+  std::vector<double> costs;
+  for (const PlannedCase& planned : cases) {
+    planned.is_covering ? costs.push_back(cost_of(planned)) : void(listed += cost_of(planned));
   }
-  if (cases.empty() && !waived.empty()) throw Error("supports waives every kind of probe");
-  return cases;
+  double budget = scarce == Scarce::file_space ? kMostBytes - listed : kMostShareOfTime * listed;
+  std::ranges::sort(costs);
+  const auto least_left_out =
+      std::ranges::find_if(costs, [&](double cost) { return (budget -= cost) < 0; });
+  Names left_out;
+  std::erase_if(cases, [&](const PlannedCase& planned) {
+    const bool goes =
+        planned.is_covering && least_left_out != costs.end() && cost_of(planned) >= *least_left_out;
+    if (goes) left_out.push_back(planned.name);
+    return goes;
+  });
+  return left_out;
 }
 
 }  // namespace fp8check

@@ -181,7 +181,7 @@ ArchResults sample_subject(Subject& subject, const Request& request) {
   each.supports.dimensions["B"] = {.max = 1};
   for (const Case& contract : contracts) {
     each.keys = contract.keys;
-    for (const PlannedCase& planned : plan(each)) {
+    for (const PlannedCase& planned : listed_cases(each)) {
       Case made = planned.make();
       samples.ran_on = run_for_outputs(subject, made, request.supports);
       add(std::move(made), samples);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/plan.h"
 #include "fast/parallel.h"
 #include "faults/diagnosis.h"
 #include "io/checksum.h"
@@ -22,7 +23,7 @@ bool is_realistic(const Case& made) { return made.probe == "realistic"; }
 std::vector<PlannedCase> plan_quick(Request request, uint64_t seed) {
   request.level = Level::quick;
   request.seed = seed;
-  return plan(request);
+  return listed_cases(request);
 }
 
 // Which baselines reject `got`, taking `expected` for the truth. DeepGEMM's tests ask for a

@@ -191,7 +191,20 @@ ProbeTable convert_probes(const Plan& plan) {
       .at = [nan = plan.supports.nan](const Shape& shape) { return random_probes(shape, nan); },
       .lists = {{{plan.level == Level::quick ? Shape{33, 200} : Shape{130, 7168}}}},
       .rounds = 12};
-  return {{codes, lanes, edges, random}};
+  const auto at_any_shape = [=, nan = plan.supports.nan](Shape shape) {
+    if (shape.size() > 2 && shape.front() == 1) shape.erase(shape.begin());
+    Probes probes = code_probes(lists, shape, 1);
+    extend(probes, lane_probes(lists, shape));
+    extend(probes, random_probes(shape, nan));
+    for (Probe& probe : probes) probe.optional = shape.size() > 2 ? kBatchIsOptional : "";
+    return probes;
+  };
+  return {{codes, lanes, edges, random},
+          {},
+          {.at = at_any_shape,
+           .ordinary = {{"B", {.max = 1}}, {"M", {.min = 2}}, {"K", {128, 128}}},
+           .exempt = {{{{kPastGridLimit, 128}}}},
+           .batched = plan.takes_batches()}};
 }
 
 }  // namespace fp8check

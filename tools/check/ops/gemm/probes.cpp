@@ -173,9 +173,42 @@ ProbeTable GemmOperation::probes(const Plan& plan) const {
   const auto at = [this, plan](const Shape& shape) {
     return gemm_probes_at(*this, plan, with_batch(plan, shape, 3));
   };
-  return {{{at, lists}}, [this, plan](const Weight& weight, size_t index) {
-            return weight_probes(*this, plan, weight, index);
-          }};
+  const auto for_weight = [this, plan](const Weight& weight, size_t index) {
+    return weight_probes(*this, plan, weight, index);
+  };
+  Covering covering{.ordinary = ordinary_gemm_lengths(),
+                    .exempt = model_layers(plan),
+                    .batched = flag_key(plan.blank, "batched")};
+  for (Shape& shape : covering.exempt.front().shapes) shape = with_batch(plan, shape, 1);
+  return {{{at, lists}}, for_weight, covering};
+}
+
+std::map<std::string, Range> ordinary_gemm_lengths() {
+  return {{"M", {.min = 4}}, {"N", {128, 128}}, {"K", {128, 3 * 128}}};
+}
+
+std::vector<ShapeList> model_layers(const Plan& plan) {
+  // clang-format off
+  const std::vector<Shape> weights{
+      {1536, 7168}, {576, 7168}, {2112, 7168}, {24576, 1536}, {32768, 512}, {7168, 16384},
+      {36864, 7168}, {7168, 18432}, {4096, 7168}, {7168, 2048},                 // DeepSeek-V3
+      {9216, 4096}, {4096, 8192}, {3072, 4096}, {4096, 1536},                   // Qwen3-235B-A22B
+      {5120, 2048}, {2048, 4096}, {2560, 2048}, {2048, 2048}, {1536, 2048},
+      {2048, 768},                                                              // Qwen3-30B-A3B
+      {4096, 1024}, {1024, 2048}, {6144, 1024}, {1024, 3072},                   // Qwen3-0.6B
+      {1280, 5120}, {512, 5120}, {32768, 1280}, {1024, 4096}, {5120, 8192}, {1856, 5120},
+      {4608, 5120}, {5120, 2304}};                                              // DeepSeek-V4.1
+  // clang-format on
+  Random random(std::stoull(plan.blank.notes.at("seed")));
+  ShapeList list;
+  for (const Shape& weight : weights) {
+    const int64_t most_tokens =
+        std::clamp<int64_t>((int64_t{1} << 31) / elements_in(weight), 4, 512);
+    list.shapes.push_back({4 + random.below(most_tokens - 3), weight[0], weight[1]});
+  }
+  // 323 tiles of 256x256, where an MI300X has 304 compute units, and 82,688 of 16x16.
+  list.shapes.push_back({17 * 256, 19 * 256, 3 * 128});
+  return {list};
 }
 
 ProbeSetting probe_setting(const Case& contract, const Shape& shape, bool nan) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/checkpoint.h"
+#include "core/plan.h"
 #include "ops/gemm/operation.h"
 #include "quant/quantize.h"
 
@@ -66,6 +67,13 @@ Shape core_shape(Shape shape, const ScaleBlocks& blocks, Data data);
 // its own power of two in its scales, as far as f32 has the range to keep it exact.
 void fill_from_core(const GemmOperation& operation, const Shape& shape, Data data,
                     const GemmFill& fill, Random random, Case& made);
+
+// Three whole blocks of K, so that one is neither the first nor the last, and one of N.
+std::map<std::string, Range> ordinary_gemm_lengths();
+
+// The shapes M,N,K of the linear layers of DeepSeek and Qwen3 models, on which tuning tables are
+// keyed, and one with more output tiles than any GPU has processors.
+std::vector<ShapeList> model_layers(const Plan& plan);
 
 // The variants of the contract's `recipe` from x_dtype to this format, the reference's first.
 std::vector<Quantizer> recipe_variants(const Case& contract, Scope scope, Dtype codes);

@@ -356,10 +356,13 @@ ProbeTable mma_probes(const Plan& plan) {
                    {{{{64, 64, 32}, {16, 16, 128}, {1, 8, 16}, {67, 37, 200}}},
                     {{{128, 128, 64}, {32, 64, 1024}}, Level::standard}}};
   if (plan.takes_batches()) plain.lists.push_back({{{3, 19, 21, 72}}});
-  if (is_integer(dtype_key(plan.blank, "a_dtype"))) return {{plain}};
-  return {{plain, design_group(plan, "sparse", Design::sparse),
-           design_group(plan, "crowded", Design::crowded),
-           design_group(plan, "extremes", Design::extremes)}};
+  ProbeTable table{{plain}};
+  table.covering.ordinary = {{"M", {16, 16}}, {"N", {8, 8}}, {"K", {32, 64}}};
+  if (is_integer(dtype_key(plan.blank, "a_dtype"))) return table;
+  table.groups.insert(table.groups.end(), {design_group(plan, "sparse", Design::sparse),
+                                           design_group(plan, "crowded", Design::crowded),
+                                           design_group(plan, "extremes", Design::extremes)});
+  return table;
 }
 
 }  // namespace fp8check

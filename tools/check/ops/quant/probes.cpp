@@ -357,6 +357,12 @@ ProbeTable quantizer_probes(const Plan& plan) {
   if (plan.level == Level::thorough)
     models.shapes.insert(models.shapes.end(), {{2112, 7168}, {4099, 512}});
   add_group(&QuantProbes::at_model_shape, models);
+  const int64_t group = contract.scope == Scope::group ? contract.width : 128;
+  table.covering = {
+      .lead = {"positions"},
+      .ordinary = {{"M", {.min = contract.scope == Scope::group ? contract.height + 1 : 2}},
+                   {"K", {group, 2 * group}}},
+      .exempt = {{{{kPastGridLimit, 2 * group}}}}};
   return table;
 }
 

@@ -1,0 +1,185 @@
+// The design is greedy. It takes the costliest pair that no shape holds yet, and varies that pair's
+// cheapest shape so that it holds as many other pairs as it can for its cost.
+#include "core/covering.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/random_data.h"
+
+namespace fp8check {
+
+CoveringDesign::CoveringDesign(const LengthClasses& classes, const ShapeSize& size)
+    : classes_(classes.classes),
+      groups_(classes.groups),
+      size_(size),
+      group_of_(classes_.size()),
+      worth_(classes_.size(), std::vector<double>(classes_.size())),
+      shape_(classes.rank) {
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    for (const DimensionGroup::Cell& cell : groups_[group].cells) {
+      for (const size_t index : cell.classes) group_of_[index] = group;
+    }
+  }
+}
+
+const DimensionGroup::Cell& CoveringDesign::cell_of(const Choice& choice, size_t group) const {
+  return groups_[group].cells[choice[group]];
+}
+
+// Whether a cell has those of the pair's classes that belong to its group.
+bool CoveringDesign::holds(size_t group, size_t cell, const Pair& pair) const {
+  const auto has = [&](size_t index) {
+    return group_of_[index] != group ||
+           std::ranges::count(groups_[group].cells[cell].classes, index) > 0;
+  };
+  return has(pair.first) && has(pair.second);
+}
+
+double CoveringDesign::largest(const Choice& choice) const {
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    groups_[group].put(cell_of(choice, group).members.front(), shape_);
+  }
+  return size_.largest(shape_);
+}
+
+// All the cells of an octave cost the same, so that the seed chooses among them.
+double CoveringDesign::cost(const Choice& choice) const {
+  std::ignore = largest(choice);
+  for (int64_t& length : shape_) length = static_cast<int64_t>(std::bit_floor<uint64_t>(length));
+  return size_.cost(shape_);
+}
+
+// None if no shape has both classes.
+std::optional<CoveringDesign::Choice> CoveringDesign::smallest(const Pair& pair) const {
+  Choice choice(groups_.size());
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    while (choice[group] < groups_[group].cells.size() && !holds(group, choice[group], pair)) {
+      ++choice[group];
+    }
+    if (choice[group] == groups_[group].cells.size()) return std::nullopt;
+  }
+  return choice;
+}
+
+// Gives each other dimension its least ordinary length, or else the roundest shorter one that fits.
+void CoveringDesign::widen(Pair& pair, double limit) const {
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    if (group == group_of_[pair.first] || group == group_of_[pair.second]) continue;
+    const std::vector<DimensionGroup::Cell>& cells = groups_[group].cells;
+    const auto ordinary = std::ranges::find(cells, true, &DimensionGroup::Cell::is_ordinary);
+    if (ordinary == cells.end()) continue;
+    size_t& chosen = pair.start[group] = ordinary - cells.begin();
+    if (largest(pair.start) <= limit) continue;
+    const auto roundness = [&](size_t cell) {
+      return std::countr_zero<uint32_t>(cells[cell].members.front()[0]);
+    };
+    size_t best = 0;
+    while (chosen-- > 0) {
+      if (roundness(chosen) > roundness(best) && largest(pair.start) <= limit) best = chosen;
+    }
+    chosen = best;
+  }
+}
+
+// Visits the worth of each pair that a shape tests well: all the other dimensions are ordinary.
+template <class Visit>
+void CoveringDesign::for_each_pair_in(const Choice& choice, const Visit& visit) {
+  const auto unusual = [&](size_t group) { return cell_of(choice, group).is_ordinary ? 0 : 1; };
+  int all_unusual = 0;
+  for (size_t group = 0; group < groups_.size(); ++group) all_unusual += unusual(group);
+  for (size_t one = 0; one < groups_.size(); ++one) {
+    for (size_t other = one; other < groups_.size(); ++other) {
+      if (unusual(one) + (other == one ? 0 : unusual(other)) < all_unusual) continue;
+      for (const size_t first : cell_of(choice, one).classes) {
+        for (const size_t second : cell_of(choice, other).classes) {
+          if (first <= second) visit(worth_[first][second]);
+        }
+      }
+    }
+  }
+}
+
+CoveringDesign::Choice CoveringDesign::improved(const Pair& pair, double limit, Random& random) {
+  const auto merit = [&](const Choice& choice) {
+    double worth = 0;
+    for_each_pair_in(choice, [&](double one) { worth += one; });
+    return worth / cost(choice);
+  };
+  Choice best = pair.start;
+  double best_merit = merit(best);
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    const bool is_free = group != group_of_[pair.first] && group != group_of_[pair.second];
+    Choice tried = best;
+    for (const int64_t cell : shuffled(std::ssize(groups_[group].cells), random)) {
+      tried[group] = cell;
+      if (is_free && !cell_of(tried, group).is_ordinary) continue;
+      if (!holds(group, cell, pair) || largest(tried) > limit) continue;
+      if (const double its_merit = merit(tried); its_merit >= best_merit) {
+        best = tried;
+        best_merit = its_merit;
+      }
+    }
+  }
+  return best;
+}
+
+// Any member of each cell, as long as the shape stays within the limit.
+Shape CoveringDesign::draw(const Choice& choice, double limit, Random& random) const {
+  std::ignore = largest(choice);
+  Shape shape = shape_;
+  for (const int64_t group : shuffled(std::ssize(groups_), random)) {
+    const auto& members = cell_of(choice, group).members;
+    for (int64_t count = std::ssize(members);;) {
+      count = random.below(count);
+      groups_[group].put(members[count], shape);
+      if (count == 0 || size_.largest(shape) <= limit) break;
+    }
+  }
+  return shape;
+}
+
+std::vector<Shape> CoveringDesign::cover(std::vector<Pair> pairs, double limit, Random random) {
+  for (Pair& pair : pairs) {
+    widen(pair, limit);
+    worth_[pair.first][pair.second] = cost(pair.start);
+  }
+  const auto worth_of = [&](const Pair& pair) { return worth_[pair.first][pair.second]; };
+  std::ranges::stable_sort(pairs, std::greater(), worth_of);
+  std::vector<Shape> shapes;
+  for (const Pair& pair : pairs) {
+    if (worth_of(pair) == 0) continue;
+    const Choice choice = improved(pair, limit, random);
+    for_each_pair_in(choice, [](double& worth) { worth = 0; });
+    worth_[pair.first][pair.second] = 0;
+    shapes.push_back(draw(choice, limit, random));
+  }
+  std::ranges::stable_sort(shapes, {}, [&](const Shape& shape) { return size_.cost(shape); });
+  return shapes;
+}
+
+std::vector<Shape> CoveringDesign::for_each_class(double limit, Random random) {
+  std::vector<Pair> alone;
+  for (size_t index = 0; index < classes_.size(); ++index) {
+    Pair pair{index, index, {}};
+    const std::optional<Choice> start = smallest(pair);
+    if (start && classes_[index].crosses) alone.push_back({index, index, *start});
+  }
+  return cover(std::move(alone), limit, random);
+}
+
+std::vector<Shape> CoveringDesign::for_each_pair(double from, double limit, Random random) {
+  std::vector<Pair> pairs;
+  for (size_t second = 0; second < classes_.size(); ++second) {
+    for (size_t first = 0; first < second; ++first) {
+      const bool crosses = classes_[first].crosses && classes_[second].crosses;
+      if (!crosses && classes_[first].axis != classes_[second].axis) continue;
+      const std::optional<Choice> start = smallest({first, second, {}});
+      if (!start || largest(*start) <= from || largest(*start) > limit) continue;
+      pairs.push_back({first, second, *start});
+    }
+  }
+  return cover(std::move(pairs), limit, random);
+}
+
+}  // namespace fp8check

@@ -1,0 +1,13 @@
+// The probes that a plan has beyond its lists, at the shapes of the covering design.
+#pragma once
+
+#include "core/plan.h"
+
+namespace fp8check {
+
+// `listed` are the plan's other probes at `standard`, which spare it some. The probes of each level
+// begin with those of the level below.
+Probes covering_probes(const Plan& plan, const ProbeTable& table, const Probes& listed,
+                       uint64_t seed);
+
+}  // namespace fp8check
