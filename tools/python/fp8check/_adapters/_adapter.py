@@ -1,10 +1,13 @@
 """What an adapter declares."""
 
+import glob
 import importlib.machinery
 import importlib.util
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .. import _core
@@ -44,6 +47,12 @@ class Library:
         folders = spec.submodule_search_locations or []
         return not part or importlib.machinery.PathFinder.find_spec(part, folders) is not None
 
+    def files(self, pattern: str) -> list[Path]:
+        """Those in its package's folder that match."""
+        spec = importlib.util.find_spec(self.package)
+        folders = (spec and spec.submodule_search_locations) or []
+        return sorted(file for folder in folders for file in Path(folder).glob(pattern))
+
     def require(self) -> None:
         if not self.is_installed():
             raise _core.Unavailable(f"{self.package} is not installed: {self.install}")
@@ -68,6 +77,16 @@ class Adapter:
     keys: Mapping[str, Sequence[str]]
     supports: Mapping[str, str]
     run_on: str
+    tables: Sequence[str]
+
+    def own_tables(self, arch: str, product: str) -> list[str]:
+        """With no product's name, those of every GPU. A table's reader tells which is which."""
+        device = glob.escape(re.sub(r"[\s/]+", "_", product)) or "*"
+        # vLLM has one set of tables for the experts on every kind of H200.
+        devices = {device, "NVIDIA_H200"} if "H200" in device.split("_") else {device}
+        patterns = [x.format(arch=arch, device=device) for x in self.tables for device in devices]
+        files = {file for pattern in patterns for file in self.library.files(pattern)}
+        return sorted(str(file) for file in files)
 
     def default_keys(self) -> dict[str, str]:
         return {key: values[0] for key, values in self.keys.items()}
@@ -106,12 +125,15 @@ def adapter(
     archs: Sequence[str] = ("sm_", "gfx"),
     supports: Supports | None = None,
     run_on: str = "",
+    tables: Sequence[str] = (),
     **keys: Sequence[str],
 ) -> Register:
     """Registers a function of torch tensors, which imports its library only when it is called.
 
     archs:    how the names of the archs that it runs on begin.
     run_on:   the hardware on which it has really been run.
+    tables:   patterns for the tuning tables that it reads, in its library's folder. They may have
+              {arch}, and {device} for the GPU's name.
     keys:     the values that it takes for a key, its default first. A key that is neither here nor
               a parameter of the function must keep the operation's default, or the case is skipped.
 
@@ -120,7 +142,7 @@ def adapter(
 
     def register(fn: Kernel) -> Kernel:
         ADAPTERS[name, kernel] = Adapter(
-            name, kernel, library, fn, tuple(archs), keys, limit_texts(supports), run_on
+            name, kernel, library, fn, tuple(archs), keys, limit_texts(supports), run_on, tables
         )
         return fn
 

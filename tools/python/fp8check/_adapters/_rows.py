@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from .. import _core
+from .._patching import replaced
 from .._runner import ForAnotherGpu
 
 Tuning = dict[str, str]
@@ -32,6 +33,26 @@ _LOOKUPS = {
 _LAUNCHER = re.compile(r"gemm_a8w8\w*_(ck|cktile|asm|flydsl)")
 
 
+def aiter_csv_tables(name: str) -> list[str]:
+    """aiter merges a table with those of single models, whose names hold its own."""
+    return [f"configs/{name}.csv", f"configs/model_configs/*{name}*.csv"]
+
+
+def aiter_config_tables(table: str) -> list[str]:
+    """In its older layout, and in its newer one."""
+    folder = table.lower().replace("-", "_")
+    return [
+        f"ops/triton/configs/gemm/{{arch}}-{table}.json",
+        f"ops/triton/configs/gemm/{{arch}}-{table}-[BN]=*.json",
+        f"ops/triton/configs/{{arch}}/triton/gemm/{folder}/*.json",
+    ]
+
+
+def vllm_tables(folder: str) -> list[str]:
+    """Also SGLang's, which have a space in the block's shape."""
+    return [f"{folder}/*,device_name={{device}},dtype=fp8_w8a8,block_shape=[[]128,*128].json"]
+
+
 def _names_kernel(tuning: Tuning, table: str) -> bool:
     if tuning.get("kernelName") and tuning["table"] != table:
         raise _core.Unavailable(
@@ -41,20 +62,16 @@ def _names_kernel(tuning: Tuning, table: str) -> bool:
     return bool(tuning.get("kernelName"))
 
 
-@contextlib.contextmanager
-def _replaced(module: str, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def _replaced(
+    module: str, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
     """The wrapper gets the library's function, and then that function's arguments."""
     holder = importlib.import_module(module)
     if not hasattr(holder, name):
         raise _core.Unavailable(
             f"this release has no {module}.{name} to show which kernel it picks"
         )
-    original = getattr(holder, name)
-    setattr(holder, name, partial(wrapper, original))
-    try:
-        yield
-    finally:
-        setattr(holder, name, original)
+    return replaced(holder, name, partial(wrapper, getattr(holder, name)))
 
 
 def _record(results: list[Any], lookup: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .._runner import Unsupported
 from ._adapter import AITER, ANYWHERE, HALF, TORCH, Tensor, adapter
-from ._rows import Tuning, aiter_config
+from ._rows import Tuning, aiter_config, aiter_config_tables
 
 _a16w16 = partial(adapter, kernel="a16w16", a_dtype=HALF, out_dtype=HALF)
 _aiter = partial(_a16w16, library=AITER, archs=["gfx"], run_on="H200, with tables of our own")
@@ -29,7 +29,7 @@ def torch_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any) -> T
     return a @ b.mT if bias is None else torch.baddbmm(bias, a, b.mT)
 
 
-@_aiter("aiter-triton")
+@_aiter("aiter-triton", tables=aiter_config_tables("GEMM-A16W16"))
 def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tuning: Tuning) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a16w16 import gemm_a16w16
 
@@ -38,7 +38,12 @@ def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tuning:
 
 
 # It adds its slices in the output's type. With a 16-bit output, set `partials` to that type too.
-@_aiter("aiter-triton-atomic", out_dtype=("f32", *HALF), deterministic=("false", "true"))
+@_aiter(
+    "aiter-triton-atomic",
+    tables=aiter_config_tables("GEMM-A16W16-ATOMIC"),
+    out_dtype=("f32", *HALF),
+    deterministic=("false", "true"),
+)
 def aiter_atomic(a: Tensor, b: Tensor, out: Tensor, tuning: Tuning) -> None:
     from aiter.ops.triton.gemm.basic.gemm_a16w16_atomic import gemm_a16w16_atomic
 

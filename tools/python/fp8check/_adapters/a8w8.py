@@ -5,7 +5,7 @@ from typing import Any
 
 from .._runner import Unsupported
 from ._adapter import AITER, ANY_FLOAT, CONTIGUOUS, HALF, TORCH, Tensor, adapter
-from ._rows import Tuning, aiter_config, aiter_csv
+from ._rows import Tuning, aiter_config, aiter_config_tables, aiter_csv, aiter_csv_tables
 
 _aiter = partial(adapter, kernel="a8w8", library=AITER, archs=["gfx"], out_dtype=HALF)
 _aiter_ck = partial(_aiter, supports={"N": 16, "K": 128, **CONTIGUOUS})
@@ -69,7 +69,7 @@ def torch_scaled_mm(
 
 
 # On gfx1201 it calls the Triton kernel, which needs bias_add=after-round.
-@_aiter_ck("aiter", bias_add=("f32", "after-round"))
+@_aiter_ck("aiter", tables=aiter_csv_tables("a8w8_tuned_gemm"), bias_add=("f32", "after-round"))
 def aiter_plain(
     a: Tensor,
     b: Tensor,
@@ -88,7 +88,7 @@ def aiter_plain(
         return gemm_a8w8(a, b, a_scale, b_scale, bias, out_dtype)
 
 
-@_aiter_ck("aiter-bpreshuffle", archs=_CDNA)
+@_aiter_ck("aiter-bpreshuffle", archs=_CDNA, tables=aiter_csv_tables("a8w8_bpreshuffle_tuned_gemm"))
 def aiter_bpreshuffle(
     a: Tensor,
     b: Tensor,
@@ -112,7 +112,13 @@ def aiter_bpreshuffle(
         return aiter.gemm_a8w8_ASM(a, shuffled, a_scale, b_scale, zeros, out_dtype)
 
 
-@_aiter_ck("aiter-batched", archs=_CDNA, a_dtype=["int8"], batched=["true"])
+@_aiter_ck(
+    "aiter-batched",
+    archs=_CDNA,
+    tables=aiter_csv_tables("a8w8_tuned_batched_gemm"),
+    a_dtype=["int8"],
+    batched=["true"],
+)
 def aiter_batched(
     a: Tensor,
     b: Tensor,
@@ -129,7 +135,12 @@ def aiter_batched(
 
 
 # With split-K, which some of its tables ask for, it needs bias_add=f32.
-@_aiter_triton("aiter-triton", supports=_WHOLE_STEP, bias_add=("after-round", "f32"))
+@_aiter_triton(
+    "aiter-triton",
+    supports=_WHOLE_STEP,
+    tables=aiter_config_tables("GEMM-A8W8"),
+    bias_add=("after-round", "f32"),
+)
 def aiter_triton(
     a: Tensor,
     b: Tensor,
@@ -147,7 +158,11 @@ def aiter_triton(
         gemm_a8w8(a, b, a_scale, b_scale, bias, out.dtype, y=out)
 
 
-@_aiter_triton("aiter-triton-per-token", supports=_WHOLE_STEP)
+@_aiter_triton(
+    "aiter-triton-per-token",
+    supports=_WHOLE_STEP,
+    tables=aiter_config_tables("GEMM-A8W8_PER_TOKEN_SCALE"),
+)
 def aiter_per_token(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, tuning: Tuning
 ) -> None:
@@ -157,7 +172,13 @@ def aiter_per_token(
         gemm_a8w8_per_token_scale(a, b, a_scale, b_scale, out.dtype, y=out)
 
 
-@_aiter_triton("aiter-triton-batched", a_dtype=["int8"], batched=["true"], bias_add=["after-round"])
+@_aiter_triton(
+    "aiter-triton-batched",
+    tables=aiter_config_tables("BATCHED_GEMM-A8W8"),
+    a_dtype=["int8"],
+    batched=["true"],
+    bias_add=["after-round"],
+)
 def aiter_triton_batched(
     a: Tensor,
     b: Tensor,

@@ -7,7 +7,15 @@ from typing import Any
 
 from .._runner import Unsupported
 from ._adapter import AITER, ANY_FLOAT, DEEPGEMM, HALF, SGLANG, TORCH, VLLM, Tensor, adapter
-from ._rows import Tuning, aiter_config, aiter_csv, vllm_config
+from ._rows import (
+    Tuning,
+    aiter_config,
+    aiter_config_tables,
+    aiter_csv,
+    aiter_csv_tables,
+    vllm_config,
+    vllm_tables,
+)
 
 _BLOCK = [128, 128]
 _WHOLE_TILES = {"N": 16, "K": 128, "strided": False}
@@ -60,7 +68,7 @@ def torch_functional(
         return scaled_mm(a, b.T, *of_a, *of_b, output_dtype=out_dtype)
 
 
-@_aiter("aiter")
+@_aiter("aiter", tables=aiter_csv_tables("a8w8_blockscale_tuned_gemm"))
 def aiter_plain(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -70,7 +78,11 @@ def aiter_plain(
         return gemm_a8w8_blockscale(a, b, a_scale, b_scale, out_dtype)
 
 
-@_aiter("aiter-bpreshuffle", run_on="H200, its Triton fallback alone: passes; never on AMD")
+@_aiter(
+    "aiter-bpreshuffle",
+    run_on="H200, its Triton fallback alone: passes; never on AMD",
+    tables=aiter_csv_tables("a8w8_blockscale_bpreshuffle_tuned_gemm"),
+)
 def aiter_bpreshuffle(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -88,6 +100,7 @@ def aiter_bpreshuffle(
     "aiter-triton",
     supports={"K": range(128, 2**31)},
     run_on="H200, its Triton files alone: passes; never on AMD",
+    tables=aiter_config_tables("GEMM-A8W8_BLOCKSCALE"),
 )
 def aiter_triton(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, tuning: Tuning
@@ -98,7 +111,7 @@ def aiter_triton(
         gemm_a8w8_blockscale(a, b, a_scale, b_scale, out.dtype, y=out)
 
 
-@_aiter("aiter-triton-preshuffled")
+@_aiter("aiter-triton-preshuffled", tables=aiter_config_tables("GEMM-A8W8_BLOCKSCALE_PRESHUFFLED"))
 def aiter_triton_preshuffled(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, tuning: Tuning
 ) -> None:
@@ -112,7 +125,12 @@ def aiter_triton_preshuffled(
         )
 
 
-@_triton("vllm-triton", library=VLLM, run_on="H200, the kernel's file from 0.35.0 alone: passes")
+@_triton(
+    "vllm-triton",
+    library=VLLM,
+    run_on="H200, the kernel's file from 0.35.0 alone: passes",
+    tables=vllm_tables("model_executor/layers/quantization/utils/configs"),
+)
 def vllm_triton(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -136,7 +154,12 @@ def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dty
     return cutlass_scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype)
 
 
-@_triton("sglang-triton", library=SGLANG, run_on="H200, the kernel's file from 1.0.1 alone: passes")
+@_triton(
+    "sglang-triton",
+    library=SGLANG,
+    run_on="H200, the kernel's file from 1.0.1 alone: passes",
+    tables=vllm_tables("kernels/ops/gemm/configs"),
+)
 def sglang_triton(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:

@@ -16,7 +16,7 @@ from ._adapter import (
     Tensor,
     adapter,
 )
-from ._rows import Tuning, aiter_moe, vllm_config
+from ._rows import Tuning, aiter_csv_tables, aiter_moe, vllm_config, vllm_tables
 
 _torch = partial(adapter, "torch", library=TORCH, archs=ANYWHERE, run_on="CPU", x_dtype=ANY_FLOAT)
 _vllm = partial(adapter, "vllm", library=VLLM, x_dtype=HALF)
@@ -105,7 +105,7 @@ def aiter_silu(x: Tensor, out_dtype: Any) -> Tensor:
     return act_mul_and_fp8_group_quant(x, "silu", 128, out_dtype)
 
 
-@_vllm("moe", supports=CONTIGUOUS)
+@_vllm("moe", supports=CONTIGUOUS, tables=vllm_tables("model_executor/layers/fused_moe/configs"))
 def vllm_moe(
     x: Tensor,
     w1: Tensor,
@@ -140,6 +140,7 @@ def vllm_moe(
     "moe",
     archs=["gfx942", "gfx950"],
     supports=CONTIGUOUS,
+    tables=aiter_csv_tables("tuned_fmoe"),
     recipe=["aiter-hip"],
     deterministic=("false", "true"),
 )
