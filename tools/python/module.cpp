@@ -10,6 +10,7 @@
 #include "function.h"
 #include "identify/profile_json.h"
 #include "io/sources.h"
+#include "io/text.h"
 #include "report/files.h"
 #include "run/check_run.h"
 
@@ -97,6 +98,53 @@ Case reference_tensors(Case inputs, const std::string& profile) {
   inputs.profile = profile_in(profile);
   return reference(inputs);
 }
+
+// The calls of a function that have been judged in a live model.
+class JudgedCalls {
+ public:
+  JudgedCalls(std::string title, std::string kernel, std::string arch)
+      : title_(std::move(title)), kernel_(std::move(kernel)), arch_(std::move(arch)) {}
+
+  // Returns the verdict's name. A failure is saved as `file`, unless that is empty.
+  std::string judge(Case call, const std::string& name, const std::string& file) {
+    call.name = kernel_ + "-" + name + "-" + shape_text(find_operation(kernel_).lengths(call));
+    call.notes["source"] = "fp8check.watch: " + title_;
+    if (call.notes.contains("device")) device_ = call.notes.at("device");
+    Verdict& verdict = verdicts_.emplace_back(verify(call));
+    arch_ = verdict.arch;
+    if (verdict.status == Status::fail && !file.empty()) {
+      try {
+        std::error_code ignored;  // saving says what is wrong
+        std::filesystem::create_directories(std::filesystem::path(file).parent_path(), ignored);
+        save_case(call, file);
+        verdict.repeat = RunOptions().repeating_file("verify", file);
+      } catch (const Error& error) {
+        verdict.notes.push_back(std::string("it could not be saved: ") + error.what());
+      }
+    }
+    return std::string(name_of(verdict.status));
+  }
+
+  void add_unjudged(const std::string& name, const std::string& why) {
+    Verdict& verdict = verdicts_.emplace_back();
+    verdict.name = kernel_ + "-" + name;
+    verdict.kernel = kernel_;
+    verdict.arch = arch_;
+    verdict.notes = {why};
+  }
+
+  [[nodiscard]] Report report() const {
+    CheckRun run{RunOptions()};
+    run.report().subject = title_;
+    run.report().device = device_;
+    return run.judge_each(verdicts_.size(), Suites::one_for_each_case,
+                          [&](size_t i) { return verdicts_[i]; });
+  }
+
+ private:
+  std::string title_, kernel_, arch_, device_;
+  std::vector<Verdict> verdicts_;
+};
 
 // As bytes, since a message may have been cut inside a character.
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
@@ -283,6 +331,11 @@ void bind(nb::module_& core) {
   nb::class_<Report>(core, "Report")
       .def("to_text", [](const Report& report) { return as_bytes(report.to_text()); })
       .def("to_json", &Report::to_json);
+  nb::class_<JudgedCalls>(core, "JudgedCalls")
+      .def(nb::init<std::string, std::string, std::string>())
+      .def("judge", &JudgedCalls::judge, unlocked)
+      .def("add_unjudged", &JudgedCalls::add_unjudged)
+      .def("report", &JudgedCalls::report);
   nb::class_<Subject>(core, "Subject").def_prop_ro("arch", &Subject::arch);
   nb::class_<Suite>(core, "Suite")
       .def(nb::init<std::string, std::string, Names, Keys, std::string, uint64_t, std::string, Keys,
