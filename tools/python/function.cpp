@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstring>
 #include <span>
@@ -16,6 +17,8 @@ namespace {
 
 namespace nb = nanobind;
 
+constexpr std::array kModes{"plain", "observed", "forced", "captured", "replayed"};
+
 Function& self(void* context) { return *static_cast<Function*>(context); }
 
 }  // namespace
@@ -26,6 +29,9 @@ Function::Function(std::string name, nb::handle runner, WorkerProgram successor)
       successor_(std::move(successor)),
       gpu_(nb::cast<decltype(gpu_)>(runner.attr("gpu"))) {
   facts_.placement = nb::cast<Keys>(runner.attr("placement"));
+  for (const nb::handle path : runner.attr("tables")) {
+    facts_.tables.emplace_back(nb::bytes(nb::steal(PyUnicode_EncodeFSDefault(path.ptr()))).c_str());
+  }
   update_facts();
 }
 
@@ -34,7 +40,17 @@ void Function::update_facts() {
   if (latest.is_none()) return;
   facts_.versions = nb::cast<Keys>(latest[0]);
   facts_.sources = files_of(nb::cast<Sources>(latest[1]));
+  facts_.warnings = nb::cast<Names>(latest[2]);
   has_new_facts_ = true;
+}
+
+void Function::update_observation() {
+  const nb::object seen = runner_.attr("observation");
+  observation = {nb::cast<std::string>(seen[0]), {}, nb::cast<bool>(seen[2])};
+  for (const auto& [name, kernel, was_chosen] :
+       nb::cast<std::vector<std::tuple<std::string, std::string, bool>>>(seen[1])) {
+    observation.configs.push_back({name, kernel, was_chosen});
+  }
 }
 
 KernelFacts Function::facts() {
@@ -137,8 +153,9 @@ fp8check_status Function::run(const fp8check_call& call, char* message) {
   }
   try {
     const auto [answer, reason] = nb::cast<std::pair<std::string, std::string>>(
-        runner_(call.arch, keys, tuning_of(tuning), tensors));
+        runner_(call.arch, keys, tuning_of(tuning), tensors, kModes.at(mode.kind), mode.config));
     update_facts();
+    update_observation();
     using enum PluginError::Detail;
     if (answer == "raised") throw PluginError(FP8CHECK_FAILED, reason, may_be_refusal);
     if (answer == "other-gpu") throw PluginError(FP8CHECK_UNSUPPORTED, reason, for_another_gpu);

@@ -45,6 +45,7 @@ class Function final : public KernelHost {
   };
 
   void update_facts();
+  void update_observation();
   void* allocate(size_t bytes);
   void upload(void* to, const void* from, size_t bytes);
   Buffer& buffer_at(const void* address);

@@ -131,16 +131,59 @@ Verdict verify_after(const Case& judged, const Case& before) {
   return verdict;
 }
 
+// Gives a passing verdict the scope of another, from a further run on the same inputs.
+void widen(Verdict& verdict, const Verdict& other) {
+  verdict.max_ulp = std::max(verdict.max_ulp, other.max_ulp);
+  verdict.limit_used = std::max(verdict.limit_used, other.limit_used);
+  verdict.passing_gain = std::max(verdict.passing_gain, other.passing_gain);
+  if (other.method > verdict.method) verdict.schedule.clear();
+  verdict.method = std::max(verdict.method, other.method);
+}
+
+// The latest verdicts on one case's inputs. Most of an autotuner's configs give the same bits, and
+// judging takes far longer than a call.
+class RecentVerdicts {
+ public:
+  Verdict of(const Case& judged, const Case& before) {
+    for (const auto& [earlier, verdict] : known_) {
+      if (same_outputs(earlier, judged)) return verdict;
+    }
+    if (known_.size() == (is_small(judged) ? kMostOfASmallCase : 2)) known_.pop_back();
+    return known_.emplace_back(judged, verify_after(judged, before)).second;
+  }
+
+ private:
+  static constexpr size_t kMostOfASmallCase = 16;
+  std::vector<std::pair<Case, Verdict>> known_;
+};
+
+// While one lasts, the host calls its kernel in this way.
+class InMode {
+ public:
+  InMode(KernelHost& host, CallMode mode)
+      : host_(host), before_(std::exchange(host.mode, std::move(mode))) {
+    host_.observation = {};
+  }
+  ~InMode() { host_.mode = std::move(before_); }
+  InMode(const InMode&) = delete;
+  InMode& operator=(const InMode&) = delete;
+
+ private:
+  KernelHost& host_;
+  CallMode before_;
+};
+
 // The calls of a kernel on one case. Every one is judged, and they go on after wrong values, since
 // a known failure must not hide a new one.
 class CaseRunner {
  public:
   // Runs the kernel once, on contiguous tensors.
-  CaseRunner(Buffers& buffers, Case& judged) : buffers_(buffers), judged_(judged) {
+  CaseRunner(Buffers& buffers, Case& judged, RecentVerdicts& verdicts)
+      : buffers_(buffers), judged_(judged) {
     const Case* last = buffers_.last_like(judged_);
     const Case before = last != nullptr ? *last : Case();
     note_damage(buffers_.run(judged_, {}));
-    verdict_ = verify_after(judged_, before);
+    verdict_ = verdicts.of(judged_, before);
   }
 
   void run_priming() {
@@ -209,6 +252,27 @@ class CaseRunner {
     return std::nullopt;
   }
 
+  // A graph is captured on other data, so only the work that is in it can give this case's results.
+  void replay_in_graph(KernelHost& host) {
+    if (has_failed()) return;
+    try {
+      const InMode capturing(host, {CallMode::captured});
+      Case priming = priming_inputs(judged_);
+      buffers_.run(priming, {});
+    } catch (const PluginError&) {
+      return;  // the host warns of it
+    }
+    const InMode replaying(host, {CallMode::replayed});
+    vary({}, std::nullopt, kInGraph, true);
+  }
+
+  [[nodiscard]] bool has_failed() const {
+    return verdict_.status == Status::fail || !observed_.empty() || !damage_.empty();
+  }
+  [[nodiscard]] bool has_crashed() const {
+    return std::ranges::any_of(observed_, &Observed::crashed);
+  }
+
   [[nodiscard]] Verdict verdict() const {
     Verdict whole = verdict_;
     whole.failures = failures_of(verdict_);
@@ -235,10 +299,11 @@ class CaseRunner {
 
   static constexpr const char* kOnPrimingRun =
       "this was on other data: the case's, with some signs flipped and its scales halved";
+  static constexpr const char* kInGraph =
+      "this was the replay of a CUDA or HIP graph that was captured on other data, and direct "
+      "calls were right: look for a launch on another stream than the current one, or for a "
+      "value that the host kept at capture";
 
-  [[nodiscard]] bool has_failed() const {
-    return verdict_.status == Status::fail || !observed_.empty() || !damage_.empty();
-  }
   [[nodiscard]] bool has_observed(MaybeKind kind) const {
     return std::ranges::count(observed_, kind, &Observed::kind) > 0 ||
            std::ranges::count(verdict_.diagnosis, name_or_empty(kind)) > 0;
@@ -316,11 +381,7 @@ class CaseRunner {
     }
     const Verdict other = verify(again);
     if (other.status == Status::fail) return take_failure(again, other, fault, how);
-    verdict_.max_ulp = std::max(verdict_.max_ulp, other.max_ulp);
-    verdict_.limit_used = std::max(verdict_.limit_used, other.limit_used);
-    verdict_.passing_gain = std::max(verdict_.passing_gain, other.passing_gain);
-    if (other.method > verdict_.method) verdict_.schedule.clear();
-    verdict_.method = std::max(verdict_.method, other.method);
+    widen(verdict_, other);
   }
 
   Buffers& buffers_;
@@ -364,6 +425,198 @@ std::vector<Refused> vary_strides(CaseRunner& runner, const Case& judged, bool m
   return refused;
 }
 
+// A case on each path that can serve it: the one that the kernel takes, and then each config of its
+// autotuners.
+class PathRunner {
+ public:
+  PathRunner(Buffers& buffers, KernelHost& host, RanOn ran_on, Case& judged,
+             const Supports& supports)
+      : buffers_(buffers),
+        host_(host),
+        emulation_(dynamic_cast<Emulation*>(&host)),
+        ran_on_(ran_on),
+        supports_(supports),
+        operation_(find_operation(judged.kernel)),
+        inputs_(judged),
+        judged_(judged),
+        is_small_(is_small(judged)),
+        is_first_of_shape_(is_small_ && buffers.last_like(judged) == nullptr),
+        seeks_races_(judged.effort.seeks_races && !judged.effort.only_once) {}
+
+  Verdict run() {
+    const std::vector<TunedConfig> configs = run_own_path();
+    // The first call also held the autotuner's trials, so its failure may not be the winner's.
+    const bool repeats_winner = verdict_.status == Status::fail;
+    for (const TunedConfig& config : configs) {
+      if (config.was_chosen && !repeats_winner) {
+        outcomes_[config.kernel].has_right_config = true;
+      } else if (!has_crashed_) {  // each crash may cost a new process
+        run_config(config);
+      }
+    }
+    blame_configs();
+    return verdict_;
+  }
+
+ private:
+  struct Outcomes {
+    bool has_right_config = false;
+    Names wrong_configs;
+  };
+
+  // Returns the configs that it could have run.
+  std::vector<TunedConfig> run_own_path() {
+    if (emulation_ != nullptr) {
+      emulation_->stand_in(narrow_stand_in(), operation_.signature().units == UnitUse::wide_halves);
+    }
+    CaseRunner runner = [&] {
+      const InMode observing(host_, {CallMode::observed});
+      return CaseRunner(buffers_, judged_, verdicts_);
+    }();
+    const Observation seen = host_.observation;
+    const std::string path = seen.path.empty() ? buffers_.picked() : seen.path;
+    std::vector<Refused> refused;
+    if (!inputs_.effort.only_once || runner.has_failed()) {
+      refused = run_further(runner, is_first_of_shape_);
+    }
+    const bool needs_stand_in = emulation_ != nullptr && emulation_->needs_stand_in();
+    if (needs_stand_in) {
+      emulation_->stand_in(exact_stand_in());
+      runner.vary({}, {}, "this was with the exact stand-in for the matrix unit", false);
+    }
+    const std::string picked = buffers_.picked();
+    if (seen.may_capture && seeks_races_) runner.replay_in_graph(host_);
+
+    verdict_ = runner.verdict();
+    verdict_.refused = refused;
+    verdict_.picked = picked;
+    if (needs_stand_in && !verdict_.unit.empty()) {
+      verdict_.unit = "two stand-ins, a 13-bit one and an exact one";
+    }
+    add_path(path, runner.has_failed());
+    has_crashed_ = runner.has_crashed();
+    return seen.configs;
+  }
+
+  // The calls after the first. Returns what the kernel refused.
+  std::vector<Refused> run_further(CaseRunner& runner, bool primes) const {
+    const bool emulated = emulation_ != nullptr;
+    if (emulated && operation_.multiply_adds(inputs_) > kMostRepeatedInEmulation) return {};
+    if (!emulated && primes) runner.run_priming();
+    runner.repeat(!emulated && inputs_.effort.seeks_races ? kRunsForRaces : 2, is_first_of_shape_);
+    std::vector<Refused> refused;
+    if (supports_.strided) {
+      refused = vary_strides(runner, inputs_, !supports_.promises_strides,
+                             inputs_.effort.far_strides && is_small_ && ran_on_ == RanOn::device);
+    }
+    runner.judge_priming_run();
+    return refused;
+  }
+
+  void run_config(const TunedConfig& config) {
+    if (is_first_of_shape_ && !inputs_.effort.only_once) leave_other_results();
+    const InMode forcing(host_, {CallMode::forced, config.name});
+    Case again = inputs_;
+    std::string path;
+    try {
+      CaseRunner runner(buffers_, again, verdicts_);
+      path = host_.observation.path;
+      if (path.empty()) return;
+      if (seeks_races_ || runner.has_failed()) run_further(runner, false);
+      has_crashed_ = runner.has_crashed();
+      add_outcome(config, path, runner.verdict(), again);
+    } catch (const PluginError& error) {
+      if (error.status != FP8CHECK_FAILED || error.is_refusal(!inputs_.optional.empty())) return;
+      Verdict crashed = verdict_;
+      crashed.notes.clear();
+      add_failure(crashed, error.what());
+      crashed.failures = {{kCrash}};
+      has_crashed_ = true;
+      path = host_.observation.path;
+      add_outcome(config, path.empty() ? "config " + config.name : path, crashed, judged_);
+    }
+  }
+
+  // The function's own workspaces hold this case's right results, which would hide a config that
+  // does not write all of them.
+  void leave_other_results() {
+    if (!priming_) priming_ = priming_inputs(inputs_);
+    try {
+      buffers_.run(*priming_, {});
+    } catch (const PluginError&) {
+      return;  // this call has been judged on the kernel's own path
+    }
+  }
+
+  void add_outcome(const TunedConfig& config, const std::string& path, Verdict own,
+                   const Case& outputs) {
+    const bool failed = own.status == Status::fail;
+    add_path(path, failed);
+    Outcomes& outcomes = outcomes_[config.kernel];
+    if (!failed) {
+      outcomes.has_right_config = true;
+      if (verdict_.status == Status::pass) widen(verdict_, own);
+      return;
+    }
+    outcomes.wrong_configs.push_back(config.name);
+    if (verdict_.status != Status::fail) {
+      own.refused = verdict_.refused;
+      own.picked = verdict_.picked;
+      own.paths = verdict_.paths;
+      verdict_ = own;
+      judged_ = outputs;
+      return;
+    }
+    // A known failure must not hide a new one.
+    for (const Names& kinds : own.failures) {
+      if (std::ranges::count(verdict_.failures, kinds) == 0) verdict_.failures.push_back(kinds);
+    }
+    if (has_crashed_) verdict_.notes.push_back(own.notes.back());
+  }
+
+  void add_path(const std::string& name, bool failed) {
+    if (name.empty()) return;
+    const auto known = std::ranges::find(verdict_.paths, name, &PathRun::name);
+    if (known == verdict_.paths.end()) {
+      verdict_.paths.push_back({name, failed});
+    } else if (failed) {
+      known->failed = true;
+    }
+  }
+
+  // A kernel whose every config fails is not to blame for that: another kernel's config may be.
+  void blame_configs() {
+    constexpr size_t kMostNamed = 4;
+    for (auto [kernel, outcomes] : outcomes_) {
+      Names& wrong = outcomes.wrong_configs;
+      if (wrong.empty() || !outcomes.has_right_config) continue;
+      if (wrong.size() > kMostNamed + 1) {
+        wrong[kMostNamed] = fmt::format("and {} more", wrong.size() - kMostNamed);
+        wrong.resize(kMostNamed + 1);
+      }
+      verdict_.notes.insert(verdict_.notes.begin(),
+                            fmt::format("only in config {}", fmt::join(wrong, "; ")));
+    }
+  }
+
+  Buffers& buffers_;
+  KernelHost& host_;
+  Emulation* emulation_;  // or null
+  RanOn ran_on_;
+  const Supports& supports_;
+  const Operation& operation_;
+  const Case inputs_;
+  Case& judged_;
+  bool is_small_;
+  bool is_first_of_shape_;
+  bool seeks_races_;
+  std::optional<Case> priming_;
+  RecentVerdicts verdicts_;
+  Verdict verdict_;
+  bool has_crashed_ = false;
+  std::map<std::string, Outcomes> outcomes_;  // by autotuned kernel
+};
+
 }  // namespace
 
 Case priming_inputs(Case priming) {
@@ -386,36 +639,9 @@ Case priming_inputs(Case priming) {
   return priming;
 }
 
-Verdict run_case(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& judged,
+Verdict run_case(Buffers& buffers, KernelHost& host, RanOn ran_on, Case& judged,
                  const Supports& supports) {
-  const Operation& operation = find_operation(judged.kernel);
-  const bool small = is_small(judged);
-  const bool first_of_shape = small && buffers.last_like(judged) == nullptr;
-  const bool emulated = emulation != nullptr;
-  if (emulated)
-    emulation->stand_in(narrow_stand_in(), operation.signature().units == UnitUse::wide_halves);
-  CaseRunner runner(buffers, judged);
-  std::vector<Refused> refused;
-  if (!emulated || operation.multiply_adds(judged) <= kMostRepeatedInEmulation) {
-    if (!emulated && first_of_shape) runner.run_priming();
-    runner.repeat(!emulated && judged.effort.seeks_races ? kRunsForRaces : 2, first_of_shape);
-    if (supports.strided) {
-      refused = vary_strides(runner, judged, !supports.promises_strides,
-                             judged.effort.far_strides && small && ran_on == RanOn::device);
-    }
-    runner.judge_priming_run();
-  }
-  const bool needs_stand_in = emulated && emulation->needs_stand_in();
-  if (needs_stand_in) {
-    emulation->stand_in(exact_stand_in());
-    runner.vary({}, {}, "this was with the exact stand-in for the matrix unit", false);
-  }
-  Verdict verdict = runner.verdict();
-  verdict.refused = refused;
-  if (needs_stand_in && !verdict.unit.empty()) {
-    verdict.unit = "two stand-ins, a 13-bit one and an exact one";
-  }
-  return verdict;
+  return PathRunner(buffers, host, ran_on, judged, supports).run();
 }
 
 }  // namespace fp8check

@@ -10,9 +10,9 @@ namespace fp8check {
 // In Verdict::failures: a call that crashed, hung or ended with an error.
 constexpr const char* kCrash = "crash";
 
-// Afterwards `judged` holds the outputs that the verdict is about. `emulation` may be null. Throws
-// PluginError.
-Verdict run_case(Buffers& buffers, Emulation* emulation, RanOn ran_on, Case& judged,
+// Afterwards `judged` holds the outputs that the verdict is about. The buffers are the host's.
+// Throws PluginError.
+Verdict run_case(Buffers& buffers, KernelHost& host, RanOn ran_on, Case& judged,
                  const Supports& supports);
 
 // Other data for a case's shape, so that a kernel which keeps something from one call for the next

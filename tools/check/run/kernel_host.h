@@ -17,6 +17,36 @@ struct KernelFacts {
   Keys placement{};  // of a Python function: the "framework" and "device" of its arrays
   // Of an adapter: the paths of the tuning tables that its library has for this GPU and kernel.
   std::vector<std::string> tables{};
+  std::vector<std::string> warnings{};  // for the report
+};
+
+// How a Python function is called. No other kernel is told of this.
+struct CallMode {
+  enum Kind : uint8_t {
+    plain,
+    observed,  // as `plain`, and the host fills in its Observation
+    forced,    // with `config`, in place of the one that its autotuner would choose
+    captured,  // into a CUDA or HIP graph, so the outputs mean nothing
+    replayed   // from that graph, on the same buffers
+  };
+  Kind kind = plain;
+  std::string config{};
+
+  [[nodiscard]] bool observes() const { return kind == observed || kind == forced; }
+};
+
+// A config of an autotuner that survived its pruning in a call.
+struct TunedConfig {
+  std::string name;    // such as "BM=64 BK=256 of gemm_kernel"
+  std::string kernel;  // such as "gemm_kernel"
+  bool was_chosen = false;
+};
+
+// What a host saw of a call, even one that ended with an error.
+struct Observation {
+  std::string path;  // empty if it is unknown, or if a forced config did not compile
+  std::vector<TunedConfig> configs{};
+  bool may_capture = false;
 };
 
 class KernelHost {
@@ -39,6 +69,9 @@ class KernelHost {
   // context.
   virtual bool has_new_facts() { return false; }
   virtual bool survives(fp8check_status status) { return status == FP8CHECK_UNSUPPORTED; }
+
+  CallMode mode;            // of the next calls
+  Observation observation;  // of the last call, if its mode observes
 };
 
 // A plug-in's shared library, in this process. Both throw Error. The library stays loaded: GPU

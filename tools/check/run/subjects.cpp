@@ -153,8 +153,6 @@ struct Subject::State {
   RanOn ran_on;
   std::shared_ptr<KernelHost> host;  // it must outlive the buffers
   Buffers buffers;
-
-  [[nodiscard]] Emulation* emulation() const { return dynamic_cast<Emulation*>(host.get()); }
 };
 
 Subject::Subject(const fp8check_plugin& plugin, const std::string& arch)
@@ -165,7 +163,7 @@ Subject::Subject(std::shared_ptr<KernelHost> host, const std::string& arch) {
   check_complete(plugin);
   state_ = std::make_shared<State>(State{plugin.name, canonical_arch(arch), "", RanOn::external,
                                          std::move(host), Buffers(plugin)});
-  if (state_->emulation() != nullptr) state_->ran_on = RanOn::emulated;
+  if (dynamic_cast<Emulation*>(state_->host.get()) != nullptr) state_->ran_on = RanOn::emulated;
   if (plugin.open == nullptr) {
     if (arch.empty()) throw Error(kNeedsArch);
     return;
@@ -197,6 +195,7 @@ Report Subject::new_report() const {
   KernelFacts facts = state_->host->facts();
   Report report{state_->name, state_->device, std::nullopt, {}, std::move(facts.versions)};
   report.sources = std::move(facts.sources);
+  report.warnings = std::move(facts.warnings);
   return report;
 }
 
@@ -213,10 +212,11 @@ Verdict Subject::run(Case& inputs, const Supports& supports) {
       state_->buffers = Buffers(successor->plugin());
       state_->host = std::move(successor);
     }
-    verdict = run_case(state_->buffers, state_->emulation(), state_->ran_on, inputs, supports);
-    verdict.picked = state_->buffers.picked();
+    verdict = run_case(state_->buffers, *state_->host, state_->ran_on, inputs, supports);
   } catch (const PluginError& error) {
     verdict = unjudged(inputs, error);
+    const std::string& path = state_->host->observation.path;
+    if (verdict.status == Status::fail && !path.empty()) verdict.paths = {{path, true}};
     std::erase_if(inputs.tensors, [](const auto& entry) { return is_output(entry.first); });
   }
   verdict.ran_on = state_->ran_on;

@@ -140,6 +140,7 @@ WorkerReply Worker::receive(WorkerRequest::What what) {
   const WorkerReply reply = process_->receive(
       runs ? seconds : std::max(seconds, least), runs ? "the kernel" : program_.noun,
       runs || what == WorkerRequest::load ? program_.poll : nullptr);
+  if (runs) observation = read_observation(process_->shared());
   if (reply.has_new_facts && (runs || what == WorkerRequest::load)) fetch_facts();
   if (reply.status == FP8CHECK_OK) return reply;
   process_survives_ = reply.survives;
@@ -160,6 +161,7 @@ void Worker::fetch_facts() {
   facts_.versions = fresh.versions;
   facts_.placement = fresh.placement;
   facts_.tables = fresh.tables;
+  if (facts_.warnings.empty()) facts_.warnings = fresh.warnings;  // a new process would repeat them
 }
 
 fp8check_status Worker::attempt(void* worker, char* message,
@@ -250,8 +252,10 @@ std::string Worker::run(const fp8check_call& call) {
       call.key_count,          packer.add_settings(call.keys, call.key_count),
       call.tuning_count,       packer.add_settings(call.tuning, call.tuning_count)};
   try {
-    const WorkerReply reply =
-        ask({WorkerRequest::run, reinterpret_cast<uint64_t>(packer.add(&moved, 1))});
+    const WorkerReply reply = ask({.what = WorkerRequest::run,
+                                   .address = reinterpret_cast<uint64_t>(packer.add(&moved, 1)),
+                                   .mode = mode.kind,
+                                   .config = packer.add(mode.config.c_str())});
     if (!std::exchange(has_run_, true)) fetch_facts();  // the first call may load libraries
     return reply.message.data();
   } catch (const PluginError& error) {

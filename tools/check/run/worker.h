@@ -23,7 +23,7 @@ struct SharedMemory {
   // The worker fills in the rest.
   uint64_t own_address;
   uint64_t fault_address;  // of the access that killed it, or 0
-  size_t facts_bytes;      // in the slots
+  size_t text_bytes;       // in the slots
   bool opens;
   fp8check_device device;
 };
@@ -34,6 +34,8 @@ struct WorkerRequest {
   uint64_t address = 0;
   uint64_t bytes = 0;
   uint64_t slot = 0;
+  CallMode::Kind mode = CallMode::plain;  // of a run
+  const char* config = nullptr;           // of that mode, in the worker's memory
 };
 
 struct WorkerReply {
@@ -45,9 +47,11 @@ struct WorkerReply {
   std::array<char, 4 * FP8CHECK_MESSAGE_BYTES> message;  // Python's may be longer than a plug-in's
 };
 
-// The reply to `describe` is in the slots.
+// The reply to `describe` is in the slots, and so is what was seen of a run.
 void write_facts(const KernelFacts& facts, SharedMemory& shared);
 KernelFacts read_facts(const SharedMemory& shared);
+void write_observation(const Observation& seen, SharedMemory& shared);
+Observation read_observation(const SharedMemory& shared);
 
 std::string timed_out(const char* who, double seconds);
 

@@ -105,7 +105,23 @@ class Server {
         return (host ? copy : plugin_.download)(plugin_.context, slot, memory, request.bytes,
                                                 message);
       default:
-        return plugin_.run(plugin_.context, static_cast<const fp8check_call*>(memory), message);
+        return run(request, static_cast<const fp8check_call*>(memory), message);
+    }
+  }
+
+  fp8check_status run(const WorkerRequest& request, const fp8check_call* call, char* message) {
+    host_->mode = {request.mode, request.config};
+    shared->text_bytes = 0;
+    const auto tell = [&] {
+      if (host_->mode.observes()) write_observation(host_->observation, *shared);
+    };
+    try {
+      const fp8check_status status = plugin_.run(plugin_.context, call, message);
+      tell();
+      return status;
+    } catch (const PluginError&) {
+      tell();
+      throw;
     }
   }
 

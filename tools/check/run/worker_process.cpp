@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -82,6 +83,30 @@ int spawn(const Names& argv, const Keys& variables, int socket, pid_t& id) {
   return error;
 }
 
+// A kind, and up to three texts. In the slots, each of the four ends in NUL.
+using SharedRecord = std::array<std::string, 4>;
+
+void write_records(const std::vector<SharedRecord>& records, SharedMemory& memory) {
+  std::string all;
+  for (const SharedRecord& record : records) {
+    for (const std::string& text : record) all += text.substr(0, text.find('\0')) + '\0';
+  }
+  if (all.size() > sizeof memory.slots) {
+    throw Error("the kernel has too many source files or configs to list");
+  }
+  std::memcpy(&memory.slots, all.data(), all.size());
+  memory.text_bytes = all.size();
+}
+
+std::vector<SharedRecord> read_records(const SharedMemory& memory) {
+  std::istringstream all(std::string(reinterpret_cast<const char*>(&memory.slots),
+                                     std::min(memory.text_bytes, sizeof memory.slots)));
+  const auto next = [&](std::string& text) { return !std::getline(all, text, '\0').fail(); };
+  std::vector<SharedRecord> records;
+  for (SharedRecord record; std::ranges::all_of(record, next);) records.push_back(record);
+  return records;
+}
+
 }  // namespace
 
 void spin_for_message(int socket) {
@@ -98,33 +123,45 @@ SharedMemory* attach_memory(int id) {
                                                     : static_cast<SharedMemory*>(attached);
 }
 
-// Each fact is four texts, which end in NUL.
 void write_facts(const KernelFacts& facts, SharedMemory& shared) {
-  std::string all;
-  const auto add = [&](const Names& texts) {
-    for (const std::string& text : texts) all += text + '\0';
-  };
-  for (const auto& [name, number] : facts.versions) add({"version", name, number, ""});
-  for (const auto& [name, value] : facts.placement) add({"placement", name, value, ""});
-  for (const auto& [name, file] : facts.sources) add({"source", name, file.path, file.checksum});
-  for (const std::string& path : facts.tables) add({"table", path, "", ""});
-  if (all.size() > sizeof shared.slots) throw Error("the kernel has too many source files to list");
-  std::memcpy(&shared.slots, all.data(), all.size());
-  shared.facts_bytes = all.size();
+  std::vector<SharedRecord> records;
+  for (const auto& [name, number] : facts.versions) records.push_back({"version", name, number});
+  for (const auto& [name, value] : facts.placement) records.push_back({"placement", name, value});
+  for (const auto& [name, file] : facts.sources) {
+    records.push_back({"source", name, file.path, file.checksum});
+  }
+  for (const std::string& path : facts.tables) records.push_back({"table", path});
+  for (const std::string& text : facts.warnings) records.push_back({"warning", text});
+  write_records(records, shared);
 }
 
 KernelFacts read_facts(const SharedMemory& shared) {
-  std::istringstream all(std::string(reinterpret_cast<const char*>(&shared.slots),
-                                     std::min(shared.facts_bytes, sizeof shared.slots)));
-  const auto next = [&](std::string& text) { return !std::getline(all, text, '\0').fail(); };
   KernelFacts facts;
-  for (std::string kind, name, value, sum; next(kind) && next(name) && next(value) && next(sum);) {
+  for (const auto& [kind, name, value, checksum] : read_records(shared)) {
     if (kind == "version") facts.versions[name] = value;
     if (kind == "placement") facts.placement[name] = value;
-    if (kind == "source") facts.sources[name] = {value, sum};
+    if (kind == "source") facts.sources[name] = {value, checksum};
     if (kind == "table") facts.tables.push_back(name);
+    if (kind == "warning") facts.warnings.push_back(name);
   }
   return facts;
+}
+
+void write_observation(const Observation& seen, SharedMemory& shared) {
+  std::vector<SharedRecord> records{{"path", seen.path, "", seen.may_capture ? "true" : ""}};
+  for (const TunedConfig& config : seen.configs) {
+    records.push_back({"config", config.name, config.kernel, config.was_chosen ? "true" : ""});
+  }
+  write_records(records, shared);
+}
+
+Observation read_observation(const SharedMemory& shared) {
+  Observation seen;
+  for (const auto& [kind, name, kernel, flag] : read_records(shared)) {
+    if (kind == "path") seen = {name, {}, !flag.empty()};
+    if (kind == "config") seen.configs.push_back({name, kernel, !flag.empty()});
+  }
+  return seen;
 }
 
 std::string timed_out(const char* who, double seconds) {

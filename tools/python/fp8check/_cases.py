@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import unittest
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import _core
+from ._dynamo import clear_full_caches
 from ._keys import File, Supports, key_texts, limit_texts, path_of
 from ._loading import Kernel
 from ._report import Report
@@ -31,15 +33,24 @@ class _Check:
     def run(self, index: int | None, most_saved: int) -> Report:
         """Of one case, or else of all."""
         test = os.environ.get("PYTEST_CURRENT_TEST", "")
-        with self._lock:
+        with self._running():
             opened = self._subject.opened
             return Report(self._suite.run(opened, index, most_saved, test, self._subject.named()))
 
     def _gap(self, probe: str) -> Report | None:
         """The report of the cases of this probe, or else of all, if each of them is skipped."""
-        with self._lock:
+        with self._running():
             report = self._suite.gap(self._subject.opened, probe)
         return None if report is None else Report(report)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._lock:
+            clear_full_caches()
+            try:
+                yield
+            finally:
+                clear_full_caches()
 
 
 class Case:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import os
 import re
 import sys
 import traceback
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +18,15 @@ import numpy as np
 
 from . import _adapters, _core
 from ._arrays import Arrays, Numpy, Torch, arrays_of, dtype_name, import_torch
+from ._dynamo import ALWAYS_COMPILING
 from ._framework import framework_of
+from ._graph import Graph
+from ._kernel_names import path_name
 from ._keys import key_value
 from ._loading import Kernel, load, missing_library, source_of
+from ._profiler import recording_kernels
 from ._sources import Sources
+from ._triton import TritonCall, TunerStates, cannot_compile
 
 _MOST_QUOTED = 260  # characters of an exception, so that the rest of a reason fits its buffer
 # What code raises for inputs that it does not take. A NameError or a TypeError is a bug.
@@ -27,6 +36,9 @@ _DEVICE_FAULT = re.compile(
     r"|device-side assert|misaligned address|launch fail|memory access fault",
     re.IGNORECASE,
 )
+_NOT_CAPTURED = "a call could not be captured in a CUDA or HIP graph, so that path was not replayed"
+
+_Facts = tuple[dict[str, str], "_core._Sources", list[str]]
 
 
 class Unsupported(Exception):
@@ -64,6 +76,20 @@ class Buffer(NamedTuple):
     pieces: dict[int, Any]  # by offset, as arrays of uint8: all of the memory that matters
 
 
+class Observation(NamedTuple):
+    """As in run/kernel_host.h."""
+
+    path: str = ""
+    configs: tuple[tuple[str, str, bool], ...] = ()
+    may_capture: bool = False
+
+
+class _Captured(NamedTuple):
+    graph: Graph
+    arguments: dict[str, Any]
+    tensors: dict[str, Any]
+
+
 class Runner:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -83,21 +109,39 @@ class Runner:
             self._signature = inspect.signature(getattr(self._fn, "forward", self._fn))
         except ValueError:  # a built-in function
             self._signature = inspect.signature(lambda **inputs: None)
-        self._told: tuple[dict[str, str], _core._Sources] | None = None
+        arch = self.gpu[0] if self.gpu else setup.arch
+        product = self.gpu[1] if self.gpu else ""
+        self.tables = self._adapter.own_tables(arch, product) if self._adapter else []
+        self.observation = Observation()  # of the last call
+        self._first_path = ""  # of the last observed call
+        self._first_symbols: set[str] = set()  # its kernels, other than Triton's
+        self._tuners: TunerStates = weakref.WeakKeyDictionary()
+        self._graph = functools.cache(Graph)
+        self._captured: _Captured | None = None
+        self._uncapturable: dict[str, str] = {}  # by path, the reason
+        self._told: _Facts | None = None
         self._memory: dict[int, Any] = {}  # kept between calls, so that stale results show
         origin = (self._adapter.library.package, "") if self._adapter else source_of(setup.impl)
         self._sources = Sources(*origin)
 
     def __call__(
-        self, arch: str, keys: dict[str, str], tuning: dict[str, str], fields: list[Any]
+        self,
+        arch: str,
+        keys: dict[str, str],
+        tuning: dict[str, str],
+        fields: list[Any],
+        mode: str,
+        config: str,
     ) -> tuple[str, str]:
         """Takes the contract, a table's row and each Buffer's fields. It changes their pieces.
 
-        Returns "ok" and any kernel that it picked; or "unsupported", "failed" or "unavailable", and
-        the reason. "raised" is "unsupported" where the call may be refused, and otherwise "failed".
-        "other-gpu" is "unsupported" for a row that was tuned on another GPU.
+        `mode` and `config` are a CallMode of run/kernel_host.h. Returns "ok" and any kernel that it
+        picked; or "unsupported", "failed" or "unavailable", and the reason. "raised" is
+        "unsupported" where the call may be refused, and otherwise "failed". "other-gpu" is
+        "unsupported" for a row that was tuned on another GPU.
         """
         buffers = [Buffer(*one) for one in fields]
+        self.observation = Observation()
         if self._adapter is not None and (refusal := self._adapter.refusal(arch, keys)):
             return "unsupported", refusal
         tuning.pop("picked", None)  # only the function may say so, and no column of a table
@@ -105,17 +149,32 @@ class Runner:
             tensors = self._upload(buffers)
         except (RuntimeError, MemoryError) as error:
             return "unavailable", f"its buffers cannot be set up: {_describe(error)}"
-        arguments = self._arguments({"arch": arch, **keys}, tuning, tensors)
+        arguments_for = functools.partial(self._arguments, {"arch": arch, **keys}, tuning)
+        arguments = arguments_for(tensors)
+        lengths = {length for buffer in buffers for length in buffer.shape}
+        observes = mode in ("observed", "forced")
+        triton = TritonCall(self._tuners, self._arrays.wait, lengths if observes else None, config)
+        symbols: set[str] = set()
         process = os.getpid()
         try:
-            with self._arrays.as_current():
-                self._call(arguments, tensors)
+            with self._arrays.as_current(), ALWAYS_COMPILING, triton.watching():
+                if mode == "captured":
+                    self._capture(arguments, lambda: self._upload(buffers), arguments_for)
+                elif mode == "replayed":
+                    self._replay(tensors)
+                else:
+                    self._call(arguments, tensors, symbols if mode == "observed" else None)
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the verdict
             return self._answer(error)
         finally:
             if os.getpid() != process:  # the function forked, and its child came back here too
                 os._exit(0)
             self._sources.update()
+            picked = str(tuning.get("picked", ""))
+            if mode == "observed":
+                self._observe(triton, symbols - triton.symbols, lengths, picked)
+            elif triton.ran_forced:
+                self.observation = Observation(self._path(triton, lengths, picked, config))
         try:
             self._arrays.wait()
             for buffer in buffers:
@@ -123,7 +182,7 @@ class Runner:
                     self._arrays.download(self._memory[buffer.slot][start:], piece)
         except RuntimeError as error:
             return "failed", f"the kernel crashed: {_describe(error)}"
-        return "ok", str(tuning.get("picked", "")).encode(errors="replace").decode()
+        return "ok", _encodable(picked)
 
     def is_healthy(self) -> bool:
         """After some faults, a GPU refuses all work from the process."""
@@ -133,12 +192,14 @@ class Runner:
             return False
         return True
 
-    def new_facts(self) -> tuple[dict[str, str], _core._Sources] | None:
-        """The versions and files of what has been loaded, unless they are as they were last time."""
+    def new_facts(self) -> _Facts | None:
+        """The versions and files of what has been loaded, and any warning, if these have changed."""
         library = [self._adapter.library.package] if self._adapter else []
         found = {x: getattr(sys.modules.get(x), "__version__", None) for x in ("triton", *library)}
         found |= self._arrays.versions()
-        now = {name: str(number) for name, number in found.items() if number}, self._sources.found
+        versions = {name: str(number) for name, number in found.items() if number}
+        warnings = [f"{_NOT_CAPTURED}: {reason}" for reason in self._uncapturable.values()]
+        now = versions, self._sources.found, warnings[:1]
         before, self._told = self._told, now
         return None if now == before else now
 
@@ -191,13 +252,71 @@ class Runner:
             ) from None
         return arguments
 
-    def _call(self, arguments: dict[str, Any], tensors: dict[str, Any]) -> None:
+    def _observe(
+        self, triton: TritonCall, symbols: set[str], lengths: set[int], picked: str
+    ) -> None:
+        self._first_symbols = symbols
+        self._first_path = self._path(triton, lengths, picked, "")
+        self.observation = Observation(
+            self._first_path,
+            tuple((_encodable(name), *config) for name, config in triton.configs.items()),
+            self.gpu is not None and self._first_path not in self._uncapturable,
+        )
+
+    def _path(self, triton: TritonCall, lengths: set[int], picked: str, config: str) -> str:
+        launched = path_name(triton.launches, self._first_symbols, lengths)
+        reported = picked and (f"{picked}, config {config}" if config else picked)
+        # An adapter reports a row's key, such as M=16, which stands for other code in each table.
+        return _encodable((launched or reported) if self._adapter else (reported or launched))
+
+    def _capture(
+        self,
+        arguments: dict[str, Any],
+        upload: Callable[[], dict[str, Any]],
+        arguments_for: Callable[[dict[str, Any]], dict[str, Any]],
+    ) -> None:
+        try:
+            graph = self._graph()
+            graph.warm_up(lambda: self._fn(**arguments))
+            # What a function derives from a tensor and keeps is stale now, and so is in the graph.
+            tensors = upload()
+            fresh = arguments_for(tensors)
+            graph.capture(lambda: self._fn(**fresh))
+            self._captured = _Captured(graph, fresh, tensors)
+        except Exception as error:
+            self._uncapturable.setdefault(self._first_path, _describe(error))
+            raise Unsupported from error
+
+    def _replay(self, tensors: dict[str, Any]) -> None:
+        captured, self._captured = self._captured, None
+        if captured is None or any(
+            tensor.data_ptr() != captured.tensors[name].data_ptr()
+            for name, tensor in tensors.items()
+        ):
+            raise Unsupported("no graph was captured on these buffers")
+        try:
+            self._take_result(captured.graph.replay(), captured.arguments, captured.tensors)
+        finally:
+            with contextlib.suppress(RuntimeError):  # the fault has been raised already
+                captured.graph.discard()
+
+    def _call(
+        self, arguments: dict[str, Any], tensors: dict[str, Any], symbols: set[str] | None
+    ) -> None:
+        """`symbols`, unless it is None, gets the names of the kernels that run on a GPU."""
+        # The memory that the function allocates next is likely to be these copies', and poisoned.
+        for name, tensor in tensors.items():
+            if name not in self._inputs and name not in arguments:
+                self._arrays.copy(tensor)
+        with contextlib.ExitStack() as stack:
+            if symbols is not None and self.gpu is not None:
+                stack.enter_context(recording_kernels(symbols))
+            result = self._fn(**arguments)
+        self._take_result(result, arguments, tensors)
+
+    def _take_result(self, result: Any, arguments: dict[str, Any], tensors: dict[str, Any]) -> None:
         outputs = [name for name in tensors if name not in self._inputs]
         returned = [name for name in outputs if name not in arguments]
-        # The memory that the function allocates next is likely to be these copies', and poisoned.
-        for name in returned:
-            self._arrays.copy(tensors[name])
-        result = self._fn(**arguments)
         results = list(result) if isinstance(result, tuple | list) else [result]
         if not returned and len(results) != len(outputs):
             return
@@ -250,14 +369,19 @@ class Runner:
         if not self.is_healthy() or _DEVICE_FAULT.search(str(error)):
             return "failed", f"the kernel crashed: {_describe(error)}"
         is_refusal = isinstance(error, _REFUSALS) and not isinstance(error, RecursionError)
+        is_refusal = is_refusal or cannot_compile(error)
         given = f"{self._arrays.name} inputs on {self._arrays.device}"
         return "raised" if is_refusal else "failed", (
             f"the function raised {_describe(error)}. It was given {given} (framework=, device=)"
         )
 
 
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
 def _one_line(error: BaseException) -> str:
-    text = " ".join(str(error).split()).encode(errors="replace").decode()
+    text = _encodable(" ".join(str(error).split()))
     half = _MOST_QUOTED // 2
     return text if len(text) <= _MOST_QUOTED else f"{text[:half]} ... {text[-half:]}"
 
