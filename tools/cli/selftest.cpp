@@ -8,11 +8,15 @@
 
 #include "commands.h"
 #include "progress.h"
+#include "selftest/shape_triggers.h"
 
 namespace fp8check::cli {
 namespace {
 
 constexpr int64_t kLeastPercentNamed = 90;
+constexpr int64_t kShapeTriggers = 2000;  // for each operation
+constexpr int64_t kShapeMutants = 8;
+constexpr int64_t kLeastPercentReached = 99;
 
 struct Row {
   int64_t mutants = 0, caught = 0, missed = 0, named = 0, wrong_confirmations = 0;
@@ -66,6 +70,28 @@ std::vector<std::vector<Mutant>> chosen_mutants(const std::vector<const Operatio
   return chosen;
 }
 
+// Prints what the plans of `standard` reach, and returns whether that is enough.
+bool reaches_enough(const std::vector<const Operation*>& operations, uint64_t seed) {
+  constexpr const char* kRow = "{:<28} {:>8} {:>8} {:>12} {:>8} {:>7}\n";
+  fmt::print("\n");
+  fmt::print(kRow, "faults at some shapes", "triggers", "reached", "lists alone", "mutants",
+             "caught");
+  bool enough = true;
+  for (const Operation* operation : operations) {
+    Request request = request_of(operation->name(), "sm_90");
+    request.level = Level::standard;
+    request.seed = seed;
+    const ReachScore score = score_reach(request, kShapeTriggers, kShapeMutants);
+    const int64_t reached = score.triggers - std::ssize(score.not_reached);
+    fmt::print(kRow, operation->name(), score.triggers, reached, score.reached_by_lists,
+               score.mutants, score.mutants - std::ssize(score.not_caught));
+    for (const std::string& mutant : score.not_caught) fmt::print("MISSED {}\n", mutant);
+    enough = enough && score.not_caught.empty() &&
+             100 * reached >= kLeastPercentReached * score.triggers;
+  }
+  return enough;
+}
+
 }  // namespace
 
 int selftest(const Options& options) {
@@ -107,7 +133,8 @@ int selftest(const Options& options) {
     fmt::print("  {}: {} in the {} realistic ones\n", kBaselines[i], right.rejected[i],
                right.realistic);
   }
-  const bool passed = right.cases >= options.legal_cases && all.missed == 0 &&
+  const bool reaches = !options.only.empty() || reaches_enough(operations, options.request.seed);
+  const bool passed = reaches && right.cases >= options.legal_cases && all.missed == 0 &&
                       right.false_alarms.empty() && all.wrong_confirmations == 0 &&
                       100 * all.named >= kLeastPercentNamed * all.mutants;
   fmt::print(

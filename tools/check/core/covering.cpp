@@ -172,10 +172,14 @@ std::vector<Shape> CoveringDesign::for_each_pair(double from, double limit, Rand
   std::vector<Pair> pairs;
   for (size_t second = 0; second < classes_.size(); ++second) {
     for (size_t first = 0; first < second; ++first) {
-      const bool crosses = classes_[first].crosses && classes_[second].crosses;
-      if (!crosses && classes_[first].axis != classes_[second].axis) continue;
       const std::optional<Choice> start = smallest({first, second, {}});
       if (!start || largest(*start) <= from || largest(*start) > limit) continue;
+      const LengthClass& one = classes_[first];
+      const LengthClass& other = classes_[second];
+      // At the limit, no longer lengths can stand in for two powers of two.
+      const bool is_last =
+          one.of == LengthClass::Of::size && other.of == one.of && largest(*start) == limit;
+      if (!is_last && one.axis != other.axis && !(one.crosses && other.crosses)) continue;
       pairs.push_back({first, second, *start});
     }
   }

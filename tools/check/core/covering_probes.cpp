@@ -8,7 +8,7 @@ namespace fp8check {
 namespace {
 
 // Every kind of probe runs at these shapes, so they are thinner than those for pairs.
-constexpr double kMostElementsOfThinShapes = 0x1p21;
+constexpr double kMostElementsOfThinShapes = 0x1p22;
 constexpr double kMostElementsAtQuick = 0x1p18;
 // Beyond this, one call costs more than a case does otherwise.
 constexpr double kMostElementsRunAgain = 0x1p17;

@@ -57,9 +57,11 @@ struct Span {
         {axis, size, length == most ? kMaximumClass : size_class(length), !is_flanked});
 
     const bool is_long = length >= ordinary.min;
-    const int zeros = std::min(std::countr_zero<uint64_t>(length), 8);
+    const int zeros = std::min(std::countr_zero<uint64_t>(length), 9);
     const bool has_longer = length + (int64_t{2} << zeros) <= most;
-    classes.push_back({axis, remainder, zeros == 2 ? 1 : zeros, is_long || !has_longer});
+    classes.push_back({axis, remainder, zeros, is_long || !has_longer});
+
+    if (length > most - most / 16) classes.push_back({axis, near_maximum, 0, false});
 
     for (const int side : {0, -1, 1}) {
       const int64_t power = length - side * step;
@@ -122,8 +124,7 @@ class CellSorter {
 }  // namespace
 
 LengthClasses::LengthClasses(const Plan& plan, const Covering& covering) {
-  std::span<const Dimension> dimensions = plan.signature.dimensions;
-  if (dimensions.front().is_batch && !covering.batched) dimensions = dimensions.subspan(1);
+  const std::span<const Dimension> dimensions = covering.dimensions_in(plan.signature);
   rank = dimensions.size();
   const auto span_of = [&](const std::string& name) {
     const auto found = std::ranges::find(dimensions, name, &Dimension::name);

@@ -11,10 +11,11 @@ namespace fp8check {
 
 struct LengthClass {
   enum class Of : uint8_t {
-    size,       // a power of two, the lengths between two, or the dimension's maximum
-    remainder,  // a multiple of 256, 128, 64, 32, 16, 8 or 2 and not of the next, or odd
-    edge,       // a power of two, or the length just under or just over one
-    ratio       // the size of this dimension over the one that divides it, as Hq over Hkv
+    size,          // a power of two, the lengths between two, or the dimension's maximum
+    remainder,     // the greatest power of two that divides the length, up to 512
+    edge,          // a power of two, or the length just under or just over one
+    near_maximum,  // the last sixteenth of the range, since the last octave is half of it
+    ratio          // the size of this dimension over the one that divides it, as Hq over Hkv
   };
   size_t axis;
   Of of;

@@ -89,30 +89,6 @@ void check_user_shape(const Plan& plan, const Shape& shape, const std::string& t
   }
 }
 
-Plan validate(const Request& request, const Operation& operation) {
-  Case blank = contract_of(request);
-  blank.notes["seed"] = std::to_string(request.seed);
-  Plan valid{
-      blank,
-      operation.signature_for(blank),
-      request.level,
-      {},
-      request.supports,
-      request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
-  for (auto& [name, range] : valid.supports.dimensions) {
-    find_name("dimension", name, operation.dimensions());
-    range = narrowed(range, 1);
-  }
-  for (const std::string& text : request.shapes) {
-    check_user_shape(valid, valid.shapes.emplace_back(parse_shape(text, valid.signature)), text);
-  }
-  for (const Dimension& dimension : valid.signature.dimensions) {
-    Range& range = valid.supports.dimensions[dimension.name];
-    range = narrowed(range, dimension.multiple);
-  }
-  return valid;
-}
-
 // The probes of one group in one round. A later round has only the shapes of `standard`.
 void add_round(const Plan& plan, const ProbeGroup& group, int round, Probes& all) {
   const auto add = [&](const Shape& shape, const std::set<std::string>& kinds) {
@@ -181,7 +157,7 @@ Probes probes_beyond_lists(const Plan& plan, const ProbeTable& table, uint64_t s
 
 std::vector<PlannedCase> cases_of(const Request& request, bool covers) {
   const Operation& operation = find_operation(request.kernel);
-  const Plan valid = validate(request, operation);
+  const Plan valid = validated(request);
   const std::set<std::string>& waived = request.supports.waived;
   const Names kinds = waived.empty() ? Names() : probe_kinds(request);
   for (const std::string& kind : waived) find_name("probe", kind, kinds);
@@ -217,6 +193,31 @@ std::vector<PlannedCase> cases_of(const Request& request, bool covers) {
 }
 
 }  // namespace
+
+Plan validated(const Request& request) {
+  const Operation& operation = find_operation(request.kernel);
+  Case blank = contract_of(request);
+  blank.notes["seed"] = std::to_string(request.seed);
+  Plan valid{
+      blank,
+      operation.signature_for(blank),
+      request.level,
+      {},
+      request.supports,
+      request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
+  for (auto& [name, range] : valid.supports.dimensions) {
+    find_name("dimension", name, operation.dimensions());
+    range = narrowed(range, 1);
+  }
+  for (const std::string& text : request.shapes) {
+    check_user_shape(valid, valid.shapes.emplace_back(parse_shape(text, valid.signature)), text);
+  }
+  for (const Dimension& dimension : valid.signature.dimensions) {
+    Range& range = valid.supports.dimensions[dimension.name];
+    range = narrowed(range, dimension.multiple);
+  }
+  return valid;
+}
 
 Range narrowed(Range range, int64_t multiple) {
   range.max = std::min<int64_t>(range.max, INT32_MAX);
@@ -300,7 +301,7 @@ Names probe_kinds(const Request& request) {
   unlimited.supports = {};
   std::set<std::string> kinds{"checkpoint"};
   for (const Request& each : {request, unlimited}) {
-    const Plan valid = validate(each, operation);
+    const Plan valid = validated(each);
     const ProbeTable table = operation.probes(valid);
     for (const Probe& probe : listed_probes(valid, table)) kinds.insert(probe.kind);
     for (const ShapeList& list : table.covering.exempt) {
@@ -320,7 +321,7 @@ Names leave_out_large_cases(const Request& request, Scarce scarce,
   constexpr double kMostShareOfTime = 0.25;  // of what the listed cases take
   constexpr double kEmulatedProduct = 0x1p-3;
   const Operation& operation = find_operation(request.kernel);
-  const Plan valid = validate(request, operation);
+  const Plan valid = validated(request);
   const ShapeSize size(valid, operation.probes(valid).covering);
   const auto cost_of = [&](const PlannedCase& planned) {
     return scarce == Scarce::file_space ? size.input_bytes(planned.shape)

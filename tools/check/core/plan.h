@@ -32,6 +32,9 @@ struct Plan {
   [[nodiscard]] bool takes_batches() const;
 };
 
+// Throws Error.
+Plan validated(const Request& request);
+
 // One case of a plan.
 struct Probe {
   std::string kind;
@@ -85,6 +88,12 @@ struct Covering {
   std::vector<ShapeList> exempt{};
   bool batched = false;          // its shapes have the optional batch
   double thorough_cap = 0x1p30;  // pairs past this many elements run at no level
+
+  // Those that its shapes have.
+  [[nodiscard]] std::span<const Dimension> dimensions_in(const Signature& signature) const {
+    const bool lacks_batch = signature.dimensions.front().is_batch && !batched;
+    return std::span(signature.dimensions).subspan(lacks_batch ? 1 : 0);
+  }
 };
 
 // At any one shape, one of an operation's probes is of the kind "realistic".

@@ -212,7 +212,10 @@ std::string differences(Case before, Case after) {
 
 std::string generate(RunOptions options, const fs::path& folder, const ProgressObserver& progress) {
   if (options.request.arch.empty()) options.request.arch = Subject::backend("emulated", "").arch();
-  const std::vector<PlannedCase> cases = chosen_cases(options);
+  std::vector<PlannedCase> cases = chosen_cases(options);
+  const Names left_out = options.only.empty()
+                             ? leave_out_large_cases(options.request, Scarce::file_space, cases)
+                             : Names();
   const auto file_of = [&](const PlannedCase& planned) {
     return folder / (planned.name + ".safetensors");
   };
@@ -247,6 +250,9 @@ std::string generate(RunOptions options, const fs::path& folder, const ProgressO
   if (const size_t all = safetensors_in(folder, Subfolders::search).size(); all > files.size()) {
     said += fmt::format("warning: the folder holds {} besides, which `verify` will judge too\n",
                         counted(all - files.size(), "other case file"));
+  }
+  if (!left_out.empty()) {
+    said += fmt::format("left out {} large cases\n", left_out.size());
   }
   return said + fmt::format("wrote {} cases with {:.3g} multiply-adds to {}\n", cases.size(), work,
                             folder.string());

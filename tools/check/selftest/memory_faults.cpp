@@ -79,6 +79,17 @@ void skips_the_last_tile(Launch& launch) {
   launch.store(reference(launch.views), [&](int64_t i) { return i < whole; });
 }
 
+void skips_the_last_element(Launch& launch) {
+  launch.store(reference(launch.views), [&](int64_t i) { return i + 1 < launch.out().size(); });
+}
+
+void reads_one_element_late(Launch& launch) {
+  const Tensor given = launch.in();
+  Tensor& late = launch.in() = Tensor(given.dtype(), given.shape());
+  for (int64_t i = 1; i < given.size(); ++i) late.set_code(i - 1, given.code(i));
+  launch.run();
+}
+
 void stores_past_the_end(Launch& launch) {
   launch.run();
   Tensor& out = launch.out();
@@ -170,6 +181,19 @@ Case views_of(const fp8check_call& call) {
                                   {tensor.strides, tensor.strides + tensor.rank}};
   }
   return views;
+}
+
+std::vector<Mutant> indexing_mutants(const Operation& operation, const std::string& arch) {
+  const auto mutant = [&](FaultKind kind, const char* description, void (*body)(Launch&)) {
+    const auto kernel = std::make_shared<Kernel>(operation, arch, body);
+    return Mutant{.kind = kind,
+                  .id = "",
+                  .trigger = "",
+                  .kernel = {description, {}, {}},
+                  .on_buffers = [kernel](Case& inputs) { return kernel->judge(inputs); }};
+  };
+  return {mutant(FaultKind::operand_layout, "it reads one element late", reads_one_element_late),
+          mutant(FaultKind::output_unwritten, "it skips the last element", skips_the_last_element)};
 }
 
 std::vector<Mutant> memory_mutants(const Operation& operation) {

@@ -16,6 +16,9 @@ std::vector<Mutant> mutants_of(const Operation& operation);
 // Those among them whose arithmetic is right, but whose use of memory is not.
 std::vector<Mutant> memory_mutants(const Operation& operation);
 
+// Faults that a kernel can have at any shape, for a trigger on shapes to switch on.
+std::vector<Mutant> indexing_mutants(const Operation& operation, const std::string& arch);
+
 // A call as a case, whose tensors are views of host memory.
 Case views_of(const fp8check_call& call);
 

@@ -107,7 +107,9 @@ Probe probe_of_x(const char* kind, const Shape& shape, std::function<void(Tensor
             for (const int back : {1, 2}) blocks.end()[-back] = ceil_div(shape.end()[-back], 128);
             Tensor& scale = made.tensors["scale"] = Tensor(Dtype::f32, blocks);
             for (int64_t i = 0; i < scale.size(); ++i) {
-              scale.set_value(i, (1 + random.uniform()) * pow2(random.between(-14, 0)));
+              // Some are the least normal f32, or the greatest that can be doubled.
+              const int exponent = one_of(random, {random.between(-14, 0), -76, -126, 126});
+              scale.set_value(i, (1 + random.uniform() / 2) * pow2(exponent));
             }
           }};
 }
@@ -194,7 +196,7 @@ ProbeTable convert_probes(const Plan& plan) {
   const auto at_any_shape = [=, nan = plan.supports.nan](Shape shape) {
     if (shape.size() > 2 && shape.front() == 1) shape.erase(shape.begin());
     Probes probes = code_probes(lists, shape, 1);
-    extend(probes, lane_probes(lists, shape));
+    if (elements_in(shape) >= std::ssize(lists->by_task)) extend(probes, lane_probes(lists, shape));
     extend(probes, random_probes(shape, nan));
     for (Probe& probe : probes) probe.optional = shape.size() > 2 ? kBatchIsOptional : "";
     return probes;

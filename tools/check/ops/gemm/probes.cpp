@@ -206,8 +206,9 @@ std::vector<ShapeList> model_layers(const Plan& plan) {
         std::clamp<int64_t>((int64_t{1} << 31) / elements_in(weight), 4, 512);
     list.shapes.push_back({4 + random.below(most_tokens - 3), weight[0], weight[1]});
   }
-  // 323 tiles of 256x256, where an MI300X has 304 compute units, and 82,688 of 16x16.
-  list.shapes.push_back({17 * 256, 19 * 256, 3 * 128});
+  // 323 tiles of 256x256, where an MI300X has 304 compute units, and 82,688 of 16x16. It is also
+  // the one shape that is long in all three dimensions.
+  list.shapes.push_back({17 * 256, 19 * 256, 33 * 128});
   return {list};
 }
 

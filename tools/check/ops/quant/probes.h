@@ -50,7 +50,7 @@ BlockPatterns ties(const QuantContract& contract, const std::vector<Quantizer>& 
 BlockPatterns quotients(const QuantContract& contract, const std::vector<Quantizer>& quantizers);
 
 // Zero, tiny and huge blocks, on both sides of every recipe's floor; blocks of one sign; and
-// blocks whose other values are only just under amax.
+// blocks whose other values are only just under amax. For a static scale, the ends of its range.
 BlockPatterns magnitudes(const QuantContract& contract);
 
 // amax on both sides of each boundary of each e8m0 rounding mode, in every binade.

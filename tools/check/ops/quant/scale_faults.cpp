@@ -25,6 +25,8 @@ class ScaleFaults {
       using_scale(scale_ignored, "one", "the scale is taken as 1", [](float) { return 1.0F; });
       using_scale(scale_inverted, "used", "x is multiplied by the scale",
                   [](float s) { return 1 / s; });
+      using_scale(scale_sanitized, "tiny", "the scale is at least 1e-30",
+                  [](float s) { return std::max(s, 1e-30F); });
       return;
     }
     // Of two that give the same bits, the earlier is named first.

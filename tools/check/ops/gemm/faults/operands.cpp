@@ -170,6 +170,10 @@ void add_scale_value_faults(FaultList& list) {
       [](double s) { return s == 0 ? 1 : s; });
   add(any, {scale_sanitized, "floor", "the scales of {} are at least 1e-12", kCertainElements},
       [](double s) { return std::abs(s) < 1e-12 ? 1e-12F : s; });
+  add(any, {scale_sanitized, "tiny", "the scales of {} are at least 1e-30", kCertainElements},
+      [](double s) { return s > 0 && s < 1e-30 ? 1e-30F : s; });
+  add(any, {scale_sanitized, "huge", "the scales of {} are at most 1e30", kCertainElements},
+      [](double s) { return s > 1e30 && std::isfinite(s) ? 1e30F : s; });
   add(true, {nan_dropped, "scales", "a NaN scale of {} counts as 1", kCertainElements},
       [](double s) { return std::isnan(s) ? 1 : s; });
   add(!any,

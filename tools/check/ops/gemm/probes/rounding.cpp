@@ -258,7 +258,8 @@ void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
 
   const GemmContract& contract = setting.contract;
   const bool floats = !is_integer(setting.operands);
-  list.add(floats && sum_bits(contract) >= kUnitBits, "run-precision", run_precision);
+  list.add(floats && sum_bits(contract) >= kUnitBits && setting.k > 2, "run-precision",
+           run_precision);
   list.add(floats && sum_bits(contract) >= kUnitBits && setting.blocks > 1, "result-precision",
            result_precision);
   list.add(floats && setting.blocks >= (setting.groups > 1 ? 3 : 5), "sum-precision",

@@ -108,9 +108,13 @@ void far_scales(Gemm& gemm, const ProbeSetting& setting, Random random) {
   }
 }
 
-// The e8m0 codes 0 and 254, and others towards the middle. In each block one operand has such a
-// scale, and the other's brings the products back. No intermediate leaves f32's normal range.
-void scale_range(Gemm& gemm, const ProbeSetting& setting, Random random) {
+// The e8m0 codes 0 and 254, or the least and the greatest normal power of two in f32, and others
+// towards the middle. In each block one operand has such a scale, and the other's brings the
+// products back. No intermediate leaves f32's normal range.
+void scale_ends(Gemm& gemm, const ProbeSetting& setting, Random random) {
+  const int least = setting.scales == ScaleKind::e8m0 ? -127 : -126;
+  // Integers cannot be small, so their scales stop short.
+  const bool integers = is_integer(setting.operands);
   // A row of the longer operand has codes under just one of the four sorts of block.
   const Operand* const sparse = gemm.m() > gemm.n() ? &gemm.a : &gemm.b;
   const int64_t sorts = std::min<int64_t>(gemm.a.groups, 4);
@@ -119,19 +123,21 @@ void scale_range(Gemm& gemm, const ProbeSetting& setting, Random random) {
       const int64_t group = i % operand->groups + setting.case_index;
       const bool at_end = (group % 2 == 0) == (operand == &gemm.a);
       const auto inward = static_cast<int>(i % operand->groups / 4 * 13 % 110);
-      const int low = at_end ? inward - 127 : 111 - inward;
-      const int high = at_end ? 127 - inward : inward - 117;
+      const int low = at_end ? inward + least : 111 - inward;
+      const int high = at_end ? (integers ? 119 : 127) - inward : inward - 117;
       operand->scales[i] = static_cast<float>(pow2(group % 4 < 2 ? low : high));
     }
     for_each_line(*operand, random, [&](const Line& line, Random& own) {
       for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
         if (operand == sparse && gemm.group_at(k) % 4 != line.row % sorts) continue;
         const int64_t sort = (gemm.group_at(k) + setting.case_index) % 4;
-        line.fill_with_signs(k, std::min(k + gemm.block(), gemm.k()), sort < 2 ? 4 : 0x1p-4, own);
+        const double magnitude = sort < 2 ? 4 : integers ? 1 : 0x1p-4;
+        line.fill_with_signs(k, std::min(k + gemm.block(), gemm.k()), magnitude, own);
       }
     });
   }
-  thin(gemm, most_terms(gemm.contract), random);
+  // One scale may cover all of K, and then multiplies the whole sum.
+  thin(gemm, gemm.a.groups == 1 ? kPromotion - 1 : most_terms(gemm.contract), random);
 }
 
 template <Side kScaled>
@@ -160,8 +166,9 @@ void add_scale_probes(const ProbeSetting& setting, ProbeList& list) {
   list.add(paired, "scale-products",
            setting.m > setting.n ? scale_multiples<kB> : scale_multiples<kA>);
   const bool four_sorts = std::min(setting.groups, std::max(setting.m, setting.n)) >= 4;
-  list.add(setting.scales == ScaleKind::e8m0, "scale-range", scale_range, four_sorts ? 1 : 4);
+  list.add(setting.scales == ScaleKind::e8m0, "scale-range", scale_ends, four_sorts ? 1 : 4);
   list.add(setting.scales == ScaleKind::any, "scale-range", far_scales, setting.groups > 1 ? 1 : 2);
+  list.add(setting.scales == ScaleKind::any, "scale-ends", scale_ends, four_sorts ? 1 : 4);
 }
 
 }  // namespace fp8check::gemm_probes

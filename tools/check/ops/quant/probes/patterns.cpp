@@ -116,8 +116,15 @@ BlockPatterns quotients(const QuantContract& contract, const std::vector<Quantiz
 }
 
 BlockPatterns magnitudes(const QuantContract& contract) {
-  if (contract.is_static) return {};
   BlockPatterns patterns;
+  if (contract.is_static) {
+    // The scale is amax / F: about the least normal f32, a dead expert's, and the greatest.
+    for (const double size : {6e-36, 1e-20, 1e20, 1e39}) {
+      const float amax = nudged(contract.in, size * largest(contract.out) / 448, 0);
+      patterns.push_back(plain(contract, std::max(amax, nudged(contract.in, 0, 1))));
+    }
+    return patterns;
+  }
   // Under 1e-36, 448/amax overflows. From 1e-11 to 3e-3, each lies between two floors.
   for (const double size : {0.0, 1e-37, 1e-9, 1e-11, 1e-7, 5e-5, 5e-4, 1.5e-3, 3e-3, 1e-40, 1e-44,
                             2e-36, 4e-36, 1e-33, 1e-20, 1e20, 1e39}) {
