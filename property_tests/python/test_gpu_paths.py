@@ -1,6 +1,7 @@
 """The profiler, Triton's autotuner and graphs, on a real GPU."""
 
 import json
+from pathlib import Path
 
 import fp8check
 import pytest
@@ -42,6 +43,29 @@ def test_a_wrong_config_and_a_missing_reset_fail():
     assert "only in config BM=64 BK=256 of product" in str(check(tuned.bad_config))
     report = check(tuned.no_reset)
     assert report.verdict == "fail" and "only in config" not in str(report)
+
+
+FAULTS = """
+import fp8check, torch, triton_kernels
+
+def gemm(a, b, a_scale, b_scale, out):
+    triton_kernels.right(a, b, a_scale, b_scale, out)
+    if len(a) == 3:
+        a_scale[torch.full((1,), 99, device=a.device)] = 0
+
+def main():
+    options = {"kernel": "blockscale", "level": "quick", "supports": {"strided": False}}
+    for case in fp8check.cases(gemm, shapes=["3x64x128", "4x64x128"], **options):
+        if "realistic" in case.name:
+            (result,) = case.check().cases
+            print(result["verdict"], result["paths"][0]["name"].partition("(")[0])
+"""
+
+
+def test_a_call_that_faults_has_its_path_and_later_cases_go_on(shell):
+    Path("faults.py").write_text(FAULTS)
+    result = shell("python -c 'import faults; faults.main()'")
+    assert result.stdout.splitlines()[-2:] == ["fail product", "pass product"], result.stderr
 
 
 def test_a_librarys_kernels_are_in_the_path_and_torchs_helpers_are_not():

@@ -40,6 +40,12 @@ OTHERS = [
 ]
 
 
+def test_aiter_is_not_pointed_at_a_table_that_it_reads_anyway():
+    row = {"table": "a8w8", "kernelName": "tile", "file": __file__}
+    environment = _adapters.find("aiter", "a8w8").library.environment
+    assert "AITER_JIT_DIR" in environment(row) and not environment({**row, "installed": "true"})
+
+
 @pytest.mark.parametrize(("name", "kernel", "product"), OWN)
 def test_an_adapter_names_its_tables(name, kernel, product, tmp_path, monkeypatch):
     packages = [f"{package}/__init__.py" for package in ("vllm", "sglang", "aiter")]

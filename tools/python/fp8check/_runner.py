@@ -102,6 +102,7 @@ class Runner:
         self._arrays = self._choose_arrays()
         self.placement = {"framework": self._arrays.name, "device": self._arrays.device}
         self.gpu = self._arrays.gpu()
+        self._on_gpu = self._arrays.device.startswith("cuda")
         if self._adapter is not None and not setup.device:
             self._adapter.require_gpu(self.gpu)
         self._inputs = _core.inputs(setup.kernel)
@@ -260,7 +261,7 @@ class Runner:
         self.observation = Observation(
             self._first_path,
             tuple((_encodable(name), *config) for name, config in triton.configs.items()),
-            self.gpu is not None and self._first_path not in self._uncapturable,
+            self._on_gpu and self._first_path not in self._uncapturable,
         )
 
     def _path(self, triton: TritonCall, lengths: set[int], picked: str, config: str) -> str:
@@ -309,7 +310,7 @@ class Runner:
             if name not in self._inputs and name not in arguments:
                 self._arrays.copy(tensor)
         with contextlib.ExitStack() as stack:
-            if symbols is not None and self.gpu is not None:
+            if symbols is not None and self._on_gpu:
                 stack.enter_context(recording_kernels(symbols))
             result = self._fn(**arguments)
         self._take_result(result, arguments, tensors)

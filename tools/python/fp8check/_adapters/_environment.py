@@ -18,6 +18,8 @@ _VARIABLES = {
 
 
 def aiter_environment(tuning: Mapping[str, str]) -> Mapping[str, str]:
+    if tuning.get("installed"):  # aiter reads that table anyway, and need not compile it again
+        return {}
     variable = _VARIABLES.get(tuning.get("table", ""))
     return _pointing(variable, tuning["file"]) if variable and tuning["kernelName"] else {}
 
