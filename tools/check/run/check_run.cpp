@@ -96,6 +96,9 @@ void CheckRun::describe(const Subject& subject) {
   own.versions.merge(report_.versions);
   report_.versions = own.versions;
   report_.sources.merge(own.sources);
+  for (const std::string& warning : own.warnings) {
+    if (std::ranges::count(report_.warnings, warning) == 0) report_.warnings.push_back(warning);
+  }
 }
 
 void CheckRun::end_suite() {

@@ -36,6 +36,13 @@ def _without_limits(dynamo: Any) -> Iterator[None]:
 ALWAYS_COMPILING = Patches({"torch._dynamo": _without_limits})
 
 
+def has_compiled() -> bool:
+    """Whether Dynamo has compiled any function that still exists."""
+    with contextlib.suppress(KeyError, AttributeError):  # it is not loaded, or is laid out otherwise
+        return any(seen() for seen in sys.modules["torch._dynamo"].convert_frame.input_codes.seen)
+    return False
+
+
 def clear_full_caches() -> None:
     """Makes Dynamo forget each function that has reached a limit, so that it compiles it again.
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _adapters, _core
+from ._allocations import StrayWrite, guarding_allocations
 from ._arrays import Arrays, Numpy, Torch, arrays_of, dtype_name, import_torch
 from ._dynamo import ALWAYS_COMPILING
 from ._framework import framework_of
@@ -164,7 +165,9 @@ class Runner:
                 elif mode == "replayed":
                     self._replay(tensors)
                 else:
-                    self._call(arguments, tensors, symbols if mode == "observed" else None)
+                    self._call(
+                        arguments, tensors, observes, symbols if mode == "observed" else None
+                    )
         except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes the verdict
             return self._answer(error)
         finally:
@@ -302,7 +305,11 @@ class Runner:
                 captured.graph.discard()
 
     def _call(
-        self, arguments: dict[str, Any], tensors: dict[str, Any], symbols: set[str] | None
+        self,
+        arguments: dict[str, Any],
+        tensors: dict[str, Any],
+        is_watched: bool,
+        symbols: set[str] | None,
     ) -> None:
         """`symbols`, unless it is None, gets the names of the kernels that run on a GPU."""
         # The memory that the function allocates next is likely to be these copies', and poisoned.
@@ -310,6 +317,8 @@ class Runner:
             if name not in self._inputs and name not in arguments:
                 self._arrays.copy(tensor)
         with contextlib.ExitStack() as stack:
+            if is_watched and self._arrays.name == "torch":
+                stack.enter_context(guarding_allocations(self._arrays.device, self._arrays.wait))
             if symbols is not None and self._on_gpu:
                 stack.enter_context(recording_kernels(symbols))
             result = self._fn(**arguments)
@@ -363,6 +372,8 @@ class Runner:
             return "unsupported", _one_line(error) or "the function does not support it"
         if isinstance(error, _BadResult):
             return "failed", f"the function returned {error}"
+        if isinstance(error, StrayWrite):
+            return "failed", str(error)
         if isinstance(error, ImportError):
             return "unavailable", missing_library(error)
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
