@@ -16,32 +16,41 @@ struct Routes {
   Matrix ids, weights;
   int64_t experts, bands;
   int64_t *pair_at, *row_of;
-  Band* band;  // those at the end have no rows
+  int64_t* next_row;  // of each expert; first, how many pairs it has
+  Band* band;         // those at the end have no rows
 
   [[nodiscard]] FP8CHECK_ANYWHERE int64_t pairs() const { return ids.rows * ids.columns; }
   [[nodiscard]] FP8CHECK_DEVICE int64_t expert_of(int64_t pair) const {
     const uint8_t* id = ids.at(pair / ids.columns, pair % ids.columns);
     return ids.format == Format::int32 ? read<int32_t>(id) : read<int64_t>(id);
   }
+  [[nodiscard]] FP8CHECK_DEVICE bool has_expert(int64_t pair) const {
+    return static_cast<uint64_t>(expert_of(pair)) < static_cast<uint64_t>(experts);
+  }
   [[nodiscard]] FP8CHECK_DEVICE float weight_at(int64_t row) const {
     return weights.load(pair_at[row] / ids.columns, pair_at[row] % ids.columns);
   }
 
-  // One thread sorts them all.
+  // One thread sorts them all, by counting.
   FP8CHECK_DEVICE void operator()(int64_t /*index*/) const {
+    for (int64_t pair = 0; pair < pairs(); ++pair) pair_at[pair] = row_of[pair] = 0;
+    for (int64_t pair = 0; pair < pairs(); ++pair) {
+      if (has_expert(pair)) ++next_row[expert_of(pair)];
+    }
     int64_t row = 0;
     int64_t used = 0;
-    for (int64_t pair = 0; pair < pairs(); ++pair) pair_at[pair] = row_of[pair] = 0;
     for (int64_t expert = 0; expert < experts; ++expert) {
       const int64_t first = row;
-      for (int64_t pair = 0; pair < pairs(); ++pair) {
-        if (expert_of(pair) != expert) continue;
-        pair_at[row] = pair;
-        row_of[pair] = row++;
-      }
+      row += next_row[expert];
+      next_row[expert] = first;
       for (int64_t top = first; top < row; top += kTileRows) {
         band[used++] = {expert, top, least(row - top, kTileRows)};
       }
+    }
+    for (int64_t pair = 0; pair < pairs(); ++pair) {
+      if (!has_expert(pair)) continue;
+      row_of[pair] = next_row[expert_of(pair)]++;
+      pair_at[row_of[pair]] = pair;
     }
     while (used < bands) band[used++] = {0, 0, 0};
   }
@@ -163,6 +172,8 @@ void run_moe(const Call& call) {
   routes.bands = pairs / kTileRows + std::min(routes.experts, pairs);
   Scratch order(2 * pairs * sizeof(int64_t));
   Scratch bands(routes.bands * sizeof(Routes::Band));
+  Scratch counts(routes.experts * sizeof(int64_t), 0);
+  routes.next_row = reinterpret_cast<int64_t*>(counts.data());
   routes.pair_at = reinterpret_cast<int64_t*>(order.data());
   routes.row_of = routes.pair_at + pairs;
   routes.band = reinterpret_cast<Routes::Band*>(bands.data());

@@ -1,6 +1,7 @@
 #include "layer/moe.h"
 
 #include "fast/gemm.h"
+#include "fast/repeats.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -9,29 +10,46 @@ namespace {
 // The share of a worst-case limit that counts as noise. Real units lose less than that.
 constexpr double kLikelyShare = 0.125;
 
+// An element that a legal kernel may give another code or scale than the reference does.
+struct Doubt {
+  int64_t k;
+  double limit;   // how far its code * scale can be from the reference's
+  double likely;  // the part of that which counts as noise
+};
+
 // Rows in groups of 128, quantized as the reference does it.
 struct Quantized {
   Operand operand;
-  std::vector<double> doubt;   // how far another legal code * scale can be from the reference's
-  std::vector<double> likely;  // the part of that which counts as noise
+  std::vector<std::vector<Doubt>> doubts;  // of each row
 
-  Quantized(const Moe& layer, std::span<const Interval> values, int64_t k)
-      : operand{Tensor(layer.quantizers.front().out(), {std::ssize(values) / k, k}),
-                std::vector<float>(values.size() / kMoeBlock), 1, k / kMoeBlock},
-        doubt(values.size()),
-        likely(values.size()) {
-    fast::parallel_for(std::ssize(operand.scales), [&](int64_t group) {
-      add_group(layer, values.subspan(group * kMoeBlock, kMoeBlock), group);
+  // From value(row, j).
+  template <class Value>
+  Quantized(const Moe& layer, int64_t rows, int64_t k, const Value& value)
+      : operand{Tensor(layer.quantizers.front().out(), {rows, k}),
+                std::vector<float>(rows * k / kMoeBlock), 1, k / kMoeBlock},
+        doubts(rows) {
+    fast::parallel_for(rows, [&](int64_t row) {
+      std::vector<Interval> values(kMoeBlock, {0});
+      for (int64_t begin = 0; begin < k; begin += kMoeBlock) {
+        for (int64_t j = 0; j < kMoeBlock; ++j) values[j] = value(row, begin + j);
+        add_group(layer, values, row, begin);
+      }
     });
   }
 
+  Quantized(const Quantized& all, const std::vector<int64_t>& rows)
+      : operand(fast::select({all.operand, all.operand, kMoeBlock, {}, {}}, rows, {}).a) {
+    for (const int64_t row : rows) doubts.push_back(all.doubts[row]);
+  }
+
  private:
-  void add_group(const Moe& layer, std::span<const Interval> values, int64_t group) {
+  void add_group(const Moe& layer, std::span<const Interval> values, int64_t row, int64_t begin) {
+    const int64_t first = row * operand.codes.shape()[1] + begin;
     const AmaxInterval amax(values);
     const Quantizer& usual = layer.quantizers.front();
     const Dtype out = usual.out();
     const Scaling expected = usual.scaling(amax.value);
-    operand.scales[group] = expected.scale;
+    operand.scales[first / kMoeBlock] = expected.scale;
     std::vector<Scaling> scalings{expected};
     for (const Quantizer& variant : layer.quantizers) {
       for (const Scaling& other : scalings_within(variant, amax, layer.x.dtype())) {
@@ -41,87 +59,83 @@ struct Quantized {
       }
     }
     const bool finite = !amax.open && !amax.high.nan && std::isfinite(amax.high.value);
-    for (int64_t j = 0, i = group * kMoeBlock; j < kMoeBlock; ++j, ++i) {
+    for (int64_t j = 0; j < kMoeBlock; ++j) {
       const LegalCodes codes = codes_within(usual, values[j], scalings);
       const double code = decode(out, codes.expected);
-      operand.codes.set_code(i, codes.expected);
+      operand.codes.set_code(first + j, codes.expected);
+      double limit = !finite || codes.nan || std::isnan(code) ? INFINITY : 0;
+      if (limit == 0 && scalings.size() == 1 && codes.low == codes.high) continue;
       const Interval legal{code, decode(out, codes.low), decode(out, codes.high)};
       for (const Scaling& scaling : scalings) {
         const Interval real = legal * Interval{scaling.scale};
-        doubt[i] =
-            std::max(doubt[i], Interval{code * expected.scale, real.low, real.high}.radius());
+        limit = std::max(limit, Interval{code * expected.scale, real.low, real.high}.radius());
       }
-      if (!finite || codes.nan || std::isnan(code)) doubt[i] = INFINITY;
-      likely[i] = std::min(doubt[i],
-                           ulp_at(out, code) * expected.scale + kLikelyShare * values[j].radius());
+      const double step = ulp_at(out, code) * expected.scale + kLikelyShare * values[j].radius();
+      if (limit != 0) doubts[row].push_back({begin + j, limit, std::min(limit, step)});
     }
   }
 };
 
-// quantize(rows) * weights', where each row is then multiplied by its factor and rounded to T.
-std::vector<MoeElement> project(const Moe& layer, std::span<const Interval> rows,
-                                const Operand& weights, const std::vector<double>& factors,
-                                const Multiply& multiply) {
-  const int64_t n = weights.codes.shape()[0];
-  const int64_t k = weights.codes.shape()[1];
-  const Quantized a(layer, rows, k);
-  const Gemm gemm{a.operand, weights, kMoeBlock, {}, {Dtype::f32}};
-  const std::vector<ProductSum> sums = multiply(gemm);
-  std::vector<std::vector<int64_t>> doubtful(factors.size());
-  for (int64_t i = 0; i < std::ssize(rows); ++i) {
-    if (a.doubt[i] != 0) doubtful[i / k].push_back(i % k);
+// weight_of() for each code of an 8-bit format.
+std::array<double, 256> weights_of_codes(Dtype dtype) {
+  std::array<double, 256> weights{};
+  for (size_t code = 0; code < weights.size(); ++code) {
+    weights[code] = weight_of(dtype, decode(dtype, code));
   }
-  const bool any = std::ranges::any_of(doubtful, [](const auto& row) { return !row.empty(); });
+  return weights;
+}
 
+// a * weights', where each row is then multiplied by its factor and rounded to T.
+std::vector<MoeElement> project(const Moe& layer, const Quantized& a, const Operand& weights,
+                                const std::vector<double>& factors, const Multiply& multiply) {
+  const Gemm gemm{a.operand, weights, kMoeBlock, {}, {Dtype::f32}};
+  const int64_t n = gemm.n();
+  const std::vector<ProductSum> sums = multiply(gemm);
+  const std::array<double, 256> sizes = weights_of_codes(weights.codes.dtype());
   std::vector<MoeElement> outputs(sums.size(), {{0}, 0});
-  fast::parallel_for(n, [&](int64_t column) {
-    std::vector<double> sizes(any ? k : 0);
-    for (int64_t j = 0; j < std::ssize(sizes); ++j) {
-      sizes[j] = weight_of(weights.codes.dtype(), weights.codes.value(column * k + j)) *
-                 std::abs(weights.scale(column, j / kMoeBlock));
-    }
-    for (int64_t row = 0; row < std::ssize(factors); ++row) {
-      auto [sum, exact_runs] = sums[row * n + column];
-      double limit = 0;
-      double variance = 0;
-      for (const int64_t j : doubtful[row]) {
-        limit += a.doubt[row * k + j] * sizes[j];
-        variance += a.likely[row * k + j] * a.likely[row * k + j] * sizes[j] * sizes[j];
+  fast::for_each_tile(gemm.m(), n, [&](const fast::Tile& tile) {
+    for (int64_t column = tile.column; column < tile.column + tile.columns; ++column) {
+      const std::byte* codes = weights.row(column, 0).codes;
+      const float* scales = &weights.scales[column / weights.rows_per_scale * weights.groups];
+      for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+        auto [sum, exact_runs] = sums[row * n + column];
+        double limit = 0;
+        double variance = 0;
+        for (const Doubt& doubt : a.doubts[row]) {
+          const double size =
+              sizes[static_cast<size_t>(codes[doubt.k])] * std::abs(scales[doubt.k / kMoeBlock]);
+          limit += doubt.limit * size;
+          variance += doubt.likely * doubt.likely * size * size;
+        }
+        // Other codes need not add up exactly, even if these do.
+        if (limit > 0 && exact_runs) sum = sum.widened(0, estimate(gemm, row, column).narrow);
+        const double noise = std::sqrt(variance) + kLikelyShare * sum.radius();
+        // The unit also loses a share of the difference, which is at most a half.
+        sum = std::isfinite(limit) ? sum.widened(0, 1.5 * limit) : Interval::open(sum.value);
+        outputs[row * n + column] = {
+            (sum.held() * Interval{factors[row]}).held().rounded(layer.x.dtype()),
+            noise * std::abs(factors[row])};
       }
-      // Other codes need not add up exactly, even if these do.
-      if (limit > 0 && exact_runs) sum = sum.widened(0, estimate(gemm, row, column).narrow);
-      const double noise = std::sqrt(variance) + kLikelyShare * sum.radius();
-      // The unit also loses a share of the difference, which is at most a half.
-      sum = std::isfinite(limit) ? sum.widened(0, 1.5 * limit) : Interval::open(sum.value);
-      outputs[row * n + column] = {
-          (sum.held() * Interval{factors[row]}).held().rounded(layer.x.dtype()),
-          noise * std::abs(factors[row])};
     }
   });
   return outputs;
 }
 
 // One expert's weighted outputs for these entries of `ids`.
-std::vector<MoeElement> expert(const Moe& layer, size_t id, const std::vector<int64_t>& entries,
-                               const Multiply& multiply) {
-  const int64_t hidden = layer.x.shape()[1];
+std::vector<MoeElement> expert(const Moe& layer, const Quantized& x, size_t id,
+                               const std::vector<int64_t>& entries, const Multiply& multiply) {
   const int64_t inner = layer.w2[id].codes.shape()[1];
-  std::vector<Interval> tokens;
+  std::vector<int64_t> tokens(entries.size());
   std::vector<double> first(entries.size(), 1);
   std::vector<double> second(entries.size(), 1);
   for (size_t row = 0; row < entries.size(); ++row) {
-    const int64_t token = entries[row] / layer.ids.shape()[1];
-    for (int64_t k = 0; k < hidden; ++k) tokens.push_back({layer.x.value(token * hidden + k)});
+    tokens[row] = entries[row] / layer.ids.shape()[1];
     (layer.weights_first ? first : second)[row] = layer.weights.value(entries[row]);
   }
-  const std::vector<MoeElement> halves = project(layer, tokens, layer.w1[id], first, multiply);
-  std::vector<Interval> activations(halves.size() / 2, {0});
-  fast::parallel_for(std::ssize(entries), [&](int64_t row) {
-    for (int64_t j = 0; j < inner; ++j) {
-      activations[row * inner + j] =
-          silu_mul({layer.x.dtype(), Rounds::each}, halves[2 * row * inner + j].out,
-                   halves[(2 * row + 1) * inner + j].out);
-    }
+  const std::vector<MoeElement> halves = project(layer, {x, tokens}, layer.w1[id], first, multiply);
+  const Quantized activations(layer, std::ssize(entries), inner, [&](int64_t row, int64_t j) {
+    return silu_mul({layer.x.dtype(), Rounds::each}, halves[2 * row * inner + j].out,
+                    halves[(2 * row + 1) * inner + j].out);
   });
   return project(layer, activations, layer.w2[id], second, multiply);
 }
@@ -160,20 +174,26 @@ std::vector<MoeElement> moe(const Moe& layer, const Multiply& multiply) {
     rows.push_back(std::ssize(own));
     own.push_back(i);
   }
+  const Quantized x(layer, layer.x.shape()[0], hidden, [&](int64_t token, int64_t k) {
+    return Interval{layer.x.value(token * hidden + k)};
+  });
   std::vector<std::vector<MoeElement>> results(entries.size());
   for (size_t id = 0; id < entries.size(); ++id) {
-    if (!entries[id].empty()) results[id] = expert(layer, id, entries[id], multiply);
+    if (!entries[id].empty()) results[id] = expert(layer, x, id, entries[id], multiply);
   }
 
   std::vector<MoeElement> out(layer.x.size(), {{0}, 0});
   fast::parallel_for(layer.x.shape()[0], [&](int64_t token) {
+    std::vector<const MoeElement*> chosen;
+    for (int64_t i = token * topk; i < (token + 1) * topk; ++i) {
+      chosen.push_back(&results[static_cast<size_t>(layer.ids.value(i))][rows[i] * hidden]);
+    }
     std::vector<Interval> terms;
     for (int64_t k = 0; k < hidden; ++k) {
       double variance = 0;
       terms.clear();
-      for (int64_t i = token * topk; i < (token + 1) * topk; ++i) {
-        const auto& [term, noise] =
-            results[static_cast<size_t>(layer.ids.value(i))][rows[i] * hidden + k];
+      for (const MoeElement* row : chosen) {
+        const auto& [term, noise] = row[k];
         terms.push_back(term);
         const double rounded = noise + 2 * ulp_at(layer.x.dtype(), term.value);
         variance += rounded * rounded;

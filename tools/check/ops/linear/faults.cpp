@@ -4,6 +4,7 @@
 #include "faults/diagnosis.h"
 #include "ops/linear/operation.h"
 #include "ops/quant/faults.h"
+#include "ops/quant/floor_faults.h"
 
 namespace fp8check {
 namespace {
@@ -16,7 +17,17 @@ constexpr int64_t kMostMultiplyAdds = int64_t{1} << 30;
 
 Faults<QuantHooks> quantizer_faults(const Case& contract) {
   if (contract.kernel != "linear" || !has_codes(contract)) return {};
-  return activation_faults(dtype_key(contract, "a_dtype"), key_is(contract, "quant", "static"));
+  const bool is_static = key_is(contract, "quant", "static");
+  Faults<QuantHooks> faults = activation_faults(dtype_key(contract, "a_dtype"), is_static);
+  if (is_static) {
+    faults.emplace_back(FaultKind::scale_sanitized, "quantizer", "the scale is at least 1e-12",
+                        &QuantHooks::scaling, [](const QuantCall& call, int64_t block) {
+                          return call.quantizer.given(std::max(call.scaling(block).scale, 1e-12F));
+                        });
+  } else if (quantizers_of(contract).front().scaling({}).scale > 0) {
+    std::ranges::move(floor_faults("quantizer."), std::back_inserter(faults));
+  }
+  return faults;
 }
 
 // The case under the other choice of `dequantize`, if there is one.
@@ -47,8 +58,10 @@ Faults<LinearKernel> linear_faults(const FaultSite& site) {
     faults.push_back(fault.within<LinearKernel>(&LinearKernel::product));
   }
   for (const Fault<QuantHooks>& fault : quantizer_faults(contract)) {
-    faults.emplace_back(fault.kind, "quantizer", "in its quantizer, " + fault.description,
-                        &LinearKernel::quantizer, fault.applied_to({}), kExactProduct);
+    faults.emplace_back(
+        fault, [hooks = fault.applied_to({})](LinearKernel& kernel) { kernel.quantizer = hooks; });
+    faults.back().description = "in its quantizer, " + fault.description;
+    faults.back().needs = kExactProduct;
   }
   if (dequantizes(contract)) {
     faults.emplace_back(FaultKind::skip_intermediate_round, "dequantize", "it does not dequantize",
@@ -65,9 +78,9 @@ std::vector<MutantConfig> linear_configs(const std::string& operation) {
         gemm_config("gfx942", {{2, 5, 24, 168}}, dequantizing,
                     {"k-tail-dropped", "operand-layout", "ties-away", "truncation", "dequantize"})};
   }
-  const Names kinds{"scale-ignored",  "scale-rounded-late",    "scale-layout",
-                    "k-tail-dropped", "bias-misplaced",        "flush-subnormal",
-                    "fn-fnuz-swap",   "splitk-narrow-partials"};
+  const Names kinds{"scale-ignored",  "scale-rounded-late",     "scale-layout",
+                    "k-tail-dropped", "bias-misplaced",         "flush-subnormal",
+                    "fn-fnuz-swap",   "splitk-narrow-partials", "scale-sanitized.floor"};
   const std::vector tile{Trigger::tile(16, 32, 0, 0)};
   return {gemm_config("sm_90", {{18, 40, 168}}, {{"bias", "true"}}, kinds),
           gemm_config("gfx950", {{5, 24, 168}}, dequantizing, {"k-tail-dropped", "dequantize"}),

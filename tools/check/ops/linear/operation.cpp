@@ -6,6 +6,7 @@
 #include "fast/parallel.h"
 #include "fast/quantizer.h"
 #include "io/file.h"
+#include "numerics/format_traits.h"
 #include "ops/quant/contract.h"
 
 namespace fp8check {
@@ -13,15 +14,27 @@ namespace {
 
 // T(f32(value * scale)), with one scale for all or for each row; or with no scale, T(value).
 Tensor dequantized(const Tensor& codes, const Tensor* scales, Dtype dtype) {
-  Tensor values(dtype, codes.shape());
-  const int64_t k = codes.shape().back();
-  fast::parallel_for(k == 0 ? 0 : codes.size() / k, [&](int64_t row) {
+  const auto scaled = [&](double value, int64_t row) {
     const double scale = scales == nullptr ? 1 : scales->value(scales->size() == 1 ? 0 : row);
-    for (int64_t i = row * k; i < (row + 1) * k; ++i) {
-      values.set_value(i, static_cast<float>(codes.value(i) * scale));
-    }
-  });
+    return static_cast<float>(value * scale);
+  };
+  if (is_fp8(codes.dtype())) return scaled_codes(codes, dtype, scaled);
+  Tensor values(dtype, codes.shape());
+  for (int64_t i = 0; i < values.size(); ++i) values.set_value(i, scaled(codes.value(i), 0));
   return values;
+}
+
+// Rounds each code that a row holds once.
+template <class Stored>
+void scale_row(const uint8_t* codes, std::span<Stored> row,
+               const std::function<uint32_t(uint8_t)>& rounded) {
+  std::array<bool, 256> is_held{};
+  for (size_t k = 0; k < row.size(); ++k) is_held[codes[k]] = true;
+  std::array<Stored, 256> table{};
+  for (size_t code = 0; code < table.size(); ++code) {
+    if (is_held[code]) table[code] = static_cast<Stored>(rounded(code));
+  }
+  for (size_t k = 0; k < row.size(); ++k) row[k] = table[codes[k]];
 }
 
 // Adds `a` and its scales to the tensors of linear, once for each way to quantize x that differs.
@@ -166,6 +179,24 @@ class Linear final : public Bmm {
 };
 
 }  // namespace
+
+Tensor scaled_codes(const Tensor& codes, Dtype dtype,
+                    const std::function<double(double value, int64_t row)>& scaled) {
+  Tensor values(dtype, codes.shape());
+  const int64_t k = codes.shape().back();
+  fast::parallel_for(k == 0 ? 0 : codes.size() / k, [&](int64_t row) {
+    const auto* from = reinterpret_cast<const uint8_t*>(codes.data()) + row * k;
+    const auto rounded = [&](uint8_t code) {
+      return nearest_code(dtype, scaled(decode(codes.dtype(), code), row));
+    };
+    if (dtype == Dtype::f32) {
+      scale_row(from, std::span(reinterpret_cast<uint32_t*>(values.data()) + row * k, k), rounded);
+    } else {
+      scale_row(from, std::span(reinterpret_cast<uint16_t*>(values.data()) + row * k, k), rounded);
+    }
+  });
+  return values;
+}
 
 Case with_product_keys(Case linear) {
   linear.keys["a_scale_per"] = key_is(linear, "quant", "token") ? "token" : "tensor";

@@ -13,6 +13,11 @@ inline bool dequantizes(const Case& contract) { return !key_is(contract, "dequan
 // Whether both operands are FP8.
 inline bool has_codes(const Case& contract) { return !key_is(contract, "quant", "none"); }
 
+// A tensor of `dtype` with the shape of some FP8 codes, which holds scaled(a code's value, its
+// row).
+Tensor scaled_codes(const Tensor& codes, Dtype dtype,
+                    const std::function<double(double value, int64_t row)>& scaled);
+
 // A case of linear, with the keys that its product has besides.
 Case with_product_keys(Case linear);
 

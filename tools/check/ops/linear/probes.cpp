@@ -1,4 +1,6 @@
 // The probes of bmm and linear, which are made from a8w8's.
+#include "ops/quant/probes.h"
+
 #include <cmath>
 
 #include "core/random_data.h"
@@ -8,30 +10,37 @@
 namespace fp8check {
 namespace {
 
-// Replaces `a` and its scales by an x that the recipe turns back into them. For that, each row has
-// the largest code in one column, where the weights are zero.
-void unquantize(Case& made, Random random) {
-  const Tensor a = made.tensors.extract("a").mapped();
-  Tensor scales = made.tensors.extract("a_scale").mapped();
+// The scales of `a`, moved to where they stay above the recipes' floors, and x within its format.
+Tensor usual_scales(const Case& made) {
+  Tensor scales = made.tensors.at("a_scale");
   const Dtype dtype = dtype_key(made, "x_dtype");
-  const bool is_static = key_is(made, "quant", "static");
-  const int64_t k = a.shape()[1];
   const double range = quantizers_of(made).front().range();
-  // Scales stay above the recipes' floors, and x within its format.
   const int least = dtype == Dtype::f16 ? -10 : -17;
   const int most =
       dtype == Dtype::f16 || key_is(made, "dequantize", "f16") ? 14 - exponent_of(range) : 64;
-  Tensor x(dtype, a.shape());
-  const int64_t anchor = k > 1 && has_codes(made) && !is_static ? random.below(k - 1) : -1;
   for (int64_t i = 0; i < scales.size(); ++i) {
     const double scale = std::isnormal(scales.value(i)) ? std::abs(scales.value(i)) : 1;
     const int exponent = exponent_of(scale);
     scales.set_value(i, scale * pow2(std::clamp(exponent, least, most) - exponent));
   }
-  for (int64_t i = 0; i < x.size(); ++i) {
-    const double code = i % k == anchor ? range : a.value(i);
-    x.set_value(i, code * scales.value(scales.size() == 1 ? 0 : i / k));
-  }
+  return scales;
+}
+
+// Replaces `a` and its scales by an x that the recipe turns back into its codes, under `scales`.
+// For that, each row has the largest code in one column, where the weights are zero.
+void unquantize(Case& made, const Tensor& scales, Random random) {
+  const Tensor a = made.tensors.extract("a").mapped();
+  made.tensors.erase("a_scale");
+  const Dtype dtype = dtype_key(made, "x_dtype");
+  const bool is_static = key_is(made, "quant", "static");
+  const int64_t k = a.shape()[1];
+  const double range = quantizers_of(made).front().range();
+  const int64_t anchor = k > 1 && has_codes(made) && !is_static ? random.below(k - 1) : -1;
+  const auto scaled = [&](double code, int64_t row) {
+    return code * scales.value(scales.size() == 1 ? 0 : row);
+  };
+  Tensor x = scaled_codes(a, dtype, scaled);
+  for (int64_t i = anchor; i >= 0 && i < x.size(); i += k) x.set_value(i, scaled(range, i / k));
   Tensor& b = made.tensors.at("b");
   for (int64_t i = anchor; i >= 0 && i < b.size(); i += k) b.set_code(i, 0);
   made.tensors["x"] = x;
@@ -72,18 +81,53 @@ void pick_ties(Case& made, const Shape& shape, Random random) {
   if (made.tensors.contains("scale")) made.tensors.at("scale").set_value(0, kTieScale);
 }
 
-// The table with each of its probes replaced by those that `derive` gives.
-ProbeTable derived(ProbeTable table, const std::function<Probes(const Probe&)>& derive) {
+// The exponents of the scales of x, by row, and of those of the weights.
+struct ScaleExponents {
+  std::vector<int> of_x;
+  int of_b;
+};
+
+// Each pair leaves every scaled sum, and the product of the two scales, a normal f32.
+std::vector<ScaleExponents> far_exponents(const Case& contract) {
+  if (key_is(contract, "dequantize", "f16")) return {{{6}, -8}, {{-8}, 6}};
+  if (key_is(contract, "x_dtype", "f16")) return {{{6}, -16}, {{-15}, 5}};
+  std::vector<int> least{-100};
+  const float floor = quantizers_of(contract).front().scaling({}).scale;
+  if (floor > 0 && has_codes(contract) && !key_is(contract, "quant", "static")) {
+    // On both sides of the recipe's floor, far under it, and where F / amax overflows.
+    const int edge = exponent_of(floor);
+    least = {edge - 1, edge + 1, edge - 30, -132};
+    if (!key_is(contract, "quant", "token")) least.resize(1);
+  }
+  if (key_is(contract, "out_dtype", "f16")) return {{{96}, -106}, {least, -10 - least.front()}};
+  return {
+      {{96}, -96}, {least, -least.front() - 4}, {{least.front()}, -96 - least.front()}, {{44}, 44}};
+}
+
+// For a case of a8w8 whose scales are powers of two.
+void move_scales(Case& made, const ScaleExponents& exponents, Random random) {
+  const auto set = [](Tensor& scales, const std::vector<int>& cycle) {
+    for (int64_t i = 0; i < scales.size(); ++i) scales.set_value(i, pow2(cycle[i % cycle.size()]));
+  };
+  Tensor scales(Dtype::f32, made.tensors.at("a_scale").shape());
+  set(scales, exponents.of_x);
+  set(made.tensors.at("b_scale"), {exponents.of_b});
+  if (made.tensors.contains("bias")) {
+    Tensor& bias = made.tensors.at("bias");
+    bias = Tensor(bias.dtype(), bias.shape());
+  }
+  unquantize(made, scales, random);
+}
+
+// The table with the probes at each shape replaced by those that `derive` gives for them.
+ProbeTable derived(ProbeTable table, const std::function<Probes(Probes)>& derive) {
   const auto wrap = [&](auto& make) {
-    make = [derive, make](const auto&... arguments) {
-      Probes all;
-      for (const Probe& probe : make(arguments...))
-        std::ranges::move(derive(probe), std::back_inserter(all));
-      return all;
-    };
+    if (!make) return;
+    make = [derive, make](const auto&... arguments) { return derive(make(arguments...)); };
   };
   for (ProbeGroup& group : table.groups) wrap(group.at);
   wrap(table.for_weight);
+  wrap(table.covering.at);
   return table;
 }
 
@@ -99,39 +143,65 @@ ProbeTable bmm_probes(const Plan& plan) {
   // A scale that is rounded on its way would leave the output's range.
   const bool rounds_scales = plan.blank.kernel == "linear" || dequantizes(plan.blank);
   const auto blank = std::make_shared<const Case>(inner.blank);
-  return derived(find_operation("a8w8").probes(inner), [=](const Probe& probe) -> Probes {
-    if ((short_range && probe.kind == "scale-range") ||
-        (rounds_scales && (probe.kind == "output-range" || probe.kind == "subnormal-outputs"))) {
-      return {};
+  return derived(find_operation("a8w8").probes(inner), [=](Probes probes) {
+    std::erase_if(probes, [&](const Probe& probe) {
+      return (short_range && probe.kind == "scale-range") ||
+             (rounds_scales && (probe.kind == "output-range" || probe.kind == "subnormal-outputs"));
+    });
+    for (Probe& probe : probes) {
+      probe.fill = [blank, fill = probe.fill](Case& made, Random random) {
+        Case gemm = *blank;
+        fill(gemm, random);
+        made.tensors = gemm.tensors;
+        made.notes = gemm.notes;
+        if (made.keys.contains("batched")) made.keys["batched"] = gemm.keys.at("batched");
+      };
     }
-    return {{probe.kind, probe.shape, [blank, fill = probe.fill](Case& made, Random random) {
-               Case gemm = *blank;
-               fill(gemm, random);
-               made.tensors = gemm.tensors;
-               made.notes = gemm.notes;
-               if (made.keys.contains("batched")) made.keys["batched"] = gemm.keys.at("batched");
-             }}};
+    return probes;
   });
 }
 
 ProbeTable linear_probes(const Plan& plan) {
   Plan inner = plan;
   inner.blank = with_product_keys(plan.blank);
-  return derived(bmm_probes(inner), [quantizes = has_codes(plan.blank)](const Probe& probe) {
+  const bool quantizes = has_codes(plan.blank);
+  const std::vector<ScaleExponents> ranges = far_exponents(plan.blank);
+  ProbeTable table = derived(bmm_probes(inner), [=](const Probes& of_product) {
     Probes probes;
-    const auto add = [&](const std::string& kind, void (*change)(Case&, const Shape&, Random)) {
-      probes.push_back({kind, probe.shape, [probe, change](Case& made, Random random) {
-                          probe.fill(made, random);
-                          unquantize(made, random.fork(1000));
-                          if (change != nullptr) change(made, probe.shape, random.fork(1001));
-                        }});
+    const auto add = [&](const std::string& kind, const Probe& probe,
+                         const decltype(Probe::fill)& change) {
+      probes.push_back(probe);
+      probes.back().kind = kind;
+      probes.back().fill = [fill = probe.fill, change](Case& made, Random random) {
+        fill(made, random);
+        change(made, random);
+      };
     };
-    const bool real = probe.kind == "realistic" || probe.kind == "checkpoint";
-    if (probe.kind != "scale-range") add(probe.kind, real ? add_activations : nullptr);
-    if (probe.kind == "codes-a") add("quantizer", pick_codes);
-    if (probe.kind == "codes-a" && quantizes) add("quantizer-ties", pick_ties);
+    for (const Probe& probe : of_product) {
+      const auto add_with = [&](const std::string& kind,
+                                void (*then)(Case&, const Shape&, Random)) {
+        add(kind, probe, [then, shape = probe.shape](Case& made, Random random) {
+          unquantize(made, usual_scales(made), random.fork(1000));
+          if (then != nullptr) then(made, shape, random.fork(1001));
+        });
+      };
+      const bool real = probe.kind == "realistic" || probe.kind == "checkpoint";
+      if (probe.kind != "scale-range") add_with(probe.kind, real ? add_activations : nullptr);
+      if (probe.kind == "codes-a") add_with("quantizer", pick_codes);
+      if (probe.kind == "codes-a" && quantizes) add_with("quantizer-ties", pick_ties);
+    }
+    const auto positions = std::ranges::find(of_product, "positions", &Probe::kind);
+    if (positions == of_product.end()) return probes;
+    for (const ScaleExponents& exponents : ranges) {
+      add("scale-range", *positions, [exponents](Case& made, Random random) {
+        move_scales(made, exponents, random.fork(1000));
+      });
+    }
     return probes;
   });
+  table.covering.exempt.push_back({{{kPastGridLimit, 128, 128}}});
+  table.covering.thorough_cap = 0x1p28;
+  return table;
 }
 
 }  // namespace fp8check

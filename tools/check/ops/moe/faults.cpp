@@ -10,6 +10,7 @@
 #include "faults/diagnosis.h"
 #include "ops/moe/cpu_kernel.h"
 #include "ops/quant/faults.h"
+#include "ops/quant/floor_faults.h"
 
 namespace fp8check {
 namespace {
@@ -52,6 +53,12 @@ void add_routing_faults(Faults<MoeKernel>& faults, int64_t topk) {
       [topk](Route& route, const Moe& layer, int64_t token, int64_t slot, int64_t) {
         route.weight = static_cast<float>(layer.weights.value((token + 1) * topk - 1 - slot));
       });
+  add(routing_weight, "small-skipped", "an expert whose weight is under 1e-6 is skipped",
+      [](Route& route, const auto&...) {
+        if (std::abs(route.weight) < 1e-6F) route.weight = 0;
+      });
+  add(routing_weight, "clamped", "the weights are at most 1",
+      [](Route& route, const auto&...) { route.weight = std::min(route.weight, 1.0F); });
   add(scale_layout, "first-expert", "every expert takes the first one's scales",
       [](Route& route, const auto&...) { route.scales_of = 0; });
   add(expert_dropped, "capacity", fmt::format("an expert takes only {} tokens", kCapacity),
@@ -85,6 +92,7 @@ constexpr std::array kProductFaults{"scale-ignored.one.b",
                                     "scale-layout.block-before.b",
                                     "scale-per-tile.32",
                                     "splitk-scale-restart.2",
+                                    "scale-sanitized.floor.b",
                                     "k-tail-dropped.past-256",
                                     "k-tail-dropped.tile-32",
                                     "narrow-accumulator.sum-bf16.128",
@@ -110,6 +118,11 @@ void add_product_faults(Faults<MoeKernel>& faults, const Case& contract, size_t 
     faults.emplace_back(fault.kind, weights + "-quantizer",
                         fault.description + ", in the quantizer before " + weights,
                         [=](MoeKernel& kernel) { fault.inject(kernel.quantizers[stage]); });
+  }
+  for (const Fault<QuantHooks>& fault : floor_faults(weights + "-")) {
+    faults.push_back(fault.within<MoeKernel>(
+        [stage](MoeKernel& kernel) -> QuantHooks& { return kernel.quantizers[stage]; }));
+    faults.back().description += ", in the quantizer before " + weights;
   }
 }
 

@@ -3,7 +3,11 @@
 
 #include <fmt/format.h>
 
-#include "judge/comparison.h"
+#include <atomic>
+
+#include "core/repeated_rows.h"
+#include "fast/parallel.h"
+#include "judge/compare_rows.h"
 #include "numerics/format_traits.h"
 #include "oracle/layer.h"
 #include "oracle/oracle.h"
@@ -31,10 +35,24 @@ void check_ids(const Tensor& ids, int64_t experts) {
   }
 }
 
-// The layer on the arch's default schedule, which `description` is then set to.
-std::vector<MoeElement> by_default_schedule(const Case& inputs, std::string& description) {
+// A token's output depends on nothing but its rows of these.
+std::vector<Tensor> token_inputs(const Case& inputs) {
+  return {inputs.tensors.at("x"), inputs.tensors.at("topk_ids"), inputs.tensors.at("topk_weights")};
+}
+
+// The layer with one token of each set.
+Moe distinct_layer(const Case& inputs, const EqualRows& tokens) {
+  Moe layer = layer_of(inputs);
+  for (Tensor* rows : {&layer.x, &layer.ids, &layer.weights})
+    *rows = gather(*rows, 0, tokens.firsts);
+  return layer;
+}
+
+// That layer on the arch's default schedule, which `description` is then set to.
+std::vector<MoeElement> by_default_schedule(const Case& inputs, const EqualRows& tokens,
+                                            std::string& description) {
   const Unit unit = default_unit(moe_product_contract(inputs));
-  return moe(layer_of(inputs), [&](const Gemm& gemm) {
+  return moe(distinct_layer(inputs, tokens), [&](const Gemm& gemm) {
     Tensor sums(Dtype::f32, {gemm.m(), gemm.n()});
     description = compute_gemm(gemm, unit, sums);
     std::vector<ProductSum> points;
@@ -179,29 +197,44 @@ class MoeOperation final : public Operation {
 
   std::string reference(Case& filled) const override {
     std::string schedule = "no product";
-    const auto elements = by_default_schedule(filled, schedule);
+    const EqualRows tokens(token_inputs(filled));
+    const auto elements = by_default_schedule(filled, tokens, schedule);
     Tensor& out = filled.tensors.at("out");
-    for (int64_t i = 0; i < out.size(); ++i) {
+    Tensor distinct(out.dtype(), {std::ssize(tokens.sets), out.shape()[1]});
+    for (int64_t i = 0; i < distinct.size(); ++i) {
       const double value = elements[i].out.value;
-      out.set_value(i, std::isnan(value) ? NAN : value);  // one NaN, on every CPU
+      distinct.set_value(i, std::isnan(value) ? NAN : value);  // one NaN, on every CPU
     }
+    out = gather(distinct, 0, tokens.set_of);
     return schedule + ", with recipe " + filled.keys.at("recipe");
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override {
     const Tensor& out = judged.tensors.at("out");
-    const std::vector<MoeElement> elements = moe(layer_of(judged), legal_sums);
+    const int64_t hidden = out.shape()[1];
+    std::vector<Tensor> by_token = token_inputs(judged);
+    const EqualRows inputs(by_token);
+    const std::vector<MoeElement> elements = moe(distinct_layer(judged, inputs), legal_sums);
+    by_token.push_back(out);
+    const EqualRows outputs(by_token);
     Comparison comparison("out", out);
     std::vector<TokenErrors> tokens(out.shape()[0]);
-    int64_t free = 0;
-    for (int64_t i = 0; i < out.size(); ++i) {
-      const Interval& interval = elements[i].out;
-      const AllowedCodes allowed = codes_of(out.dtype(), interval);
-      comparison.add(i, allowed);
-      comparison.note_limit(allowed);
-      tokens[i / out.shape()[1]].add(elements[i], out.value(i));
-      free += interval.low == interval.high ? 0 : 1;
-    }
+    std::atomic<int64_t> free = 0;
+    fast::parallel_for(std::ssize(outputs.sets), [&](int64_t set) {
+      const std::vector<int64_t>& rows = outputs.sets[set];
+      std::vector<AllowedCodes> allowed;
+      TokenErrors errors;
+      int64_t free_in_row = 0;
+      for (int64_t k = 0; k < hidden; ++k) {
+        const MoeElement& element = elements[inputs.set_of[rows.front()] * hidden + k];
+        allowed.push_back(codes_of(out.dtype(), element.out));
+        errors.add(element, out.value(rows.front() * hidden + k));
+        free_in_row += element.out.low == element.out.high ? 0 : 1;
+      }
+      compare_equal_rows(comparison, rows, allowed);
+      for (const int64_t row : rows) tokens[row] = errors;
+      free += free_in_row * std::ssize(rows);
+    });
     for (const TokenErrors& token : tokens) {
       if (token.signal > 0) comparison.note_gain_limit(std::sqrt(token.noise / token.signal));
     }
@@ -217,11 +250,12 @@ class MoeOperation final : public Operation {
                               noisy - tokens.begin(), std::sqrt(noisy->error / noisy->noise)));
     }
     for (int64_t i = 0; noisy != tokens.end() && verdict.wrong == 0 && i < out.size(); ++i) {
-      const TokenErrors& token = tokens[i / out.shape()[1]];
+      const TokenErrors& token = tokens[i / hidden];
       verdict.maps.front().wrong.push_back(token.error > token.noise);
     }
     if (free > 0) {
-      verdict.notes.push_back(fmt::format("{} elements have more than one legal code", free));
+      verdict.notes.push_back(
+          fmt::format("{} elements have more than one legal code", free.load()));
     }
     return verdict;
   }

@@ -1,11 +1,15 @@
 // The probes of a mixture of experts. In most, both products and both quantizers are exact. The
 // judge does not take that on trust: it computes exactness from the data.
+#include "ops/quant/probes.h"
+
 #include <fmt/format.h>
 
 #include <cstring>
 
 #include "core/random_data.h"
+#include "core/repeated_rows.h"
 #include "fast/parallel.h"
+#include "fast/quantizer.h"
 #include "numerics/format_traits.h"
 #include "ops/moe/operation.h"
 
@@ -13,7 +17,9 @@ namespace fp8check {
 namespace {
 
 struct Size {
-  int64_t tokens, hidden, inner, experts, topk;
+  int64_t tokens;  // that differ; a case with more repeats them
+  int64_t hidden, inner, experts, topk;
+  bool takes_all;  // whether an even routing is sure to reach every expert that it can
 };
 
 enum class Routing : uint8_t {
@@ -23,6 +29,19 @@ enum class Routing : uint8_t {
 
 // Which factor of the activation is a dense sum.
 enum class Dense : uint8_t { up, both };
+
+// Random::sign() with no branch, which would be mispredicted for every other weight.
+double sign_from(Random& random) {
+  return static_cast<double>(1 - 2 * static_cast<int>(random.bits() % 2));
+}
+
+// The first tokens take every expert in turn. However few they are, one of them takes the last.
+void deal_experts(Tensor& ids, const Size& size, Random& random) {
+  std::vector<int64_t> deck = shuffled(size.experts, random);
+  const int64_t dealt = std::min(ids.size(), round_up(size.experts, size.topk));
+  std::swap(*std::ranges::max_element(deck), deck[random.below(std::min(dealt, size.experts))]);
+  for (int64_t i = 0; i < dealt; ++i) ids.set_code(i, deck[i % size.experts]);
+}
 
 // Each token takes distinct experts, in any order. Weights have `bits` significant bits.
 void route(Case& made, const Size& size, Routing routing, int bits, Random& random) {
@@ -46,6 +65,7 @@ void route(Case& made, const Size& size, Routing routing, int bits, Random& rand
       weights.set_value(i, digits * pow2(1 - bits - static_cast<int>((i + token) % 2)));
     }
   }
+  if (size.takes_all && !crowded) deal_experts(ids, size, random);
 }
 
 // Only one of each token's experts counts, so that no other hides its low bits.
@@ -73,12 +93,27 @@ void fill_weights(Case& made, const std::string& name, bool poison, Random& rand
   const Tensor& ids = made.tensors.at("topk_ids");
   for (int64_t i = 0; i < ids.size(); ++i) used[ids.code(i)] = true;
   const Random base(random.bits());
-  fast::parallel_for(shape[0] * shape[1], [&](int64_t line) {
-    Random own = base.fork(line);
-    for (int64_t k = 0; k < shape[2]; ++k) {
-      const double scale = scales.value(line / kMoeBlock * across + k / kMoeBlock);
-      codes.set_value(line * shape[2] + k,
-                      used[line / shape[1]] ? value(line % shape[1], k, own) / scale : NAN);
+  const Quantizer exact_cast({}, Dtype::f32, codes.dtype());
+  const int64_t in_band = kMoeBlock * shape[2];
+  fast::parallel_for(scales.size() / across, [&](int64_t band) {
+    std::byte* to = codes.data() + band * in_band;
+    if (!used[band * kMoeBlock / shape[1]]) {
+      std::memset(to, static_cast<int>(exact_cast.nan_code()), in_band);
+      return;
+    }
+    std::vector<Scaling> scalings;
+    for (const double scale : values_in(scales, band)) {
+      scalings.push_back(exact_cast.given(static_cast<float>(scale)));
+    }
+    Tensor real(Dtype::f32, {1, shape[2]});
+    auto* values = reinterpret_cast<float*>(real.data());
+    const Blocks blocks{1, shape[2], 1, kMoeBlock};
+    for (int64_t line = band * kMoeBlock; line < (band + 1) * kMoeBlock; ++line, to += shape[2]) {
+      Random own = base.fork(line);
+      const int64_t row = line % shape[1];
+      for (int64_t k = 0; k < blocks.columns; ++k)
+        values[k] = static_cast<float>(value(row, k, own));
+      fast::cast_row(real, exact_cast, blocks, scalings, 0, reinterpret_cast<uint8_t*>(to));
     }
   });
 }
@@ -110,13 +145,13 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
       made, "w1", nan, random, [&](int64_t row) { return is_flat(row) ? -2 : small; },
       [&](int64_t row, int64_t k, Random& own) -> double {
         const int64_t place = k % kMoeBlock - anchor;
-        const bool chosen = k / kMoeBlock == row / kMoeBlock % groups;
+        const bool chosen = place < 2 && place >= 0 && k / kMoeBlock == row / kMoeBlock % groups;
         const bool gate = row < size.inner;
         if (row % kMoeBlock == anchor) {
           return !chosen || place != (gate ? 1 : 0) ? 0 : gate ? 0.25 : 0x1p-4;
         }
         if (is_flat(row)) return chosen && place == 1 ? 0.25 * own.between(1, 2) : 0;
-        const double sign = own.sign();
+        const double sign = sign_from(own);
         return place == 0 || place == 1 ? 0 : sign * own.between(1, 3 * most - 2) * pow2(small);
       });
 
@@ -127,7 +162,7 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
       [&](int64_t row, int64_t k, Random& own) {
         const bool counts =
             dense == Dense::up ? k % kMoeBlock != anchor : k == (start + 5 * row) % size.inner;
-        return counts ? own.sign() * 0x1p-4 : 0;
+        return counts ? sign_from(own) * 0x1p-4 : 0;
       });
 }
 
@@ -303,18 +338,19 @@ void fill_second_quantizer_probe(Case& made, const Size& size, int64_t parity, R
 
 using Fill = decltype(Probe::fill);
 
-// `fill` gets a case whose inputs exist, and are zero.
-Probe moe_probe(const std::string& kind, const Size& size, const Fill& fill) {
-  const Shape shape{size.tokens, size.hidden, size.inner, size.experts, size.topk};
+// `fill` gets a case with the tokens of `size`, whose inputs exist and are zero.
+Probe moe_probe(const std::string& kind, const Shape& shape, const Size& size, const Fill& fill) {
   return {kind, shape, [=](Case& made, Random random) {
-            find_operation("moe").add_inputs(made, shape);
+            find_operation("moe").add_inputs(
+                made, {size.tokens, size.hidden, size.inner, size.experts, size.topk});
             fill(made, random);
+            repeat_rows(made, {"x", "topk_ids", "topk_weights"}, shape[0], random.fork(1000));
           }};
 }
 
-void add_readouts(const Case& contract, const Size& size, Probes& all) {
+void add_readouts(const Case& contract, const Shape& shape, const Size& size, Probes& all) {
   const auto add = [&](const std::string& kind, const Fill& fill) {
-    all.push_back(moe_probe(kind, size, [=](Case& made, Random random) {
+    all.push_back(moe_probe(kind, shape, size, [=](Case& made, Random random) {
       route_to_one(made, size, random.fork(1));
       fill(made, random);
     }));
@@ -341,22 +377,68 @@ void add_readouts(const Case& contract, const Size& size, Probes& all) {
   }
 }
 
-Probes moe_probes_at(const Plan& plan, const Shape& shape) {
-  const Size size{shape[0], shape[1], shape[2], shape[3], shape[4]};
+// The judge's cost follows the results of both products, for each token that differs.
+Size size_at(const Shape& shape, bool is_covering) {
+  Size size{shape[0], shape[1], shape[2], shape[3], shape[4], is_covering};
+  const int64_t affordable = affordable_rows(shape[0], size.topk * (size.hidden + 2 * size.inner),
+                                             is_covering ? 1 << 16 : 1 << 23);
+  size.tokens = std::min(std::max(affordable, ceil_div(size.experts, size.topk)), shape[0]);
+  size.takes_all = is_covering || size.tokens < shape[0];
+  return size;
+}
+
+void add_ranges(const Shape& shape, Size size, bool nan, Probes& all) {
+  size.takes_all = true;
+  const auto add = [&](const char* kind, const std::function<void(Case&)>& spread) {
+    all.push_back(moe_probe(kind, shape, size, [=](Case& made, Random random) {
+      exact(made, size, Routing::even, Dense::up, nan, random);
+      spread(made);
+    }));
+  };
+  const int64_t in_use = std::min(size.experts, size.tokens * size.topk);
+  for (int64_t first = 0; first < kExpertRanges; first += in_use) {
+    add("scale-range", [first](Case& made) { spread_expert_scales(made, first); });
+  }
+  for (const bool large : {false, true}) {
+    add("input-range", [large](Case& made) { spread_token_sizes(made, large); });
+  }
+}
+
+Probes moe_probes_at(const Plan& plan, const Shape& shape, bool is_covering) {
+  const Size size = size_at(shape, is_covering);
+  const bool nan = plan.supports.nan;
   Probes all;
   const auto add = [&](const char* kind, Routing routing, Dense dense) {
-    all.push_back(moe_probe(kind, size, [=, nan = plan.supports.nan](Case& made, Random random) {
+    all.push_back(moe_probe(kind, shape, size, [=](Case& made, Random random) {
       exact(made, size, routing, dense, nan, random);
     }));
   };
   add("positions", Routing::even, Dense::up);
   add("crowded", Routing::crowded, Dense::up);
   add("activation", Routing::even, Dense::both);
-  // The default shapes with many tokens are there for the routing.
-  if (!plan.shapes.empty() || size.tokens <= 64) add_readouts(plan.blank, size, all);
-  all.push_back(moe_probe("realistic", size,
+  // The listed shapes with many tokens are there for the routing.
+  const bool gets_all = is_covering || !plan.shapes.empty() || size.tokens <= 64;
+  if (gets_all) add_readouts(plan.blank, shape, size, all);
+  all.push_back(moe_probe("realistic", shape, size,
                           [=](Case& made, Random random) { realistic(made, size, random); }));
+  if (gets_all) add_ranges(shape, size, nan, all);
   return all;
+}
+
+// A model's weights take gigabytes, so each shape keeps only some of its lengths.
+std::vector<ShapeList> model_experts() {
+  // clang-format off
+  return {
+      // H and I: DeepSeek-V3, Qwen3-235B-A22B, Qwen3-30B-A3B and DeepSeek-V4.1.
+      {{{48, 7168, 2048, 2, 2}, {96, 4096, 1536, 3, 2}, {512, 2048, 768, 8, 4}, {6, 5120, 2304, 2, 2}}},
+      // E and topk, with any shared expert and without. Tuning tables are keyed on E and I.
+      {{{512, 128, 256, 256, 8}, {48, 128, 128, 257, 9}, {192, 128, 768, 128, 8},
+        {96, 128, 128, 384, 6}, {512, 128, 128, 385, 7}}},
+      {{{16384, 128, 128, 512, 10}}, Level::standard, {"positions", "crowded"}},
+      {{{kPastGridLimit, 128, 128, 3, 2}}},
+      {{{512, 128, 1536, 128, 8}, {512, 128, 2048, 256, 8}, {512, 128, 2304, 384, 6},
+        {4096, 7168, 256, 64, 8}}, Level::thorough}};
+  // clang-format on
 }
 
 }  // namespace
@@ -370,7 +452,20 @@ ProbeTable moe_probes(const Plan& plan) {
       {{{1, 7168, 256, 3, 2}, {6, 128, 128, 128, 8}, {24, 2048, 768, 4, 2}}, Level::standard},
       {{{1040, 512, 256, 16, 4}, {48, 2048, 768, 32, 8}}, Level::thorough}};
   // clang-format on
-  return {{{[plan](const Shape& shape) { return moe_probes_at(plan, shape); }, lists}}};
+  const auto at = [&plan](bool is_covering) {
+    return [=](const Shape& shape) { return moe_probes_at(plan, shape, is_covering); };
+  };
+  return {.groups = {{at(false), lists}},
+          .covering = {.at = at(true),
+                       .lead = {"positions"},
+                       .ordinary = {{"M", {.min = 4}},
+                                    {"H", {.min = 2 * kMoeBlock}},
+                                    {"I", {.min = 2 * kMoeBlock}},
+                                    {"E", {.min = 3}},
+                                    {"topk", {.min = 2}}},
+                       .intermediates = {{"M", "topk", 2 * Axis("I")}, {"M", "topk", "H"}},
+                       .exempt = model_experts(),
+                       .thorough_cap = 0x1p28}};
 }
 
 }  // namespace fp8check

@@ -98,14 +98,14 @@ class RowDiagnosis {
 // Hands a fused quantizer the reference's values, as one on its own would have had them.
 std::vector<Candidate> candidates_in_quantizer(const RowCase& failed, const RowForm& form,
                                                const Verdict& verdict) {
-  std::vector<char> unsure(failed.tensor("out").size());
-  const Tensor x = failed.values(form, Dtype::f32, [&](int64_t i, const Interval& y) {
-    unsure[i] = static_cast<char>(form.rounds == Rounds::none ? y.is_open() : y.low != y.high);
-    return y.value;
+  const Tensor x =
+      failed.values(form, Dtype::f32, [](int64_t, const Interval& y) { return y.value; });
+  const Tensor unsure = failed.values(form, Dtype::uint8, [&](int64_t, const Interval& y) {
+    return (form.rounds == Rounds::none ? y.is_open() : y.low != y.high) ? 1 : 0;
   });
   Mismatches mismatches(verdict);
   mismatches.slack = form.rounds == Rounds::none ? 0x1p-16F : 0;
-  mismatches.is_unsure = [&](int64_t i) { return unsure[i] != 0; };
+  mismatches.is_unsure = [&](int64_t i) { return unsure.code(i) != 0; };
   std::erase_if(mismatches.codes, mismatches.is_unsure);
   const QuantOutputs outputs(failed.quant_contract(), quantizer_case(failed.whole, x));
   return quantizer_candidates(failed.quant_contract(), outputs, mismatches);

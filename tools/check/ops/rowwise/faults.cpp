@@ -128,6 +128,12 @@ Faults<RowKernel> norm_faults(const RowCase& contract) {
         {.lanes = lanes, .sums = Dtype::bf16});
   }
 
+  if (contract.dtype != Dtype::f16) {
+    add(kind, "weight-f16", "the weight is f16", {.weight = [](const auto& w, size_t k) {
+          return rounded_in(Dtype::f16, static_cast<float>(w[k]));
+        }});
+  }
+
   kind = weight_misplaced;
   add(kind, "ignored", "the weight is ignored",
       {.weight = [](const auto&, size_t) { return 1.0F; }});
@@ -223,6 +229,14 @@ Faults<RowKernel> silu_faults(const RowCase& contract) {
     add(kind, "exp-" + name, "the exponential is " + name,
         [narrow](float g) { return g / (1 + rounded_in(narrow, std::exp(-g))); });
   }
+  if (contract.dtype != Dtype::f16) {
+    faults.emplace_back(kind, "up-f16", "the second half is f16", &RowKernel::factors,
+                        [](const RowCase& inputs, const RowForm& form, int64_t row) {
+                          Factors factors = kernel_of(silu)(inputs, form, row);
+                          for (auto& [f, up] : factors) up = rounded_in(Dtype::f16, up);
+                          return factors;
+                        });
+  }
   if (!contract.may_use_tanh) add(kind, "tanh", "it uses an 11-bit tanh", silu_by_tanh);
   return faults;
 }
@@ -250,13 +264,14 @@ Faults<RowKernel> row_faults(const RowCase& contract) {
 void RowKernel::run(Case& filled) const {
   const RowCase inputs(filled);
   const Dtype last = form.rounds == Rounds::none ? Dtype::f32 : form.dtype;
-  Tensor values(inputs.value_dtype(), inputs.tensor("out").shape());
-  for (int64_t row = 0, i = 0; row < values.shape()[0]; ++row) {
+  const Tensor values = inputs.by_row(inputs.value_dtype(), [&](int64_t row) {
+    std::vector<double> products;
     for (auto [f, w] : factors(inputs, form, row)) {
       if (form.rounds == Rounds::each) f = rounded_in(form.dtype, f);
-      values.set_value(i++, decode(last, encode(last, f * w, rounding, Overflow::ieee)));
+      products.push_back(decode(last, encode(last, f * w, rounding, Overflow::ieee)));
     }
-  }
+    return products;
+  });
   inputs.operation.store(filled, values, [&](Case& part) { quantizer.value().run(part); });
 }
 

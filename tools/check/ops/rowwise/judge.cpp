@@ -7,6 +7,7 @@
 #include <cfloat>
 #include <utility>
 
+#include "judge/compare_rows.h"
 #include "ops/quant/judge.h"
 
 namespace fp8check {
@@ -52,6 +53,13 @@ Tensor quantizer_input(const RowCase& judged) {
 
 }  // namespace
 
+std::vector<Tensor> RowJudge::row_tensors() const {
+  std::vector<Tensor> tensors = row_inputs();
+  tensors.push_back(out);
+  if (has_row_scales) tensors.push_back(scales);
+  return tensors;
+}
+
 std::vector<Variant> RowJudge::variants(const std::vector<RowForm>& tried,
                                         const Names& recipes) const {
   std::vector<Variant> all;
@@ -89,19 +97,19 @@ Verdict RowJudge::verdict_under(const Variant& variant, bool to_the_end) const {
   Comparison all_codes("out", out);
   Comparison all_scales("out_scale", scales);
   std::atomic<bool> stop = false;
-  fast::parallel_for(out.size() == 0 ? 0 : out.shape()[0], [&](int64_t row) {
+  fast::parallel_for(out.size() == 0 ? 0 : std::ssize(equal_rows.sets), [&](int64_t set) {
     if (stop) return;
-    Comparison own_codes = all_codes.part();
-    Comparison own_scales = all_scales.part();
-    const auto add = [](Comparison* comparison, int64_t index, const AllowedCodes& allowed) {
-      comparison->add(index, allowed);
-      comparison->note_limit(allowed);
-    };
-    visit(variant, row, operation.row(*this, variant.form, row), std::bind_front(add, &own_codes),
-          std::bind_front(add, &own_scales));
-    if (!to_the_end && own_codes.wrong() + own_scales.wrong() > 0) stop = true;
-    all_codes.merge(own_codes);
-    all_scales.merge(own_scales);
+    const std::span<const int64_t> rows = equal_rows.sets[set];
+    std::vector<AllowedCodes> of_codes;
+    std::vector<AllowedCodes> of_scales;
+    visit(
+        variant, rows.front(), operation.row(*this, variant.form, rows.front()),
+        [&](int64_t, const AllowedCodes& allowed) { of_codes.push_back(allowed); },
+        [&](int64_t, const AllowedCodes& allowed) { of_scales.push_back(allowed); });
+    const bool right_codes = compare_equal_rows(all_codes, rows, of_codes);
+    const bool right_scales =
+        compare_equal_rows(all_scales, has_row_scales ? rows : rows.first(1), of_scales);
+    if (!to_the_end && !(right_codes && right_scales)) stop = true;
   });
   Verdict verdict = combine({all_codes.verdict(Method::bound), all_scales.verdict(Method::bound)});
   verdict.schedule = describe(variant.form);

@@ -15,7 +15,12 @@ struct RowJudge : RowCase {
   using RowCase::RowCase;
 
   const Tensor& out = tensor("out");
-  Tensor scales = quant ? quant->scales_in(whole) : Tensor();
+  Tensor scales = quant ? quant->scales_in(whole).contiguous() : Tensor();
+  bool has_row_scales = quant && !quant->is_static;
+  EqualRows equal_rows{row_tensors()};
+
+  // The inputs and outputs that have a part for each row.
+  [[nodiscard]] std::vector<Tensor> row_tensors() const;
 
   // Each of these forms with each of these recipes.
   [[nodiscard]] std::vector<Variant> variants(const std::vector<RowForm>& tried,

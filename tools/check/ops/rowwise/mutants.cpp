@@ -37,9 +37,11 @@ std::vector<MutantConfig> row_configs(const std::string& operation) {
           {"sm_90",
            with(fixed),
            {{4, 1024}},
-           {"skip-intermediate-round", "no-saturate.all", "scale-inverted", "ties-away.all"}},
+           {"skip-intermediate-round", "no-saturate.all", "scale-inverted", "ties-away.all",
+            "scale-sanitized"}},
           {"sm_90", {{"quant", "static"}}, {{4, 1024}}, {"no-saturate.all"}},
-          {"sm_90", with(groups), {{2, 256}}, {"ties-away", "column", "negative-column"}}};
+          {"sm_90", with(groups), {{2, 256}}, {"ties-away", "column", "negative-column"}},
+          {"sm_90", groups, {{9, 256}}, {"only-zero", "unguarded-amax.swapped", "other-floor"}}};
 }
 
 RowKernel base_rows(const FaultSite& site, Needs needs, Random random) {
@@ -66,6 +68,16 @@ Faults<RowKernel> tested_row_faults(const FaultSite& site) {
         [](RowKernel & kernel) -> auto& { return kernel.quantizer->hooks; }));
     faults.back().needs |= kFirstForm;
   }
+  if (!contract.quant->is_static) return faults;
+  const auto add_clamp = [&](const char* id, const char* description, float least, float most) {
+    faults.emplace_back(FaultKind::scale_sanitized, id, description, [=](RowKernel& kernel) {
+      kernel.quantizer->hooks.scaling = [=](const QuantCall& call, int64_t block) {
+        return call.quantizer.given(std::clamp(call.scaling(block).scale, least, most));
+      };
+    });
+  };
+  add_clamp("floor", "the scale is at least 1e-12", 1e-12F, INFINITY);
+  add_clamp("ceiling", "the scale is at most 65504", 0, 65504);
   return faults;
 }
 

@@ -74,16 +74,29 @@ std::vector<double> RowCase::sums(int64_t row, bool rounded) const {
   return z;
 }
 
-Tensor RowCase::values(const RowForm& form, Dtype type, const Convert& convert) const {
-  Tensor all(type, tensor("out").shape());
-  fast::parallel_for(all.shape()[0], [&](int64_t row) {
-    int64_t index = row * all.shape()[1];
-    for (const Interval& y : operation.row(*this, form, row)) {
-      all.set_value(index, convert(index, y));
-      ++index;
-    }
+std::vector<Tensor> RowCase::row_inputs() const {
+  return has_residual ? std::vector{tensor("x"), tensor("residual")} : std::vector{tensor("x")};
+}
+
+Tensor RowCase::by_row(Dtype type, const RowValues& values_of) const {
+  const EqualRows rows(row_inputs());
+  Tensor distinct(type, {std::ssize(rows.sets), tensor("out").shape()[1]});
+  fast::parallel_for(distinct.shape()[0], [&](int64_t set) {
+    int64_t index = set * distinct.shape()[1];
+    for (const double value : values_of(rows.firsts[set])) distinct.set_value(index++, value);
   });
-  return all;
+  return rows.sets.size() == rows.set_of.size() ? distinct : gather(distinct, 0, rows.set_of);
+}
+
+Tensor RowCase::values(const RowForm& form, Dtype type, const Convert& convert) const {
+  return by_row(type, [&](int64_t row) {
+    const std::vector<Interval> intervals = operation.row(*this, form, row);
+    std::vector<double> converted(intervals.size());
+    for (int64_t k = 0; k < std::ssize(intervals); ++k) {
+      converted[k] = convert(row * std::ssize(intervals) + k, intervals[k]);
+    }
+    return converted;
+  });
 }
 
 std::vector<Key> RowOperation::keys(const Arch& arch) const {

@@ -3,6 +3,7 @@
 
 #include "core/contract.h"
 #include "core/plan.h"
+#include "core/repeated_rows.h"
 #include "judge/comparison.h"
 #include "layer/layer.h"
 #include "ops/quant/contract.h"
@@ -36,7 +37,15 @@ struct RowCase {
   // One row of x plus any residual: in f32, or rounded to the type of x.
   [[nodiscard]] std::vector<double> sums(int64_t row, bool rounded) const;
 
-  // A tensor with the shape of `out`, made in parallel from the values before any quantizer.
+  // The inputs that have a row for each of the output's.
+  [[nodiscard]] std::vector<Tensor> row_inputs() const;
+
+  // A tensor with the shape of `out` and the rows values_of(row). Rows whose inputs are equal are
+  // made once, and the others in parallel.
+  using RowValues = std::function<std::vector<double>(int64_t row)>;
+  [[nodiscard]] Tensor by_row(Dtype type, const RowValues& values_of) const;
+
+  // Such a tensor, made from the values before any quantizer.
   using Convert = std::function<double(int64_t index, const Interval& value)>;
   [[nodiscard]] Tensor values(const RowForm& form, Dtype type, const Convert& convert) const;
 
@@ -79,6 +88,12 @@ class RowOperation : public Operation {
   };
   [[nodiscard]] virtual std::vector<Kind> kinds() const = 0;
 
+  // Gives a case inputs whose values are about 2^(of_all + of_row(row)). A norm takes a
+  // positive of_row to its input alone.
+  using RowExponent = std::function<int(int64_t row)>;
+  virtual void fill_at_size(Case& made, const Shape& shape, int of_all, const RowExponent& of_row,
+                            Random& random) const = 0;
+
   // Gives a case inputs whose rows of values are positive multiples of those of `values`. If that
   // has one row, they all round to it, but for the signs of those after the first.
   virtual void carry(Case& made, const Shape& shape, const Tensor& values,
@@ -100,7 +115,9 @@ class RowOperation : public Operation {
   // Ties and positions of amax, in values of `dtype`: at most `most` cases for each sign.
   [[nodiscard]] Probes quantizer_probes(const RowCase& blank, const Shape& shape,
                                         int64_t most) const;
-  [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape) const;
+  // Values, and any static scale, at the ends of their range.
+  [[nodiscard]] Probes range_probes(const RowCase& blank, const Shape& shape) const;
+  [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape, bool is_covering) const;
 };
 
 }  // namespace fp8check

@@ -3,6 +3,8 @@
 
 #include "core/random_data.h"
 #include "core/tensors.h"
+#include "fast/parallel.h"
+#include "judge/compare_rows.h"
 #include "numerics/format_traits.h"
 #include "ops/rowwise/operation.h"
 #include "oracle/layer.h"
@@ -58,9 +60,13 @@ void spikes(Case& made, const Shape& shape, Random& random) {
        [&](int64_t, int64_t k) { return k == spike ? 255 : random.between(1, 7); });
 }
 
+int exponent_of_root_eps(const Case& made) {
+  return std::clamp(exponent_of(RowCase(made).eps) / 2, -50, 10);
+}
+
 // The mean square is about eps, or some way to either side.
 void near_eps(Case& made, const Shape& shape, Random& random) {
-  const int root = std::clamp(exponent_of(RowCase(made).eps) / 2, -50, 10);
+  const int root = exponent_of_root_eps(made);
   fill_with_integers(made, shape, random,
                      [&](int64_t row) { return root + static_cast<int>((row + 2) % 5) - 2; });
 }
@@ -130,9 +136,17 @@ class Rmsnorm final : public RowOperation {
     Verdict norm = RowOperation::judge(judged);
     const RowCase inputs(judged);
     if (!inputs.has_residual) return norm;
-    Comparison sums("out_residual", inputs.tensor("out_residual"));
-    for_each_sum(inputs, [&](int64_t i, double z) {
-      sums.add(i, codes_of(inputs.dtype, Interval{z}.held()));
+    const Tensor& stored = inputs.tensor("out_residual");
+    Comparison sums("out_residual", stored);
+    std::vector<Tensor> by_row = inputs.row_inputs();
+    by_row.push_back(stored);
+    const EqualRows rows(by_row);
+    fast::parallel_for(std::ssize(rows.sets), [&](int64_t set) {
+      std::vector<AllowedCodes> allowed;
+      for (const double z : inputs.sums(rows.firsts[set], true)) {
+        allowed.push_back(codes_of(inputs.dtype, Interval{z}.held()));
+      }
+      compare_equal_rows(sums, rows.sets[set], allowed);
     });
     return combine({norm, sums.verdict(Method::exact)});
   }
@@ -144,24 +158,38 @@ class Rmsnorm final : public RowOperation {
   }
 
  private:
-  template <class Visit>
-  static void for_each_sum(const RowCase& inputs, Visit visit) {
-    for (int64_t row = 0, i = 0; row < inputs.tensor("x").shape()[0]; ++row) {
-      for (const double z : inputs.sums(row, true)) visit(i++, z);
-    }
-  }
-
   void fill_other_outputs(Case& filled) const override {
     const RowCase inputs(filled);
     if (!inputs.has_residual) return;
-    Tensor& out = filled.tensors.at("out_residual");
-    for_each_sum(inputs, [&](int64_t i, double z) { out.set_value(i, std::isnan(z) ? NAN : z); });
+    filled.tensors.at("out_residual") = inputs.by_row(inputs.dtype, [&](int64_t row) {
+      std::vector<double> sums = inputs.sums(row, true);
+      for (double& z : sums) z = std::isnan(z) ? NAN : z;  // one NaN, on every CPU
+      return sums;
+    });
   }
 
   [[nodiscard]] std::vector<Kind> kinds() const override {
     return {{"integers", integers},  {"spikes", spikes},         {"eps", near_eps},
             {"range", far},          {"zeros", specials<false>}, {"specials", specials<true>, true},
             {"realistic", realistic}};
+  }
+
+  // The weight sets the size of all rows, and a row that is far under the root of eps stays small.
+  // Any two of z, the inverse root and the weight have a product that is a normal f32.
+  void fill_at_size(Case& made, const Shape& shape, int of_all, const RowExponent& of_row,
+                    Random& random) const override {
+    const int root = exponent_of_root_eps(made);
+    const int most =
+        (122 - exponent_of(static_cast<double>(shape[1]))) / 2;  // for the squares' sum
+    const auto exponent = [&](int64_t row) {
+      return std::clamp(of_row(row) + (of_row(row) < 0 ? root : 0), -116, most);
+    };
+    if (of_all == 0) return fill_with_integers(made, shape, random, exponent);
+    fill(
+        made, shape, random, [&](int64_t row) { return exponent(row) - 1; },
+        [&](int64_t, int64_t) { return random.between(1, 7); });
+    Tensor& weight = made.tensors.at("weight");
+    for (int64_t k = 0; k < weight.size(); ++k) weight.set_value(k, weight.value(k) * pow2(of_all));
   }
 
   // The norm of a row whose elements are all of one size is +-1.

@@ -99,6 +99,18 @@ class SiluMul final : public RowOperation {
             {"realistic", realistic_gates}};
   }
 
+  void fill_at_size(Case& made, const Shape& shape, int of_all, const RowExponent& of_row,
+                    Random& random) const override {
+    fill_gates(made, shape, random, [&](int64_t, int64_t) { return 1 + random.uniform(); });
+    Tensor& x = made.tensors.at("x");
+    for (int64_t row = 0; row < shape[0]; ++row) {
+      const double factor = pow2(of_all + of_row(row));
+      for (int64_t i = (2 * row + 1) * shape[1]; i < (2 * row + 2) * shape[1]; ++i) {
+        x.set_value(i, x.value(i) * factor);
+      }
+    }
+  }
+
   // In f32, the SiLU of 32 is 32.
   void carry(Case& made, const Shape& shape, const Tensor& values, Random& random) const override {
     constexpr double kGate = 32;
