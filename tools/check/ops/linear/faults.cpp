@@ -1,6 +1,8 @@
 // Right and wrong kernels for bmm and linear, and the diagnosis that tries the wrong ones.
 #include "ops/gemm/faults.h"
 
+#include <set>
+
 #include "faults/diagnosis.h"
 #include "ops/linear/operation.h"
 #include "ops/quant/faults.h"
@@ -117,10 +119,16 @@ bool overlap(const Verdict& x, const Verdict& y) {
 // A fault outside the product explains a failure if the wrong elements are right under it.
 void diagnose_operands(const Case& failed, Verdict& verdict) {
   std::vector<Candidate> candidates;
+  std::set<std::string> reproducing;  // the kinds that give every element
   bool same_bits = true;
   const auto weigh = [&](Candidate candidate, const Verdict& found) {
-    const bool explains = found.method == Method::exact && !overlap(found, verdict);
-    if (found.status != Status::pass && !explains) return;
+    // A fault that is on only in places is wrong elsewhere. Under a bound, that says little unless
+    // the failure itself is in an exact case.
+    const bool is_sharp = found.method == Method::exact || verdict.method == Method::exact;
+    if (found.status == Status::fail && (!is_sharp || overlap(found, verdict))) return;
+    if (found.status != Status::fail && found.method != Method::bound) {
+      reproducing.insert(name_of(candidate.kind));
+    }
     candidate.far = found.wrong;
     candidates.push_back(candidate);
     same_bits = same_bits && found.method != Method::bound;
@@ -137,6 +145,10 @@ void diagnose_operands(const Case& failed, Verdict& verdict) {
   }
   rank_candidates(candidates, same_bits ? wrong_codes(failed, verdict) : std::vector<uint64_t>{},
                   verdict);
+  // Those go before the guesses at a fault in the product, which were tried on a sample.
+  if (!verdict.confirmed.empty()) return;
+  std::ranges::stable_partition(
+      verdict.diagnosis, [&](const std::string& kind) { return reproducing.contains(kind); });
 }
 
 void diagnose_linear(const Case& failed, Verdict& verdict) {

@@ -91,17 +91,20 @@ struct ScaleExponents {
 std::vector<ScaleExponents> far_exponents(const Case& contract) {
   if (key_is(contract, "dequantize", "f16")) return {{{6}, -8}, {{-8}, 6}};
   if (key_is(contract, "x_dtype", "f16")) return {{{6}, -16}, {{-15}, 5}};
-  std::vector<int> least{-100};
+  const int middle = key_is(contract, "out_dtype", "f16") ? -10 : 0;  // of the product
+  std::vector<ScaleExponents> all{{{96}, middle - 96}};
+  int least = -100;
   const float floor = quantizers_of(contract).front().scaling({}).scale;
   if (floor > 0 && has_codes(contract) && !key_is(contract, "quant", "static")) {
-    // On both sides of the recipe's floor, far under it, and where F / amax overflows.
-    const int edge = exponent_of(floor);
-    least = {edge - 1, edge + 1, edge - 30, -132};
-    if (!key_is(contract, "quant", "token")) least.resize(1);
+    // Just under the recipe's floor, and then just over it. Beside those last tokens come some far
+    // under it, and some at which F / amax overflows.
+    all.push_back({{exponent_of(floor) - 1}, middle - exponent_of(floor)});
+    least = exponent_of(floor) + 1;
   }
-  if (key_is(contract, "out_dtype", "f16")) return {{{96}, -106}, {least, -10 - least.front()}};
-  return {
-      {{96}, -96}, {least, -least.front() - 4}, {{least.front()}, -96 - least.front()}, {{44}, 44}};
+  all.push_back({{least}, middle - least - 4});
+  if (floor > 0 && key_is(contract, "quant", "token")) all.back().of_x = {least, least - 30, -132};
+  if (middle == 0) all.insert(all.end(), {{{least}, -96 - least}, {{44}, 44}});
+  return all;
 }
 
 // For a case of a8w8 whose scales are powers of two.
@@ -142,10 +145,12 @@ ProbeTable bmm_probes(const Plan& plan) {
   if (short_range) inner.blank.keys["out_dtype"] = "f16";
   // A scale that is rounded on its way would leave the output's range.
   const bool rounds_scales = plan.blank.kernel == "linear" || dequantizes(plan.blank);
+  const bool takes_ends = !(rounds_scales && key_is(inner.blank, "out_dtype", "f16"));
   const auto blank = std::make_shared<const Case>(inner.blank);
   return derived(find_operation("a8w8").probes(inner), [=](Probes probes) {
     std::erase_if(probes, [&](const Probe& probe) {
       return (short_range && probe.kind == "scale-range") ||
+             (!takes_ends && probe.kind == "scale-ends") ||
              (rounds_scales && (probe.kind == "output-range" || probe.kind == "subnormal-outputs"));
     });
     for (Probe& probe : probes) {

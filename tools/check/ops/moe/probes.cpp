@@ -371,6 +371,8 @@ void add_readouts(const Case& contract, const Shape& shape, const Size& size, Pr
   }
   add("quantizer", [=](Case& made, Random random) { fill_quantizer_probe(made, size, random); });
   for (const int64_t parity : {0, 1}) {
+    // The covering design takes one of the two, and a single group of zeros would show little.
+    if (parity == 1 && size.takes_all && size.tokens * size.inner == kMoeBlock) break;
     add("second-quantizer", [=](Case& made, Random random) {
       fill_second_quantizer_probe(made, size, parity, random);
     });
@@ -387,7 +389,7 @@ Size size_at(const Shape& shape, bool is_covering) {
   return size;
 }
 
-void add_ranges(const Shape& shape, Size size, bool nan, Probes& all) {
+void add_ranges(const Shape& shape, Size size, bool is_covering, bool nan, Probes& all) {
   size.takes_all = true;
   const auto add = [&](const char* kind, const std::function<void(Case&)>& spread) {
     all.push_back(moe_probe(kind, shape, size, [=](Case& made, Random random) {
@@ -396,7 +398,8 @@ void add_ranges(const Shape& shape, Size size, bool nan, Probes& all) {
     }));
   };
   const int64_t in_use = std::min(size.experts, size.tokens * size.topk);
-  for (int64_t first = 0; first < kExpertRanges; first += in_use) {
+  // The covering design takes one of these cases, and a dead expert alone would show little.
+  for (int64_t first = 0; first < kExpertRanges && (in_use > 1 || !is_covering); first += in_use) {
     add("scale-range", [first](Case& made) { spread_expert_scales(made, first); });
   }
   for (const bool large : {false, true}) {
@@ -421,7 +424,7 @@ Probes moe_probes_at(const Plan& plan, const Shape& shape, bool is_covering) {
   if (gets_all) add_readouts(plan.blank, shape, size, all);
   all.push_back(moe_probe("realistic", shape, size,
                           [=](Case& made, Random random) { realistic(made, size, random); }));
-  if (gets_all) add_ranges(shape, size, nan, all);
+  if (gets_all) add_ranges(shape, size, is_covering, nan, all);
   return all;
 }
 

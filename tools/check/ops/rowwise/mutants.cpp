@@ -68,16 +68,6 @@ Faults<RowKernel> tested_row_faults(const FaultSite& site) {
         [](RowKernel & kernel) -> auto& { return kernel.quantizer->hooks; }));
     faults.back().needs |= kFirstForm;
   }
-  if (!contract.quant->is_static) return faults;
-  const auto add_clamp = [&](const char* id, const char* description, float least, float most) {
-    faults.emplace_back(FaultKind::scale_sanitized, id, description, [=](RowKernel& kernel) {
-      kernel.quantizer->hooks.scaling = [=](const QuantCall& call, int64_t block) {
-        return call.quantizer.given(std::clamp(call.scaling(block).scale, least, most));
-      };
-    });
-  };
-  add_clamp("floor", "the scale is at least 1e-12", 1e-12F, INFINITY);
-  add_clamp("ceiling", "the scale is at most 65504", 0, 65504);
   return faults;
 }
 

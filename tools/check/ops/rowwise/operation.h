@@ -85,6 +85,7 @@ class RowOperation : public Operation {
     const char* name;
     void (*fill)(Case& made, const Shape& shape, Random& random);
     bool has_nan = false;
+    int64_t least_rows = 1, least_columns = 1;  // under which all its values may be zero
   };
   [[nodiscard]] virtual std::vector<Kind> kinds() const = 0;
 

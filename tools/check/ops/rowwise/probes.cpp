@@ -97,6 +97,7 @@ Probes RowOperation::probes_at(const Plan& plan, const Shape& whole, bool is_cov
   const bool is_static = blank.quant && blank.quant->is_static;
   Probes all;
   for (const Kind& kind : kinds()) {
+    if (is_covering && (shape[0] < kind.least_rows || shape[1] < kind.least_columns)) continue;
     const auto fill = [shape, kind, is_static](Case& made, Random random) {
       kind.fill(made, shape, random);
       if (is_static) add_clipping_scale(made, 0, random);

@@ -169,8 +169,12 @@ class Rmsnorm final : public RowOperation {
   }
 
   [[nodiscard]] std::vector<Kind> kinds() const override {
-    return {{"integers", integers},  {"spikes", spikes},         {"eps", near_eps},
-            {"range", far},          {"zeros", specials<false>}, {"specials", specials<true>, true},
+    return {{"integers", integers},
+            {"spikes", spikes},
+            {"eps", near_eps},
+            {"range", far},
+            {"zeros", specials<false>, false, 2},
+            {"specials", specials<true>, true},
             {"realistic", realistic}};
   }
 

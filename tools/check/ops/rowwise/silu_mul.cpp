@@ -94,7 +94,7 @@ class SiluMul final : public RowOperation {
     return {{"gates", gates},
             {"curve", curve},
             {"spikes", spiked_gates},
-            {"range", special_gates<false>},
+            {"range", special_gates<false>, false, 1, 2},
             {"specials", special_gates<true>, true},
             {"realistic", realistic_gates}};
   }
