@@ -8,6 +8,8 @@
 
 #include "core/contract.h"
 #include "core/operation.h"
+#include "core/plan.h"
+#include "core/tensors.h"
 #include "numerics/format_traits.h"
 #include "oracle/layer.h"
 #include "tools/subjects.h"
@@ -144,7 +146,12 @@ Floats expert_product(const Case& made, const std::string& name, int64_t id, Flo
   for (int64_t step = 0; step < k / 128; ++step) {
     const int64_t group = twist == "descending" ? k / 128 - 1 - step : step;
     const auto values = std::span(row).subspan(group * 128, 128);
-    const float scale = amax_of(values, 1e-10F) / 448;
+    const float amax = amax_of(values, 0);
+    const float floor = twist == "high-floor"             ? 1e-6F
+                        : twist == "no-floor" && amax > 0 ? 0
+                                                          : 1e-10F;
+    float scale = std::max(amax, floor) / 448;
+    if (twist == "overflow" && amax > 0 && std::isinf(448 / amax)) scale = NAN;
     for (float& x : values) x = twist == "unquantized" ? x / scale : e4m3(x / scale, -448);
     if (twist == name + "-tail" && step + 1 == k / 128) values.back() = 0;
     for (int64_t j = 0; j < n; ++j) {
@@ -184,6 +191,7 @@ void mixture(Case& made, const Twist& twist) {
       const size_t slot = twist == "descending" ? ids.size() - 1 - turn : turn;
       auto id = static_cast<int64_t>(ids[slot]);
       if (++load[id] > 128 && twist == "capacity") continue;
+      if (twist == "int8-id") id %= 128;
       if (twist == "wrong-expert" && token == 20 && slot == 1) id = id == 0 ? 1 : id - 1;
       const Floats y = expert(made, token, id, weights[slot], twist);
       for (size_t k = 0; k < y.size(); ++k) {
@@ -283,7 +291,7 @@ std::vector<Contract> contracts() {
       {"Moe", "moe", mixture, {}, {"descending"},
        {"halves", "rounds=last", "rounds=none", "unrounded-halves", "unquantized", "bf16-sum",
         "w1-tail", "w2-tail", "scales-of-expert-0", "wrong-expert", "capacity", "weights-reversed",
-        "weight-misplaced", "weight-late", "bf16-combine"},
+        "weight-misplaced", "weight-late", "bf16-combine", "high-floor", "no-floor", "overflow"},
        {"21x384x128x5x3", "133x128x128x7x2"}},
       {"MoeWeightingItsInput", "moe", mixture, {{"weight_at", "input"}}, {"", "exp2"},
        {"weight-misplaced", "weights-reversed"}, {"9x256x128x3x2"}},
@@ -381,6 +389,100 @@ TEST(MoeProbes, RealisticDataStillShowsATokenThatIsAFifthTooHigh) {
   for (int64_t i = 2048; i < 3072; ++i) out.set_value(i, out.value(i) * 1.2);
   EXPECT_THAT(verify(made).notes, Contains(HasSubstr("token 2")));
   EXPECT_THAT(verify(made).where, HasSubstr("token 2 of 4"));
+}
+
+// The cases of one kind that the covering design can have at a shape.
+std::vector<Case> covering_cases(const std::string& kernel, const Shape& shape,
+                                 const std::string& kind, const Keys& keys = {}) {
+  const Plan valid = validated(request_for(kernel, "sm_90", {}, keys));
+  std::vector<Case> cases;
+  for (const Probe& probe : find_operation(kernel).probes(valid).covering.at(shape)) {
+    if (probe.kind == kind) probe.fill(cases.emplace_back(valid.blank), Random(cases.size()));
+  }
+  EXPECT_FALSE(cases.empty()) << kind;
+  return cases;
+}
+
+TEST(MoeProbes, AreExactAtProductionLengthsAndReachEveryExpert) {
+  for (const Shape& shape : std::vector<Shape>{{1, 8192, 128, 1, 1},
+                                               {3, 128, 16384, 1, 1},
+                                               {1, 128, 128, 257, 1},
+                                               {16384, 128, 128, 130, 10}}) {
+    const Case made = reference(covering_cases("moe", shape, "positions").at(0));
+    const Verdict verdict = verify(made);
+    EXPECT_EQ(verdict.status, Status::pass);
+    EXPECT_EQ(verdict.method, Method::exact);
+    EXPECT_EQ(verdict.elements, shape[0] * shape[1]);
+    const std::vector<int64_t> ids = integers_in(made.tensors.at("topk_ids"));
+    EXPECT_THAT(ids, Contains(shape[3] - 1));
+    EXPECT_EQ(std::ssize(std::set(ids.begin(), ids.end())), std::min(shape[3], std::ssize(ids)));
+  }
+}
+
+TEST(MoeProbes, ShowAnIdThatIsCutToSevenBitsWithASingleToken) {
+  Case made = with_blank_outputs(covering_cases("moe", {1, 128, 128, 129, 1}, "positions").at(0));
+  for (const auto& [twist, status] : {std::pair("", Status::pass), {"int8-id", Status::fail}}) {
+    mixture(made, twist);
+    EXPECT_EQ(verify(made).status, status) << twist;
+  }
+}
+
+TEST(MoeProbes, AreExactAtTheEndsOfTheScalesUnderEveryRecipe) {
+  const std::vector<Key> keys = find_operation("moe").keys(find_arch("sm_90"));
+  for (const std::string& recipe : std::ranges::find(keys, "recipe", &Key::name)->choices) {
+    for (const char* weight_at : {"output", "input"}) {
+      const Keys contract{{"recipe", recipe}, {"weight_at", weight_at}};
+      for (const char* kind : {"scale-range", "input-range"}) {
+        for (const Case& made : covering_cases("moe", {9, 256, 128, 8, 2}, kind, contract)) {
+          const Verdict verdict = verify(reference(made));
+          EXPECT_EQ(verdict.status, Status::pass) << recipe << ' ' << weight_at << ' ' << kind;
+          EXPECT_EQ(verdict.method, Method::exact) << recipe << ' ' << weight_at << ' ' << kind;
+        }
+      }
+    }
+  }
+}
+
+TEST(MoeProbes, KeepToLimitsOnBothTheExpertsAndTopk) {
+  Request request = request_for("moe", "sm_90");
+  request.level = Level::standard;
+  request.supports.dimensions = {{"E", {4, 4, 64}}, {"topk", {2, 6, 8}}};
+  for (const PlannedCase& planned : plan(request)) {
+    const int64_t experts = planned.shape[3];
+    const int64_t topk = planned.shape[4];
+    EXPECT_TRUE(experts % 4 == 0 && topk <= experts && experts <= 64 && (topk == 6 || topk == 8))
+        << planned.name;
+  }
+}
+
+// The last row of each of these is a copy of an earlier one.
+TEST(RepeatedRows, HideNoWrongElementAndNoChangedInput) {
+  const Keys fused{{"residual", "true"}, {"recipe", "vllm-cuda"}};
+  for (const Case& inputs : {covering_cases("moe", {700, 128, 128, 3, 2}, "positions").at(0),
+                             covering_cases("rmsnorm", {700, 512}, "integers", fused).at(0),
+                             covering_cases("silu-mul", {700, 512}, "curve").at(0)}) {
+    const Case right = reference(inputs);
+    EXPECT_EQ(verify(right).status, Status::pass);
+    for (const auto& [name, tensor] : right.tensors) {
+      if (tensor.shape()[0] != 700) continue;
+      Case made = right;
+      Tensor& changed = made.tensors[name] = clone(tensor);
+      const int64_t last = tensor.size() - 1;
+      const double value = tensor.value(last);
+      changed.set_value(last, name == "topk_ids" ? tensor.value(last - 1) : value < 0 ? 64 : -64);
+      const Verdict verdict = verify(made);
+      ASSERT_EQ(verdict.status, Status::fail) << inputs.kernel << ' ' << name;
+      EXPECT_EQ(verdict.worst.at(0).index.at(0), 699);
+      EXPECT_TRUE(!is_output(name) || verdict.wrong == 1) << inputs.kernel << ' ' << name;
+    }
+  }
+}
+
+TEST(RepeatedRows, ThatAreAllWrongAreAllCounted) {
+  Case made = reference(covering_cases("moe", {700, 128, 128, 3, 2}, "positions").at(0));
+  Tensor& out = made.tensors.at("out");
+  for (int64_t i = 5; i < out.size(); i += 128) out.set_value(i, 1e6);
+  EXPECT_EQ(verify(made).wrong, 700);
 }
 
 TEST(LayerInput, ThatIsBadIsRefusedByName) {
