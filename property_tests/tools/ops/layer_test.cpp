@@ -391,6 +391,14 @@ TEST(MoeProbes, RealisticDataStillShowsATokenThatIsAFifthTooHigh) {
   EXPECT_THAT(verify(made).where, HasSubstr("token 2 of 4"));
 }
 
+TEST(MoeProbes, RealisticDataCountsUnderARecipeThatDoesNotClamp) {
+  const Request request = request_for("moe", "gfx942", {"4x256x128x4x2"}, {{"recipe", "deepgemm"}});
+  Case made = reference(case_of_kind(request, "realistic"));
+  EXPECT_EQ(verify(made).status, Status::pass);
+  made.tensors.at("out").set_value(0, NAN);
+  EXPECT_EQ(verify(made).status, Status::fail);
+}
+
 // The cases of one kind that the covering design can have at a shape.
 std::vector<Case> covering_cases(const std::string& kernel, const Shape& shape,
                                  const std::string& kind, const Keys& keys = {}) {

@@ -63,7 +63,8 @@ struct Quantized {
       const LegalCodes codes = codes_within(usual, values[j], scalings);
       const double code = decode(out, codes.expected);
       operand.codes.set_code(first + j, codes.expected);
-      double limit = !finite || codes.nan || std::isnan(code) ? INFINITY : 0;
+      // No value is above the kernel's own amax, so it cannot overflow to NaN even with no clamp.
+      double limit = !finite || std::isnan(code) ? INFINITY : 0;
       if (limit == 0 && scalings.size() == 1 && codes.low == codes.high) continue;
       const Interval legal{code, decode(out, codes.low), decode(out, codes.high)};
       for (const Scaling& scaling : scalings) {
