@@ -1,9 +1,12 @@
 // Right and wrong kernels for bmm and linear, and the diagnosis that tries the wrong ones.
 #include "ops/gemm/faults.h"
 
+#include <set>
+
 #include "faults/diagnosis.h"
 #include "ops/linear/operation.h"
 #include "ops/quant/faults.h"
+#include "ops/quant/floor_faults.h"
 
 namespace fp8check {
 namespace {
@@ -16,7 +19,17 @@ constexpr int64_t kMostMultiplyAdds = int64_t{1} << 30;
 
 Faults<QuantHooks> quantizer_faults(const Case& contract) {
   if (contract.kernel != "linear" || !has_codes(contract)) return {};
-  return activation_faults(dtype_key(contract, "a_dtype"), key_is(contract, "quant", "static"));
+  const bool is_static = key_is(contract, "quant", "static");
+  Faults<QuantHooks> faults = activation_faults(dtype_key(contract, "a_dtype"), is_static);
+  if (is_static) {
+    faults.emplace_back(FaultKind::scale_sanitized, "quantizer", "the scale is at least 1e-12",
+                        &QuantHooks::scaling, [](const QuantCall& call, int64_t block) {
+                          return call.quantizer.given(std::max(call.scaling(block).scale, 1e-12F));
+                        });
+  } else if (quantizers_of(contract).front().scaling({}).scale > 0) {
+    std::ranges::move(floor_faults("quantizer."), std::back_inserter(faults));
+  }
+  return faults;
 }
 
 // The case under the other choice of `dequantize`, if there is one.
@@ -47,8 +60,10 @@ Faults<LinearKernel> linear_faults(const FaultSite& site) {
     faults.push_back(fault.within<LinearKernel>(&LinearKernel::product));
   }
   for (const Fault<QuantHooks>& fault : quantizer_faults(contract)) {
-    faults.emplace_back(fault.kind, "quantizer", "in its quantizer, " + fault.description,
-                        &LinearKernel::quantizer, fault.applied_to({}), kExactProduct);
+    faults.emplace_back(
+        fault, [hooks = fault.applied_to({})](LinearKernel& kernel) { kernel.quantizer = hooks; });
+    faults.back().description = "in its quantizer, " + fault.description;
+    faults.back().needs = kExactProduct;
   }
   if (dequantizes(contract)) {
     faults.emplace_back(FaultKind::skip_intermediate_round, "dequantize", "it does not dequantize",
@@ -65,9 +80,9 @@ std::vector<MutantConfig> linear_configs(const std::string& operation) {
         gemm_config("gfx942", {{2, 5, 24, 168}}, dequantizing,
                     {"k-tail-dropped", "operand-layout", "ties-away", "truncation", "dequantize"})};
   }
-  const Names kinds{"scale-ignored",  "scale-rounded-late",    "scale-layout",
-                    "k-tail-dropped", "bias-misplaced",        "flush-subnormal",
-                    "fn-fnuz-swap",   "splitk-narrow-partials"};
+  const Names kinds{"scale-ignored",  "scale-rounded-late",     "scale-layout",
+                    "k-tail-dropped", "bias-misplaced",         "flush-subnormal",
+                    "fn-fnuz-swap",   "splitk-narrow-partials", "scale-sanitized.floor"};
   const std::vector tile{Trigger::tile(16, 32, 0, 0)};
   return {gemm_config("sm_90", {{18, 40, 168}}, {{"bias", "true"}}, kinds),
           gemm_config("gfx950", {{5, 24, 168}}, dequantizing, {"k-tail-dropped", "dequantize"}),
@@ -104,10 +119,16 @@ bool overlap(const Verdict& x, const Verdict& y) {
 // A fault outside the product explains a failure if the wrong elements are right under it.
 void diagnose_operands(const Case& failed, Verdict& verdict) {
   std::vector<Candidate> candidates;
+  std::set<std::string> reproducing;  // the kinds that give every element
   bool same_bits = true;
   const auto weigh = [&](Candidate candidate, const Verdict& found) {
-    const bool explains = found.method == Method::exact && !overlap(found, verdict);
-    if (found.status != Status::pass && !explains) return;
+    // A fault that is on only in places is wrong elsewhere. Under a bound, that says little unless
+    // the failure itself is in an exact case.
+    const bool is_sharp = found.method == Method::exact || verdict.method == Method::exact;
+    if (found.status == Status::fail && (!is_sharp || overlap(found, verdict))) return;
+    if (found.status != Status::fail && found.method != Method::bound) {
+      reproducing.insert(name_of(candidate.kind));
+    }
     candidate.far = found.wrong;
     candidates.push_back(candidate);
     same_bits = same_bits && found.method != Method::bound;
@@ -124,6 +145,10 @@ void diagnose_operands(const Case& failed, Verdict& verdict) {
   }
   rank_candidates(candidates, same_bits ? wrong_codes(failed, verdict) : std::vector<uint64_t>{},
                   verdict);
+  // Those go before the guesses at a fault in the product, which were tried on a sample.
+  if (!verdict.confirmed.empty()) return;
+  std::ranges::stable_partition(
+      verdict.diagnosis, [&](const std::string& kind) { return reproducing.contains(kind); });
 }
 
 void diagnose_linear(const Case& failed, Verdict& verdict) {
