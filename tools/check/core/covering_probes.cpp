@@ -12,6 +12,7 @@ constexpr double kMostElementsOfThinShapes = 0x1p22;
 constexpr double kMostElementsAtQuick = 0x1p18;
 // Beyond this, one call costs more than a case does otherwise.
 constexpr double kMostElementsRunAgain = 0x1p17;
+constexpr int64_t kMostBlocksAlongY = 65535;
 
 class CoveringProbes {
  public:
@@ -47,6 +48,11 @@ class CoveringProbes {
 
   void add(Probe probe, bool only_once) {
     probe.only_once = only_once;
+    if (probe.optional.empty() && plan_.signature.length_in(probe.shape, "M") > kMostBlocksAlongY) {
+      probe.optional =
+          "this case has more rows than a grid has blocks along y or z; if the kernel takes fewer, "
+          "say supports={\"M\": range(1, 65536)} or --supports M=1..65535";
+    }
     note_covered(probe);
     all_.push_back(std::move(probe));
   }

@@ -258,7 +258,13 @@ Shape Plan::fit(Shape shape) const {
           fit_length(shape[axis], narrowed(supports.dimensions.at(dimension.name), multiple));
     }
     if (!dimension.at_most.empty()) {
-      shape[axis] = std::min(shape[axis], signature.length_in(shape, dimension.at_most));
+      // The other length grows if the limits let this one go no lower.
+      Range range = supports.dimensions.at(dimension.name);
+      int64_t& most = shape[find_name("dimension", dimension.at_most, names_in(dimensions))];
+      most = fit_length(std::max(most, fit_length(1, range)),
+                        supports.dimensions.at(dimension.at_most));
+      range.max = std::min(range.max, most);
+      shape[axis] = fit_length(shape[axis], narrowed(range, 1));
     }
   }
   return shape;
