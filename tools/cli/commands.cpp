@@ -125,6 +125,7 @@ Report judge_or_write_partial(Options& options, PythonSide& python, const Report
 
 int judge_and_report(Options& options, PythonSide& python) {
   const ReportWriter writer(options, heading(options));
+  options.known = writer.known();
   const Report report = judge_or_write_partial(options, python, writer);
   const int status = writer.write(report);
   if (options.command == Command::check && report.subject == "built-in" && !report.cases.empty()) {

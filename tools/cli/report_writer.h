@@ -28,6 +28,7 @@ class ReportWriter {
   void write_partial(Report report) const;
 
   [[nodiscard]] bool has_files() const { return !files_.empty(); }
+  [[nodiscard]] KnownFailures known() const { return known_.value_or(KnownFailures()); }
 
  private:
   struct File {

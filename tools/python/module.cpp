@@ -180,8 +180,10 @@ class Suite {
 
   // Of one case, or else of all. `named` has the options that open the subject in the command.
   Report run(Subject& subject, std::optional<size_t> index, int most_saved, const std::string& test,
-             const std::tuple<std::string, std::string, std::string, double>& named) {
+             const std::tuple<std::string, std::string, std::string, double>& named,
+             bool fail_fast) {
     RunOptions options = options_;
+    options.fail_fast = fail_fast;
     SubjectOptions& own = options.subject;
     std::tie(own.impl, own.framework, own.device, own.timeout) = named;
     if (index) options.only = {planned_.at(*index).name};
@@ -290,7 +292,7 @@ void bind(nb::module_& core) {
            unlocked)
       .def("names", &Suite::names)
       .def("run", &Suite::run, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
-           unlocked)
+           nb::arg(), unlocked)
       .def("gap", &Suite::gap, unlocked);
 
   core.def("make_case", make_case);

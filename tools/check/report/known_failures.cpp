@@ -114,6 +114,11 @@ void KnownFailures::excuse(Verdict& failed) const {
   if (std::ranges::count(failed.notes, note) == 0) failed.notes.push_back(note);
 }
 
+bool KnownFailures::expects(Verdict failed) const {
+  excuse(failed);
+  return !failed.known.empty();
+}
+
 void KnownFailures::apply(Report& report, bool whole) const {
   for (Verdict& verdict : report.cases) {
     verdict.known.clear();

@@ -19,6 +19,9 @@ class KnownFailures {
   // cases.
   void apply(Report& report, bool whole) const;
 
+  // Whether the entries list all that went wrong in this case.
+  [[nodiscard]] bool expects(Verdict failed) const;
+
  private:
   struct Entry {
     std::string label;  // its place and its text

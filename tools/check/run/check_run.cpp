@@ -9,6 +9,7 @@
 #include "core/plan.h"
 #include "core/supports.h"
 #include "fast/parallel.h"
+#include "io/text.h"
 #include "judge/one_recipe.h"
 #include "report/coverage.h"
 #include "run/subjects.h"
@@ -23,16 +24,30 @@ CheckRun::CheckRun(RunOptions options, RunObserver observer)
 Report CheckRun::judge_each(size_t count, Suites suites,
                             const std::function<std::optional<Verdict>(size_t)>& judge) {
   total_ = count;
-  for (size_t i = 0; i < total_; ++i) {
-    if (std::optional<Verdict> verdict = judge(i)) report_.cases.push_back(std::move(*verdict));
+  size_t done = 0;
+  for (; done < total_ && !stopped_; ++done) {
+    if (std::optional<Verdict> verdict = judge(done)) add(std::move(*verdict));
     announce("");
     if (suites == Suites::one_for_each_case) end_suite();
   }
   end_suite();
   if (before_finish) before_finish(report_);
   measure_scope(report_, options_.request.profile);
-  add_gaps(report_);
+  if (done < total_) {
+    report_.cases.push_back(
+        not_run(std::string(kUnfinished),
+                fmt::format("the run stopped at its first failure, as asked, after {} of {}", done,
+                            counted(total_, "case"))));
+  } else {
+    add_gaps(report_);
+  }
   return report_;
+}
+
+void CheckRun::add(Verdict verdict) {
+  stopped_ =
+      options_.fail_fast && verdict.status == Status::fail && !options_.known.expects(verdict);
+  report_.cases.push_back(std::move(verdict));
 }
 
 Report CheckRun::run_plan(Subject& subject, const std::vector<PlannedCase>& cases,

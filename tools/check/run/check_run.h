@@ -44,6 +44,7 @@ class CheckRun {
   std::function<void(Report&)> before_finish;
 
  private:
+  void add(Verdict verdict);
   void describe(const Subject& subject);
   bool save_whole(const Subject& subject, const Case& failed, Verdict& verdict) const;
 
@@ -53,6 +54,7 @@ class CheckRun {
   size_t total_ = 0;
   size_t suite_start_ = 0;
   int failures_ = 0;
+  bool stopped_ = false;  // by fail_fast
 };
 
 // The plan's cases, or those that `only` names.

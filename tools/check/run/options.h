@@ -7,6 +7,7 @@
 
 #include "fp8check/check.h"
 #include "numerics/names.h"
+#include "report/known_failures.h"
 
 namespace fp8check {
 
@@ -32,6 +33,9 @@ struct RunOptions {
   std::string profile;   // the file that `request` has loaded
   std::string program;   // starts the command that repeats a planned case; empty for no command
   std::string failures;  // where shrunk cases go; empty for no shrinking
+
+  bool fail_fast = false;  // the run stops at the first failure that is not `known`
+  KnownFailures known;
 
   // A case that no command can plan again is repeated from a file. This many of the first failures
   // are then saved whole, and only those are shrunk. `test` sets their names apart from others'.

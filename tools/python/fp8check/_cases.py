@@ -28,12 +28,12 @@ class _Check:
         self._lock = threading.Lock()  # a subject has one set of buffers
         self.gap = functools.cache(self._gap)
 
-    def run(self, index: int | None, most_saved: int) -> Report:
+    def run(self, index: int | None, most_saved: int, fail_fast: bool = False) -> Report:
         """Of one case, or else of all."""
         test = os.environ.get("PYTEST_CURRENT_TEST", "")
         with self._lock:
-            opened = self._subject.opened
-            return Report(self._suite.run(opened, index, most_saved, test, self._subject.named()))
+            opened, named = self._subject.opened, self._subject.named()
+            return Report(self._suite.run(opened, index, most_saved, test, named, fail_fast))
 
     def _gap(self, probe: str) -> Report | None:
         """The report of the cases of this probe, or else of all, if each of them is skipped."""
@@ -117,18 +117,24 @@ def cases(
     return [Case(shared, index, name) for index, name in enumerate(suite.names())]
 
 
-def check(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
-    """Runs `fn` on each of its cases, and judges every element. The options are as for `cases`."""
-    return cases(fn, kernel=kernel, **options)[0]._shared.run(None, most_saved=0)
+def check(fn: Kernel | str, *, kernel: str, fail_fast: bool = False, **options: Any) -> Report:
+    """Runs `fn` on each of its cases, and judges every element. The options are as for `cases`.
+
+    With `fail_fast`, it stops at the first failure.
+    """
+    return cases(fn, kernel=kernel, **options)[0]._shared.run(None, 0, bool(fail_fast))
 
 
-def assert_conforms(fn: Kernel | str, *, kernel: str, **options: Any) -> Report:
+def assert_conforms(
+    fn: Kernel | str, *, kernel: str, fail_fast: bool = False, **options: Any
+) -> Report:
     """As `check`, but raises AssertionError with the report unless it is a pass.
 
     The first failing cases are saved in fp8check-failures/, both whole and shrunk.
     """
     __tracebackhide__ = True
-    return _demand_pass(cases(fn, kernel=kernel, **options)[0]._shared.run(None, _MOST_SAVED))
+    shared = cases(fn, kernel=kernel, **options)[0]._shared
+    return _demand_pass(shared.run(None, _MOST_SAVED, bool(fail_fast)))
 
 
 def _demand_pass(report: Report) -> Report:

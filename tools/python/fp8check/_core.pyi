@@ -44,7 +44,14 @@ class Suite:
     ) -> None: ...
     def names(self) -> list[str]: ...
     def run(
-        self, on: Subject, index: int | None, most_saved: int, test: str, named: _Named, /
+        self,
+        on: Subject,
+        index: int | None,
+        most_saved: int,
+        test: str,
+        named: _Named,
+        fail_fast: bool,
+        /,
     ) -> Report: ...
     def gap(self, on: Subject, probe: str, /) -> Report | None: ...
 
