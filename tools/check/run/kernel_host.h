@@ -15,6 +15,8 @@ struct KernelFacts {
   Keys versions;
   SourceFiles sources;
   Keys placement{};  // of a Python function: the "framework" and "device" of its arrays
+  // Of an adapter: the paths of the tuning tables that its library has for this GPU and kernel.
+  std::vector<std::string> tables{};
 };
 
 class KernelHost {

@@ -191,6 +191,8 @@ Subject Subject::backend(const std::string& name, const std::string& arch) {
 
 const std::string& Subject::arch() const { return state_->arch; }
 
+KernelFacts Subject::facts() const { return state_->host->facts(); }
+
 Report Subject::new_report() const {
   KernelFacts facts = state_->host->facts();
   Report report{state_->name, state_->device, std::nullopt, {}, std::move(facts.versions)};

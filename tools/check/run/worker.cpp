@@ -159,6 +159,7 @@ void Worker::fetch_facts() {
   fresh.versions.merge(facts_.versions);
   facts_.versions = fresh.versions;
   facts_.placement = fresh.placement;
+  facts_.tables = fresh.tables;
 }
 
 fp8check_status Worker::attempt(void* worker, char* message,

@@ -107,6 +107,7 @@ void write_facts(const KernelFacts& facts, SharedMemory& shared) {
   for (const auto& [name, number] : facts.versions) add({"version", name, number, ""});
   for (const auto& [name, value] : facts.placement) add({"placement", name, value, ""});
   for (const auto& [name, file] : facts.sources) add({"source", name, file.path, file.checksum});
+  for (const std::string& path : facts.tables) add({"table", path, "", ""});
   if (all.size() > sizeof shared.slots) throw Error("the kernel has too many source files to list");
   std::memcpy(&shared.slots, all.data(), all.size());
   shared.facts_bytes = all.size();
@@ -121,6 +122,7 @@ KernelFacts read_facts(const SharedMemory& shared) {
     if (kind == "version") facts.versions[name] = value;
     if (kind == "placement") facts.placement[name] = value;
     if (kind == "source") facts.sources[name] = {value, sum};
+    if (kind == "table") facts.tables.push_back(name);
   }
   return facts;
 }

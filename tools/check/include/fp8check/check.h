@@ -22,6 +22,7 @@ Verdict verify(const Case& judged);
 Case reference(const Case& inputs);
 
 class KernelHost;
+struct KernelFacts;
 
 /// A kernel under test, with the buffers that it runs on.
 class Subject {
@@ -36,8 +37,9 @@ class Subject {
   /// A plug-in in this process. Its context must outlive the subject.
   Subject(const fp8check_plugin& plugin, const std::string& arch);
 
-  /// For fp8check's own use.
+  /// These two are for fp8check's own use.
   Subject(std::shared_ptr<KernelHost> host, const std::string& arch);
+  [[nodiscard]] KernelFacts facts() const;
 
   [[nodiscard]] const std::string& arch() const;
 
