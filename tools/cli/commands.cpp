@@ -12,10 +12,12 @@
 #include "io/file.h"
 #include "io/text.h"
 #include "progress.h"
+#include "report/coverage.h"
 #include "report_writer.h"
 #include "run/case_files.h"
 #include "run/check_run.h"
 #include "run/kernel_host.h"
+#include "run/subjects.h"
 #include "sweep/plan.h"
 
 namespace fp8check::cli {
@@ -76,7 +78,7 @@ Report sweep_on_ray(Options options, PythonSide& python) {
 Report judge(const Options& options, PythonSide& python, const Environment& environment) {
   switch (options.command) {
     case Command::check:
-      return check_planned(options, environment);
+      return check_planned(options, environment, run_library_tables);
     case Command::merge:
       return merge_reports(options.paths);
     case Command::golden_check:
@@ -169,31 +171,50 @@ void generate_files(const Options& options) {
   fmt::print("{}", said);
 }
 
-void print_sweep(const Options& options) {
-  if (options.json != "-") check_report_path(options.json, options);
-  const Report listed = list_sweep(options, options.sweep);
-  if (options.json == "-") return fmt::print("{}", listed.to_json());
-  for (const Verdict& verdict : listed.cases) {
-    const TableRow row = verdict.row.value_or(TableRow());
-    std::string line =
-        fmt::format("{}:{}: {} {}", row.file, row.line, verdict.kernel, verdict.name);
-    if (!row.kernel_name.empty()) line += ' ' + row.kernel_name;
-    if (verdict.status == Status::skipped) line += " (skipped: " + verdict.notes[0] + ')';
-    fmt::print("{}\n", printable(line));
+Report list_check(Options options, PythonSide& python) {
+  Request& request = options.request;
+  if (request.arch.empty()) {  // the GPU that the subject finds decides
+    const CommandEnvironment environment(python);
+    Subjects(options.subject, environment).completing(request);
+  } else if (!options.subject.impl.empty()) {
+    python.complete(options.subject, request);
   }
+  return list_planned(options);
+}
+
+std::string listed_line(const Verdict& verdict) {
+  if (!verdict.row) {
+    std::vector<DimensionRange> lengths;
+    add_shape(lengths, verdict);
+    return fmt::format("{}: {}", verdict.name, ranges_in_words(lengths));
+  }
+  const TableRow& row = *verdict.row;
+  std::string line = fmt::format("{}:{}: {} {}", row.file, row.line, verdict.kernel, verdict.name);
+  if (!row.kernel_name.empty()) line += ' ' + row.kernel_name;
+  if (verdict.status == Status::skipped) line += " (skipped: " + verdict.notes[0] + ')';
+  return line;
+}
+
+void print_list(const Options& options, PythonSide& python) {
+  if (options.json != "-") check_report_path(options.json, options);
+  const bool is_sweep = options.command == Command::sweep;
+  const Report listed = is_sweep ? list_sweep(options, options.sweep) : list_check(options, python);
+  if (options.json == "-") return fmt::print("{}", listed.to_json());
+  for (const Verdict& verdict : listed.cases) fmt::print("{}\n", printable(listed_line(verdict)));
   for (const std::string& warning : listed.warnings)
     fmt::print("warning: {}\n", printable(warning));
-  fmt::print("{} cases, of which {} would be skipped; nothing was run\n", listed.cases.size(),
-             std::ranges::count(listed.cases, Status::skipped, &Verdict::status));
+  const auto skipped = std::ranges::count(listed.cases, Status::skipped, &Verdict::status);
+  fmt::print("{} cases{}; nothing was run\n", listed.cases.size(),
+             is_sweep ? fmt::format(", of which {} would be skipped", skipped) : "");
   if (!options.json.empty()) write_file(options.json, {listed.to_json()});
 }
 
 int perform(Options& options, PythonSide& python) {
   set_threads(options.threads);
   const Command command = options.command;
-  if (command == Command::check || command == Command::verify || command == Command::run ||
-      command == Command::golden_check || command == Command::merge ||
-      (command == Command::sweep && !options.list)) {
+  if (command == Command::verify || command == Command::run || command == Command::golden_check ||
+      command == Command::merge ||
+      ((command == Command::check || command == Command::sweep) && !options.list)) {
     return judge_and_report(options, python);
   }
   apply_profile(options);
@@ -214,7 +235,7 @@ int perform(Options& options, PythonSide& python) {
     case Command::golden_regen:
       return golden_regen(options, python);
     default:
-      print_sweep(options);
+      print_list(options, python);
       return 0;
   }
 }

@@ -13,6 +13,9 @@ class PythonSide {
   virtual OpenSubject open(const SubjectOptions& options, const std::string& kernel,
                            const std::string& arch) = 0;
 
+  // Adds the keys and limits of that subject to the request, without loading it.
+  virtual void complete(const SubjectOptions& options, Request& request) = 0;
+
   // The adapters, for `list`.
   virtual std::string adapters() = 0;
 

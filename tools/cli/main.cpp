@@ -39,6 +39,10 @@ class InstalledPackage final : public PythonSide {
     hand_over("--impl");
   }
 
+  void complete(const SubjectOptions& /*options*/, Request& /*request*/) override {
+    hand_over("--impl");
+  }
+
   std::vector<RemoteShard> run_on_ray(const Options& /*options*/) override { hand_over("--ray"); }
 
   std::string adapters() override {

@@ -70,6 +70,7 @@ class Parser {
     app_.set_version_flag("--version", "fp8check " + version());
     app_.require_subcommand(0, 1);
     add_request(app_);
+    app_.add_flag("--list", options_.list, "Show the planned cases, and run nothing");
     app_.add_flag("--fail-fast", options_.fail_fast,
                   "Stop at the first failure that is not a known one");
     add_subject(app_);

@@ -88,9 +88,7 @@ ReportWriter::ReportWriter(const Options& options, Report heading) : options_(op
 ReportWriter::~ReportWriter() { close(output_); }
 
 void ReportWriter::mark_known(Report& report) const {
-  if (!known_) return;
-  const bool finished = std::ranges::count(report.cases, kUnfinished, &Verdict::name) == 0;
-  known_->apply(report, finished && report.is_whole());
+  if (known_) known_->apply(report, report.is_whole());
 }
 
 void ReportWriter::summarize(const Report& report) const {

@@ -171,8 +171,7 @@ class Suite {
                         checkpoint,
                         parse_supports(supports),
                         profile_in(profile)};
-    // Saved cases keep their shapes, so only this limit matters to the command that repeats one.
-    if (supports.contains("strided")) options_.subject.supports["strided"] = supports.at("strided");
+    options_.subject.supports = supports;
     planned_ = plan(options_.request);
   }
 
@@ -186,6 +185,7 @@ class Suite {
     options.fail_fast = fail_fast;
     SubjectOptions& own = options.subject;
     std::tie(own.impl, own.framework, own.device, own.timeout) = named;
+    if (!own.impl.empty()) options.program = "fp8check";
     if (index) options.only = {planned_.at(*index).name};
     if (most_saved > 0) options.failures = "fp8check-failures";
     options.most_saved_whole = most_saved;
@@ -195,8 +195,8 @@ class Suite {
         verdict = early_failures_.at(made.name);
       }
     };
-    return CheckRun(options).run_plan(subject, index ? std::vector{planned_[*index]} : planned_,
-                                      recall);
+    return CheckRun(options).run_check(subject, index ? std::vector{planned_[*index]} : planned_,
+                                       run_library_tables, recall);
   }
 
   // The report of the cases of this probe, or if it is empty of all, if each of them is skipped.
@@ -226,13 +226,20 @@ class Package final : public cli::PythonSide {
   OpenSubject open(const SubjectOptions& options, const std::string& kernel,
                    const std::string& arch) override {
     try {
-      const nb::object opened =
-          nb::module_::import_("fp8check._subject")
-              .attr("Subject")(options.impl, kernel, arch, options.framework, options.device,
-                               options.supports, options.timeout);
+      const nb::object opened = unloaded(options, kernel, arch);
       opened_.append(opened);
       return {nb::cast<Subject>(opened.attr("opened")), nb::cast<Keys>(opened.attr("keys")),
               parse_supports(nb::cast<Keys>(opened.attr("supports")))};
+    } catch (const nb::python_error& error) {
+      rethrow_native(error);
+    }
+  }
+  void complete(const SubjectOptions& options, Request& request) override {
+    try {
+      const nb::object subject =
+          unloaded(options, find_operation(request.kernel).name(), request.arch);
+      request.keys.merge(nb::cast<Keys>(subject.attr("keys")));
+      request.supports = parse_supports(nb::cast<Keys>(subject.attr("supports")));
     } catch (const nb::python_error& error) {
       rethrow_native(error);
     }
@@ -266,6 +273,13 @@ class Package final : public cli::PythonSide {
   }
 
  private:
+  static nb::object unloaded(const SubjectOptions& options, const std::string& kernel,
+                             const std::string& arch) {
+    return nb::module_::import_("fp8check._subject")
+        .attr("Subject")(options.impl, kernel, arch, options.framework, options.device,
+                         options.supports, options.timeout);
+  }
+
   nb::module_ adapters_ = nb::module_::import_("fp8check._adapters");
   nb::list opened_;  // their subjects use them
 };

@@ -5,8 +5,10 @@
 #include <sstream>
 
 #include "io/text.h"
+#include "report/conditions.h"
 #include "report/coverage.h"
 #include "report/files.h"
+#include "report/paths.h"
 
 namespace fp8check {
 namespace {
@@ -62,6 +64,11 @@ std::vector<std::pair<std::string, std::string>> properties_of(const Report& rep
     all.emplace_back("shard", fmt::format("{}/{}", report.shard->index, report.shard->count));
   }
   std::ranges::copy(scope_lines(report), std::back_inserter(all));
+  if (const auto paths = summarize_paths(report); !paths.empty()) {
+    all.emplace_back("paths", totals_of(paths));
+  }
+  for (const FailureRule& rule : failure_rules(report))
+    all.emplace_back("fails", sentence_of(rule));
   for (const auto& [name, number] : versions_of(report))
     all.emplace_back("version." + name, number);
   return all;

@@ -3,20 +3,22 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <tuple>
 
 #include "core/contract.h"
 #include "core/supports.h"
 #include "io/text.h"
+#include "report/paths.h"
 
 namespace fp8check {
 namespace {
 
 constexpr size_t kMostValues = 3;  // of one key, in words
 
-void add_range(Coverage& scope, const DimensionRange& range) {
-  const auto known = std::ranges::find(scope.dimensions, range.name, &DimensionRange::name);
-  if (known == scope.dimensions.end()) return scope.dimensions.push_back(range);
+void add_range(std::vector<DimensionRange>& ranges, const DimensionRange& range) {
+  const auto known = std::ranges::find(ranges, range.name, &DimensionRange::name);
+  if (known == ranges.end()) return ranges.push_back(range);
   *known = {range.name, std::min(known->min, range.min), std::max(known->max, range.max)};
 }
 
@@ -40,6 +42,8 @@ std::vector<Verdict> refused_probes(const std::vector<Verdict>& cases) {
     }
   }
   for (const Verdict& verdict : cases) {
+    // A shape so small that zeros would pass makes up for no refusal.
+    if (!verdict.row && verdict.status == Status::skipped) continue;
     for (const std::string& kind : verdict.probes) reasons[verdict.kernel].erase(kind);
   }
   std::vector<Verdict> gaps;
@@ -104,11 +108,6 @@ std::string joined(const Names& parts, std::string_view separator) {
 }
 
 std::string extent_of(const Coverage& scope) {
-  Names ranges;
-  for (const auto& [name, min, max] : scope.dimensions) {
-    ranges.push_back(min == max ? fmt::format("{} {}", name, min)
-                                : fmt::format("{} {}-{}", name, min, max));
-  }
   Names limits;
   Names waived;
   for (const auto& [name, limit] : scope.supports) {
@@ -120,7 +119,7 @@ std::string extent_of(const Coverage& scope) {
   }
   Names parts;
   if (!scope.level.empty()) parts.push_back("level " + scope.level);
-  if (!ranges.empty()) parts.push_back(joined(ranges, ", "));
+  if (!scope.dimensions.empty()) parts.push_back(ranges_in_words(scope.dimensions));
   if (!limits.empty()) parts.push_back("supports " + joined(limits, " "));
   if (!waived.empty()) parts.push_back("probes waived and not run: " + joined(waived, ", "));
   if (scope.chosen_cases && !scope.level.empty())
@@ -143,17 +142,59 @@ std::string contract_of(const Coverage& scope) {
 // Gaps between rows, or else probes, with the first reason that the kernel gave.
 std::string refusals_of(const Report& report, bool strides) {
   const auto is_wanted = [&](const std::string& what) { return (what == "strided") == strides; };
-  Names counts;
+  constexpr size_t kMostKinds = 5;
+  std::multimap<size_t, std::string, std::greater<>> by_count;
   for (const auto& [what, count] : count_refusals(report)) {
-    if (!is_wanted(what)) continue;
-    counts.push_back(
-        fmt::format("{} in {}", strides ? "gaps between rows" : what, counted(count, "case")));
+    if (is_wanted(what)) by_count.emplace(count, strides ? "gaps between rows" : what);
+  }
+  Names counts;
+  for (const auto& [count, what] : by_count) {
+    counts.push_back(fmt::format("{} in {}", what, counted(count, "case")));
+  }
+  if (counts.size() > kMostKinds + 1) {
+    counts.resize(kMostKinds);
+    counts.push_back(fmt::format("and {} other kinds", by_count.size() - kMostKinds));
   }
   for (const Verdict& verdict : report.cases) {
     const auto first = std::ranges::find_if(verdict.refused, is_wanted, &Refused::what);
     if (first != verdict.refused.end()) return joined(counts, ", ") + ": " + first->reason;
   }
   return "";
+}
+
+// A planned case's name holds its shape, as "blockscale-codes-a-6x576x7168-2" does.
+std::string left_out_of(const Coverage& scope) {
+  constexpr size_t kMostShapes = 3;
+  if (scope.left_out.empty()) return "";
+  std::set<std::pair<double, std::string>> shapes;
+  for (const std::string& name : scope.left_out) {
+    const size_t start = name.rfind('-', name.rfind('x')) + 1;
+    const std::string shape = name.substr(start, name.find('-', start) - start);
+    double size = 1;
+    for (size_t at = 0; at < shape.size(); at = std::min(shape.find('x', at), shape.size()) + 1) {
+      size *= static_cast<double>(std::strtoll(shape.c_str() + at, nullptr, 10));
+    }
+    shapes.emplace(size, shape);
+  }
+  Names least;
+  for (const auto& entry : shapes) {
+    if (least.size() < kMostShapes) least.push_back(entry.second);
+  }
+  return fmt::format(
+      "{} too large for this run, from {} up. Run them on a GPU, or one at a time, as with --case "
+      "{}",
+      counted(scope.left_out.size(), "planned case"), joined(least, ", "), scope.left_out.front());
+}
+
+std::string follow_up_in_words(const FollowUp& used) {
+  Names left;
+  for (const auto& [heading, items] : used.left) {
+    left.push_back(fmt::format("{} ({})", heading, items.size()));
+  }
+  return fmt::format(
+      "{} of at most {}, with {:.2g} of at most {:.2g} elements; {}", counted(used.cases, "case"),
+      used.most_cases, static_cast<double>(used.elements), static_cast<double>(used.most_elements),
+      left.empty() ? "nothing was left" : "left: " + joined(left, ", ") + "; --json lists them");
 }
 
 std::string percent(double fraction) {
@@ -173,13 +214,28 @@ void measure_scope(Report& report, const std::shared_ptr<const Profile>& profile
       add_contract(report.scope, verdict, profile);
     }
     last = &verdict;
-    const Names names = find_operation(verdict.kernel).dimensions();
-    // A shape may lack the first dimensions, such as a batch.
-    for (size_t back = std::min(names.size(), verdict.shape.size()); back > 0; --back) {
-      const int64_t length = verdict.shape[verdict.shape.size() - back];
-      add_range(report.scope, {names[names.size() - back], length, length});
-    }
+    add_shape(report.scope.dimensions, verdict);
   }
+}
+
+void add_shape(std::vector<DimensionRange>& ranges, const Verdict& verdict) {
+  const Signature* signature = signature_of(verdict);
+  if (signature == nullptr) return;
+  const std::vector<Dimension>& all = signature->dimensions;
+  // A shape may lack the first dimensions, such as a batch.
+  for (size_t back = std::min(all.size(), verdict.shape.size()); back > 0; --back) {
+    const int64_t length = verdict.shape[verdict.shape.size() - back];
+    add_range(ranges, {all[all.size() - back].name, length, length});
+  }
+}
+
+std::string ranges_in_words(const std::vector<DimensionRange>& ranges) {
+  Names parts;
+  for (const auto& [name, min, max] : ranges) {
+    parts.push_back(min == max ? fmt::format("{} {}", name, min)
+                               : fmt::format("{} {}-{}", name, min, max));
+  }
+  return joined(parts, ", ");
 }
 
 void add_scope(Coverage& scope, const Coverage& other) {
@@ -192,7 +248,16 @@ void add_scope(Coverage& scope, const Coverage& other) {
     scope.contract[key].insert(values.begin(), values.end());
   }
   scope.declared.insert(other.declared.begin(), other.declared.end());
-  for (const DimensionRange& range : other.dimensions) add_range(scope, range);
+  for (const DimensionRange& range : other.dimensions) add_range(scope.dimensions, range);
+  for (const std::string& name : other.left_out) {
+    if (std::ranges::count(scope.left_out, name) == 0) scope.left_out.push_back(name);
+  }
+  std::ranges::copy(other.follow_ups, std::back_inserter(scope.follow_ups));
+}
+
+bool Report::is_whole() const {
+  return !shard && !scope.chosen_cases &&
+         std::ranges::count(cases, kUnfinished, &Verdict::name) == 0;
 }
 
 void add_gaps(Report& report) {
@@ -227,7 +292,11 @@ std::vector<std::pair<std::string, std::string>> scope_lines(const Report& repor
       {"scope", extent_of(report.scope)},
       {"contract", contract_of(report.scope)},
       {"refused strides", refusals_of(report, true)},
-      {"refused probes", refusals_of(report, false)}};
+      {"refused probes", refusals_of(report, false)},
+      {"left out", left_out_of(report.scope)}};
+  for (const FollowUp& used : report.scope.follow_ups) {
+    lines.emplace_back("follow-up on " + used.what, follow_up_in_words(used));
+  }
   std::erase_if(lines, [](const auto& line) { return line.second.empty(); });
   return lines;
 }

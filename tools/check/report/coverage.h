@@ -10,6 +10,12 @@ namespace fp8check {
 // The profile, which may be null, has a say in which values are the defaults.
 void measure_scope(Report& report, const std::shared_ptr<const Profile>& profile);
 
+// Widens the ranges to hold a case's shape.
+void add_shape(std::vector<DimensionRange>& ranges, const Verdict& verdict);
+
+// Such as "M 1-1100, N 128".
+std::string ranges_in_words(const std::vector<DimensionRange>& ranges);
+
 // Widens `scope` to hold `other` too.
 void add_scope(Coverage& scope, const Coverage& other);
 
@@ -24,8 +30,8 @@ Verdict not_run(const std::string& name, const std::string& why);
 // The number of cases in which each kind of probe, or "strided", was refused.
 std::map<std::string, size_t> count_refusals(const Report& report);
 
-// The level, shapes and limits; the contract; and what the kernel refused. Each has a label, and
-// those with nothing to say are left out.
+// The level, shapes and limits; the contract; what the kernel refused; what was left out; and what
+// ran after the plan. Each has a label, and those with nothing to say are left out.
 std::vector<std::pair<std::string, std::string>> scope_lines(const Report& report);
 
 // How tight a pass by `bound` is, over these cases.

@@ -27,4 +27,8 @@ bool is_html_report(std::string_view text);
 std::string draw_error_map(const ErrorMap& map);
 std::string draw_histogram(const std::vector<int64_t>& ulp_histogram);
 
+// Tables of passes and failures by octave, for the pairs of dimensions that vary most, and first
+// for those that are `named`. They too hold no text from a case.
+std::string draw_shape_maps(const Report& report, const std::vector<std::string>& named);
+
 }  // namespace fp8check

@@ -8,8 +8,10 @@
 
 #include "gemm/gemm.h"
 #include "io/text.h"
+#include "report/conditions.h"
 #include "report/coverage.h"
 #include "report/files.h"
+#include "report/paths.h"
 
 namespace fp8check {
 namespace {
@@ -78,6 +80,8 @@ std::string abbreviated(int64_t count) {
 }
 
 constexpr size_t kMostUnfolded = 5;  // failures
+constexpr size_t kMostDrawn = 20;    // failures
+constexpr size_t kMostRowsUnfolded = 40;
 
 constexpr std::string_view kHead = R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
@@ -102,6 +106,12 @@ text { font-size: 11px; fill: currentColor; }
 table { border-collapse: collapse; width: 100%; font-size: 13px; }
 th, td { text-align: left; vertical-align: top; padding: .25em .6em; border-bottom: 1px solid #8884; }
 th, td:not(:nth-child(2), :last-child) { white-space: nowrap; }
+.grid { display: inline-table; vertical-align: top; width: auto; margin: 0 2em 1em 0; font-size: 10px; }
+.grid th, .grid td { min-width: 22px; height: 18px; padding: 0; border: 1px solid #8882;
+  text-align: center; vertical-align: middle; white-space: nowrap; }
+.grid th { font-size: 13px; }
+.good { background: #2da44e88; } .bad { background: #d1242f; color: #fff; }
+.mixed { background: #f0a030; color: #000; } .unjudged { background: #8888; }
 </style>
 )";
 
@@ -109,7 +119,12 @@ std::string paragraph(const std::string& title, const std::string& text) {
   return text.empty() ? "" : fmt::format("<p><b>{}:</b> {}</p>\n", title, xml_text(text));
 }
 
-std::string overview(const Report& report) {
+std::string folded_if(bool folds, const std::string& summary, const std::string& html) {
+  return folds ? fmt::format("<details><summary>{}</summary>\n{}</details>\n", summary, html)
+               : html;
+}
+
+std::string overview(const Report& report, const std::vector<FailureRule>& rules) {
   std::string html = fmt::format(
       "<title>fp8check: {0}</title></head><body>\n<h1>fp8check: <span "
       "class=\"{1}\">{0}</span></h1>\n",
@@ -124,6 +139,7 @@ std::string overview(const Report& report) {
   }
   html += paragraph("Totals", totals_of(report));
   html += paragraph("Likeliest faults", likeliest_of(report));
+  for (const FailureRule& rule : rules) html += paragraph("Fails", sentence_of(rule));
   for (const std::string& warning : report.warnings) html += paragraph("Warning", warning);
   html += paragraph("Versions", versions_line(report));
 
@@ -135,24 +151,61 @@ std::string overview(const Report& report) {
   return html + draw_histogram(all);
 }
 
+std::string shapes_section(const Report& report, const std::vector<FailureRule>& rules) {
+  Names named;
+  for (const FailureRule& rule : rules)
+    std::ranges::copy(rule.dimensions, std::back_inserter(named));
+  const std::string maps = draw_shape_maps(report, named);
+  if (maps.empty()) return "";
+  return R"(<h2>Shapes</h2>
+<p>A cell holds the lengths above the label before it, up to its own. Its cases
+<span class="good">all passed</span>, <span class="bad">all failed</span>,
+<span class="mixed">did both</span> or <span class="unjudged">were not judged</span>.
+A number counts its failures, and an empty cell had no case.</p>
+)" + maps;
+}
+
+std::string paths_section(const Report& report) {
+  const std::vector<PathSummary> paths = summarize_paths(report);
+  if (paths.empty()) return "";
+  std::string rows = "<table><tr><th>Verdict<th>Path<th>Cases<th>Failed<th>Shapes\n";
+  for (const PathSummary& path : paths) {
+    rows += fmt::format("<tr><td class=\"{0}\">{0}<td>{1}<td>{2}<td>{3}<td>{4}\n",
+                        name_of(path.failed > 0 ? Status::fail : Status::pass), xml_text(path.name),
+                        path.cases, path.failed, ranges_in_words(path.dimensions));
+  }
+  return "<h2>Paths</h2>\n" +
+         folded_if(paths.size() > kMostRowsUnfolded, totals_of(paths), rows + "</table>\n");
+}
+
+// The first few have pictures, and known failures never take the place of others among them.
 std::string failures(const Report& report) {
-  std::string html;
+  std::string first;
+  std::string rest;
   size_t shown = 0;
+  size_t known = 0;
+  size_t undrawn = 0;
   for (size_t i = 0; i < report.cases.size(); ++i) {
     const Verdict& verdict = report.cases[i];
     if (verdict.status != Status::fail) continue;
-    const bool unfolded = is_surprise(verdict) && shown++ < kMostUnfolded;
+    const bool unfolded = is_surprise(verdict) && shown < kMostUnfolded;
+    const bool drawn = (is_surprise(verdict) ? shown++ : known++) < kMostDrawn;
+    undrawn += drawn ? 0 : 1;
+    std::string& html = drawn ? first : rest;
     html += fmt::format("<details{}><summary>{}</summary><div id=\"case-{}\">\n",
                         unfolded ? " open" : "", xml_text(headline(verdict)), i);
     html += paragraph("Known to fail", verdict.known);
     for (const ErrorMap& map : verdict.maps) {
+      if (!drawn) break;
       if (verdict.maps.size() > 1 || map.tensor != "out") html += paragraph("Output", map.tensor);
       html += draw_error_map(map);
     }
-    html += draw_histogram(verdict.ulp_histogram);
+    if (drawn) html += draw_histogram(verdict.ulp_histogram);
     html += fmt::format("<pre>{}</pre></div></details>\n", xml_lines(details_of(verdict)));
   }
-  return html.empty() ? "" : "<h2>Failures</h2>\n" + html;
+  if (first.empty()) return "";
+  return "<h2>Failures</h2>\n" + first +
+         folded_if(undrawn > 0, fmt::format("{} more", undrawn), rest);
 }
 
 std::string remark_on(const Verdict& verdict) {
@@ -170,7 +223,7 @@ std::string remark_on(const Verdict& verdict) {
 
 std::string table(const Report& report) {
   std::string html =
-      "<h2>Cases</h2>\n<table><tr><th>Verdict<th>Case<th>Method<th>Elements<th>Wrong"
+      "<table><tr><th>Verdict<th>Case<th>Method<th>Elements<th>Wrong"
       "<th>Most ULPs<th>Remarks\n";
   for (size_t i = 0; i < report.cases.size(); ++i) {
     const Verdict& verdict = report.cases[i];
@@ -182,7 +235,8 @@ std::string table(const Report& report) {
                         verdict.wrong, verdict.method ? fmt::to_string(verdict.max_ulp) : "",
                         xml_text(remark_on(verdict)));
   }
-  return html + "</table>\n";
+  return "<h2>Cases</h2>\n" + folded_if(report.cases.size() > kMostRowsUnfolded,
+                                        counted(report.cases.size(), "case"), html + "</table>\n");
 }
 
 }  // namespace
@@ -192,7 +246,9 @@ bool is_html_report(std::string_view text) {
 }
 
 std::string to_html(const Report& report) {
-  return fmt::format("{}{}{}{}</body></html>\n", kHead, overview(report), failures(report),
+  const std::vector<FailureRule> rules = failure_rules(report);
+  return fmt::format("{}{}{}{}{}{}</body></html>\n", kHead, overview(report, rules),
+                     shapes_section(report, rules), paths_section(report), failures(report),
                      table(report));
 }
 

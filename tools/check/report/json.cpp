@@ -9,8 +9,10 @@
 #include "io/text.h"
 #include "judge/comparison.h"
 #include "numerics/names.h"
+#include "report/conditions.h"
 #include "report/coverage.h"
 #include "report/files.h"
+#include "report/paths.h"
 
 namespace fp8check {
 namespace {
@@ -162,6 +164,11 @@ void transcribe(const JsonField& field, Refused& refused) {
   transcribe(field["optional"], refused.optional);
 }
 
+void transcribe(const JsonField& field, PathRun& path) {
+  transcribe(field["name"], path.name);
+  transcribe(field["failed"], path.failed);
+}
+
 void transcribe(const JsonField& field, WrongElement& element) {
   transcribe(field["tensor"], element.tensor);
   transcribe(field["index"], element.index);
@@ -229,6 +236,7 @@ void transcribe(const JsonField& field, Verdict& verdict) {
   text_or_null(field["probe_group"], row.group);
   transcribe(field["all_probes"], row.all_probes);
   text_or_null(field["picked"], verdict.picked);
+  transcribe(field["paths"], verdict.paths);
   text_or_null(field["known"], verdict.known);
   if (Method* method = value_in(field["method"], verdict.method)) {
     by_name(field["method"], *method, Method::bound);
@@ -276,6 +284,38 @@ void transcribe(const JsonField& field, DimensionRange& range) {
   transcribe(field["max"], range.max);
 }
 
+void transcribe(const JsonField& field, FollowUp& used) {
+  transcribe(field["what"], used.what);
+  transcribe(field["cases"], used.cases);
+  transcribe(field["most_cases"], used.most_cases);
+  transcribe(field["elements"], used.elements);
+  transcribe(field["most_elements"], used.most_elements);
+  transcribe(field["left"], used.left);
+}
+
+void transcribe(const JsonField& field, PathSummary& path) {
+  transcribe(field["name"], path.name);
+  field["verdict"].write(name_of(path.failed > 0 ? Status::fail : Status::pass));
+  transcribe(field["cases"], path.cases);
+  transcribe(field["failed"], path.failed);
+  transcribe(field["dimensions"], path.dimensions);
+}
+
+// These follow from the cases, so they are never read.
+void write_findings(const JsonField& field, const Report& report) {
+  std::vector<PathSummary> paths = summarize_paths(report);
+  transcribe(field["paths"], paths);
+  Json rules = Json::array();
+  for (const FailureRule& rule : failure_rules(report)) {
+    Names names;
+    for (const size_t i : rule.cases) names.push_back(report.cases[i].name);
+    rules.push_back({{"when", rule.text},
+                     {"fault", rule.fault.empty() ? Json() : Json(rule.fault)},
+                     {"cases", names}});
+  }
+  field["fails"].write(rules);
+}
+
 void transcribe(const JsonField& field, Coverage& scope) {
   if (field.reads() && !field.present()) return;
   text_or_null(field["level"], scope.level);
@@ -284,6 +324,8 @@ void transcribe(const JsonField& field, Coverage& scope) {
   transcribe(field["supports"], scope.supports);
   transcribe(field["dimensions"], scope.dimensions);
   transcribe(field["chosen_cases"], scope.chosen_cases);
+  transcribe(field["left_out"], scope.left_out);
+  transcribe(field["follow_ups"], scope.follow_ups);
 }
 
 void transcribe(const JsonField& field, SourceFile& file) {
@@ -309,6 +351,7 @@ void transcribe(const JsonField& field, Report& report) {
   transcribe(field["merged"], report.merged);
   transcribe(field["scope"], report.scope);
   field["refused"].write(count_refusals(report));
+  if (!field.reads()) write_findings(field, report);
   transcribe(field["warnings"], report.warnings);
   if (uint64_t* seed = value_in(field["seed"], report.seed)) transcribe(field["seed"], *seed);
   uint64_t multiply_adds = 0;

@@ -9,6 +9,7 @@
 #include "io/text.h"
 #include "judge/comparison.h"
 #include "numerics/names.h"
+#include "report/paths.h"
 #include "units/arch.h"
 
 namespace fp8check {
@@ -51,17 +52,28 @@ void KnownFailures::Entry::qualify(const std::string& word) {
     flaky = true;
   } else if (word.starts_with("arch=")) {
     arch = find_arch(shortened(word.substr(5), 80)).name;
+  } else if (word.starts_with("path=") && word != "path=") {
+    path = word.substr(5);
   } else if (word.starts_with("fault=") && word != "fault=") {
     std::istringstream kinds(word.substr(6));
     for (std::string kind; std::getline(kinds, kind, ',');) faults.push_back(kind);
   } else {
-    throw Error(fmt::format("'{}' is none of arch=A, fault=KIND and flaky; a comment starts with #",
-                            shortened(word, 80)));
+    throw Error(fmt::format(
+        "'{}' is none of arch=A, path=NAME, fault=KIND and flaky; a comment starts with #",
+        shortened(word, 80)));
   }
 }
 
 bool KnownFailures::Entry::names(const Verdict& verdict) const {
   if (!arch.empty() && arch != verdict.arch) return false;
+  if (!path.empty()) {
+    // A case in which another path failed too is not this entry's.
+    const auto is_named = [&](const std::string& name) { return matches(path, name); };
+    if (std::ranges::none_of(verdict.paths, is_named, &PathRun::name) ||
+        !std::ranges::all_of(failed_paths(verdict), is_named)) {
+      return false;
+    }
+  }
   return matches(pattern, verdict.name) || (verdict.row && !verdict.row->kernel_name.empty() &&
                                             matches(pattern, verdict.row->kernel_name));
 }

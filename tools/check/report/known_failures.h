@@ -27,6 +27,7 @@ class KnownFailures {
     std::string label;  // its place and its text
     std::string pattern;
     std::string arch{};
+    std::string path{};  // a pattern too
     std::vector<std::string> faults{};
     bool flaky = false;
 

@@ -9,7 +9,9 @@
 #include "core/contract.h"
 #include "faults/diagnosis.h"
 #include "fp8check/check.h"
+#include "report/conditions.h"
 #include "report/coverage.h"
+#include "report/paths.h"
 
 namespace fp8check {
 namespace {
@@ -89,17 +91,21 @@ void add_known(Lines& lines, const Cases& cases, const char* label, const char* 
 
 // Cases that were not judged, by their reason.
 void add_unjudged(Lines& lines, const Cases& cases) {
-  std::map<std::pair<bool, std::string>, Cases> by_reason;
+  std::map<std::string, Cases> grouped;
   for (const Verdict* verdict : cases) {
-    // Why a run is unfinished matters most, and this sorts it first.
-    by_reason[{verdict->name != kUnfinished, fmt::to_string(fmt::join(verdict->notes, "; "))}]
-        .push_back(verdict);
+    grouped[fmt::to_string(fmt::join(verdict->notes, "; "))].push_back(verdict);
   }
+  // Why a run is unfinished matters most, then its gaps, and then the commonest reasons.
+  std::vector<std::pair<std::string, Cases>> by_reason(grouped.begin(), grouped.end());
+  std::ranges::stable_sort(by_reason, std::greater(), [](const auto& entry) {
+    const Verdict& first = *entry.second[0];
+    return std::tuple(first.name == kUnfinished, first.kernel.empty(), entry.second.size());
+  });
   size_t shown = 0;
   size_t covered = 0;
   for (const auto& [reason, same] : by_reason) {
     if (shown++ == kMostListed / 2) break;
-    lines.add("{} {}: {}", name_of(same[0]->status), first_of(same), reason.second);
+    lines.add("{} {}: {}", name_of(same[0]->status), first_of(same), reason);
     if (!same[0]->picked.empty()) lines.add("  picked: {}", same[0]->picked);
     covered += same.size();
   }
@@ -164,9 +170,27 @@ void add_units(Lines& lines, const Report& report) {
   }
   if (weights.size() > 1) weights.erase("undetermined");
   if (!weights.empty()) lines.add("softmax weights: {}", fmt::join(weights, ", "));
-  if (picked.empty() || report.cases.size() == 1) return;
+  const auto has_paths = [](const Verdict& verdict) { return !verdict.paths.empty(); };
+  if (picked.empty() || report.cases.size() == 1 || std::ranges::any_of(report.cases, has_paths)) {
+    return;
+  }
   lines.add("picked: {}{}", *picked.begin(),
             picked.size() > 1 ? " and " + counted(picked.size() - 1, "other kernel") : "");
+}
+
+void add_paths(Lines& lines, const Report& report) {
+  constexpr size_t kLongestName = 200;
+  const std::vector<PathSummary> paths = summarize_paths(report);
+  if (paths.empty()) return;
+  lines.add("paths: {}", totals_of(paths));
+  const size_t shown = std::min(paths.size(), paths[0].failed > 0 ? kMostListed : kMostListed / 2);
+  for (const PathSummary& path : std::span(paths).first(shown)) {
+    lines.add("  {} {}: {}{}; {}", path.failed > 0 ? "FAIL" : "pass",
+              shortened(path.name, kLongestName),
+              path.failed > 0 ? fmt::format("{} of ", path.failed) : "",
+              counted(path.cases, "case"), ranges_in_words(path.dimensions));
+  }
+  add_rest(lines, paths.size(), shown);
 }
 
 }  // namespace
@@ -196,6 +220,12 @@ std::string details_of(const Verdict& verdict) {
   Lines lines;
   if (verdict.row) lines.add("  row: {}", row_of(verdict));
   if (!verdict.picked.empty()) lines.add("  picked: {}", verdict.picked);
+  Names paths = failed_paths(verdict);
+  std::erase(paths, verdict.picked);
+  if (!paths.empty()) {
+    lines.add("  path: {}{}", paths[0],
+              paths.size() > 1 ? " and " + counted(paths.size() - 1, "other") : "");
+  }
   if (!verdict.where.empty()) lines.add("  where: {}", verdict.where);
   for (const std::string& note : verdict.notes) lines.add("  {}", note);
   if (!verdict.schedule.empty()) lines.add("  reproduced by {}", verdict.schedule);
@@ -328,6 +358,8 @@ std::string Report::to_text() const {
   add_passes(lines, with_status(*this, Status::pass));
   add_recipes(lines, with_status(*this, Status::pass));
   add_units(lines, *this);
+  add_paths(lines, *this);
+  for (const FailureRule& rule : failure_rules(*this)) lines.add("fails {}", sentence_of(rule));
   if (const std::string faults = likeliest_of(*this); !faults.empty()) {
     lines.add("likeliest faults: {}", faults);
   }
@@ -336,6 +368,9 @@ std::string Report::to_text() const {
   lines.add("{}", totals_of(*this));
 
   std::string caveats = shard ? fmt::format(" Only shard {}/{}.", shard->index, shard->count) : "";
+  if (status() == Status::fail && cases.back().name == kUnfinished) {
+    caveats += " The run stopped early.";
+  }
   for (const auto& [label, count] :
        {std::pair("Skipped", with_status(*this, Status::skipped).size()),
         {"Known to fail", known.size()},

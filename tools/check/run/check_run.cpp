@@ -12,6 +12,8 @@
 #include "io/text.h"
 #include "judge/one_recipe.h"
 #include "report/coverage.h"
+#include "run/kernel_host.h"
+#include "run/paths.h"
 #include "run/subjects.h"
 
 namespace fp8check {
@@ -23,44 +25,95 @@ CheckRun::CheckRun(RunOptions options, RunObserver observer)
 
 Report CheckRun::judge_each(size_t count, Suites suites,
                             const std::function<std::optional<Verdict>(size_t)>& judge) {
+  judge_all(count, suites, judge);
+  return finish();
+}
+
+Report CheckRun::run_plan(Subject& subject, const std::vector<PlannedCase>& cases,
+                          const Amend& amend) {
+  judge_plan(subject, cases, amend);
+  return finish();
+}
+
+Report CheckRun::run_check(Subject& subject, const std::vector<PlannedCase>& cases,
+                           const TableRunner& tables, const Amend& amend) {
+  judge_plan(subject, cases, amend);
+  if (options_.only.empty() && options_.request.shapes.empty()) {
+    run_second_phase(subject, cases, tables);
+  }
+  return finish();
+}
+
+void CheckRun::judge_all(size_t count, Suites suites,
+                         const std::function<std::optional<Verdict>(size_t)>& judge) {
   total_ = count;
   size_t done = 0;
   for (; done < total_ && !stopped_; ++done) {
     if (std::optional<Verdict> verdict = judge(done)) add(std::move(*verdict));
-    announce("");
     if (suites == Suites::one_for_each_case) end_suite();
   }
-  end_suite();
-  if (before_finish) before_finish(report_);
-  measure_scope(report_, options_.request.profile);
-  if (done < total_) {
-    report_.cases.push_back(
-        not_run(std::string(kUnfinished),
-                fmt::format("the run stopped at its first failure, as asked, after {} of {}", done,
-                            counted(total_, "case"))));
-  } else {
-    add_gaps(report_);
+  is_cut_short_ = done < total_;
+}
+
+void CheckRun::judge_plan(Subject& subject, const std::vector<PlannedCase>& cases,
+                          const Amend& amend) {
+  describe(subject);
+  describe_request();
+  judge_all(cases.size(), Suites::shared, [&](size_t i) {
+    return run_planned(subject, cases[i], options_.repeating_case(cases[i].name), amend);
+  });
+}
+
+Verdict CheckRun::run_planned(Subject& subject, const PlannedCase& planned,
+                              const std::string& repeat, const Amend& amend) {
+  Case made = planned.make();
+  if (is_raced(made.effort)) raced_.insert(planned.name);
+  Verdict verdict = run(subject, made, options_.request.supports, repeat);
+  if (verdict.shape.empty()) verdict.shape = planned.shape;  // it was refused, or crashed
+  if (amend) amend(made, verdict);
+  return verdict;
+}
+
+void CheckRun::run_second_phase(Subject& subject, const std::vector<PlannedCase>& cases,
+                                const TableRunner& tables) {
+  const auto names_paths = [](const Verdict& verdict) { return !verdict.paths.empty(); };
+  const bool has_paths = std::ranges::any_of(report_.cases, names_paths);
+  const bool has_tables = tables && !subject.facts().tables.empty();
+  const auto run_extra = [&](const ExtraCase& extra) {
+    RunOptions again = options_;
+    again.request = extra.request;
+    add(run_planned(subject, extra.planned, again.repeating_case(extra.planned_as), {}));
+    return !stopped_;
+  };
+  if (has_paths && !stopped_) {
+    report_.scope.follow_ups.push_back(
+        follow_paths(options_.request, cases, raced_, report_, run_extra));
   }
-  return report_;
+  end_suite();
+  if (has_tables && !stopped_) tables(options_, subject, *this);
+  is_cut_short_ = is_cut_short_ || (stopped_ && (has_paths || has_tables));
 }
 
 void CheckRun::add(Verdict verdict) {
   stopped_ =
       options_.fail_fast && verdict.status == Status::fail && !options_.known.expects(verdict);
   report_.cases.push_back(std::move(verdict));
+  announce("");
 }
 
-Report CheckRun::run_plan(Subject& subject, const std::vector<PlannedCase>& cases,
-                          const std::function<void(Case&, Verdict&)>& amend) {
-  describe(subject);
-  describe_request();
-  return judge_each(cases.size(), Suites::shared, [&](size_t i) {
-    Case made = cases[i].make();
-    Verdict verdict =
-        run(subject, made, options_.request.supports, options_.repeating_case(made.name));
-    if (amend) amend(made, verdict);
-    return verdict;
-  });
+Report CheckRun::finish() {
+  end_suite();
+  if (before_finish) before_finish(report_);
+  measure_scope(report_, options_.request.profile);
+  if (is_cut_short_) {
+    const size_t done = report_.cases.size();
+    report_.cases.push_back(not_run(
+        std::string(kUnfinished),
+        fmt::format("the run stopped at its first failure, as asked, after {}; its plan has {}",
+                    counted(done, "case"), total_)));
+  }
+  add_gaps(report_);
+  return report_;
 }
 
 Verdict CheckRun::run(Subject& subject, Case& inputs, const Supports& supports,
@@ -84,6 +137,8 @@ Verdict CheckRun::run(Subject& subject, Case& inputs, const Supports& supports,
 bool CheckRun::save_whole(const Subject& subject, const Case& failed, Verdict& verdict) const {
   RunOptions again = options_;
   again.request.keys.clear();  // the file holds them
+  // A saved case keeps its shape, so only this limit matters to the command that repeats it.
+  std::erase_if(again.subject.supports, [](const auto& limit) { return limit.first != "strided"; });
   // If no command can name the function, its wrong outputs can still be judged again.
   const bool verifies = again.subject.impl.empty() && verdict.wrong > 0;
   if (again.subject.impl.empty()) again.subject.impl = "MODULE:FUNCTION";
@@ -101,7 +156,9 @@ bool CheckRun::save_whole(const Subject& subject, const Case& failed, Verdict& v
 }
 
 void CheckRun::announce(const std::string& name) const {
-  if (observer_) observer_(report_, total_, name);
+  // The second phase does not know how many cases it will run.
+  const size_t started = report_.cases.size() + (name.empty() ? 0 : 1);
+  if (observer_) observer_(report_, std::max(total_, started), name);
 }
 
 void CheckRun::describe(const Subject& subject) {
@@ -148,7 +205,8 @@ std::vector<PlannedCase> chosen_cases(const RunOptions& options) {
   return chosen;
 }
 
-Report check_planned(RunOptions options, const Environment& environment) {
+Report check_planned(RunOptions options, const Environment& environment,
+                     const TableRunner& tables) {
   find_operation(options.request.kernel);
   // Bad usage is reported before a missing GPU is, unless the subject has a say in the plan.
   const bool plans_first = !options.request.arch.empty() && options.subject.impl.empty();
@@ -157,14 +215,29 @@ Report check_planned(RunOptions options, const Environment& environment) {
   Subjects subjects(options.subject, environment);
   Subject& subject = subjects.completing(options.request);
   if (!plans_first) cases = chosen_cases(options);
-  return CheckRun(options, environment.observer).run_plan(subject, cases);
+  return CheckRun(options, environment.observer).run_check(subject, cases, tables);
+}
+
+Report list_planned(const RunOptions& options) {
+  Report listed;
+  listed.seed = options.request.seed;
+  listed.scope.level = name_of(options.request.level);
+  for (const PlannedCase& planned : chosen_cases(options)) {
+    Verdict& verdict = listed.cases.emplace_back();
+    verdict.name = planned.name;
+    verdict.kernel = find_operation(options.request.kernel).name();
+    verdict.arch = canonical_arch(options.request.arch);
+    verdict.shape = planned.shape;
+    verdict.probes = {planned.probe};
+  }
+  return listed;
 }
 
 Report check(const Request& request, Subject& subject) {
   RunOptions options;
   options.request = request;
   if (request.arch.empty()) options.request.arch = subject.arch();
-  return CheckRun(options).run_plan(subject, plan(options.request));
+  return CheckRun(options).run_check(subject, plan(options.request));
 }
 
 void set_threads(int threads) {

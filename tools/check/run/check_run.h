@@ -13,6 +13,12 @@ namespace fp8check {
 // together.
 enum class Suites : uint8_t { shared, one_for_each_case };
 
+class CheckRun;
+
+// Runs rows of the tuning tables that a subject names. It is a layer above this one, so a front end
+// lends it.
+using TableRunner = std::function<void(const RunOptions&, Subject&, CheckRun&)>;
+
 class CheckRun {
  public:
   explicit CheckRun(RunOptions options, RunObserver observer = {});
@@ -22,8 +28,13 @@ class CheckRun {
                     const std::function<std::optional<Verdict>(size_t index)>& judge);
 
   // The same for planned cases, as one suite. `amend` may change each verdict.
-  Report run_plan(Subject& subject, const std::vector<PlannedCase>& cases,
-                  const std::function<void(Case&, Verdict&)>& amend = {});
+  using Amend = std::function<void(Case&, Verdict&)>;
+  Report run_plan(Subject& subject, const std::vector<PlannedCase>& cases, const Amend& amend = {});
+
+  // As run_plan(). Unless the user chose the shapes or the cases, a second phase then follows the
+  // paths that the subject took, and runs rows of its tables.
+  Report run_check(Subject& subject, const std::vector<PlannedCase>& cases,
+                   const TableRunner& tables = {}, const Amend& amend = {});
 
   // The rest are for `judge` and `amend`. This is Subject::run(), with a failure saved and shrunk
   // as the options ask. `repeat` is the command that runs the case again.
@@ -32,6 +43,10 @@ class CheckRun {
 
   // Tells the observer, as run() does by itself.
   void announce(const std::string& name) const;
+
+  // For the second phase. Once the run has stopped, it wants no more verdicts.
+  void add(Verdict verdict);
+  [[nodiscard]] bool has_stopped() const { return stopped_; }
 
   void end_suite();
   void skip_the_rest() { total_ = 0; }
@@ -44,7 +59,14 @@ class CheckRun {
   std::function<void(Report&)> before_finish;
 
  private:
-  void add(Verdict verdict);
+  void judge_all(size_t count, Suites suites,
+                 const std::function<std::optional<Verdict>(size_t index)>& judge);
+  void judge_plan(Subject& subject, const std::vector<PlannedCase>& cases, const Amend& amend);
+  Verdict run_planned(Subject& subject, const PlannedCase& planned, const std::string& repeat,
+                      const Amend& amend);
+  void run_second_phase(Subject& subject, const std::vector<PlannedCase>& cases,
+                        const TableRunner& tables);
+  Report finish();
   void describe(const Subject& subject);
   bool save_whole(const Subject& subject, const Case& failed, Verdict& verdict) const;
 
@@ -54,14 +76,20 @@ class CheckRun {
   size_t total_ = 0;
   size_t suite_start_ = 0;
   int failures_ = 0;
-  bool stopped_ = false;  // by fail_fast
+  bool stopped_ = false;         // by fail_fast
+  bool is_cut_short_ = false;    // it stopped with something still to do
+  std::set<std::string> raced_;  // the planned cases that had the runs for races
 };
 
 // The plan's cases, or those that `only` names.
 std::vector<PlannedCase> chosen_cases(const RunOptions& options);
 
 // Opens the subject, and runs the plan on it.
-Report check_planned(RunOptions options, const Environment& environment);
+Report check_planned(RunOptions options, const Environment& environment,
+                     const TableRunner& tables = {});
+
+// The plan's cases with no outcome.
+Report list_planned(const RunOptions& options);
 
 // Saves a case with the subject's outputs, and returns its path. The name is `stem`, and a digest
 // of the subject, the contract and `identity`. Throws Error.

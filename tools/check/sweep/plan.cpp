@@ -25,12 +25,8 @@ double elements_of(const TuningRow& row) {
   return products / length("M") + products / length("N") + products / length("K");
 }
 
-// Making, moving and judging an element costs about as much as 200 multiply-adds.
 double work_of(const PlannedRow& planned) {
-  if (!planned.skipped.empty()) return 0;
-  constexpr double kMostProducts = 0x1p34;  // the rows of a larger case repeat
-  return (planned.all_probes ? 20 : 2) *
-         (std::min(multiply_adds(planned.row), kMostProducts) + 200 * elements_of(planned.row));
+  return planned.skipped.empty() ? (planned.all_probes ? 20 : 2) * cost_of(planned.row) : 0;
 }
 
 // A count of compute units tells AMD's GPUs apart, and says nothing about any other.
@@ -112,6 +108,11 @@ std::vector<PlannedRow> rows_of_shard(const Shard& shard, const std::vector<Plan
 }
 
 }  // namespace
+
+double cost_of(const TuningRow& row) {
+  constexpr double kMostProducts = 0x1p34;  // the rows of a larger case repeat
+  return std::min(multiply_adds(row), kMostProducts) + kCostOfOneElement * elements_of(row);
+}
 
 Verdict PlannedRow::blank_verdict(const std::string& arch) const {
   Verdict verdict;

@@ -29,6 +29,16 @@ TuningTable tables_of(const RunOptions& options, const SweepOptions& sweep);
 // With an empty arch, no row is for another GPU. Throws Error.
 SweepPlan plan_sweep(const RunOptions& options, const SweepOptions& sweep, TuningTable table);
 
+// Making, moving and judging an element costs about as much as this many multiply-adds.
+constexpr double kCostOfOneElement = 200;
+
+// Of one probe at the row's shape, in multiply-adds.
+double cost_of(const TuningRow& row);
+
+// One row's verdict, with the command that repeats it in a sweep of its table alone.
+Verdict judge_row(const PlannedRow& planned, const RunOptions& options, OpenSubject& opened,
+                  CheckRun& run);
+
 // By file and line, so that a report is the same however its rows were shared out.
 void sort_by_row(std::vector<Verdict>& verdicts);
 

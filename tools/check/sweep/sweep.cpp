@@ -136,10 +136,10 @@ bool another_ran(const TuningRow& row, const Verdict& verdict) {
 
 class Sweeper {
  public:
-  Sweeper(const RunOptions& options, const SweepOptions& sweep, Subjects& subjects, CheckRun& run)
-      : options_(options), sweep_(sweep), subjects_(subjects), run_(run) {}
+  Sweeper(const RunOptions& options, const SweepOptions& sweep, CheckRun& run)
+      : options_(options), sweep_(sweep), run_(run) {}
 
-  Verdict judge(const PlannedRow& planned) {
+  Verdict judge(const PlannedRow& planned, OpenSubject& opened) {
     const TuningRow& row = planned.row;
     // Our own back ends have one kernel, and take no freedom from a row.
     const bool may_pick = !options_.subject.is_built_in();
@@ -148,11 +148,11 @@ class Sweeper {
     const bool thorough = options_.request.level == Level::thorough;
     const Effort effort{thorough || planned.is_largest || !raced_.contains(planned.race_group),
                         thorough};
-    Verdict verdict = run(planned, may_pick, all_probes, effort);
+    Verdict verdict = run(planned, opened, may_pick, all_probes, effort);
     // Only a subject that ran the row's kernel may add as that kernel does.
     if (may_pick && row.atomic_splits > 1 && verdict.status == Status::pass &&
         verdict.picked.empty()) {
-      verdict = run(planned, false, all_probes, effort);
+      verdict = run(planned, opened, false, all_probes, effort);
       if (verdict.status == Status::fail) verdict.notes.emplace_back(kNoAtomics);
     }
     RunOptions again = options_;
@@ -181,9 +181,9 @@ class Sweeper {
  private:
   // `effort` is for the realistic probe. A failure does not end a row, since it may be a known
   // one. A probe that another kernel ran does.
-  Verdict run(const PlannedRow& planned, bool own_kernel, bool all_probes, const Effort& effort) {
+  Verdict run(const PlannedRow& planned, OpenSubject& opened, bool own_kernel, bool all_probes,
+              const Effort& effort) {
     const TuningRow& row = planned.row;
-    OpenSubject& opened = subject_for(row, options_, subjects_);
     const Request request = request_for(row, options_.request, opened, own_kernel);
     const auto unjudged = [&](Status status, const std::string& why) {
       Verdict verdict = planned.blank_verdict(request.arch);
@@ -253,7 +253,6 @@ class Sweeper {
 
   const RunOptions& options_;
   const SweepOptions& sweep_;
-  Subjects& subjects_;
   CheckRun& run_;
   std::set<std::string> raced_, unprobed_;  // groups of rows
 };
@@ -265,6 +264,16 @@ Shape product_of(const TuningRow& row) {
 }
 
 }  // namespace
+
+Verdict judge_row(const PlannedRow& planned, const RunOptions& options, OpenSubject& opened,
+                  CheckRun& run) {
+  RunOptions swept = options;
+  swept.request.checkpoint.clear();
+  swept.request.kernel.clear();  // to a sweep, it means to run the table's shapes as that operation
+  SweepOptions sweep;
+  sweep.tables = {planned.row.origin.file};
+  return Sweeper(swept, sweep, run).judge(planned, opened);
+}
 
 Report run_sweep(RunOptions options, const SweepOptions& sweep, const Environment& environment) {
   std::string& arch = options.request.arch;
@@ -299,10 +308,12 @@ Report run_sweep(RunOptions options, const SweepOptions& sweep, const Environmen
       report.sources.merge(entry.second.subject.new_report().sources);
     }
   };
-  Sweeper sweeper(options, sweep, subjects, run);
+  Sweeper sweeper(options, sweep, run);
   return run.judge_each(plan.rows.size(), Suites::one_for_each_case, [&](size_t i) {
     const PlannedRow& planned = plan.rows[i];
-    return planned.skipped.empty() ? sweeper.judge(planned) : planned.blank_verdict(arch);
+    return planned.skipped.empty()
+               ? sweeper.judge(planned, subject_for(planned.row, options, subjects))
+               : planned.blank_verdict(arch);
   });
 }
 

@@ -1,7 +1,7 @@
 // Checking every row of tuning tables, and joining the reports of shards.
 #pragma once
 
-#include "run/options.h"
+#include "run/check_run.h"
 
 namespace fp8check {
 
@@ -21,6 +21,10 @@ Report run_sweep(RunOptions options, const SweepOptions& sweep, const Environmen
 
 // The cases with no outcome, unless they would be skipped. Each has the shape M, N, K.
 Report list_sweep(RunOptions options, const SweepOptions& sweep);
+
+// The TableRunner of a check. It runs one row for each distinct config in the subject's tables that
+// is for this GPU and this contract, within a budget.
+void run_library_tables(const RunOptions& options, Subject& subject, CheckRun& run);
 
 // Of JSON reports. Throws Error unless they belong together.
 Report merge_reports(const Names& files);

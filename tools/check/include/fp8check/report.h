@@ -122,6 +122,16 @@ struct DimensionRange {
   int64_t max = 0;
 };
 
+/// Cases that a check ran after its plan, within a budget: see docs/paths.md.
+struct FollowUp {
+  std::string what;  ///< "paths" or "tables".
+  int64_t cases = 0;
+  int64_t most_cases = 0;
+  int64_t elements = 0;
+  int64_t most_elements = 0;
+  std::map<std::string, std::vector<std::string>> left{};  ///< What it did not do, by heading.
+};
+
 /// What a report's verdict covers.
 struct Coverage {
   std::string level{};
@@ -131,6 +141,7 @@ struct Coverage {
   std::vector<DimensionRange> dimensions{};
   bool chosen_cases = false;            ///< It holds only cases that were asked for by name.
   std::vector<std::string> left_out{};  ///< The planned cases that were too large for this run.
+  std::vector<FollowUp> follow_ups{};
 };
 
 /// A file that the verdicts depend on: the kernel's code, or an input of the command.
@@ -152,8 +163,8 @@ struct Report {
   SourceFiles sources{};
   bool merged = false;  ///< It joins several runs, and not the shards of one.
 
-  /// False for a shard, and for cases that were chosen by name.
-  [[nodiscard]] bool is_whole() const { return !shard && !scope.chosen_cases; }
+  /// False for a shard, for cases that were chosen by name, and for a run that stopped early.
+  [[nodiscard]] bool is_whole() const;
 
   /// A failure outranks a case not run. A report that judged nothing is not run, and so is a whole
   /// one in which no case passed.

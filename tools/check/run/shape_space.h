@@ -1,0 +1,44 @@
+// The shapes that a request's kernel takes: how good each is to test at, and what lies between two.
+#pragma once
+
+#include <optional>
+
+#include "core/shape_size.h"
+
+namespace fp8check {
+
+class ShapeSpace {
+ public:
+  explicit ShapeSpace(const Request& request);  // throws Error
+
+  [[nodiscard]] const Signature& signature() const { return plan_.signature; }
+  [[nodiscard]] const ShapeSize& size() const { return size_; }
+
+  // How many octaves a shape lacks, over all its dimensions, of having all the structure that
+  // probes need, such as several rows and several blocks of K.
+  [[nodiscard]] double shortfall(const Shape& shape) const;
+
+  // Lower for a shape that is better to test at: a cheap one, with no shortfall.
+  [[nodiscard]] double penalty(const Shape& shape) const;
+
+  // The shape with one length changed, if the kernel takes that.
+  [[nodiscard]] std::optional<Shape> with(Shape shape, size_t axis, int64_t length) const;
+  [[nodiscard]] std::optional<Shape> with_ordinary(const Shape& shape, size_t axis) const;
+
+  // A shape that lies between two, and differs from `from` in one dimension. If they differ in
+  // several, it is no larger than one of them. Empty if there is none.
+  [[nodiscard]] std::optional<Shape> between(const Shape& from, const Shape& to) const;
+
+ private:
+  ShapeSpace(const Plan& plan, const Covering& covering);
+  explicit ShapeSpace(const Plan& plan);
+
+  Plan plan_;
+  ShapeSize size_;
+  Shape ordinary_;  // the least length of each dimension that has no shortfall
+};
+
+// The greatest power of two, up to 128, that divides a length.
+int64_t alignment_of(int64_t length);
+
+}  // namespace fp8check
