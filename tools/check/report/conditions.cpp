@@ -235,7 +235,9 @@ class RuleFinder {
       for (auto first = held.begin(); first != held.end(); ++first) {
         for (auto second = first + (alone ? 0 : 1); second != (alone ? first + 1 : held.end());
              ++second) {
-          const double bits = bits_of(*first) + (alone ? 0 : bits_of(*second));
+          // Two conditions have no order, and the two ends of a range have no direction either.
+          const bool is_range = first->quantity == second->quantity && second->is_threshold();
+          const double bits = bits_of(*first) + (alone ? 0 : bits_of(*second) - (is_range ? 3 : 1));
           const auto meets = [&](const Values& at) { return (*first)(at) && (*second)(at); };
           if (bits >= least || std::ranges::any_of(passing, meets)) continue;
           least = bits;

@@ -230,23 +230,26 @@ class PathSearch {
     const auto& [from, to] = bracket;
     std::vector<Bracket> parts;
     if (found_.contains(routes_of(bracket))) return parts;
-    if (const std::optional<Shape> middle = space_.between(from, to)) {
+    for (const std::optional<Shape>& middle :
+         {space_.between(from, to), space_.halfway(from, to)}) {
+      if (!middle) continue;
       const auto known = static_cast<Route>(numbers_.size());
       const std::optional<Route> route = route_at(*middle, share);
       if (!route) return std::nullopt;
-      if (*route == kNoRoute) return parts;
-      if (*route != routes_.at(from)) parts.emplace_back(from, *middle);
-      if (*route != routes_.at(to)) parts.emplace_back(*middle, to);
-      // A third route that is known, at a length less aligned than both ends, is for the remainder.
+      const bool is_third = *route != routes_.at(from) && *route != routes_.at(to);
+      // At a length less aligned than both ends, a known route or a refusal is for the remainder.
       bool is_ragged = false;
       for (size_t axis = 0; axis < from.size(); ++axis) {
         is_ragged = is_ragged || alignment_of((*middle)[axis]) <
                                      std::min(alignment_of(from[axis]), alignment_of(to[axis]));
       }
-      if (parts.size() < 2 || *route >= known || !is_ragged) return parts;
+      if (*route == kNoRoute || (is_third && *route < known && is_ragged)) continue;
+      if (*route != routes_.at(from)) parts.emplace_back(from, *middle);
+      if (*route != routes_.at(to)) parts.emplace_back(*middle, to);
+      return parts;
     }
     found_.insert(routes_of(bracket));
-    return std::vector<Bracket>();
+    return parts;
   }
 
   // One bracket may hold any number of paths, so after some cases the others have their turn.

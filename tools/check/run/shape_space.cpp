@@ -3,27 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/contract.h"
-
 namespace fp8check {
 namespace {
 
 constexpr int64_t kGreatestAlignment = 128;
-
-Plan plan_for(const Request& request) {
-  const Case blank = contract_of(request);
-  Plan plan{blank,
-            find_operation(blank.kernel).signature_for(blank),
-            request.level,
-            {},
-            request.supports,
-            nullptr};
-  for (const Dimension& dimension : plan.signature.dimensions) {
-    Range& range = plan.supports.dimensions[dimension.name];
-    range = narrowed(range, dimension.multiple);
-  }
-  return plan;
-}
 
 // The next length to try between two. A path that is chosen by remainder comes and goes, so this
 // keeps to one alignment. If the two differ in it, the first step is to the length beside the
@@ -39,11 +22,19 @@ int64_t aligned_between(int64_t low, int64_t high) {
   return low + stride * std::max<int64_t>((middle - low) / stride, 1);
 }
 
+std::vector<size_t> differing_axes(const Shape& from, const Shape& to) {
+  std::vector<size_t> axes;
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (from[axis] != to[axis]) axes.push_back(axis);
+  }
+  return axes;
+}
+
 }  // namespace
 
 int64_t alignment_of(int64_t length) { return std::min(length & -length, kGreatestAlignment); }
 
-ShapeSpace::ShapeSpace(const Request& request) : ShapeSpace(plan_for(request)) {}
+ShapeSpace::ShapeSpace(const Request& request) : ShapeSpace(validated(request)) {}
 
 ShapeSpace::ShapeSpace(const Plan& plan)
     : ShapeSpace(plan, find_operation(plan.blank.kernel).probes(plan).covering) {}
@@ -91,10 +82,7 @@ std::optional<Shape> ShapeSpace::with_ordinary(const Shape& shape, size_t axis) 
 }
 
 std::optional<Shape> ShapeSpace::between(const Shape& from, const Shape& to) const {
-  std::vector<size_t> axes;
-  for (size_t axis = 0; axis < from.size(); ++axis) {
-    if (from[axis] != to[axis]) axes.push_back(axis);
-  }
+  std::vector<size_t> axes = differing_axes(from, to);
   if (axes.size() != 1) {
     // Every length that falls does so before any rises.
     std::ranges::stable_partition(axes, [&](size_t axis) { return to[axis] < from[axis]; });
@@ -117,6 +105,12 @@ std::optional<Shape> ShapeSpace::between(const Shape& from, const Shape& to) con
     }
   }
   return std::nullopt;
+}
+
+std::optional<Shape> ShapeSpace::halfway(const Shape& from, const Shape& to) const {
+  const std::vector<size_t> axes = differing_axes(from, to);
+  if (axes.size() != 1 || std::abs(from[axes[0]] - to[axes[0]]) < 2) return std::nullopt;
+  return with(from, axes[0], (from[axes[0]] + to[axes[0]]) / 2);
 }
 
 }  // namespace fp8check

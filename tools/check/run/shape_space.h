@@ -29,6 +29,9 @@ class ShapeSpace {
   // several, it is no larger than one of them. Empty if there is none.
   [[nodiscard]] std::optional<Shape> between(const Shape& from, const Shape& to) const;
 
+  // For shapes that differ in one dimension: the one in the very middle, if the kernel takes it.
+  [[nodiscard]] std::optional<Shape> halfway(const Shape& from, const Shape& to) const;
+
  private:
   ShapeSpace(const Plan& plan, const Covering& covering);
   explicit ShapeSpace(const Plan& plan);
