@@ -142,18 +142,11 @@ std::string contract_of(const Coverage& scope) {
 // Gaps between rows, or else probes, with the first reason that the kernel gave.
 std::string refusals_of(const Report& report, bool strides) {
   const auto is_wanted = [&](const std::string& what) { return (what == "strided") == strides; };
-  constexpr size_t kMostKinds = 5;
-  std::multimap<size_t, std::string, std::greater<>> by_count;
-  for (const auto& [what, count] : count_refusals(report)) {
-    if (is_wanted(what)) by_count.emplace(count, strides ? "gaps between rows" : what);
-  }
   Names counts;
-  for (const auto& [count, what] : by_count) {
-    counts.push_back(fmt::format("{} in {}", what, counted(count, "case")));
-  }
-  if (counts.size() > kMostKinds + 1) {
-    counts.resize(kMostKinds);
-    counts.push_back(fmt::format("and {} other kinds", by_count.size() - kMostKinds));
+  for (const auto& [what, count] : count_refusals(report)) {
+    if (!is_wanted(what)) continue;
+    counts.push_back(
+        fmt::format("{} in {}", strides ? "gaps between rows" : what, counted(count, "case")));
   }
   for (const Verdict& verdict : report.cases) {
     const auto first = std::ranges::find_if(verdict.refused, is_wanted, &Refused::what);

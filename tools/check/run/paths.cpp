@@ -144,13 +144,13 @@ class PathSearch {
     std::string& name = extra.planned.name;
     if (races && raced_by_name_.contains(name) && !raced_by_name_.at(name)) name += "-races";
     if (raced_by_name_.contains(name)) return false;
-    const bool once = !races && space_.size().largest(planned.shape) > kMostElementsCalledAgain;
-    extra.planned.make = [make = planned.make, name, races, once] {
-      Case made = make();
-      made.name = name;
-      made.effort = {.seeks_races = races, .only_once = once};
-      return made;
-    };
+    std::optional<Case> made = read_as(planned.make);
+    if (!made) return false;  // that the probe cannot be built here is no fault of the kernel's
+    made->name = name;
+    made->effort = {
+        .seeks_races = races,
+        .only_once = !races && space_.size().largest(planned.shape) > kMostElementsCalledAgain};
+    extra.planned.make = [inputs = std::move(*made)] { return inputs; };
     stopped_ = !run_(extra);
     ++used_.cases;
     used_.elements += std::llround(cost_of(planned));
