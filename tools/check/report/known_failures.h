@@ -19,11 +19,15 @@ class KnownFailures {
   // cases.
   void apply(Report& report, bool whole) const;
 
+  // Whether the entries list all that went wrong in this case.
+  [[nodiscard]] bool expects(Verdict failed) const;
+
  private:
   struct Entry {
     std::string label;  // its place and its text
     std::string pattern;
     std::string arch{};
+    std::string path{};  // a pattern too
     std::vector<std::string> faults{};
     bool flaky = false;
 
