@@ -6,6 +6,7 @@
 
 #include "core/plan.h"
 #include "core/random_data.h"
+#include "run/large_cases.h"
 #include "selftest/shape_triggers.h"
 #include "support/paths.h"
 #include "tools/each_operation.h"

@@ -11,7 +11,6 @@
 #include "core/checkpoint.h"
 #include "core/contract.h"
 #include "core/covering_probes.h"
-#include "core/shape_size.h"
 #include "gemm/gemm.h"
 #include "io/checksum.h"
 
@@ -320,36 +319,5 @@ Names probe_kinds(const Request& request) {
 std::vector<PlannedCase> plan(const Request& request) { return cases_of(request, true); }
 
 std::vector<PlannedCase> listed_cases(const Request& request) { return cases_of(request, false); }
-
-Names leave_out_large_cases(const Request& request, Scarce scarce,
-                            std::vector<PlannedCase>& cases) {
-  constexpr double kMostBytes = 9e8;         // of all files together
-  constexpr double kMostShareOfTime = 0.25;  // of what the listed cases take
-  constexpr double kEmulatedProduct = 0x1p-3;
-  const Operation& operation = find_operation(request.kernel);
-  const Plan valid = validated(request);
-  const ShapeSize size(valid, operation.probes(valid).covering);
-  const auto cost_of = [&](const PlannedCase& planned) {
-    return scarce == Scarce::file_space ? size.input_bytes(planned.shape)
-                                        : size.cost(planned.shape, kEmulatedProduct);
-  };
-  double listed = 0;
-  std::vector<double> costs;
-  for (const PlannedCase& planned : cases) {
-    planned.is_covering ? costs.push_back(cost_of(planned)) : void(listed += cost_of(planned));
-  }
-  double budget = scarce == Scarce::file_space ? kMostBytes - listed : kMostShareOfTime * listed;
-  std::ranges::sort(costs);
-  const auto least_left_out =
-      std::ranges::find_if(costs, [&](double cost) { return (budget -= cost) < 0; });
-  Names left_out;
-  std::erase_if(cases, [&](const PlannedCase& planned) {
-    const bool goes =
-        planned.is_covering && least_left_out != costs.end() && cost_of(planned) >= *least_left_out;
-    if (goes) left_out.push_back(planned.name);
-    return goes;
-  });
-  return left_out;
-}
 
 }  // namespace fp8check

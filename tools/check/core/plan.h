@@ -118,13 +118,6 @@ ProbeTable each_kind_at(const std::vector<ProbeKind>& kinds, const std::vector<S
 // The cases of plan() that are not from the covering design. They come first in it.
 std::vector<PlannedCase> listed_cases(const Request& request);
 
-// What limits a run that cannot afford the whole covering design.
-enum class Scarce : uint8_t { emulation_time, file_space };
-
-// Takes the covering cases that such a run cannot afford out of the request's plan, the largest
-// first. Returns their names.
-Names leave_out_large_cases(const Request& request, Scarce scarce, std::vector<PlannedCase>& cases);
-
 // The kinds of probe that `supports` can waive for this kernel, arch and contract.
 Names probe_kinds(const Request& request);
 

@@ -174,7 +174,8 @@ std::string left_out_of(const Coverage& scope) {
     if (least.size() < kMostShapes) least.push_back(entry.second);
   }
   return fmt::format(
-      "{} too large for this run, from {} up. Run them on a GPU, or one at a time, as with --case "
+      "{} too large for this run, from {} up. A GPU with enough host memory runs them all, and one "
+      "runs anywhere with --case "
       "{}",
       counted(scope.left_out.size(), "planned case"), joined(least, ", "), scope.left_out.front());
 }

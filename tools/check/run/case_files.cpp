@@ -18,6 +18,7 @@
 #include "io/text.h"
 #include "report/coverage.h"
 #include "run/check_run.h"
+#include "run/large_cases.h"
 #include "run/subjects.h"
 #include "run/verify.h"
 
@@ -252,7 +253,10 @@ std::string generate(RunOptions options, const fs::path& folder, const ProgressO
                         counted(all - files.size(), "other case file"));
   }
   if (!left_out.empty()) {
-    said += fmt::format("left out {} large cases\n", left_out.size());
+    said += fmt::format(
+        "left out the {} largest cases, from {} up, to stay under 1 GB. `fp8check --kernel {} "
+        "--list` names every case, and `gen --case NAME` writes any\n",
+        left_out.size(), left_out.front(), options.request.kernel);
   }
   return said + fmt::format("wrote {} cases with {:.3g} multiply-adds to {}\n", cases.size(), work,
                             folder.string());

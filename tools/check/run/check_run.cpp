@@ -13,6 +13,7 @@
 #include "judge/one_recipe.h"
 #include "report/coverage.h"
 #include "run/kernel_host.h"
+#include "run/large_cases.h"
 #include "run/paths.h"
 #include "run/subjects.h"
 
@@ -35,12 +36,15 @@ Report CheckRun::run_plan(Subject& subject, const std::vector<PlannedCase>& case
   return finish();
 }
 
-Report CheckRun::run_check(Subject& subject, const std::vector<PlannedCase>& cases,
+Report CheckRun::run_check(Subject& subject, std::vector<PlannedCase> cases,
                            const TableRunner& tables, const Amend& amend) {
-  judge_plan(subject, cases, amend);
-  if (options_.only.empty() && options_.request.shapes.empty()) {
-    run_second_phase(subject, cases, tables);
+  const bool is_whole_plan = options_.only.empty() && options_.request.shapes.empty();
+  if (is_whole_plan) {
+    const Scarce scarce = subject.facts().is_emulated ? Scarce::emulation_time : Scarce::memory;
+    report_.scope.left_out = leave_out_large_cases(options_.request, scarce, cases);
   }
+  judge_plan(subject, cases, amend);
+  if (is_whole_plan) run_second_phase(subject, cases, tables);
   return finish();
 }
 
@@ -202,6 +206,7 @@ std::vector<PlannedCase> chosen_cases(const RunOptions& options) {
     one.make = [make = one.make] {
       Case made = make();
       made.effort.seeks_races = true;
+      made.effort.only_once = false;
       return made;
     };
   }

@@ -33,8 +33,8 @@ class CheckRun {
 
   // As run_plan(). Unless the user chose the shapes or the cases, a second phase then follows the
   // paths that the subject took, and runs rows of its tables.
-  Report run_check(Subject& subject, const std::vector<PlannedCase>& cases,
-                   const TableRunner& tables = {}, const Amend& amend = {});
+  Report run_check(Subject& subject, std::vector<PlannedCase> cases, const TableRunner& tables = {},
+                   const Amend& amend = {});
 
   // The rest are for `judge` and `amend`. This is Subject::run(), with a failure saved and shrunk
   // as the options ask. `repeat` is the command that runs the case again.

@@ -15,6 +15,7 @@ class Emulation final : public KernelHost {
   explicit Emulation(const Arch& arch, double seconds = 0);
 
   fp8check_plugin plugin() override;
+  KernelFacts facts() override { return {.versions = {}, .sources = {}, .is_emulated = true}; }
 
   // Takes the units that the case's profile measured.
   std::shared_ptr<KernelHost> prepare(const Case& next) override;

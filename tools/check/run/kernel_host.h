@@ -18,6 +18,7 @@ struct KernelFacts {
   // Of an adapter: the paths of the tuning tables that its library has for this GPU and kernel.
   std::vector<std::string> tables{};
   std::vector<std::string> warnings{};  // for the report
+  bool is_emulated = false;
 };
 
 // How a Python function is called. No other kernel is told of this.

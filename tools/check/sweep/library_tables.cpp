@@ -63,6 +63,7 @@ std::vector<PlannedRow> row_for_each_config(const Names& files, const RunOptions
     planned.all_probes = request.level == Level::thorough;
     planned.row.origin.group.clear();
     planned.is_largest = true;
+    planned.row.tuning["installed"] = "true";  // so the library need not be built anew for it
   }
   std::ranges::stable_sort(rows, {}, rank);
   return rows;

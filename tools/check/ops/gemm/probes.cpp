@@ -179,7 +179,9 @@ ProbeTable GemmOperation::probes(const Plan& plan) const {
   Covering covering{.ordinary = ordinary_gemm_lengths(),
                     .exempt = model_layers(plan),
                     .batched = flag_key(plan.blank, "batched")};
-  for (Shape& shape : covering.exempt.front().shapes) shape = with_batch(plan, shape, 1);
+  for (ShapeList& list : covering.exempt) {
+    for (Shape& shape : list.shapes) shape = with_batch(plan, shape, 1);
+  }
   return {{{at, lists}}, for_weight, covering};
 }
 
@@ -209,7 +211,10 @@ std::vector<ShapeList> model_layers(const Plan& plan) {
   // 323 tiles of 256x256, where an MI300X has 304 compute units, and 82,688 of 16x16. It is also
   // the one shape that is long in all three dimensions.
   list.shapes.push_back({17 * 256, 19 * 256, 33 * 128});
-  return {list};
+  // In these, the offsets in A, in B and in the output pass 2^31.
+  const ShapeList huge{{{66048, 128, 32768}, {4, 66048, 32768}, {66048, 32768, 128}},
+                       Level::thorough};
+  return {list, huge};
 }
 
 ProbeSetting probe_setting(const Case& contract, const Shape& shape, bool nan) {

@@ -72,7 +72,7 @@ void fill_from_core(const GemmOperation& operation, const Shape& shape, Data dat
 std::map<std::string, Range> ordinary_gemm_lengths();
 
 // The shapes M,N,K of the linear layers of DeepSeek and Qwen3 models, on which tuning tables are
-// keyed, and one with more output tiles than any GPU has processors.
+// keyed, and one with more output tiles than any GPU has processors. Then those for `thorough`.
 std::vector<ShapeList> model_layers(const Plan& plan);
 
 // The variants of the contract's `recipe` from x_dtype to this format, the reference's first.

@@ -312,6 +312,11 @@ void positions(Gemm& gemm, const ProbeSetting& setting, Random random) {
       gemm.bias[line.row] = static_cast<float>(bias * term_of(line.row));
     });
   }
+  // A few short sums could all cancel, so the first one has terms of one sign.
+  for (int64_t k = 0; k < gemm.k() && gemm.k() % 2 == 0 && gemm.k() <= 16; ++k) {
+    for (Tensor* codes : {&gemm.a.codes, &gemm.b.codes})
+      codes->set_value(k, std::abs(codes->value(k)));
+  }
   thin(gemm, most_terms(gemm.contract) - most_bias, setting.case_index * setting.m);
   if (std::min(setting.m, setting.n) < 4 && gemm.k() > 1024) {
     steer(gemm, setting, setting.m > setting.n ? kA : kB);
