@@ -32,11 +32,11 @@ Attention random_attention(Dtype q_type, const AttentionContract& contract, int6
 std::vector<std::array<double, 4>> figures_of(const Attention& attention) {
   const int64_t size = attention.value_d();
   std::vector<std::array<double, 4>> all(kQueries * kHeads * size);
-  estimate(attention, [&](std::span<const EstimatedRow> rows) {
-    for (const auto& [row, own] : rows) {
+  estimate(attention, [&](std::span<const EstimatedRows> groups) {
+    for (const auto& [rows, own] : groups) {
       for (int64_t d = 0; d < size; ++d) {
         const AttentionEstimate& x = own.elements[d];
-        all[row * size + d] = {x.exact, x.low, x.high, x.noise};
+        for (const int64_t row : rows) all[row * size + d] = {x.exact, x.low, x.high, x.noise};
       }
     }
   });
@@ -71,6 +71,17 @@ TEST(FastAttention, HasTheScalarSumsAndNoSmallerLimits) {
         random_attention(Dtype::e4m3fn, {.causal = Causal::bottom_right, .window = 70}),
         random_attention(Dtype::bf16, {.causal = Causal::bottom_right, .weights = Dtype::bf16})}) {
     on_every_target([&] { expect_scalar_figures(attention); });
+  }
+}
+
+// The two heads have different scales, and a mask gives each query other keys.
+TEST(FastAttention, SharesAnEstimateOnlyAmongRowsThatAreAlike) {
+  using Causal = AttentionContract::Causal;
+  for (const Causal causal : {Causal::none, Causal::bottom_right}) {
+    Attention attention = random_attention(Dtype::e4m3fn, {.causal = causal});
+    for (int64_t i = 0; i < attention.q.size(); ++i)
+      attention.q.set_code(i, attention.q.code(i % (5 * kD)));
+    expect_scalar_figures(attention);
   }
 }
 

@@ -83,9 +83,11 @@ void expect_controls_pass(const std::vector<std::string>& shapes, uint64_t seed)
 std::map<int64_t, RowEstimate> estimates_of(const Attention& attention) {
   std::map<int64_t, RowEstimate> all;
   std::mutex mutex;
-  fast::estimate(attention, [&](std::span<const fast::EstimatedRow> rows) {
+  fast::estimate(attention, [&](std::span<const fast::EstimatedRows> groups) {
     const std::scoped_lock lock(mutex);
-    for (const fast::EstimatedRow& row : rows) all[row.row] = row.estimate;
+    for (const auto& [rows, estimate] : groups) {
+      for (const int64_t row : rows) all[row] = estimate;
+    }
   });
   return all;
 }
@@ -121,7 +123,7 @@ TEST(SlowAttention, ProbesCatchEachFaultUnderEveryKindOfWeights) {
       const std::string shape = shape_for(fault);
       std::vector<Case> cases =
           cases_of(request_for("attention", "sm_90", {shape}, fault.keys + weights));
-      cases.pop_back();
+      std::erase_if(cases, [](const Case& x) { return x.probe == "realistic"; });
       const auto mutant = [&](const Case& inputs) {
         Case filled = with_blank_outputs(inputs);
         fault.applied_to({schedules_for(fault).front()})
@@ -230,6 +232,7 @@ TEST(Attention, AnyOneDroppedKeyIsCaught) {
 // The weights of `ramp` are not exact, and the faults that it finds are large. The sums of
 // `rescale`, `flat` and the dense probes cancel, and `deep` has logits that f32 barely holds.
 // The second pass of `run-precision` fills a unit with products. `end-peak` has the least weights.
+// `survey` has dense operands, and the terms of an element lie together.
 TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
   for (const Keys& keys : {kUnscaled, kScaledBy256, kBf16}) {
     for (const PlannedCase& planned :
@@ -239,7 +242,7 @@ TEST(Attention, ProbesHoldEachElementToAboutOneUlp) {
       };
       if (is("realistic") || is("weights") || is("unit") || is("ramp") || is("rescale") ||
           is("flat") || is("dense-v") || is("dense-qk") || is("deep") || is("end-peak") ||
-          (is("run-precision") && planned.name.ends_with("-2")))
+          is("survey") || (is("run-precision") && planned.name.ends_with("-2")))
         continue;
       std::vector<double> limits;  // in ULPs of the smallest value of a binade
       const Attention attention = attention_in(planned.make());

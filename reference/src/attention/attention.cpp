@@ -26,6 +26,19 @@ double dequantized(const AttentionContract& contract, double x, float scale) {
   return contract.dequantize == Dtype::f32 ? x : rounded_product(contract.dequantize, x, scale);
 }
 
+// A batch may have tens of thousands of heads, each of which needs two of these.
+const Head::CodeValues& decoded(Dtype dtype) {
+  static const auto tables = [] {
+    std::array<Head::CodeValues, kFormats.size()> all{};
+    for (const Dtype each : fp8_dtypes()) {
+      for (size_t code = 0; code < all[0].size(); ++code)
+        all[static_cast<size_t>(each)][code] = decode(each, code);
+    }
+    return all;
+  }();
+  return tables[static_cast<size_t>(dtype)];
+}
+
 double scale_left(const AttentionContract& contract, float scale) {
   return contract.dequantize == Dtype::f32 ? scale : 1;
 }
@@ -51,21 +64,32 @@ Head::Head(const Attention& attention, int64_t index)
     : attention_(attention),
       sequence_(attention.sequences[index / attention.kv_heads()]),
       index_(index),
-      k_{attention.k},
-      v_{attention.v},
+      k_{attention.k, decoded(attention.k.dtype())},
+      v_{attention.v, decoded(attention.v.dtype())},
       k_scale_(scale_left(contract(), attention.k_scales[index])),
       v_scale_(scale_left(contract(), attention.v_scales[index])) {
+  locate_keys(k_);
+  locate_keys(v_);
+  if (contract().dequantize == Dtype::f32 && contract().prescale != Prescale::qk) return;
   for (size_t code = 0; code < k_.values.size(); ++code) {
     double& key = k_.values[code];
-    key = dequantized(contract(), decode(k_.cache.dtype(), code), attention.k_scales[index]);
+    key = dequantized(contract(), key, attention.k_scales[index]);
     if (contract().prescale == Prescale::qk) {
       key = rounded_product(contract().dequantize, key, std::sqrt(contract().softmax_scale));
     }
-    v_.values[code] =
-        dequantized(contract(), decode(v_.cache.dtype(), code), attention.v_scales[index]);
+    v_.values[code] = dequantized(contract(), v_.values[code], attention.v_scales[index]);
   }
-  for (int64_t d = 0; d < attention.d(); ++d) k_.places.push_back(k_.cache.place_of(d));
-  for (int64_t d = 0; d < attention.value_d(); ++d) v_.places.push_back(v_.cache.place_of(d));
+}
+
+void Head::locate_keys(Source& source) const {
+  const Cache& cache = source.cache;
+  const int64_t page = cache.size().page;
+  source.starts.resize(keys());
+  for (int64_t key = 0; key < keys();) {
+    int64_t start = cache.start_of(sequence_.slot_of(key, page), index_ % attention_.kv_heads());
+    const int64_t end = std::min(keys(), key + page - (sequence_.start + key) % page);
+    for (; key < end; ++key, start += cache.position_stride()) source.starts[key] = start;
+  }
 }
 
 Query Head::query(int64_t row) const {
@@ -97,30 +121,37 @@ Query Head::query(int64_t row) const {
 }
 
 int64_t Head::start_of(const Source& source, int64_t key) const {
-  return source.cache.start_of(sequence_.slot_of(key, source.cache.size().page),
-                               index_ % attention_.kv_heads());
+  // Keys are read in order, but lie too far apart for the CPU to notice.
+  const int64_t later = source.starts[std::min(key + 8, keys() - 1)];
+  for (int64_t d = 0; d < source.cache.size().d; d += 32) {
+    source.cache.prefetch(later + source.cache.place_of(d));
+  }
+  return source.starts[key];
 }
 
-template <class Visit>
-void Head::for_each_code(const Source& source, int64_t key, const Visit& visit) const {
-  // Keys are read in order, but lie too far apart for the CPU to notice.
-  const int64_t later = start_of(source, std::min(key + 4, keys() - 1));
-  for (size_t d = 0; d < source.places.size(); d += 32) {
-    source.cache.prefetch(later + source.places[d]);
-  }
-  const int64_t start = start_of(source, key);
-  for (const int64_t place : source.places) visit(source.cache.code(start + place));
+const uint8_t* Head::codes_of(const Source& source, int64_t key, uint8_t* spare) const {
+  return source.cache.head_at(start_of(source, key), spare);
 }
 
 void Head::fetch(const Source& source, int64_t key, double* values) const {
-  for_each_code(source, key, [&](uint8_t code) { *values++ = source.values[code]; });
+  const Cache& cache = source.cache;
+  const int64_t start = start_of(source, key);
+  const int64_t size = cache.size().d;
+  if (cache.has_whole_heads()) {
+    const uint8_t* codes = cache.head_at(start, nullptr);
+    for (int64_t d = 0; d < size; ++d) values[d] = source.values[codes[d]];
+  } else {
+    for (int64_t d = 0; d < size; ++d)
+      values[d] = source.values[cache.code(start + cache.place_of(d))];
+  }
 }
 
 Tensor Head::key_codes(KeyRange keys) const {
-  Tensor codes(k_.cache.dtype(), {keys.size(), attention_.d()});
-  std::byte* to = codes.data();
-  for (int64_t key = keys.begin; key < keys.end; ++key) {
-    for_each_code(k_, key, [&](uint8_t code) { *to++ = std::byte{code}; });
+  const int64_t size = attention_.d();
+  Tensor codes(k_.cache.dtype(), {keys.size(), size});
+  auto* to = reinterpret_cast<uint8_t*>(codes.data());
+  for (int64_t key = keys.begin; key < keys.end; ++key, to += size) {
+    if (const uint8_t* from = key_codes(key, to); from != to) std::copy_n(from, size, to);
   }
   return codes;
 }

@@ -111,6 +111,13 @@ class Head {
   void key(int64_t key, double* values) const { fetch(k_, key, values); }
   void value(int64_t key, double* values) const { fetch(v_, key, values); }
 
+  // The same as codes: see Cache::head_at(). Each table has the value of each code.
+  using CodeValues = std::array<double, 256>;
+  const uint8_t* key_codes(int64_t key, uint8_t* spare) const { return codes_of(k_, key, spare); }
+  const uint8_t* value_codes(int64_t key, uint8_t* spare) const { return codes_of(v_, key, spare); }
+  [[nodiscard]] const CodeValues& key_table() const { return k_.values; }
+  [[nodiscard]] const CodeValues& value_table() const { return v_.values; }
+
   // The codes of these keys, as [keys, D].
   [[nodiscard]] Tensor key_codes(KeyRange keys) const;
 
@@ -124,12 +131,12 @@ class Head {
  private:
   struct Source {
     const Cache& cache;
-    std::array<double, 256> values{};  // of each code
-    std::vector<int64_t> places{};     // of each element
+    CodeValues values{};
+    std::vector<int64_t> starts{};  // of each key
   };
+  void locate_keys(Source& source) const;
   [[nodiscard]] int64_t start_of(const Source& source, int64_t key) const;
-  template <class Visit>
-  void for_each_code(const Source& source, int64_t key, const Visit& visit) const;
+  const uint8_t* codes_of(const Source& source, int64_t key, uint8_t* spare) const;
   void fetch(const Source& source, int64_t key, double* values) const;
 
   const Attention& attention_;

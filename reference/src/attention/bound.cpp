@@ -1,6 +1,8 @@
 #include "attention/bound.h"
 
 #include <cfloat>
+#include <cstring>
+#include <deque>
 #include <numbers>
 #include <numeric>
 #include <utility>
@@ -168,9 +170,8 @@ class WeightLimits {
     const double cast_p_scale = round_to(contract_.weights, p_scale);
     const double spread =
         one_hot || !between_.empty() ? 2 * strong_error : logits.spread() + tile_spread;
-    const double rounding =
-        contract_.p_scale_rounding.value_or(std::abs(cast_p_scale / p_scale - 1));
-    const double off = (1 + rounding) * two_to(spread) * (1 + kExpError);
+    rounding_ = contract_.p_scale_rounding.value_or(std::abs(cast_p_scale / p_scale - 1));
+    const double off = (1 + rounding_) * two_to(spread) * (1 + kExpError);
     strong_.cast = std::min(off - 1, faint_.cast);
 
     // An FP8 cast then gives p_scale * 2^n itself, so the exponential's error is gone.
@@ -267,6 +268,8 @@ class WeightLimits {
     weights.variances = std::move(variances);
     weights.gain =
         faint_.cast / 4 + strong_.sum / 2 + logit_noise + in_total + (lost > 0 ? lost / lesser : 0);
+    // Every reference's weight is p_scale itself, and a few references hold most of a short row.
+    weights.gain += rounding_ * std::min(4 / weights.total, 1.0);
     if (contract_.partials != Dtype::f32) weights.gain += roundoff(contract_.partials) / 2;
   }
 
@@ -311,6 +314,7 @@ class WeightLimits {
   int64_t strong_count_;
   std::vector<int64_t> between_;
   Errors strong_{}, faint_{};  // faint_.cast is the format's unit roundoff
+  double rounding_ = 0;        // the share by which its cast moves p_scale
   double lowest_level_ = 0;    // of a logit whose p_scale * 2^n is a value of the format
   double underflow_ = 0, underflow_in_product_ = 0, least_normal_ = 0;  // as weights
   std::pair<double, double> residues_{};  // of any reference, if the weights snap
@@ -324,40 +328,75 @@ HeadFacts::HeadFacts(const Head& head)
       column_lowest_bits(column_peaks.size(), kNoBit),
       lowest_value_bit(kNoBit),
       non_finite(head.attention().value_d()) {
-  const int64_t key_size = head.attention().d();
-  const int64_t value_size = head.attention().value_d();
+  study_keys(head);
+  study_values(head);
+}
+
+void HeadFacts::study_keys(const Head& head) {
   const Aligned weight(head, head.attention().k.dtype());
-  std::vector<double> values(std::max(key_size, value_size));
-  std::vector<int64_t> in_column(value_size);
-  std::vector<int64_t> in_run(value_size);
-  std::vector<uint8_t> last_run(kPromotion * value_size);  // whether each element was non-zero
+  Head::CodeValues magnitudes{};
+  std::array<int, 256> lowest_bits{};
+  for (size_t code = 0; code < magnitudes.size(); ++code) {
+    magnitudes[code] = weight(head.key_table()[code]);
+    lowest_bits[code] = magnitudes[code] == 0 ? kNoBit : lowest_bit_of(head.key_table()[code]);
+  }
+  const size_t size = column_peaks.size();
+  std::vector<uint8_t> spare(2 * size);
+  const uint8_t* before = nullptr;
+  double most_squares = 0;
   for (int64_t j = 0; j < head.keys(); ++j) {
-    head.key(j, values.data());
+    const uint8_t* codes = head.key_codes(j, spare.data() + j % 2 * size);
+    const uint8_t* last = std::exchange(before, codes);
+    if (last != nullptr && std::equal(codes, codes + size, last)) continue;
     double squares = 0;
     int64_t count = 0;
-    for (int64_t d = 0; d < key_size; ++d) {
-      const double magnitude = weight(values[d]);
-      if (magnitude == 0) continue;
-      column_peaks[d] = std::max(column_peaks[d], magnitude);
-      column_lowest_bits[d] = std::min(column_lowest_bits[d], lowest_bit_of(values[d]));
+    double* peaks = column_peaks.data();
+    int* bits = column_lowest_bits.data();
+    for (size_t d = 0; d < size; ++d) {
+      const uint8_t code = codes[d];
+      const double magnitude = magnitudes[code];
+      // Few keys change a column's figures.
+      if (magnitude > peaks[d]) peaks[d] = magnitude;
+      if (lowest_bits[code] < bits[d]) bits[d] = lowest_bits[code];
       squares += magnitude * magnitude;
-      ++count;
+      count += lowest_bits[code] != kNoBit ? 1 : 0;
     }
-    longest_key = std::max(longest_key, std::sqrt(squares));
+    most_squares = std::max(most_squares, squares);
     most_in_a_key = std::max(most_in_a_key, count);
+  }
+  longest_key = std::sqrt(most_squares);
+}
 
-    head.value(j, values.data());
-    for (int64_t d = 0; d < value_size; ++d) {
-      if (std::isfinite(values[d])) {
-        largest_value = std::max(largest_value, std::abs(values[d]));
-        if (values[d] != 0) lowest_value_bit = std::min(lowest_value_bit, lowest_bit_of(values[d]));
-      } else {
-        non_finite[d].push_back(j);
+// Most probes' values are zero, and cost next to nothing here.
+void HeadFacts::study_values(const Head& head) {
+  constexpr int64_t kWord = sizeof(uint64_t);
+  const Head::CodeValues& table = head.value_table();
+  const int64_t size = head.attention().value_d();
+  std::vector<uint8_t> spare(size);
+  std::vector<int64_t> in_column(size);
+  std::vector<int64_t> in_run(size);
+  std::deque<std::pair<int64_t, int64_t>> run;  // the key and column of each non-zero element
+  for (int64_t j = 0; j < head.keys(); ++j) {
+    for (; !run.empty() && run.front().first <= j - kPromotion; run.pop_front())
+      --in_run[run.front().second];
+    const uint8_t* codes = head.value_codes(j, spare.data());
+    for (int64_t first = 0; first < size; first += kWord) {
+      uint64_t word = 1;
+      if (first + kWord <= size) std::memcpy(&word, codes + first, kWord);
+      if (word == 0 && table[0] == 0) continue;
+      for (int64_t d = first; d < std::min(first + kWord, size); ++d) {
+        const double value = table[codes[d]];
+        if (value == 0) continue;
+        if (std::isfinite(value)) {
+          largest_value = std::max(largest_value, std::abs(value));
+          lowest_value_bit = std::min(lowest_value_bit, lowest_bit_of(value));
+        } else {
+          non_finite[d].push_back(j);
+        }
+        run.emplace_back(j, d);
+        most_in_a_run = std::max(most_in_a_run, ++in_run[d]);
+        most_in_a_column = std::max(most_in_a_column, ++in_column[d]);
       }
-      const uint8_t term = values[d] != 0 ? 1 : 0;
-      in_run[d] += term - std::exchange(last_run[j % kPromotion * value_size + d], term);
-      most_in_a_run = std::max(most_in_a_run, in_run[d]);
-      most_in_a_column = std::max(most_in_a_column, in_column[d] += term);
     }
   }
 }
@@ -421,15 +460,15 @@ Logits::Logits(const Head& head, const HeadFacts& facts, const Query& query,
 }
 
 std::pair<double, double> Logits::residues() const {
-  double low = 0;
-  double high = 0;
-  for (size_t j = 0; j < values.size() && high - low < 0.5; ++j) {
-    if (values[j] < -(kFaint + kStale) - 2 * error()) continue;
-    const double residue = values[j] - nearest_integer(values[j]);
-    low = std::min(low, residue);
-    high = std::max(high, residue);
-  }
-  return {low, high};
+  const auto residue = [x = values.data(), level = -(kFaint + kStale) - 2 * error()](int64_t j) {
+    const double rest = x[j] - nearest_integer(x[j]);
+    const double counted = x[j] < level ? 0 : rest;
+    return std::array{-counted, counted};
+  };
+  const auto [below, above] =
+      fast::fold_over(std::ssize(values), residue, 0,
+                      [](double most, double term) { return most < term ? term : most; });
+  return {-below, above};
 }
 
 double Logits::spread() const {
@@ -453,7 +492,9 @@ double Logits::leeway() const { return two_to(2 * error()) * (1 + kExpError); }
 double Logits::faint_level() const { return -kFaint - 2 * error(); }
 
 Weights::Weights(const Head& head, const HeadFacts& facts, const Logits& logits, double tile_spread)
-    : exact(logits.values.size()), radii(exact.size()) {
+    : exact(logits.values.size()),
+      radii(exact.size()),
+      inexact_if_narrow(logits.inexact_if_narrow) {
   bounded = logits.finite && logits.error() < kMostLogitError;
   if (!logits.finite) total = logits.nan ? NAN : 1;
   if (!logits.finite || exact.empty()) return;
@@ -471,7 +512,8 @@ Weights::Weights(const Head& head, const HeadFacts& facts, const Logits& logits,
 
 RowEstimate finish_row(const Head& head, const HeadFacts& facts, const Query& query,
                        const Weights& weights, std::span<const WeightedSums> sums) {
-  RowEstimate row{std::vector<AttentionEstimate>(sums.size()), weights.gain};
+  RowEstimate row{std::vector<AttentionEstimate>(sums.size()), weights.gain,
+                  weights.inexact_if_narrow};
   struct Moves {
     double shift = 0, width = 0, cast = 0;
   };

@@ -40,6 +40,10 @@ struct HeadFacts {
   double largest_value = 0;
   int lowest_value_bit;
   std::vector<std::vector<int64_t>> non_finite;  // each column's keys that hold NaN or Inf
+
+ private:
+  void study_keys(const Head& head);
+  void study_values(const Head& head);
 };
 
 // One row's logits, in powers of two, less their maximum.
@@ -87,6 +91,7 @@ struct Weights {
   double total = 0, least_total = 0, most_total = 0;  // the denominator
   double gain = 0;  // that legal errors may share; 0 if there are no variances
   bool bounded = true;
+  bool inexact_if_narrow;  // as in Logits
 };
 
 // One element's sums over the row's keys. A v that is not finite counts as zero.
@@ -107,7 +112,8 @@ struct AttentionEstimate {
 
 struct RowEstimate {
   std::vector<AttentionEstimate> elements;
-  double gain = 0;  // as in Weights
+  double gain = 0;                 // as in Weights
+  bool inexact_if_narrow = false;  // as in Logits
 };
 
 RowEstimate finish_row(const Head& head, const HeadFacts& facts, const Query& query,

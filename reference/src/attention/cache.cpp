@@ -1,5 +1,6 @@
 #include "attention/cache.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace fp8check {
@@ -28,6 +29,21 @@ Cache::Cache(Tensor codes, Layout layout) : codes_(std::move(codes)) {
     size_.d = shape[2];
     element_stride_ = strides[2];
     chunk_stride_ = kChunk * strides[2];
+  }
+}
+
+const uint8_t* Cache::head_at(int64_t start, uint8_t* spare) const {
+  const auto* first = reinterpret_cast<const uint8_t*>(codes_.data()) + start;
+  if (has_whole_heads()) return first;
+  for (int64_t d = 0; d < size_.d; ++d) spare[d] = first[place_of(d)];
+  return spare;
+}
+
+void Cache::put(const std::byte* head, std::byte* start) const {
+  if (has_whole_heads()) {
+    std::copy_n(head, size_.d, start);
+  } else {
+    for (int64_t d = 0; d < size_.d; ++d) start[place_of(d)] = head[d];
   }
 }
 

@@ -27,6 +27,7 @@ class Cache {
 
   [[nodiscard]] Dtype dtype() const { return codes_.dtype(); }
   [[nodiscard]] const Size& size() const { return size_; }
+  [[nodiscard]] int64_t position_stride() const { return position_stride_; }
 
   // The same bytes and size, taken for another layout.
   [[nodiscard]] Cache read_as(Layout layout) const {
@@ -41,6 +42,15 @@ class Cache {
   [[nodiscard]] int64_t place_of(int64_t d) const {
     return d / kChunk * chunk_stride_ + d % kChunk * element_stride_;
   }
+  // Whether a head's codes lie one after another.
+  [[nodiscard]] bool has_whole_heads() const {
+    return chunk_stride_ == kChunk && element_stride_ == 1;
+  }
+  // A head's codes in order: where they lie, or else as a copy in `spare`, which has room for them.
+  [[nodiscard]] const uint8_t* head_at(int64_t start, uint8_t* spare) const;
+  // Copies a head's consecutive codes to their places after `start`, in a cache like this one.
+  void put(const std::byte* head, std::byte* start) const;
+
   [[nodiscard]] uint8_t code(int64_t index) const {
     return static_cast<uint8_t>(codes_.data()[index]);
   }

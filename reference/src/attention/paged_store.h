@@ -35,6 +35,9 @@ struct Store {
   const StoreRecipe& recipe;
 
   void for_each(const std::function<void(const StoredElement&)>& visit) const;
+
+  // Writes each element's expected code into a cache like `cache`, as fast as a quantizer does.
+  void write_expected(Tensor& out) const;
 };
 
 }  // namespace fp8check

@@ -1,7 +1,10 @@
 #include "fast/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
+#include <string_view>
+#include <unordered_map>
 
 #include "fast/dense.h"
 #include "fast/gemm.h"
@@ -22,14 +25,82 @@ constexpr double kHeadroom = 0x1p60, kFloor = 0x1p-150, kMargin = 1 + 2 * kTile 
 
 constexpr int64_t kPanel = Panels<double>::kWidth;
 
-// Some rows of a head, over all the keys that any of them sees.
+// Sorts the rows of one KV head into groups that have the same query, scale and keys.
+class RowGroups {
+ public:
+  RowGroups(const Attention& all, int64_t index) {
+    const int64_t batch = index / all.kv_heads();
+    const int64_t first_head = index % all.kv_heads() * all.group();
+    const int64_t row_bytes = all.d() * size_of(all.q.dtype());
+    const int64_t heads = all.heads(), group = all.group();
+    const auto position = [&, queries = all.queries()](int64_t query, int64_t member) {
+      return (batch * queries + query) * heads + first_head + member;
+    };
+    std::unordered_map<Traits, int64_t, Traits> numbers;
+    std::vector<int64_t> group_of;
+    group_of.reserve(all.queries() * group);
+    for (int64_t query = 0; query < all.queries(); ++query) {
+      const KeyRange keys = visible_keys(all.contract, all.sequences[batch], query);
+      for (int64_t member = 0; member < group; ++member) {
+        const auto* codes = all.q.data() + position(query, member) * row_bytes;
+        const Traits traits{
+            {reinterpret_cast<const char*>(codes), static_cast<size_t>(row_bytes)},
+            std::bit_cast<uint32_t>(all.q_scales[batch * heads + first_head + member]),
+            keys.begin,
+            keys.end};
+        const auto [found, is_new] =
+            numbers.try_emplace(keys.size() > 0 ? traits : Traits{}, count());
+        if (is_new) {
+          firsts_.push_back(query * group + member);
+          starts_.push_back(0);
+        }
+        ++starts_[group_of.emplace_back(found->second)];
+      }
+    }
+    starts_.push_back(0);
+    std::exclusive_scan(starts_.begin(), starts_.end(), starts_.begin(), int64_t{0});
+    std::vector<int64_t> next = starts_;
+    positions_.resize(group_of.size());
+    for (int64_t query = 0, row = 0; query < all.queries(); ++query) {
+      for (int64_t member = 0; member < group; ++member)
+        positions_[next[group_of[row++]]++] = position(query, member);
+    }
+  }
+
+  [[nodiscard]] int64_t count() const { return std::ssize(firsts_); }
+  // As Head::query() takes it. Groups are in the order of their first rows.
+  [[nodiscard]] int64_t first_row(int64_t group) const { return firsts_[group]; }
+  [[nodiscard]] std::span<const int64_t> positions(int64_t group) const {
+    return {positions_.data() + starts_[group], positions_.data() + starts_[group + 1]};
+  }
+
+ private:
+  struct Traits {
+    std::string_view codes;
+    uint32_t scale;
+    int64_t begin, end;
+
+    bool operator==(const Traits&) const = default;
+    size_t operator()(const Traits& of) const {
+      return std::hash<std::string_view>()(of.codes) + of.scale + of.begin * 0x9E3779B9 + of.end;
+    }
+  };
+
+  std::vector<int64_t> firsts_, starts_, positions_;
+};
+
+// One row of each of some groups, over all the keys that any of them sees.
 class Block {
  public:
-  Block(const Head& head, int64_t first, int64_t rows)
-      : head_(head), key_size_(head.attention().d()), value_size_(head.attention().value_d()) {
+  Block(const Head& head, const RowGroups& groups, int64_t first, int64_t rows)
+      : head_(head),
+        groups_(groups),
+        first_(first),
+        key_size_(head.attention().d()),
+        value_size_(head.attention().value_d()) {
     KeyRange seen{head.keys(), 0};
-    for (int64_t row = first; row < std::min(first + rows, head.rows()); ++row) {
-      const KeyRange keys = queries_.emplace_back(head.query(row)).keys;
+    for (int64_t i = first; i < std::min(first + rows, groups.count()); ++i) {
+      const KeyRange keys = queries_.emplace_back(head.query(groups.first_row(i))).keys;
       if (keys.size() > 0) seen = {std::min(seen.begin, keys.begin), std::max(seen.end, keys.end)};
     }
     if (seen.size() > 0) keys_ = seen;
@@ -50,7 +121,7 @@ class Block {
   }
 
   // Overwrites the dots.
-  std::vector<EstimatedRow> estimate(const HeadFacts& facts, double tile_spread) {
+  std::vector<EstimatedRows> estimate(const HeadFacts& facts, double tile_spread) {
     auto* radii = kept<float, 0>();
     auto* variances = kept<float, 1>();
     std::vector<Weights> weights;
@@ -65,13 +136,14 @@ class Block {
     }
 
     const Sums all = multiply_values(facts, radii, varied ? variances : nullptr);
-    std::vector<EstimatedRow> rows;
+    std::vector<EstimatedRows> rows;
     std::vector<WeightedSums> sums(value_size_);
     for (int64_t i = 0; i < rows_; ++i) {
       for (int64_t d = 0, at = i * round_up(value_size_, kPanel); d < value_size_; ++d, ++at) {
         sums[d] = {all.exact[at], all.radius[at], all.variance[at]};
       }
-      rows.push_back({queries_[i].row, finish_row(head_, facts, queries_[i], weights[i], sums)});
+      rows.push_back(
+          {groups_.positions(first_ + i), finish_row(head_, facts, queries_[i], weights[i], sums)});
     }
     return rows;
   }
@@ -182,7 +254,8 @@ class Block {
   }
 
   const Head& head_;
-  int64_t key_size_, value_size_;
+  const RowGroups& groups_;
+  int64_t first_, key_size_, value_size_;
   int64_t rows_ = 0, tile_ = 0, stride_ = 0;
   KeyRange keys_;
   std::vector<Query> queries_;
@@ -192,20 +265,23 @@ class Block {
 }  // namespace
 
 void estimate(const Attention& attention,
-              const std::function<void(std::span<const EstimatedRow>)>& visit) {
+              const std::function<void(std::span<const EstimatedRows>)>& visit) {
   parallel_for(std::ssize(attention.sequences) * attention.kv_heads(), [&](int64_t index) {
     const Head head(attention, index);
     const HeadFacts facts(head);
+    const RowGroups groups(attention, index);
     const int64_t rows = std::clamp<int64_t>(kMostLogits / (head.keys() + 1), 1, kMostRows);
-    const int64_t blocks = ceil_div(head.rows(), rows);
+    const int64_t blocks = ceil_div(groups.count(), rows);
     std::vector<double> spreads(blocks + 1);
     if (attention.contract.p_scale_per_tile) {
-      parallel_for(blocks,
-                   [&](int64_t i) { spreads[i] = Block(head, i * rows, rows).spread(facts); });
+      parallel_for(blocks, [&](int64_t i) {
+        spreads[i] = Block(head, groups, i * rows, rows).spread(facts);
+      });
     }
     const double spread = *std::max_element(spreads.begin(), spreads.end());
-    parallel_for(blocks,
-                 [&](int64_t i) { visit(Block(head, i * rows, rows).estimate(facts, spread)); });
+    parallel_for(blocks, [&](int64_t i) {
+      visit(Block(head, groups, i * rows, rows).estimate(facts, spread));
+    });
   });
 }
 

@@ -6,14 +6,15 @@
 
 namespace fp8check::fast {
 
-struct EstimatedRow {
-  int64_t row;  // its position in [B, Sq, Hq]
+// Rows of one KV head that have the same query, scale and keys, and so the same estimate.
+struct EstimatedRows {
+  std::span<const int64_t> rows;  // their positions in [B, Sq, Hq]
   RowEstimate estimate;
 };
 
 // Estimates every row, and hands them over in groups, from several threads. Each thread holds the
 // logits of a few rows at a time, so memory grows with the keys and never with their square.
 void estimate(const Attention& attention,
-              const std::function<void(std::span<const EstimatedRow>)>& visit);
+              const std::function<void(std::span<const EstimatedRows>)>& visit);
 
 }  // namespace fp8check::fast

@@ -1,6 +1,7 @@
 // Reading and writing case files.
 #include <fmt/format.h>
 
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "core/plan.h"
@@ -17,6 +18,7 @@ constexpr std::string_view kVersion = "1";  // also of a file that gives none
 // These hold members of Case. Their names start with "note" so that every release opens the file.
 constexpr const char* kOptionalKey = "note_optional";
 constexpr const char* kFarStridesKey = "note_thorough";
+constexpr const char* kFarBlockKey = "note_far_block";
 constexpr const char* kGeneratedKey = "note_gen";
 
 std::string write_generated(const Generated& generated, const std::string& probe) {
@@ -48,6 +50,13 @@ void read_generated(const std::string& text, Case& loaded) {
   }
 }
 
+int64_t read_far_block(const std::string& text) {
+  uint32_t block = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), block);
+  if (error == std::errc() && end == text.data() + text.size()) return block;
+  throw Error(fmt::format("its metadata '{}' is not the number of a block", kFarBlockKey));
+}
+
 // Any other name is a contract key, so that a misspelt key is never ignored.
 bool is_note(const std::string& key) {
   return key == "source" || key == "device" || key == "seed" || key == "format" ||
@@ -66,6 +75,8 @@ Case to_case(Safetensors contents, const Keys& settings) {
       loaded.optional = value;
     } else if (key == kFarStridesKey) {
       loaded.effort.far_strides = true;
+    } else if (key == kFarBlockKey) {
+      loaded.effort.far_block = read_far_block(value);
     } else if (key == kGeneratedKey) {
       read_generated(value, loaded);
     } else if (key != kVersionKey) {
@@ -100,6 +111,9 @@ void save_case(const Case& saved, const std::filesystem::path& path) {
   }
   if (!saved.optional.empty()) contents.metadata[kOptionalKey] = saved.optional;
   if (saved.effort.far_strides) contents.metadata[kFarStridesKey] = "true";
+  if (saved.effort.far_block > 0) {
+    contents.metadata[kFarBlockKey] = std::to_string(saved.effort.far_block);
+  }
   if (saved.generated) {
     contents.metadata[kGeneratedKey] = write_generated(*saved.generated, saved.probe);
   }

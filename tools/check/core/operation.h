@@ -31,6 +31,7 @@ struct Key {
 struct CaseSize {
   Shape lengths;  // in the order of the dimensions; it may lack the batch
   int64_t multiply_adds;
+  std::map<std::string, Shape> sequence_lengths{};  // by dimension, if each sequence has its own
 };
 
 // A range of one dimension.

@@ -92,6 +92,12 @@ enum class UnitUse : uint8_t {
   wide_halves  // its bound also takes every unit for 16-bit operands to keep 24 bits
 };
 
+// A paged cache: tensors whose first axis is a pool of blocks, and one whose values point into it.
+struct PoolDeclaration {
+  std::string axis, index;
+  std::string per_block{};  // if a value counts slots and not blocks, the dimension of the slots
+};
+
 struct Signature {
   std::vector<Dimension> dimensions;       // in the order of a shape
   std::vector<TensorDeclaration> tensors;  // each input gives the lengths that no earlier one has
@@ -100,6 +106,7 @@ struct Signature {
   int64_t work_factor = 1;
   UnitUse units = UnitUse::none;
   Keys settled_keys{};  // what a kernel is handed in place of values that leave a choice open
+  std::optional<PoolDeclaration> pool{};
 
   // Both throw Error for an unknown name.
   Dimension& dimension(std::string_view name);

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <utility>
 
+#include "core/plan.h"
 #include "numerics/names.h"
 
 namespace fp8check {
@@ -37,6 +38,8 @@ Range parse_range(const std::string& name, const std::string& text) {
 
 bool is_flag(const std::string& name) { return name == "strided" || name == "nan"; }
 
+bool is_bounded(const Range& range) { return range.min > Range().min || range.max < Range().max; }
+
 }  // namespace
 
 bool is_waiver(const std::string& name, const std::string& text) {
@@ -59,10 +62,14 @@ Supports parse_supports(const Keys& limits) {
   return supports;
 }
 
+int64_t fit_sequence_length(int64_t length, const Range& range) {
+  return length == 0 && !is_bounded(range) ? 0 : fit_length(length, range);
+}
+
 Keys limits_of(const Supports& supports) {
   Keys limits;
   for (const auto& [name, range] : supports.dimensions) {
-    const bool bounded = range.min > Range().min || range.max < Range().max;
+    const bool bounded = is_bounded(range);
     std::string& text = limits[name];
     if (bounded)
       text = fmt::format("{}..{}{}", range.min, range.max, range.multiple > 1 ? "/" : "");

@@ -12,6 +12,10 @@ Supports parse_supports(const Keys& limits);
 // Whether this entry of the limits waives a kind of probe.
 bool is_waiver(const std::string& name, const std::string& text);
 
+// The length nearest to this one that one sequence of a batch may have. It may be empty unless the
+// range has a minimum or a maximum.
+int64_t fit_sequence_length(int64_t length, const Range& range);
+
 // The inverse of parse_supports().
 Keys limits_of(const Supports& supports);
 

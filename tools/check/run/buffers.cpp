@@ -9,8 +9,10 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 
 #include "core/contract.h"
+#include "core/pool.h"
 #include "fast/memory.h"
 #include "gemm/gemm.h"
 #include "io/file.h"
@@ -21,7 +23,7 @@ namespace {
 constexpr int64_t kGap = 128;  // between padded rows; it keeps their alignment
 
 std::shared_ptr<std::byte> host_memory(int64_t bytes) {
-  void* memory = std::aligned_alloc(kBufferAlignment, bytes);
+  void* memory = std::aligned_alloc(kBufferAlignment, round_up(bytes, kBufferAlignment));
   if (memory == nullptr) throw std::bad_alloc();
   fast::prefer_huge_pages(static_cast<std::byte*>(memory), bytes);
   return {static_cast<std::byte*>(memory), std::free};
@@ -61,6 +63,28 @@ std::string read_back(const std::string& name, Tensor& tensor, const GuardedBuff
   }
   const std::string where = buffer.damage(image);
   return where.empty() ? "" : fmt::format("the kernel wrote {} '{}'", where, name);
+}
+
+// The bytes that a process can still fill, by the kernel's estimate and a container's limit.
+int64_t available_host_memory() {
+  int64_t available = INT64_MAX;
+  std::ifstream counts("/proc/meminfo");
+  for (std::string word; counts >> word;) {
+    int64_t kilobytes = 0;
+    if (word == "MemAvailable:" && counts >> kilobytes) available = kilobytes << 10;
+  }
+  for (const char* file :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(file) >> limit) available = std::min(available, limit);
+  }
+  return available;
+}
+
+// Frameworks and the system have no common status for it.
+bool tells_of_no_memory(std::string_view message) {
+  return std::ranges::any_of(
+      std::array{"out of memory", "lack of memory", "allocate memory", "bad_alloc"},
+      [&](const char* words) { return message.find(words) != std::string_view::npos; });
 }
 
 // A handler of exit() can reach nothing else.
@@ -178,7 +202,7 @@ void Buffers::copy(Transfer transfer, std::byte* to, const std::byte* from, int6
 void Buffers::upload(const std::string& name, const Tensor& tensor) {
   const Placed& placed = placed_.at(name);
   std::byte* image = image_of(placed);
-  placed.buffer.fill(image, is_output(name) ? nullptr : tensor.data());
+  placed.buffer.fill(image, is_output(name) ? nullptr : placed.moved.value_or(tensor).data());
   for (const GuardedBuffer::Piece& piece : placed.buffer.pieces()) {
     copy(plugin_.upload, placed.memory.start.get() + piece.in_buffer, image + piece.in_image,
          piece.bytes);
@@ -189,8 +213,8 @@ void Buffers::launch(const Case& call) {
   std::vector<fp8check_tensor> tensors;
   for (const auto& [name, tensor] : call.tensors) {
     const Placed& placed = placed_.at(name);
-    tensors.push_back({name.c_str(), placed.dtype.c_str(), tensor.shape().size(),
-                       tensor.shape().data(), placed.buffer.strides().data(),
+    tensors.push_back({name.c_str(), placed.dtype.c_str(), placed.shape.size(), placed.shape.data(),
+                       placed.buffer.strides().data(),
                        placed.memory.start.get() + placed.buffer.first_element()});
   }
   const Keys settled = keys_for_kernel(call);
@@ -212,13 +236,14 @@ Names Buffers::download(Case& call, bool outputs) {
   Names damage;
   for (auto& [name, tensor] : call.tensors) {
     if (is_output(name) != outputs) continue;
-    const Placed& placed = placed_.at(name);
+    Placed& placed = placed_.at(name);
     std::byte* image = image_of(placed);
     for (const GuardedBuffer::Piece& piece : placed.buffer.pieces()) {
       copy(plugin_.download, image + piece.in_image, placed.memory.start.get() + piece.in_buffer,
            piece.bytes);
     }
-    const std::string found = read_back(name, tensor, placed.buffer, image);
+    const std::string found =
+        read_back(name, placed.moved ? *placed.moved : tensor, placed.buffer, image);
     if (!found.empty()) damage.push_back(found);
     if (outputs) last_.tensors[name] = tensor;
   }
@@ -226,13 +251,44 @@ Names Buffers::download(Case& call, bool outputs) {
 }
 
 Names Buffers::run(Case& call, const Placement& placement) {
+  const std::optional<Pool> pool = pool_of(call);
+  if (!pool) return run_in(call, placement, nullptr);
+  const std::string where = "; " + pool->describe(call.probe);
+  try {
+    // A kernel on the host fills its outputs' pools, and perhaps a copy of each.
+    placed_.clear();
+    if (plugin_.open == nullptr && 2 * pool->output_bytes() > available_host_memory()) {
+      throw std::bad_alloc();
+    }
+    return run_in(call, placement, &*pool);
+  } catch (const std::bad_alloc&) {
+    throw PluginError(FP8CHECK_UNAVAILABLE, "the host has too little memory" + where);
+  } catch (const PluginError& error) {
+    if (tells_of_no_memory(error.what()))
+      throw PluginError(FP8CHECK_UNAVAILABLE, error.what() + where);
+    throw PluginError(error.status, error.what() + where, error.detail);
+  }
+}
+
+Names Buffers::run_in(Case& call, const Placement& placement, const Pool* pool) {
   placed_.clear();
   for (const auto& [name, tensor] : call.tensors) {
-    const GuardedBuffer buffer = guarded_buffer_of(name, tensor, placement);
-    const Memory memory = placement.tight && !is_output(name)
-                              ? allocate(buffer.buffer_bytes())
-                              : kept(name == placement.far ? "" : name, buffer.buffer_bytes());
-    placed_.try_emplace(name, buffer, memory, std::string(name_of(tensor.dtype())));
+    Placed placed{guarded_buffer_of(name, tensor, placement),
+                  {},
+                  std::string(name_of(tensor.dtype())),
+                  tensor.shape()};
+    const bool in_pool = pool != nullptr && std::ranges::count(pool->caches, name) > 0;
+    if (in_pool) {
+      placed.buffer.add_hole(pool->near_blocks * tensor.strides().front(), pool->hole_bytes);
+      placed.shape.front() += pool->unused_blocks;
+    }
+    if (pool != nullptr && name == pool->index) placed.moved = pool->moved(tensor);
+    // A pool is too large to keep for the rest of a check.
+    const int64_t bytes = placed.buffer.buffer_bytes();
+    placed.memory = in_pool || (placement.tight && !is_output(name))
+                        ? allocate(bytes)
+                        : kept(name == placement.far ? "" : name, bytes);
+    placed_.emplace(name, std::move(placed));
     if (!is_output(name)) upload(name, tensor);
   }
   const Names around_outputs = rerun(call);

@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -16,6 +17,8 @@
 #include "numerics/names.h"
 
 namespace fp8check {
+
+struct Pool;
 
 // A plug-in answered with something other than FP8CHECK_OK.
 struct PluginError : std::runtime_error {
@@ -65,10 +68,16 @@ class GuardedBuffer {
   static GuardedBuffer far_apart(const Tensor& tensor, uint8_t poison);
   static bool can_be_far_apart(const Tensor& tensor);
 
+  // Leaves `bytes` of the buffer unused after the first `before` bytes of a tensor with no gaps.
+  // The image leaves them out.
+  void add_hole(int64_t before, int64_t bytes);
+
   [[nodiscard]] const Shape& strides() const { return strides_; }
   [[nodiscard]] int64_t first_element() const { return guard_; }
   [[nodiscard]] int64_t image_bytes() const { return image_bytes_; }
-  [[nodiscard]] int64_t buffer_bytes() const { return image_bytes_ + (rows_ - 1) * left_out_; }
+  [[nodiscard]] int64_t buffer_bytes() const {
+    return image_bytes_ + (rows_ - 1) * left_out_ + hole_bytes_;
+  }
   [[nodiscard]] std::vector<Piece> pieces() const;
 
   // `elements` is null for an output.
@@ -90,6 +99,7 @@ class GuardedBuffer {
   std::byte poison_;
   int64_t gap_, left_out_;  // after each row
   int64_t rows_ = 1, row_bytes_, guard_, image_bytes_;
+  int64_t hole_start_ = 0, hole_bytes_ = 0;  // in the image
   Shape strides_;
 };
 
@@ -108,7 +118,8 @@ class Buffers {
   explicit Buffers(const fp8check_plugin& plugin) : plugin_(plugin) {}
 
   // Runs the kernel, and replaces the case's outputs with its results. Returns a sentence for each
-  // buffer in which it wrote where it must not. Throws PluginError.
+  // buffer in which it wrote where it must not. Throws PluginError. A case with Effort::far_block
+  // runs in a large pool: see core/pool.h.
   Names run(Case& call, const Placement& placement);
 
   // The last run again, on the inputs that it left in memory. Only the outputs are looked at.
@@ -132,7 +143,10 @@ class Buffers {
     GuardedBuffer buffer;
     Memory memory;
     std::string dtype;
+    Shape shape;                    // as the kernel gets it
+    std::optional<Tensor> moved{};  // what it gets in place of an index into a pool
   };
+  Names run_in(Case& call, const Placement& placement, const Pool* pool);
   [[nodiscard]] Memory allocate(int64_t bytes) const;
   Memory kept(const std::string& name, int64_t bytes);
   std::byte* image_of(const Placed& placed);

@@ -63,7 +63,18 @@ GuardedBuffer GuardedBuffer::far_apart(const Tensor& tensor, uint8_t poison) {
   return {tensor, poison, axis + 1, kFarGap, left_out, false};
 }
 
+void GuardedBuffer::add_hole(int64_t before, int64_t bytes) {
+  hole_start_ = guard_ + before;
+  hole_bytes_ = bytes;
+  // So that the buffer's start stays aligned if it is placed by its end.
+  image_bytes_ = round_up(image_bytes_ + bytes, kBufferAlignment) - bytes;
+}
+
 std::vector<GuardedBuffer::Piece> GuardedBuffer::pieces() const {
+  if (hole_bytes_ > 0) {
+    return {{0, 0, hole_start_},
+            {hole_start_, hole_start_ + hole_bytes_, image_bytes_ - hole_start_}};
+  }
   if (left_out_ == 0) return {{0, 0, image_bytes_}};
   std::vector<Piece> pieces;
   for (int64_t row = 0, begin = 0; row < rows_; ++row) {

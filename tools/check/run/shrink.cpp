@@ -5,7 +5,8 @@
 #include <bit>
 
 #include "core/contract.h"
-#include "core/plan.h"
+#include "core/pool.h"
+#include "core/supports.h"
 #include "io/checksum.h"
 #include "io/file.h"
 #include "run/check_run.h"
@@ -68,7 +69,23 @@ class Shrinker {
     constexpr double kCostOfAnElement = 20;  // in multiply-adds
     auto cost = static_cast<double>(operation_.multiply_adds(tried));
     for (const auto& entry : tried.tensors) cost += kCostOfAnElement * entry.second.size();
-    return cost;
+    const std::optional<Pool> pool = pool_of(tried);
+    return cost + static_cast<double>(pool ? pool->output_bytes() : 0);
+  }
+
+  // A cut of one dimension can change others, and the lengths of single sequences.
+  [[nodiscard]] bool is_supported(const Case& part) const {
+    const CaseSize size = operation_.size_of_case(part);
+    for (const auto& [dimension, lengths] : size.sequence_lengths) {
+      const auto range = supports_.dimensions.find(dimension);
+      if (range == supports_.dimensions.end()) continue;
+      for (const int64_t length : lengths) {
+        if (fit_sequence_length(length, range->second) != length) return false;
+      }
+    }
+    return std::ranges::count(size.lengths, 0) <=
+               std::ranges::count(operation_.lengths(best_), 0) &&
+           fit_shape(size.lengths, operation_.dimensions(), supports_) == size.lengths;
   }
 
   bool shorten(size_t axis) {
@@ -92,10 +109,10 @@ class Shrinker {
     std::erase_if(inputs.tensors, [](const auto& entry) { return is_output(entry.first); });
     try {
       std::optional<Case> part = operation_.cropped(inputs, axis, window.first, window.length);
-      if (!part) return false;
+      if (!part || !is_supported(*part)) return false;
       part->name = "shrinking";
-      part->effort = {std::ranges::count(verdict_.diagnosis, "flaky-tile") > 0,
-                      best_.effort.far_strides};
+      part->effort.seeks_races = std::ranges::count(verdict_.diagnosis, "flaky-tile") > 0;
+      if (part->effort.seeks_races) part->effort.only_once = false;
       part->generated.reset();
       const Verdict found = subject_.run(*part, supports_);
       ++tries_;

@@ -28,6 +28,9 @@ struct Effort {
   bool seeks_races = true;   ///< It runs 32 times, and not just twice.
   bool far_strides = false;  ///< It also runs with strides that take a tensor past 2^31 elements.
   bool only_once = false;    ///< It is so large that one call is enough, if that call is right.
+  /// If not 0, a kernel gets a paged cache inside a large pool, with the second half of its blocks
+  /// numbered from this one on. The case itself holds only the blocks that are in use.
+  int64_t far_block = 0;
 };
 
 /// What `fp8check gen` records in each file, so that changed inputs and missing files show.

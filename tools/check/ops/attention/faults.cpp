@@ -123,6 +123,10 @@ void add_scales(FlashFaults& list) {
     const std::string id(1, name[0]);
     list.misread(scale_sanitized, id, subject + " is at least 1e-6",
                  each([](double x) { return std::max(x, 1e-6); }));
+    list.misread(scale_sanitized, id + "-floor", subject + " is at least 1e-20 in magnitude",
+                 each([](double x) { return std::copysign(std::max(std::abs(x), 1e-20), x); }));
+    list.misread(scale_sanitized, id + "-ceiling", subject + " is at most 1e20",
+                 each([](double x) { return std::min(x, 1e20); }));
     list.misread(scale_ignored, id, subject + " is taken as 1", each([](double) { return 1.0; }));
     list.misread(scale_rounded_late, id, subject + " is cut to a power of two",
                  each([](double x) { return std::exp2(std::logb(x)); }));

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <mutex>
+#include <utility>
 
 #include "fast/attention.h"
 #include "judge/aggregate.h"
@@ -12,6 +14,9 @@ namespace {
 
 // A head's gain may be this many standard deviations from one, beyond what its rows may share.
 constexpr double kGainDeviations = 6;
+
+// With fewer columns, rows have too few ways to differ, and so share their errors.
+constexpr int64_t kLeastColumnsOfIndependentRows = 16;
 
 // It takes at least this many elements to tell the precision of the weights.
 constexpr int64_t kLeastDiscriminating = 4;
@@ -28,11 +33,19 @@ struct Signs {
   int64_t cast = 0, not_cast = 0, neither = 0;  // elements that tell how weights were rounded
   // Sums over rows, each weighted by 1 / the variance of its gain.
   double precision = 0, gain = 0, shared_gain = 0;
+  int64_t rows = 0;  // in those sums
 
   void add(const Signs& other) {
     *this = {cast + other.cast,       not_cast + other.not_cast,
              neither + other.neither, precision + other.precision,
-             gain + other.gain,       shared_gain + other.shared_gain};
+             gain + other.gain,       shared_gain + other.shared_gain,
+             rows + other.rows};
+  }
+  // Keeps the mean gain, but takes it to be no surer than this many rows would make it.
+  void count_at_most(int64_t samples) {
+    if (rows <= samples) return;
+    const double share = static_cast<double>(samples) / static_cast<double>(rows);
+    for (double* sum : {&precision, &gain, &shared_gain}) *sum *= share;
   }
   [[nodiscard]] bool mostly(int64_t count) const {
     return count >= kLeastDiscriminating && 2 * count > cast + not_cast + neither;
@@ -74,45 +87,38 @@ class Judge {
         out_(out),
         comparison_("out", out),
         by_head_(groupings_of(out.shape()).front()),
-        aggregate_(groupings_of(out.shape())),
-        signs_(out.size() / attention.value_d()),
-        blames_(out.size()) {}
+        rows_(out.size() / attention.value_d()) {}
 
-  void add(std::span<const fast::EstimatedRow> rows) {
+  void add(std::span<const fast::EstimatedRows> groups) {
     Comparison part = comparison_.part();
     std::vector<ErrorSample> samples;
-    for (const fast::EstimatedRow& row : rows) {
-      int64_t index = row.row * attention_.value_d();
-      for (const AttentionEstimate& element : row.estimate.elements) {
-        const AllowedCodes allowed = allowed_codes(element, out_.dtype(), out_.code(index));
-        part.add(index, allowed);
-        part.note_limit(allowed);
-        if (std::isinf(element.high) && std::isfinite(element.exact)) ++unlimited_;
-        if (element.cast != 0) note_cast(element, index);
-        ++index;
-      }
-      if (row.estimate.gain > 0) note_errors(row, samples);
-    }
+    for (const fast::EstimatedRows& alike : groups) add_rows(alike, part, samples);
     comparison_.merge(part);
-    aggregate_.add(samples);
+    if (!samples.empty()) aggregate_->add(samples);
   }
+
+  // Otherwise every unit gives the same logits.
+  [[nodiscard]] bool can_tell_units() const { return can_tell_units_; }
 
   Verdict finish() {
     std::vector<Signs> heads(by_head_.count);
     Signs all;
     for (int64_t row = 0; row < std::ssize(signs_); ++row) {
       heads[by_head_.group_of(row * attention_.value_d())].add(signs_[row]);
-      all.add(signs_[row]);
+    }
+    for (Signs& head : heads) {
+      if (attention_.d() < kLeastColumnsOfIndependentRows) head.count_at_most(attention_.d());
+      all.add(head);
     }
     const bool sees_zeros = all.precision > 0 && all.gain_limit() < 0.5;
-    if (sees_zeros || aggregate_.sees_zeros()) comparison_.mark_informative();
+    if (sees_zeros || (aggregate_ && aggregate_->sees_zeros())) comparison_.mark_informative();
     for (const Signs& head : heads) {
       if (head.precision > 0)
         comparison_.note_gain_limit(head.gain_limit() + ulp_at(out_.dtype(), 1) / 2);
     }
     Verdict verdict = comparison_.verdict(Method::bound);
     report_weights(heads, all, verdict);
-    if (verdict.wrong == 0) report_statistics(heads, verdict);
+    if (verdict.wrong == 0 && aggregate_) report_statistics(heads, verdict);
     if (unlimited_ > 0) {
       verdict.notes.push_back(fmt::format(
           "{} elements have no limit, because legal logits can be far apart or can overflow",
@@ -122,6 +128,41 @@ class Judge {
   }
 
  private:
+  // Most probes need none, and with short rows they take more memory than the output.
+  void start_tallies() {
+    std::call_once(has_tallies_, [&] {
+      aggregate_.emplace(groupings_of(out_.shape()));
+      signs_.resize(rows_);
+      blames_.resize(out_.size());
+    });
+  }
+
+  // Rows with one estimate share their allowed codes, unless those depend on what a row holds.
+  void add_rows(const fast::EstimatedRows& alike, Comparison& part,
+                std::vector<ErrorSample>& samples) {
+    constexpr size_t kMostSamples = 1 << 16;
+    const std::vector<AttentionEstimate>& elements = alike.estimate.elements;
+    if (alike.estimate.inexact_if_narrow) can_tell_units_ = true;
+    std::vector<AllowedCodes> allowed;
+    allowed.reserve(elements.size());
+    for (const int64_t row : alike.rows) {
+      int64_t index = row * attention_.value_d();
+      for (size_t d = 0; d < elements.size(); ++d, ++index) {
+        const AttentionEstimate& element = elements[d];
+        if (d == allowed.size() || std::isnan(element.exact)) {
+          if (d == allowed.size()) allowed.emplace_back();
+          allowed[d] = allowed_codes(element, out_.dtype(), out_.code(index));
+          part.note_limit(allowed[d]);
+        }
+        part.add(index, allowed[d]);
+        if (std::isinf(element.high) && std::isfinite(element.exact)) ++unlimited_;
+        if (element.cast != 0) note_cast(element, index);
+      }
+      if (alike.estimate.gain > 0) note_errors(row, alike.estimate, samples);
+      if (samples.size() >= kMostSamples) aggregate_->add(std::exchange(samples, {}));
+    }
+  }
+
   // Shows the chosen elements in the map, unless it has some that are beyond their limits.
   void blame(Verdict& verdict, const std::function<bool(int64_t index)>& chosen) const {
     std::vector<bool>& cells = verdict.maps.front().wrong;
@@ -136,6 +177,7 @@ class Judge {
     const double near = std::abs(element.cast) / 2;
     if (near <= element.slack + ulp_at(out_.dtype(), element.exact) / 2) return;
     const double error = out_.value(index) - element.exact;
+    start_tallies();
     Signs& signs = signs_[index / attention_.value_d()];
     if (std::abs(error) < near) blames_[index] = Blame::not_cast;
     ++(std::abs(error) < near                  ? signs.not_cast
@@ -143,12 +185,13 @@ class Judge {
                                                : signs.neither);
   }
 
-  void note_errors(const fast::EstimatedRow& row, std::vector<ErrorSample>& samples) {
+  void note_errors(int64_t row, const RowEstimate& estimate, std::vector<ErrorSample>& samples) {
+    start_tallies();
     double error_by_value = 0;
     double values = 0;
     double noises = 0;
-    int64_t index = row.row * attention_.value_d() - 1;
-    for (const AttentionEstimate& element : row.estimate.elements) {
+    int64_t index = row * attention_.value_d() - 1;
+    for (const AttentionEstimate& element : estimate.elements) {
       const double error = out_.value(++index) - element.exact;
       const double limit = element.high - element.low;
       if (!std::isfinite(error + limit) || element.noise == 0) continue;
@@ -156,17 +199,18 @@ class Judge {
       error_by_value += error * element.exact;
       values += element.exact * element.exact;
       noises += element.noise * element.noise + rounding * rounding;
-      const double explained = 2 * rounding + row.estimate.gain * std::abs(element.exact);
+      const double explained = 2 * rounding + estimate.gain * std::abs(element.exact);
       const double rest = std::copysign(std::max(std::abs(error) - explained, 0.0), error);
       if (std::abs(rest) > kNoisy * element.noise) blames_[index] = Blame::noise;
       samples.push_back({index, element.exact / limit, rest / limit, element.noise / limit});
     }
     if (values == 0) return;
     // A row's errors all come from the same weights, so they do not average out.
-    Signs& signs = signs_[row.row];
+    Signs& signs = signs_[row];
+    signs.rows = 1;
     signs.precision = values / noises;
     signs.gain = error_by_value / noises;
-    signs.shared_gain = (row.estimate.gain + ulp_at(out_.dtype(), 1) / 4) * signs.precision;
+    signs.shared_gain = (estimate.gain + ulp_at(out_.dtype(), 1) / 4) * signs.precision;
   }
 
   void report_weights(const std::vector<Signs>& heads, const Signs& all, Verdict& verdict) const {
@@ -201,10 +245,10 @@ class Judge {
       blame(verdict, [&](int64_t i) { return by_head_.group_of(i) == head; });
       break;
     }
-    const std::vector<std::string> findings = aggregate_.noisy_groups();
+    const std::vector<std::string> findings = aggregate_->noisy_groups();
     for (const std::string& finding : findings) add_failure(verdict, finding);
     if (!findings.empty()) blame(verdict, [&](int64_t i) { return blames_[i] == Blame::noise; });
-    if (const auto outlier = aggregate_.outlier()) {
+    if (const auto outlier = aggregate_->outlier()) {
       blame(verdict, [&](int64_t i) { return i == outlier->index; });
       add_failure(verdict,
                   fmt::format("out[{}] is within its worst-case limit, but far beyond legal noise",
@@ -216,19 +260,25 @@ class Judge {
   const Tensor& out_;
   Comparison comparison_;
   Grouping by_head_;
-  Aggregate aggregate_;
+  int64_t rows_;
+  std::once_flag has_tallies_;
+  std::optional<Aggregate> aggregate_;
   std::vector<Signs> signs_;   // of each row
   std::vector<Blame> blames_;  // of each element
   std::atomic<int64_t> unlimited_ = 0;
+  std::atomic<bool> can_tell_units_ = false;
 };
+
+void leave_unit_open(const LogitUnits& units, Verdict& verdict) {
+  verdict.unit = "undetermined";
+  if (!units.all.empty()) verdict.evidence = name_of(units.all.front().evidence);
+}
 
 }  // namespace
 
 void identify_unit(const Attention& attention, const Tensor& out, const LogitUnits& units,
                    Verdict& verdict) {
-  verdict.unit = "undetermined";
-  if (units.all.empty()) return;
-  verdict.evidence = name_of(units.all.front().evidence);
+  leave_unit_open(units, verdict);
   const auto narrow = std::ranges::find_if(units.all, is_narrow);
   if (narrow == units.all.end()) return;
 
@@ -273,9 +323,10 @@ void identify_unit(const Attention& attention, const Tensor& out, const LogitUni
 Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units) {
   if (out.size() == 0) return Comparison("out", out).verdict(Method::bound);
   Judge judge(attention, out);
-  fast::estimate(attention, [&](std::span<const fast::EstimatedRow> rows) { judge.add(rows); });
+  fast::estimate(attention, [&](std::span<const fast::EstimatedRows> rows) { judge.add(rows); });
   Verdict verdict = judge.finish();
-  identify_unit(attention, out, units, verdict);
+  leave_unit_open(units, verdict);
+  if (judge.can_tell_units()) identify_unit(attention, out, units, verdict);
   return verdict;
 }
 

@@ -188,12 +188,17 @@ CpuKernel right_attention(const Operation& operation, Random random) {
   return {fmt::to_string(fmt::join(features, ", ")), request, runner_of(kernel)};
 }
 
+void diagnose_in_any_pool(const Case& failed, Verdict& verdict) {
+  diagnose_attention(failed, verdict);
+  suspect_pool(failed, verdict);
+}
+
 }  // namespace
 
 const FaultModel& attention_fault_model() {
   static const FaultModel model =
       fault_model<FlashKernel>({tested_attention_faults, attention_configs, base_attention,
-                                right_attention, diagnose_attention});
+                                right_attention, diagnose_in_any_pool});
   return model;
 }
 

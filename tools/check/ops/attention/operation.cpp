@@ -234,6 +234,8 @@ void AttentionOperation::check_values(const Case& inputs, CaseSize& size) const 
   if (!inputs.tensors.contains("k")) keys = 0;
   for (const Sequence& sequence : attention.sequences) {
     keys = std::max(keys, sequence.keys);
+    size.sequence_lengths["Sq"].push_back(sequence.queries);
+    size.sequence_lengths["Sk"].push_back(sequence.keys);
     for (int64_t query = 0; query < sequence.queries; ++query) {
       size.multiply_adds += visible_keys(attention.contract, sequence, query).size();
     }

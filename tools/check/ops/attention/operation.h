@@ -9,6 +9,7 @@
 namespace fp8check {
 
 struct AttentionInputBuilder;
+struct AttentionProbe;
 
 // `k` and `v` name the tensors that hold the keys and the values. See docs/attention.md.
 std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const std::string& v);
@@ -59,7 +60,9 @@ class AttentionOperation : public Operation {
                              Random random, Case& made) const = 0;
 
  private:
-  [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape) const;
+  // The cases of some kinds of probe, for a builder whose tensors need not exist.
+  using Kinds = std::vector<AttentionProbe> (*)(const Plan&, const AttentionInputBuilder& outline);
+  [[nodiscard]] Probes probes_at(const Plan& plan, Kinds kinds, const Shape& shape) const;
 };
 
 // For either operation, of inputs that fit its signature. Throws Error if a length or an index is

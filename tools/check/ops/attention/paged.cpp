@@ -22,10 +22,10 @@ void scatter(const Tensor& plain, const std::vector<Sequence>& sequences, const 
   const auto [blocks, page, heads, size] = cache.size();
   for (int64_t i = 0; i < std::ssize(sequences); ++i) {
     const std::byte* from = plain.data() + i * plain.strides()[0];
-    for (int64_t key = 0; key < sequences[i].keys; ++key) {
+    for (int64_t key = 0; key < sequences[i].keys; ++key, from += heads * size) {
+      const int64_t slot = sequences[i].slot_of(key, page);
       for (int64_t head = 0; head < heads; ++head) {
-        std::byte* to = codes.data() + cache.start_of(sequences[i].slot_of(key, page), head);
-        for (int64_t d = 0; d < size; ++d) to[cache.place_of(d)] = *from++;
+        cache.put(from + head * size, codes.data() + cache.start_of(slot, head));
       }
     }
   }
@@ -53,6 +53,7 @@ class PagedAttention final : public AttentionOperation {
          {"k_starts", index_dtypes(), {"B"}, false, KeyValue{"k_starts", "true"}}});
     declare_caches(contract, dtype_key(contract, "k_dtype"), dtype_key(contract, "v_dtype"), 1,
                    declared);
+    declared.pool = {kBlocksAxis, "block_table"};
     return declared;
   }
 
@@ -127,7 +128,8 @@ class PagedAttention final : public AttentionOperation {
     std::vector<int64_t> ends;
     int64_t blocks = 2;  // one more that no sequence uses
     for (Sequence& sequence : sequences) {
-      starts.push_back(sequence.start = padded ? random.below(2 * page + 1) : 0);
+      const int64_t most_padding = std::min(2 * page, builder.key_lengths.max - sequence.keys);
+      starts.push_back(sequence.start = padded ? random.below(most_padding + 1) : 0);
       ends.push_back(sequence.start + sequence.keys);
       const auto [first, last] = pages_of(sequence, page);
       blocks += last - first;

@@ -1,4 +1,6 @@
 // Which probes attention gets, at which shapes, and how each becomes a case.
+#include "core/pool.h"
+#include "core/supports.h"
 #include "core/tensors.h"
 #include "ops/attention/probes/parts.h"
 
@@ -51,6 +53,40 @@ std::vector<ShapeList> attention_shapes() {
       {{{1, 2048, 2048, 4, 1, 128, 16}}, Level::thorough, model}});
   // clang-format on
   return all;
+}
+
+// Shapes that kernels switch on, and that no pair of classes stands for.
+std::vector<ShapeList> exempt_attention_shapes() {
+  // clang-format off
+  std::vector<ShapeList> all{
+      // Batch times heads is 32,768, with grouped heads and without.
+      {{{256, 1, 70, 128, 8, 128, 16}, {256, 1, 19, 128, 128, 64, 16}}},
+      // Over 65,535 blocks: by token, by token and head, by tile of 16 queries, and by split.
+      {{{5, 16384, 33, 1, 1, 64, 16}, {256, 3, 70, 128, 4, 64, 16}, {256, 17, 33, 128, 2, 64, 16},
+        {256, 1, 1100, 128, 1, 64, 16}}},
+      // Thousands of pages in a sequence, and over 65,535.
+      {{{1, 1, 131072, 8, 1, 128, 16}, {1, 130, 32771, 4, 1, 128, 16}, {2, 1, 70001, 4, 1, 64, 1}}}};
+  // Hq, Hkv and D of DeepSeek-V3, Qwen3-235B, -30B and -0.6B and DeepSeek-V4.1, whole and as the
+  // share of one GPU in eight.
+  const std::vector<Shape> models{{128, 128, 192}, {16, 16, 192}, {64, 4, 128}, {8, 1, 128},
+                                  {32, 4, 128}, {4, 1, 128}, {16, 8, 128}, {2, 1, 128},
+                                  {64, 1, 512}, {8, 1, 512}};
+  // clang-format on
+  for (const Shape& heads : models) {
+    const int64_t keys = heads[1] > 8 ? 260 : 2100;
+    all.push_back({{{3, 1, keys, heads[0], heads[1], heads[2], 16},
+                    {1, 130, 260, heads[0], heads[1], heads[2], 64}}});
+  }
+  return all;
+}
+
+// Decode and prefill, with small pages and large ones.
+std::vector<ShapeList> attention_pool_shapes() {
+  // clang-format off
+  return {{{{3, 1, 333, 8, 2, 128, 16}, {2, 130, 333, 4, 1, 128, 16}, {3, 1, 333, 4, 1, 64, 1},
+            {3, 1, 1100, 4, 1, 128, 64}, {3, 1, 1100, 4, 1, 64, 256}, {2, 130, 1100, 2, 1, 64, 256}},
+           Level::standard, {kBlockIdsProbe, kPool2GbProbe, kPool4GbProbe}}};
+  // clang-format on
 }
 
 void realistic(AttentionInputBuilder& builder, Random random) {
@@ -117,6 +153,8 @@ void allocate(AttentionInputBuilder& builder, const Case& contract, bool ragged_
       queries -= random.below(queries / 4 + 1);
       keys -= random.below(keys / 4 + 1);
     }
+    queries = fit_sequence_length(queries, builder.query_lengths);
+    keys = fit_sequence_length(keys, builder.key_lengths);
     builder.sequences.push_back({flag_key(contract, "q_lens") ? queries : builder.queries,
                                  0,
                                  ragged_keys ? keys : builder.keys,
@@ -139,12 +177,50 @@ void store_queries(const AttentionInputBuilder& builder, Case& made) {
   }
 }
 
+bool has_key_lengths(const Plan& plan) {
+  return std::ranges::find(plan.signature.tensors, "k_lens", &TensorDeclaration::name)
+      ->is_in(plan.blank);
+}
+
+// A case's place in this list decides the shapes of its scales, so new kinds go into the next.
+AttentionProbes kinds_at_listed_shapes(const Plan& plan, const AttentionInputBuilder& outline) {
+  const bool ragged = has_key_lengths(plan) || flag_key(plan.blank, "q_lens");
+  AttentionProbes all = operand_probes(outline, ragged, plan.supports.nan);
+  std::ranges::copy(softmax_probes(outline), std::back_inserter(all));
+  std::ranges::copy(sum_probes(outline), std::back_inserter(all));
+  all.push_back({"realistic", realistic});
+  return all;
+}
+
+AttentionProbes kinds_at_few_shapes(const Plan& /*plan*/, const AttentionInputBuilder& outline) {
+  AttentionProbes all{{"survey", survey}};
+  std::ranges::copy(extreme_scale_probes(outline), std::back_inserter(all));
+  return all;
+}
+
+// The design takes one case of a kind. Most kinds need several columns to spell their logits.
+AttentionProbes kinds_at_any_shape(const Plan& plan, const AttentionInputBuilder& outline) {
+  constexpr int64_t kLeastColumns = 5, kMostChoices = 8;
+  AttentionProbes all = kinds_at_few_shapes(plan, outline);
+  for (AttentionProbe& probe : kinds_at_listed_shapes(plan, outline)) {
+    probe.passes = std::min(probe.passes, kMostChoices);
+    if (outline.d >= kLeastColumns || probe.kind == "realistic") all.push_back(std::move(probe));
+  }
+  return all;
+}
+
+// A plain cache has no Page.
+std::vector<ShapeList> with_dimensions_of(const Plan& plan, std::vector<ShapeList> lists) {
+  for (ShapeList& list : lists) {
+    for (Shape& shape : list.shapes) shape.resize(plan.signature.dimensions.size());
+  }
+  return lists;
+}
+
 }  // namespace
 
-Probes AttentionOperation::probes_at(const Plan& plan, const Shape& shape) const {
-  const bool ragged_keys =
-      std::ranges::find(plan.signature.tensors, "k_lens", &TensorDeclaration::name)
-          ->is_in(plan.blank);
+Probes AttentionOperation::probes_at(const Plan& plan, Kinds kinds, const Shape& shape) const {
+  const bool ragged_keys = has_key_lengths(plan);
   const bool poison = plan.supports.nan;
   const AttentionInputBuilder outline{attention_contract(plan.blank, shape[5]),
                                       dtype_key(plan.blank, "q_dtype"),
@@ -154,38 +230,49 @@ Probes AttentionOperation::probes_at(const Plan& plan, const Shape& shape) const
                                       shape[2],
                                       shape[3],
                                       shape[4],
-                                      shape[5]};
-  const bool ragged = ragged_keys || flag_key(plan.blank, "q_lens");
+                                      shape[5],
+                                      plan.supports.dimensions.at("Sq"),
+                                      plan.supports.dimensions.at("Sk")};
   Probes probes;
-  for (const AttentionProbes& part :
-       {operand_probes(outline, ragged, poison), softmax_probes(outline), sum_probes(outline),
-        AttentionProbes{{"realistic", realistic}}}) {
-    for (const AttentionProbe& probe : part) {
-      for (int64_t pass = 0; pass < probe.passes; ++pass) {
-        // The golden files are realistic cases, and must not move with the other probes.
-        const int64_t number = probe.kind == "realistic" ? 0 : std::ssize(probes);
-        const auto fill = [=, this](Case& made, Random random) {
-          AttentionInputBuilder builder = outline;
-          builder.pass = pass;
-          allocate(builder, made, ragged_keys, probe.lengths, number, random.fork(0));
-          probe.fill(builder, random.fork(1));
-          store_queries(builder, made);
-          infer_keys(made);
-          store_context(builder, shape, poison, random.fork(2), made);
-        };
-        probes.push_back({probe.kind, shape, fill});
-      }
+  for (const AttentionProbe& probe : kinds(plan, outline)) {
+    for (int64_t pass = 0; pass < probe.passes; ++pass) {
+      // The golden files are realistic cases, and must not move with the other probes.
+      const int64_t number = probe.kind == "realistic" ? 0 : std::ssize(probes);
+      const auto fill = [=, this](Case& made, Random random) {
+        AttentionInputBuilder builder = outline;
+        builder.pass = pass;
+        allocate(builder, made, ragged_keys, probe.lengths, number, random.fork(0));
+        probe.fill(builder, random.fork(1));
+        store_queries(builder, made);
+        infer_keys(made);
+        store_context(builder, shape, poison, random.fork(2), made);
+      };
+      probes.push_back({probe.kind, shape, fill});
     }
   }
   return probes;
 }
 
 ProbeTable AttentionOperation::probes(const Plan& plan) const {
-  std::vector<ShapeList> lists = attention_shapes();
-  for (ShapeList& list : lists) {
-    for (Shape& shape : list.shapes) shape.resize(plan.signature.dimensions.size());
+  const auto at = [&](Kinds kinds) {
+    return std::bind_front(&AttentionOperation::probes_at, this, plan, kinds);
+  };
+  const std::vector<ShapeList> few{{{{2, 1, 131, 4, 2, 64, 16}, {1, 33, 70, 2, 1, 64, 16}}}};
+  Covering covering{.lead = {"survey"},
+                    .ordinary = {{"Sk", {.min = 130}}},
+                    .intermediates = {{"B", "Sq", "Sk", "Hq"}},
+                    .exempt = with_dimensions_of(plan, exempt_attention_shapes()),
+                    .thorough_cap = 0x1p28};
+  cover_heads_and_pages(plan, at(kinds_at_any_shape), covering);
+  if (plan.signature.pool) {
+    // A cache holds the keys, and at least one page for each sequence.
+    covering.intermediates.push_back({"B", "Sk", "Hkv", "D"});
+    covering.intermediates.push_back({"B", "Page", "Hkv", "D"});
+    add_pool_probes(plan, attention_pool_shapes(), covering);
   }
-  return {{{[this, plan](const Shape& shape) { return probes_at(plan, shape); }, lists}}};
+  return {.groups = {{at(kinds_at_listed_shapes), with_dimensions_of(plan, attention_shapes())},
+                     {at(kinds_at_few_shapes), with_dimensions_of(plan, few)}},
+          .covering = covering};
 }
 
 }  // namespace fp8check

@@ -1,9 +1,13 @@
 #include "ops/attention/tensors.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "core/contract.h"
+#include "core/pool.h"
 #include "core/tensors.h"
+#include "judge/comparison.h"
 
 namespace fp8check {
 namespace {
@@ -30,14 +34,29 @@ TensorDeclaration declare_cache(const char* name, Dtype dtype, Cache::Layout lay
                                 const std::string& key) {
   // The axes of each Cache::Layout, and what a report calls their indices.
   static const std::array<std::pair<std::vector<Axis>, Names>, 4> forms{
-      {{{"blocks", "Page", "Hkv", "D"}, {"block", "position", "head", "column"}},
-       {{"blocks", "Hkv", "Page", "D"}, {"block", "head", "position", "column"}},
-       {{"blocks", "Hkv", Axis("D") / Cache::kChunk, "Page", Cache::kChunk},
+      {{{kBlocksAxis, "Page", "Hkv", "D"}, {"block", "position", "head", "column"}},
+       {{kBlocksAxis, "Hkv", "Page", "D"}, {"block", "head", "position", "column"}},
+       {{kBlocksAxis, "Hkv", Axis("D") / Cache::kChunk, "Page", Cache::kChunk},
         {"block", "head", "chunk", "position", "column"}},
-       {{"blocks", "Hkv", "D", "Page"}, {"block", "head", "column", "position"}}}};
+       {{kBlocksAxis, "Hkv", "D", "Page"}, {"block", "head", "column", "position"}}}};
   const auto& [axes, labels] = forms[static_cast<size_t>(layout)];
   return {
       .name = name, .dtypes = {dtype}, .axes = axes, .because = " under " + key, .labels = labels};
+}
+
+// Empty if the head size and the page are common ones.
+std::string why_optional(const Signature& signature, const Shape& shape) {
+  static const std::map<std::string, std::set<int64_t>> common{{"D", {64, 80, 96, 128, 192, 256}},
+                                                               {"Page", {16, 32, 64, 128, 256}}};
+  for (const Dimension& dimension : signature.dimensions) {
+    const int64_t length = signature.length_in(shape, dimension.name);
+    if (!common.contains(dimension.name) || common.at(dimension.name).contains(length)) continue;
+    return fmt::format(
+        "few kernels take {0}={1}; if this one does not, it may raise an error, or state its "
+        "lengths, as in supports={{\"{0}\": {2}}} or --supports {0}={2}",
+        dimension.name, length, *common.at(dimension.name).begin());
+  }
+  return "";
 }
 
 }  // namespace
@@ -54,6 +73,28 @@ void declare_caches(const Case& contract, Dtype k, Dtype v, size_t index, Signat
   signature.tensors.insert(
       signature.tensors.begin() + static_cast<ptrdiff_t>(index),
       {declare_cache("k_cache", k, layout.k, key), declare_cache("v_cache", v, layout.v, key)});
+}
+
+void cover_heads_and_pages(const Plan& plan, const std::function<Probes(const Shape&)>& at,
+                           Covering& covering) {
+  covering.ordinary["D"] = {64, 64, 256};
+  covering.ordinary["Page"] = {16, 16, 32};
+  covering.at = [at, signature = plan.signature](const Shape& shape) {
+    Probes probes = at(shape);
+    const std::string why = why_optional(signature, shape);
+    for (Probe& probe : probes) probe.optional = why;
+    return probes;
+  };
+}
+
+void suspect_pool(const Case& failed, Verdict& verdict) {
+  const std::optional<Pool> pool = pool_of(failed);
+  if (!pool) return;
+  verdict.notes.push_back(pool->describe(failed.probe));
+  if (!verdict.confirmed.empty()) return;
+  // Faults of arithmetic that come near these outputs would have shown on small caches.
+  verdict.diagnosis = {
+      name_of(pool->hole_bytes < 1 << 30 ? FaultKind::page_lookup : FaultKind::index_wrap_32)};
 }
 
 Cache read_cache(const Case& from, const std::string& operand) {

@@ -2,15 +2,24 @@
 #pragma once
 
 #include "attention/cache.h"
-#include "core/operation.h"
+#include "core/plan.h"
 
 namespace fp8check {
 
 Key cache_layout_key();
 
 // Adds the dimension Page, and `k_cache` and `v_cache` after `index` other tensors, to a signature
-// that has Hkv and D.
+// that has Hkv and D. Their first axis is kBlocksAxis.
+constexpr const char* kBlocksAxis = "blocks";
 void declare_caches(const Case& contract, Dtype k, Dtype v, size_t index, Signature& signature);
+
+// Sets `covering.at` to these probes, which are optional at a head size or a page that many kernels
+// refuse. Sets the ordinary lengths of those two dimensions, too.
+void cover_heads_and_pages(const Plan& plan, const std::function<Probes(const Shape&)>& at,
+                           Covering& covering);
+
+// If the case ran in a large pool, says so, and suspects that pool unless a fault is confirmed.
+void suspect_pool(const Case& failed, Verdict& verdict);
 
 // `operand` is "k" or "v". The second adds its cache, with zeros in it.
 Cache read_cache(const Case& from, const std::string& operand);

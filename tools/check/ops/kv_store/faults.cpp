@@ -93,6 +93,12 @@ Faults<StoreKernel> store_faults(const FaultSite& site) {
   };
   misread(scale_ignored, "one", "the scales are taken as 1",
           [](Store& x, K) { std::ranges::fill(x.scales, 1); });
+  misread(scale_sanitized, "floor", "the scales are at least 1e-20", [](Store& x, K) {
+    for (float& scale : x.scales) scale = std::max(scale, 1e-20F);
+  });
+  misread(scale_sanitized, "ceiling", "the scales are at most 1e20", [](Store& x, K) {
+    for (float& scale : x.scales) scale = std::min(scale, 1e20F);
+  });
   misread(scale_rounded_late, "down", "the scales are cut to powers of two", [](Store& x, K) {
     for (float& scale : x.scales) scale = std::exp2(std::logb(scale));
   });
@@ -191,6 +197,7 @@ void diagnose_store(const Case& failed, Verdict& verdict) {
     samples.push_back(std::move(sample));
   }
   diagnose_by_running(kv_store_fault_model().faulty_kernels({failed}), failed, samples, verdict);
+  suspect_pool(failed, verdict);
 }
 
 }  // namespace

@@ -2,9 +2,10 @@
 
 #include <fmt/format.h>
 
-#include <unordered_map>
+#include <algorithm>
 
 #include "core/tensors.h"
+#include "fast/memory.h"
 #include "judge/comparison.h"
 #include "oracle/oracle.h"
 
@@ -18,7 +19,7 @@ void check_slots(const Case& from) {
   const std::vector<int64_t> slots = integers_in(from.tensors.at("slots"));
   const StoreRecipe& recipe = store_recipe(from);
   const auto entry = [&](int64_t i) { return "slots" + to_string(index_in(shape, i)); };
-  std::unordered_map<int64_t, int64_t> taken;
+  std::vector<bool> taken(size.blocks * size.page);
   for (int64_t i = 0; i < std::ssize(slots); ++i) {
     if (slots[i] < 0 && recipe.skips_negative_slots) continue;
     if (slots[i] < 0) {
@@ -29,14 +30,27 @@ void check_slots(const Case& from) {
       throw Error(fmt::format("{} is {}, but the cache has {} slots", entry(i), slots[i],
                               size.blocks * size.page));
     }
-    if (const auto [other, is_new] = taken.try_emplace(slots[i], i); !is_new) {
-      throw Error(fmt::format("{} is {}, and so is {}", entry(i), slots[i], entry(other->second)));
+    if (taken[slots[i]]) {
+      const int64_t other = std::ranges::find(slots, slots[i]) - slots.begin();
+      throw Error(fmt::format("{} is {}, and so is {}", entry(i), slots[i], entry(other)));
     }
+    taken[slots[i]] = true;
   }
 }
 
-Verdict judge_store(const Store& store, const std::string& name, const Tensor& out) {
+// `before` is the cache that the kernel got.
+Verdict judge_store(const Store& store, const Tensor& before, const std::string& name,
+                    const Tensor& out) {
   Comparison comparison(name, out);
+  Tensor usual = Tensor::copy_of(before.dtype(), before.shape(), before.data());
+  store.write_expected(usual);
+  if (fast::equal(usual.data(), out.data(), out.size())) {
+    int64_t i = 0;  // one element that is not zero makes the case count
+    for (; i < out.size() && !comparison.informative(); ++i)
+      comparison.add(i, {static_cast<uint32_t>(usual.code(i))});
+    comparison.add_matches(out.size() - i);
+    return comparison.verdict(Method::exact);
+  }
   std::vector<bool> written(out.size());
   const auto add = [&](int64_t index, uint32_t expected, bool legal) {
     const auto got = static_cast<uint32_t>(out.code(index));
@@ -99,6 +113,7 @@ class PagedStore final : public Operation {
                        .work_dimensions = {"B", "S", "Hkv", "D"},
                        .work_factor = 2};
     declare_caches(contract, codes, codes, 2, declared);
+    declared.pool = {kBlocksAxis, "slots", "Page"};
     for (const std::string name : {"k", "v"}) {
       TensorDeclaration after = declared.tensor(name + "_cache");
       after.name = output_of(name);
@@ -130,7 +145,8 @@ class PagedStore final : public Operation {
   [[nodiscard]] Verdict judge(const Case& judged) const override {
     std::vector<Verdict> parts;
     for (const auto& [name, store] : read_stores(judged)) {
-      parts.push_back(judge_store(store, output_of(name), judged.tensors.at(output_of(name))));
+      parts.push_back(judge_store(store, judged.tensors.at(name + "_cache"), output_of(name),
+                                  judged.tensors.at(output_of(name))));
     }
     return combine(parts);
   }

@@ -1,6 +1,8 @@
 // The probes of `paged-store`, and the shapes that they run at.
+#include <algorithm>
 #include <cmath>
 
+#include "core/pool.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
 #include "ops/kv_store/operation.h"
@@ -18,7 +20,8 @@ struct StoreProbe {
   std::string kind;
   float (*scale)(const StoreFormats&, Random&);
   double (*value)(const StoreFormats&, float scale, int64_t number, Random&);
-  int64_t count = 1;  // the elements that are stored take every `number` below this
+  // The elements that are stored take every `number` below this. Only if it is 1 are values random.
+  int64_t count = 1;
 };
 
 constexpr int64_t kMagnitudes = 128;      // no format has more
@@ -60,6 +63,24 @@ float discriminating_scale(const StoreFormats& formats, Random& random) {
   return scale;
 }
 
+// Within a few binades of 2^kExponent. Both it and its reciprocal are normal.
+template <int kExponent>
+float extreme_scale(const StoreFormats& /*formats*/, Random& random) {
+  const double mantissa = 1 + 0.99 * random.uniform();
+  return static_cast<float>(mantissa * pow2(kExponent + random.between(0, 3)));
+}
+
+// Mostly a value that the scale takes to a code, as far as x's format holds it as a normal number.
+// The rest are zero or of ordinary size, so their quotients overflow or underflow.
+double under_an_extreme_scale(const StoreFormats& formats, float scale, int64_t /*number*/,
+                              Random& random) {
+  const double sign = random.sign();
+  const double x = random.below(8) == 0 ? random.between(0, 40)
+                                        : magnitude(formats, random.below(kMagnitudes)) * scale;
+  const bool is_normal = x >= pow2(format_of(formats.in).min_exponent());
+  return is_normal ? sign * std::min(x, largest(formats.in)) : 0;
+}
+
 const std::vector<StoreProbe>& all_probes() {
   static const std::vector<StoreProbe> probes{
       {"positions", any_scale,
@@ -86,7 +107,9 @@ const std::vector<StoreProbe>& all_probes() {
        },
        16},
       {"realistic", any_scale,
-       [](const StoreFormats&, float, int64_t, Random& random) { return random.normal(); }}};
+       [](const StoreFormats&, float, int64_t, Random& random) { return random.normal(); }},
+      {"extreme-scales", extreme_scale<-126>, under_an_extreme_scale},
+      {"extreme-scales", extreme_scale<122>, under_an_extreme_scale}};
   return probes;
 }
 
@@ -111,6 +134,31 @@ int64_t least_stored(const Shape& shape) {
   return ceil_div(shape[0] * shape[1], 2) * shape[2] * shape[3];
 }
 
+// Each element that is stored takes the next number of a shuffled order, from `next` on.
+void fill_tokens(const StoreProbe& probe, const StoreFormats& formats,
+                 const std::vector<int64_t>& slots, const std::vector<float>& scales,
+                 std::vector<int64_t> order, int64_t next, Tensor& x, Random& random) {
+  constexpr int64_t kUnknown = -1;
+  const int64_t length = x.shape()[1], heads = x.shape()[2], size = x.shape()[3];
+  std::vector<int64_t> codes;  // of each head and number, under one sequence's scales
+  for (int64_t token = 0, i = 0; token < std::ssize(slots); ++token) {
+    if (token % length == 0) codes.assign(heads * probe.count, kUnknown);
+    const float* own_scales = &scales[token / length * heads];
+    for (int64_t head = 0; head < heads; ++head) {
+      for (const int64_t end = i + size; i < end; ++i) {
+        const int64_t number = order[slots[token] >= 0 ? next++ : i % probe.count];
+        int64_t& code = codes[head * probe.count + number];
+        if (code == kUnknown || probe.count == 1)
+          code = nearest_code(formats.in, probe.value(formats, own_scales[head], number, random));
+        x.set_code(i, code);
+        if (next < probe.count) continue;
+        if (probe.count > 1) order = shuffled(probe.count, random);
+        next = 0;
+      }
+    }
+  }
+}
+
 void fill(const StoreProbe& probe, const Shape& shape, int64_t case_number, int64_t pass, bool nan,
           Case& made, Random random) {
   const StoreFormats formats{dtype_key(made, "x_dtype"), dtype_key(made, "cache_dtype"), nan};
@@ -125,26 +173,17 @@ void fill(const StoreProbe& probe, const Shape& shape, int64_t case_number, int6
   for (const std::string name : {"k", "v"}) {
     add_cache(made, name, formats.out, {blocks, shape[4], heads, shape[3]});
     Tensor& old = made.tensors[name + "_cache"];
-    for (int64_t i = 0; i < old.size(); ++i) {
-      old.set_code(i, nan ? random.below(256) : random.below(format_of(formats.out).largest_code));
-    }
+    const int64_t codes = nan ? 256 : format_of(formats.out).largest_code;
+    std::generate_n(old.data(), old.size(),
+                    [&] { return static_cast<std::byte>(random.below(codes)); });
     std::vector<float> scales(batch * heads);
     for (float& scale : scales) scale = probe.scale(formats, random);
     made.tensors[name + "_scale"] = scale_tensor(scales, granularity, batch, heads);
     scales = read_scales(made, name + "_scale", batch, heads);
     Tensor& x = made.tensors[name] = Tensor(formats.in, {batch, shape[1], heads, shape[3]});
     Random common(name == "k" ? 0 : 1);  // every pass takes up the same first order
-    std::vector<int64_t> order = shuffled(probe.count, common);
-    int64_t next = pass * least_stored(shape);
-    for (int64_t i = 0; i < x.size(); ++i) {
-      const int64_t row = i / shape[3];
-      const float scale = scales[row / heads / shape[1] * heads + row % heads];
-      const int64_t number = order[slots[row / heads] >= 0 ? next++ : i % probe.count];
-      x.set_value(i, probe.value(formats, scale, number, random));
-      if (next < probe.count) continue;
-      order = shuffled(probe.count, random);
-      next = 0;
-    }
+    fill_tokens(probe, formats, slots, scales, shuffled(probe.count, common),
+                pass * least_stored(shape), x, random);
   }
 }
 
@@ -169,9 +208,29 @@ ProbeTable store_probes(const Plan& plan) {
       {{{3, 37, 2, 128, 16}, {1, 1, 1, 64, 16}, {7, 1, 3, 192, 32}, {2, 130, 1, 256, 64},
         {1, 9, 2, 80, 16}}},
       {{{1, 512, 8, 128, 16}, {48, 1, 4, 128, 64}}, Level::standard}};
+  // Decode and prefill with the KV heads of Qwen3 and DeepSeek models, and over 65,535 blocks.
+  const std::vector<ShapeList> exempt{
+      {{{48, 1, 4, 128, 16}, {1, 512, 4, 128, 16}, {48, 1, 8, 128, 16}, {12, 1, 128, 192, 16},
+        {1, 130, 128, 192, 64}, {48, 1, 1, 512, 64}, {1, 512, 1, 512, 64}, {48, 1, 1, 576, 64},
+        {1, 512, 1, 576, 64}, {5, 16384, 1, 64, 16}, {256, 3, 128, 64, 4}}}};
+  // A kernel has to copy the whole pool to its output, so there are few of these.
+  const std::vector<ShapeList> pools{
+      {{{12, 1, 1, 64, 16}, {4, 130, 1, 64, 16}, {12, 1, 1, 64, 64}}, Level::standard, {kBlockIdsProbe}},
+      {{{12, 1, 2, 128, 16}, {4, 130, 2, 128, 16}, {4, 300, 1, 128, 256}}, Level::standard,
+       {kPool2GbProbe}},
+      {{{12, 1, 2, 128, 16}, {4, 300, 1, 128, 256}}, Level::thorough, {kPool4GbProbe}}};
   // clang-format on
-  return {{{[nan = plan.supports.nan](const Shape& shape) { return store_probes_at(shape, nan); },
-            lists}}};
+  const auto at = [nan = plan.supports.nan](const Shape& shape) {
+    return store_probes_at(shape, nan);
+  };
+  // A cache has up to two pages for each sequence beside those that its tokens fill.
+  Covering covering{.lead = {"positions"},
+                    .intermediates = {{"B", 2 * Axis("Page"), "Hkv", "D"}},
+                    .exempt = exempt,
+                    .thorough_cap = 0x1p27};
+  cover_heads_and_pages(plan, at, covering);
+  add_pool_probes(plan, pools, covering);
+  return {.groups = {{at, lists}}, .covering = covering};
 }
 
 }  // namespace fp8check

@@ -25,6 +25,7 @@ struct AttentionInputBuilder {
   AttentionContract contract;
   Dtype q_dtype, k_dtype;
   int64_t batch, queries, keys, heads, kv_heads, d;
+  Range query_lengths{}, key_lengths{};  // that one sequence may have
   int64_t value_d = d;
   Granularity granularity{};
   int64_t pass = 0;  // which of its kind this case is
@@ -109,5 +110,9 @@ constexpr int kOff = -64;  // a logit whose weight is as good as none
 AttentionProbes operand_probes(const AttentionInputBuilder& outline, bool ragged, bool nan);
 AttentionProbes softmax_probes(const AttentionInputBuilder& outline);
 AttentionProbes sum_probes(const AttentionInputBuilder& outline);
+AttentionProbes extreme_scale_probes(const AttentionInputBuilder& outline);
+
+// One case that shows most faults at any shape, and is cheap to make and to judge.
+void survey(AttentionInputBuilder& builder, Random random);
 
 }  // namespace fp8check

@@ -31,21 +31,48 @@ void offset(AttentionInputBuilder& builder, Random random) {
   builder.read_out_some(random.fork(1));
 }
 
-// Logits of ordinary size from scales near 2^30 and 2^-30, and a v_scale near 2^40 or -2^-40, as
-// far as the contract's formats have room. Those of q and k stay positive, since a right kernel
-// may take its maximum before it scales.
-void scale_range(AttentionInputBuilder& builder, Random random) {
+void set_ordinary_logits(AttentionInputBuilder& builder, Random random) {
   builder.set_logits(1, 1, random.fork(0), [](LogitProfile& profile) {
     for (int& level : profile.levels) level = profile.random.between(0, 3);
   });
   builder.read_out_some(random.fork(1));
-  const AttentionContract& contract = builder.contract;
+}
+
+bool has_f16_outputs(const AttentionContract& contract) {
+  return contract.out == Dtype::f16 || contract.partials == Dtype::f16;
+}
+
+// Logits of ordinary size from scales near 2^30 and 2^-30, and a v_scale near 2^40 or -2^-40, as
+// far as the contract's formats have room. Those of q and k stay positive, since a right kernel
+// may take its maximum before it scales.
+void scale_range(AttentionInputBuilder& builder, Random random) {
+  set_ordinary_logits(builder, random);
   const int variant = builder.pass % 2 == 0 ? 1 : -1;
   const int apart = is_fp8(builder.q.dtype()) ? 30 * variant : 0;
-  const int size = contract.out == Dtype::f16 || contract.partials == Dtype::f16 ? 0 : 40 * variant;
+  const int size = has_f16_outputs(builder.contract) ? 0 : 40 * variant;
   for (float& scale : builder.q_scales) scale = std::ldexp(scale, apart);
   for (float& scale : builder.k_scales) scale = std::ldexp(scale, -apart);
   for (float& scale : builder.v_scales) scale = std::ldexp(variant > 0 ? scale : -scale, size);
+}
+
+// The powers of two that multiply ordinary scales.
+struct ScaleShifts {
+  int q, k, v;
+};
+
+// A 16-bit q has no scale, so its values are shifted instead. If the product of the scales of q and
+// k is huge, q is zero, since no other logit would have a limit.
+void extreme_scales(const ScaleShifts& shifts, AttentionInputBuilder& builder, Random random) {
+  set_ordinary_logits(builder, random);
+  Tensor& q = builder.q;
+  if (shifts.q + shifts.k > 0) std::fill_n(q.data(), q.size() * size_of(q.dtype()), std::byte{0});
+  if (is_fp8(q.dtype())) {
+    for (float& scale : builder.q_scales) scale = std::ldexp(scale, shifts.q);
+  } else if (shifts.q != 0) {
+    for (int64_t i = 0; i < q.size(); ++i) q.set_value(i, std::ldexp(q.value(i), shifts.q));
+  }
+  for (float& scale : builder.k_scales) scale = std::ldexp(scale, shifts.k);
+  for (float& scale : builder.v_scales) scale = std::ldexp(scale, shifts.v);
 }
 
 // One-hot weights, with q.k near -2^17 and natural logits under -10^5: below the finite numbers
@@ -302,6 +329,28 @@ void rescale(AttentionInputBuilder& builder, Random random) {
 }
 
 }  // namespace
+
+// The shifts are as large as leaves every product a normal f32, in any order of scaling. v_scale
+// may also be divided by p_scale and by the sum of the weights, and multiply a stale maximum's
+// sums.
+AttentionProbes extreme_scale_probes(const AttentionInputBuilder& outline) {
+  constexpr int kLogits = 100, kValues = 90;
+  const AttentionContract& contract = outline.contract;
+  AttentionProbes probes;
+  if (contract.dequantize == Dtype::f16) return probes;
+  const bool has_room = contract.softmax_scale >= 0x1p-10 && contract.softmax_scale <= 0x1p6;
+  for (const int sign : {-1, 1}) {
+    const int far = sign * kLogits;
+    const auto add = [&](bool fits, ScaleShifts shifts) {
+      if (fits) probes.push_back({"extreme-scales", std::bind_front(extreme_scales, shifts)});
+    };
+    add(has_room && outline.q_dtype != Dtype::f16, {far, -far, 0});
+    add(has_room && is_fp8(outline.q_dtype), {far, 0, 0});
+    add(has_room, {0, far, 0});
+    add(!has_f16_outputs(contract), {0, 0, sign * kValues});
+  }
+  return probes;
+}
 
 AttentionProbes softmax_probes(const AttentionInputBuilder& outline) {
   const AttentionContract& contract = outline.contract;
