@@ -206,11 +206,13 @@ TEST(Attention, ValuesMayBeNarrowerThanKeys) {
 
 TEST(Attention, QuickStaysUnderItsBudget) {
   for (const char* kernel : {"attention", "paged-attention"}) {
-    int64_t work = 0;
+    int64_t listed = 0, covering = 0;
     for (const PlannedCase& planned : plan(request_for(kernel, "cpu"))) {
-      work += find_operation(kernel).multiply_adds(planned.make());
+      (planned.is_covering ? covering : listed) +=
+          find_operation(kernel).multiply_adds(planned.make());
     }
-    EXPECT_LT(work, 1'050'000'000) << kernel;
+    EXPECT_LT(listed, 1'050'000'000) << kernel;
+    EXPECT_LT(covering, listed * 3 / 4) << kernel;
   }
 }
 

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <utility>
 
 #include "core/contract.h"
 #include "core/pool.h"
@@ -252,14 +253,20 @@ Names Buffers::download(Case& call, bool outputs) {
 
 Names Buffers::run(Case& call, const Placement& placement) {
   const std::optional<Pool> pool = pool_of(call);
-  if (!pool) return run_in(call, placement, nullptr);
+  if (!pool) {
+    // Pools are too large to keep for the rest of a check.
+    if (std::exchange(has_pools_, false)) kept_.clear();
+    return run_in(call, placement, nullptr);
+  }
   const std::string where = "; " + pool->describe(call.probe);
   try {
     // A kernel on the host fills its outputs' pools, and perhaps a copy of each.
-    placed_.clear();
-    if (plugin_.open == nullptr && 2 * pool->output_bytes() > available_host_memory()) {
-      throw std::bad_alloc();
+    const int64_t wanted = 2 * pool->output_bytes();
+    if (plugin_.open == nullptr && wanted > host_bytes_granted_) {
+      if (wanted > available_host_memory()) throw std::bad_alloc();
+      host_bytes_granted_ = wanted;
     }
+    has_pools_ = true;
     return run_in(call, placement, &*pool);
   } catch (const std::bad_alloc&) {
     throw PluginError(FP8CHECK_UNAVAILABLE, "the host has too little memory" + where);
@@ -277,15 +284,13 @@ Names Buffers::run_in(Case& call, const Placement& placement, const Pool* pool) 
                   {},
                   std::string(name_of(tensor.dtype())),
                   tensor.shape()};
-    const bool in_pool = pool != nullptr && std::ranges::count(pool->caches, name) > 0;
-    if (in_pool) {
+    if (pool != nullptr && std::ranges::count(pool->caches, name) > 0) {
       placed.buffer.add_hole(pool->near_blocks * tensor.strides().front(), pool->hole_bytes);
       placed.shape.front() += pool->unused_blocks;
     }
     if (pool != nullptr && name == pool->index) placed.moved = pool->moved(tensor);
-    // A pool is too large to keep for the rest of a check.
     const int64_t bytes = placed.buffer.buffer_bytes();
-    placed.memory = in_pool || (placement.tight && !is_output(name))
+    placed.memory = placement.tight && !is_output(name)
                         ? allocate(bytes)
                         : kept(name == placement.far ? "" : name, bytes);
     placed_.emplace(name, std::move(placed));

@@ -163,6 +163,8 @@ class Buffers {
   std::map<std::string, Memory> kept_;    // between calls, so that stale results show
   std::map<std::string, Placed> placed_;  // for the last run
   Memory staging_;                        // for one image at a time; kept, since new pages are slow
+  bool has_pools_ = false;                // among `kept_`
+  int64_t host_bytes_granted_ = 0;        // for pools; the kernel may be holding them by now
 };
 
 }  // namespace fp8check

@@ -16,10 +16,12 @@ namespace {
 // Of the wrong rows, every mutant is tried on a few, and one that gives them all on some more.
 constexpr int64_t kTriedRows = 4, kConfirmingRows = 64;
 constexpr int64_t kLongestHead = 1 << 22;  // in elements; every mutant reads it all
-constexpr double kNegligible = 0x1p-20;    // of a row's largest element: f32 cannot hold it
-constexpr double kMostLeft = 0.25;         // of a right kernel's distance, for a hypothesis
-constexpr double kFarthest = 16;           // as a distance: between a NaN and a number
-constexpr int64_t kWidestSource = 128;     // keys that are still worth naming
+// The same for a case of the covering design, of which a wrong kernel may fail thousands.
+constexpr int64_t kLongestHeadOfMany = 1 << 18;
+constexpr double kNegligible = 0x1p-20;  // of a row's largest element: f32 cannot hold it
+constexpr double kMostLeft = 0.25;       // of a right kernel's distance, for a hypothesis
+constexpr double kFarthest = 16;         // as a distance: between a NaN and a number
+constexpr int64_t kWidestSource = 128;   // keys that are still worth naming
 
 // Whether a mutant's codes are these rows of the output, but for right elements that are
 // negligible.
@@ -200,7 +202,8 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
   if (rows.empty()) return;
   verdict.where = sources_of(rows, attention, paged);
 
-  if (rows.front().elements_read() > kLongestHead) {
+  if (rows.front().elements_read() >
+      (failed.effort.only_once ? kLongestHeadOfMany : kLongestHead)) {
     verdict.notes.emplace_back("so long a context gets no diagnosis: try a shorter one");
     return;
   }

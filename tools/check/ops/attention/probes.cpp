@@ -257,7 +257,7 @@ ProbeTable AttentionOperation::probes(const Plan& plan) const {
   const auto at = [&](Kinds kinds) {
     return std::bind_front(&AttentionOperation::probes_at, this, plan, kinds);
   };
-  const std::vector<ShapeList> few{{{{2, 1, 131, 4, 2, 64, 16}, {1, 33, 70, 2, 1, 64, 16}}}};
+  const std::vector<ShapeList> few{{{{2, 1, 131, 4, 2, 64, 16}, {1, 17, 70, 2, 1, 64, 16}}}};
   Covering covering{.lead = {"survey"},
                     .ordinary = {{"Sk", {.min = 130}}},
                     .intermediates = {{"B", "Sq", "Sk", "Hq"}},

@@ -92,16 +92,23 @@ class SurveyHead {
     write_pairs(builder_.q, at, q_codes_[factor > 1 ? 1 : 0]);
   }
 
+  // In steps of a factor of 4. The maximum is in the middle stretch, so it moves in either order of
+  // tiles. The first two types always differ, since a short context has no others.
+  int depth(int64_t key_type, int64_t query_type) {
+    if (key_type == key_types_) return 20;
+    if (key_type == key_types_ / 4 * 2) return 0;
+    if (key_type >= 2) return random_.between(1, 3);
+    return 1 + static_cast<int>((key_type + query_type) % 3);
+  }
+
   // Logits are -8 to -14, so an unmasked key of zeros outweighs them. They are as far apart as an
   // unscaled e4m3 weight stays normal, which magnifies a wrong scale.
   void write_key(int64_t key, int64_t type) {
     const double factor = builder_.k_factor(head_);
     const int64_t at = builder_.key_at(head_, key);
     for (int64_t i = 0; i < query_types_; ++i) {
-      // The first two types always differ, since a short context has no others.
-      const int64_t depth = type < 2 ? (type + i) % 2 * (1 + i / 2 % 3) : random_.below(4);
-      builder_.k.set_value(at + columns_[i],
-                           -factor * static_cast<double>(type == key_types_ ? 24 : 4 + depth));
+      const double half = 4 + depth(type, i);
+      builder_.k.set_value(at + columns_[i], -factor * half);
     }
     write_pairs(builder_.k, at, k_codes_);
     if (type == key_types_) return;
