@@ -10,6 +10,7 @@
 #include "function.h"
 #include "identify/profile_json.h"
 #include "io/sources.h"
+#include "io/text.h"
 #include "report/files.h"
 #include "run/check_run.h"
 
@@ -98,6 +99,53 @@ Case reference_tensors(Case inputs, const std::string& profile) {
   return reference(inputs);
 }
 
+// The calls of a function that have been judged in a live model.
+class JudgedCalls {
+ public:
+  JudgedCalls(std::string title, std::string kernel, std::string arch)
+      : title_(std::move(title)), kernel_(std::move(kernel)), arch_(std::move(arch)) {}
+
+  // Returns the verdict's name. A failure is saved as `file`, unless that is empty.
+  std::string judge(Case call, const std::string& name, const std::string& file) {
+    call.name = kernel_ + "-" + name + "-" + shape_text(find_operation(kernel_).lengths(call));
+    call.notes["source"] = "fp8check.watch: " + title_;
+    if (call.notes.contains("device")) device_ = call.notes.at("device");
+    Verdict& verdict = verdicts_.emplace_back(verify(call));
+    arch_ = verdict.arch;
+    if (verdict.status == Status::fail && !file.empty()) {
+      try {
+        std::error_code ignored;  // saving says what is wrong
+        std::filesystem::create_directories(std::filesystem::path(file).parent_path(), ignored);
+        save_case(call, file);
+        verdict.repeat = RunOptions().repeating_file("verify", file);
+      } catch (const Error& error) {
+        verdict.notes.push_back(std::string("it could not be saved: ") + error.what());
+      }
+    }
+    return std::string(name_of(verdict.status));
+  }
+
+  void add_unjudged(const std::string& name, const std::string& why) {
+    Verdict& verdict = verdicts_.emplace_back();
+    verdict.name = kernel_ + "-" + name;
+    verdict.kernel = kernel_;
+    verdict.arch = arch_;
+    verdict.notes = {why};
+  }
+
+  [[nodiscard]] Report report() const {
+    CheckRun run{RunOptions()};
+    run.report().subject = title_;
+    run.report().device = device_;
+    return run.judge_each(verdicts_.size(), Suites::one_for_each_case,
+                          [&](size_t i) { return verdicts_[i]; });
+  }
+
+ private:
+  std::string title_, kernel_, arch_, device_;
+  std::vector<Verdict> verdicts_;
+};
+
 // As bytes, since a message may have been cut inside a character.
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
@@ -171,8 +219,7 @@ class Suite {
                         checkpoint,
                         parse_supports(supports),
                         profile_in(profile)};
-    // Saved cases keep their shapes, so only this limit matters to the command that repeats one.
-    if (supports.contains("strided")) options_.subject.supports["strided"] = supports.at("strided");
+    options_.subject.supports = supports;
     planned_ = plan(options_.request);
   }
 
@@ -180,10 +227,13 @@ class Suite {
 
   // Of one case, or else of all. `named` has the options that open the subject in the command.
   Report run(Subject& subject, std::optional<size_t> index, int most_saved, const std::string& test,
-             const std::tuple<std::string, std::string, std::string, double>& named) {
+             const std::tuple<std::string, std::string, std::string, double>& named,
+             bool fail_fast) {
     RunOptions options = options_;
+    options.fail_fast = fail_fast;
     SubjectOptions& own = options.subject;
     std::tie(own.impl, own.framework, own.device, own.timeout) = named;
+    if (!own.impl.empty()) options.program = "fp8check";
     if (index) options.only = {planned_.at(*index).name};
     if (most_saved > 0) options.failures = "fp8check-failures";
     options.most_saved_whole = most_saved;
@@ -193,8 +243,8 @@ class Suite {
         verdict = early_failures_.at(made.name);
       }
     };
-    return CheckRun(options).run_plan(subject, index ? std::vector{planned_[*index]} : planned_,
-                                      recall);
+    return CheckRun(options).run_check(subject, index ? std::vector{planned_[*index]} : planned_,
+                                       run_library_tables, recall);
   }
 
   // The report of the cases of this probe, or if it is empty of all, if each of them is skipped.
@@ -224,13 +274,20 @@ class Package final : public cli::PythonSide {
   OpenSubject open(const SubjectOptions& options, const std::string& kernel,
                    const std::string& arch) override {
     try {
-      const nb::object opened =
-          nb::module_::import_("fp8check._subject")
-              .attr("Subject")(options.impl, kernel, arch, options.framework, options.device,
-                               options.supports, options.timeout);
+      const nb::object opened = unloaded(options, kernel, arch);
       opened_.append(opened);
       return {nb::cast<Subject>(opened.attr("opened")), nb::cast<Keys>(opened.attr("keys")),
               parse_supports(nb::cast<Keys>(opened.attr("supports")))};
+    } catch (const nb::python_error& error) {
+      rethrow_native(error);
+    }
+  }
+  void complete(const SubjectOptions& options, Request& request) override {
+    try {
+      const nb::object subject =
+          unloaded(options, find_operation(request.kernel).name(), request.arch);
+      request.keys.merge(nb::cast<Keys>(subject.attr("keys")));
+      request.supports = parse_supports(nb::cast<Keys>(subject.attr("supports")));
     } catch (const nb::python_error& error) {
       rethrow_native(error);
     }
@@ -264,6 +321,13 @@ class Package final : public cli::PythonSide {
   }
 
  private:
+  static nb::object unloaded(const SubjectOptions& options, const std::string& kernel,
+                             const std::string& arch) {
+    return nb::module_::import_("fp8check._subject")
+        .attr("Subject")(options.impl, kernel, arch, options.framework, options.device,
+                         options.supports, options.timeout);
+  }
+
   nb::module_ adapters_ = nb::module_::import_("fp8check._adapters");
   nb::list opened_;  // their subjects use them
 };
@@ -283,6 +347,11 @@ void bind(nb::module_& core) {
   nb::class_<Report>(core, "Report")
       .def("to_text", [](const Report& report) { return as_bytes(report.to_text()); })
       .def("to_json", &Report::to_json);
+  nb::class_<JudgedCalls>(core, "JudgedCalls")
+      .def(nb::init<std::string, std::string, std::string>())
+      .def("judge", &JudgedCalls::judge, unlocked)
+      .def("add_unjudged", &JudgedCalls::add_unjudged)
+      .def("report", &JudgedCalls::report);
   nb::class_<Subject>(core, "Subject").def_prop_ro("arch", &Subject::arch);
   nb::class_<Suite>(core, "Suite")
       .def(nb::init<std::string, std::string, Names, Keys, std::string, uint64_t, std::string, Keys,
@@ -290,7 +359,7 @@ void bind(nb::module_& core) {
            unlocked)
       .def("names", &Suite::names)
       .def("run", &Suite::run, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
-           unlocked)
+           nb::arg(), unlocked)
       .def("gap", &Suite::gap, unlocked);
 
   core.def("make_case", make_case);

@@ -37,9 +37,11 @@ std::vector<MutantConfig> row_configs(const std::string& operation) {
           {"sm_90",
            with(fixed),
            {{4, 1024}},
-           {"skip-intermediate-round", "no-saturate.all", "scale-inverted", "ties-away.all"}},
+           {"skip-intermediate-round", "no-saturate.all", "scale-inverted", "ties-away.all",
+            "scale-sanitized"}},
           {"sm_90", {{"quant", "static"}}, {{4, 1024}}, {"no-saturate.all"}},
-          {"sm_90", with(groups), {{2, 256}}, {"ties-away", "column", "negative-column"}}};
+          {"sm_90", with(groups), {{2, 256}}, {"ties-away", "column", "negative-column"}},
+          {"sm_90", groups, {{9, 256}}, {"only-zero", "unguarded-amax.swapped", "other-floor"}}};
 }
 
 RowKernel base_rows(const FaultSite& site, Needs needs, Random random) {
