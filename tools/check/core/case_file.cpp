@@ -29,7 +29,8 @@ std::string write_generated(const Generated& generated, const std::string& probe
                         {"level", name_of(generated.level)},
                         {"supports", generated.supports},
                         {"checksums", generated.checksums},
-                        {"chosen_cases", generated.chosen_cases}}
+                        {"chosen_cases", generated.chosen_cases},
+                        {"left_out", generated.left_out}}
       .dump();
 }
 
@@ -44,7 +45,8 @@ void read_generated(const std::string& text, Case& loaded) {
                         parse_level(string("level")),
                         json.at("supports").get<Keys>(),
                         json.at("checksums").get<Keys>(),
-                        json.at("chosen_cases").get<bool>()};
+                        json.at("chosen_cases").get<bool>(),
+                        json.value("left_out", int64_t{0})};
   } catch (const nlohmann::json::exception&) {
     throw Error(fmt::format("its metadata '{}' is not as `fp8check gen` wrote it", kGeneratedKey));
   }

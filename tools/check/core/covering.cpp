@@ -64,7 +64,7 @@ std::optional<CoveringDesign::Choice> CoveringDesign::smallest(const Pair& pair)
 
 // Gives each other dimension its least ordinary length, or else the roundest shorter one that fits.
 void CoveringDesign::widen(Pair& pair, double limit) const {
-  for (size_t group = 0; group < groups_.size(); ++group) {
+  for (size_t group = groups_.size(); group-- > 0;) {  // kernels are strictest about the last ones
     if (group == group_of_[pair.first] || group == group_of_[pair.second]) continue;
     const std::vector<DimensionGroup::Cell>& cells = groups_[group].cells;
     const auto ordinary = std::ranges::find(cells, true, &DimensionGroup::Cell::is_ordinary);

@@ -35,11 +35,7 @@ class CoveringProbes {
 
  private:
   [[nodiscard]] Probes probes_at(const Shape& shape) const {
-    Probes probes = covering_.at ? covering_.at(shape) : Probes();
-    for (const ProbeGroup& group : table_.groups) {
-      if (!covering_.at && group.at_user_shapes)
-        std::ranges::move(group.at(shape), back_inserter(probes));
-    }
+    Probes probes = table_.unlisted_at(shape);
     std::erase_if(probes, [&](const Probe& probe) {
       return (probe.has_nan && !plan_.supports.nan) || plan_.supports.waived.contains(probe.kind);
     });

@@ -278,6 +278,15 @@ bool Plan::takes_batches() const {
   return first.is_batch && fit_length(2, supports.dimensions.at(first.name)) > 1;
 }
 
+Probes ProbeTable::unlisted_at(const Shape& shape) const {
+  if (covering.at) return covering.at(shape);
+  Probes probes;
+  for (const ProbeGroup& group : groups) {
+    if (group.at_user_shapes) std::ranges::move(group.at(shape), std::back_inserter(probes));
+  }
+  return probes;
+}
+
 ProbeTable each_kind_at(const std::vector<ProbeKind>& kinds, const std::vector<ShapeList>& lists) {
   const auto at = [kinds](const Shape& shape) {
     Probes probes;

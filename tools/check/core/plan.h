@@ -103,6 +103,9 @@ struct ProbeTable {
   // weights that had some. Not set if the operation takes no weights.
   std::function<Probes(const Weight&, size_t index)> for_weight{};
   Covering covering{};
+
+  // The probes at a shape that is on no list, and that the user did not give.
+  [[nodiscard]] Probes unlisted_at(const Shape& shape) const;
 };
 
 // A kind of probe with one case at each shape. `fill` gets every input, filled with zeros.

@@ -90,9 +90,10 @@ void Comparison::reject(int64_t index, const AllowedCodes& allowed) {
 }
 
 void Comparison::keep_worst() {
-  std::ranges::sort(misses_, {},
-                    [](const Miss& miss) { return std::pair(-miss.ulps, miss.index); });
-  if (misses_.size() > kWorstShown) misses_.erase(misses_.begin() + kWorstShown, misses_.end());
+  const auto end = misses_.begin() + static_cast<ptrdiff_t>(std::min(misses_.size(), kWorstShown));
+  std::ranges::partial_sort(misses_, end, {},
+                            [](const Miss& miss) { return std::pair(-miss.ulps, miss.index); });
+  misses_.erase(end, misses_.end());
 }
 
 void Comparison::merge(const Comparison& part) {

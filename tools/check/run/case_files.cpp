@@ -241,7 +241,8 @@ std::string generate(RunOptions options, const fs::path& folder, const ProgressO
                       options.request.level,
                       limits_of(options.request.supports),
                       checksums,
-                      !options.only.empty()};
+                      !options.only.empty(),
+                      std::ssize(left_out)};
     save_case(made, file_of(cases[i]));
   }
   std::string said;
@@ -286,6 +287,7 @@ Report check_files(const RunOptions& options, const Names& paths, bool runs,
   FoundSets sets;
   std::string suite;
   size_t from_reference = 0;
+  int64_t left_out = 0;
   const auto judge = [&](const fs::path& file, const std::string& given,
                          Case& loaded) -> std::optional<Verdict> {
     if (const std::optional<Generated>& generated = loaded.generated) {
@@ -295,6 +297,7 @@ Report check_files(const RunOptions& options, const Names& paths, bool runs,
       set.most_copies = std::max(set.most_copies, ++set.copies[generated->name]);
       set.folders.insert(file.parent_path());
       if (!generated->chosen_cases) set.is_chosen = false;
+      left_out = std::max(left_out, generated->left_out);
       add_scope(report.scope,
                 {.level = name_of(generated->level), .supports = generated->supports});
     }
@@ -317,6 +320,11 @@ Report check_files(const RunOptions& options, const Names& paths, bool runs,
   };
   run.before_finish = [&](Report&) {
     report_missing_files(sets, !runs, report);
+    if (left_out > 0 && !report.scope.chosen_cases) {
+      report.warnings.push_back(fmt::format(
+          "`gen` left out the {} largest cases of its plan; a plug-in or a function gets them",
+          left_out));
+    }
     if (from_reference == files.size()) {
       report.subject = "reference";
     } else if (from_reference > 0) {

@@ -32,19 +32,42 @@ Report CheckRun::judge_each(size_t count, Suites suites,
 
 Report CheckRun::run_plan(Subject& subject, const std::vector<PlannedCase>& cases,
                           const Amend& amend) {
-  judge_plan(subject, cases, amend);
-  return finish();
+  describe(subject);
+  describe_request();
+  return judge_each(cases.size(), Suites::shared, [&](size_t i) {
+    return run_planned(subject, cases[i], options_.repeating_case(cases[i].name), amend);
+  });
 }
 
 Report CheckRun::run_check(Subject& subject, std::vector<PlannedCase> cases,
                            const TableRunner& tables, const Amend& amend) {
-  const bool is_whole_plan = options_.only.empty() && options_.request.shapes.empty();
-  if (is_whole_plan) {
-    const Scarce scarce = subject.facts().is_emulated ? Scarce::emulation_time : Scarce::memory;
-    report_.scope.left_out = leave_out_large_cases(options_.request, scarce, cases);
+  if (!options_.only.empty() || !options_.request.shapes.empty()) {
+    return run_plan(subject, cases, amend);
   }
-  judge_plan(subject, cases, amend);
-  if (is_whole_plan) run_second_phase(subject, cases, tables);
+  const Scarce scarce = subject.facts().is_emulated ? Scarce::emulation_time : Scarce::memory;
+  report_.scope.left_out = leave_out_large_cases(options_.request, scarce, cases);
+  describe(subject);
+  describe_request();
+  FailureBudget budget(options_.request, cases);
+  std::vector<PlannedCase> ran;
+  size_t passed_over = 0;
+  judge_all(cases.size(), Suites::shared, [&](size_t i) -> std::optional<Verdict> {
+    const PlannedCase& planned = cases[i];
+    if (!budget.allows(planned)) {
+      ++passed_over;
+      return std::nullopt;
+    }
+    ran.push_back(planned);
+    Verdict verdict = run_planned(subject, planned, options_.repeating_case(planned.name), amend);
+    if (is_new_failure(verdict)) budget.note_failure(planned);
+    return verdict;
+  });
+  if (passed_over > 0) {
+    report_.warnings.push_back(fmt::format(
+        "{} of the plan were not run, since many others of their kinds of probe had failed",
+        counted(passed_over, "case")));
+  }
+  run_second_phase(subject, ran, tables);
   return finish();
 }
 
@@ -57,15 +80,6 @@ void CheckRun::judge_all(size_t count, Suites suites,
     if (suites == Suites::one_for_each_case) end_suite();
   }
   is_cut_short_ = done < total_;
-}
-
-void CheckRun::judge_plan(Subject& subject, const std::vector<PlannedCase>& cases,
-                          const Amend& amend) {
-  describe(subject);
-  describe_request();
-  judge_all(cases.size(), Suites::shared, [&](size_t i) {
-    return run_planned(subject, cases[i], options_.repeating_case(cases[i].name), amend);
-  });
 }
 
 Verdict CheckRun::run_planned(Subject& subject, const PlannedCase& planned,
@@ -98,9 +112,12 @@ void CheckRun::run_second_phase(Subject& subject, const std::vector<PlannedCase>
   is_cut_short_ = is_cut_short_ || (stopped_ && (has_paths || has_tables));
 }
 
+bool CheckRun::is_new_failure(const Verdict& verdict) const {
+  return verdict.status == Status::fail && !options_.known.expects(verdict);
+}
+
 void CheckRun::add(Verdict verdict) {
-  stopped_ =
-      options_.fail_fast && verdict.status == Status::fail && !options_.known.expects(verdict);
+  stopped_ = options_.fail_fast && is_new_failure(verdict);
   report_.cases.push_back(std::move(verdict));
   announce("");
 }

@@ -61,7 +61,7 @@ class CheckRun {
  private:
   void judge_all(size_t count, Suites suites,
                  const std::function<std::optional<Verdict>(size_t index)>& judge);
-  void judge_plan(Subject& subject, const std::vector<PlannedCase>& cases, const Amend& amend);
+  [[nodiscard]] bool is_new_failure(const Verdict& verdict) const;
   Verdict run_planned(Subject& subject, const PlannedCase& planned, const std::string& repeat,
                       const Amend& amend);
   void run_second_phase(Subject& subject, const std::vector<PlannedCase>& cases,

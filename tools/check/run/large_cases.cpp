@@ -5,9 +5,18 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/pool.h"
 #include "core/shape_size.h"
 
 namespace fp8check {
+namespace {
+
+ShapeSize size_for(const Request& request) {
+  const Plan valid = validated(request);
+  return {valid, find_operation(request.kernel).probes(valid).covering};
+}
+
+}  // namespace
 
 Names leave_out_large_cases(const Request& request, Scarce scarce,
                             std::vector<PlannedCase>& cases) {
@@ -15,8 +24,7 @@ Names leave_out_large_cases(const Request& request, Scarce scarce,
   constexpr double kMostShareOfTime = 1;  // of what the listed cases take
   constexpr double kEmulatedProduct = 0x1p-3;
   constexpr double kBytesForAnElement = 12;  // the case, its buffers and the expected values
-  const Plan valid = validated(request);
-  const ShapeSize size(valid, find_operation(request.kernel).probes(valid).covering);
+  const ShapeSize size = size_for(request);
   const auto cost_of = [&](const PlannedCase& planned) {
     return scarce == Scarce::file_space ? size.input_bytes(planned.shape)
                                         : size.cost(planned.shape, kEmulatedProduct);
@@ -24,7 +32,9 @@ Names leave_out_large_cases(const Request& request, Scarce scarce,
   double listed = 0;
   std::multimap<double, const PlannedCase*> covering;
   for (const PlannedCase& planned : cases) {
-    if (planned.is_covering) covering.emplace(cost_of(planned), &planned);
+    // Neither a file nor the emulation has room for a pool.
+    const bool is_too_large = is_pool_probe(planned.probe) && scarce != Scarce::memory;
+    if (planned.is_covering) covering.emplace(is_too_large ? INFINITY : cost_of(planned), &planned);
     listed += planned.is_covering ? 0 : cost_of(planned);
   }
   double budget = scarce == Scarce::memory           ? INFINITY
@@ -41,6 +51,30 @@ Names leave_out_large_cases(const Request& request, Scarce scarce,
   const std::set<std::string> names(left_out.begin(), left_out.end());
   std::erase_if(cases, [&](const PlannedCase& planned) { return names.contains(planned.name); });
   return left_out;
+}
+
+FailureBudget::FailureBudget(const Request& request, const std::vector<PlannedCase>& cases) {
+  constexpr double kShareThatMayFail = 1.0 / 16;
+  constexpr double kMostFailures = 200;  // of one kind
+  const ShapeSize size = size_for(request);
+  std::map<std::string, double> totals;
+  for (const PlannedCase& planned : cases) {
+    if (planned.is_covering) totals[planned.probe] += size.cost(planned.shape);
+  }
+  for (const PlannedCase& planned : cases) {
+    if (!planned.is_covering) continue;
+    const double share = size.cost(planned.shape) / (kShareThatMayFail * totals[planned.probe]);
+    shares_[planned.name] = std::max(share, 1 / kMostFailures);
+  }
+}
+
+bool FailureBudget::allows(const PlannedCase& planned) const {
+  const auto spent = spent_.find(planned.probe);
+  return !planned.is_covering || spent == spent_.end() || spent->second < 1;
+}
+
+void FailureBudget::note_failure(const PlannedCase& planned) {
+  if (planned.is_covering) spent_[planned.probe] += shares_.at(planned.name);
 }
 
 }  // namespace fp8check

@@ -12,4 +12,18 @@ enum class Scarce : uint8_t { memory, emulation_time, file_space };
 // Takes them out of the request's plan, and returns their names, the smallest first.
 Names leave_out_large_cases(const Request& request, Scarce scarce, std::vector<PlannedCase>& cases);
 
+// A failure takes many times as long as a pass, since it is diagnosed. So once enough covering
+// cases of one kind of probe have failed, the rest of that kind are not run.
+class FailureBudget {
+ public:
+  FailureBudget(const Request& request, const std::vector<PlannedCase>& cases);
+
+  [[nodiscard]] bool allows(const PlannedCase& planned) const;
+  void note_failure(const PlannedCase& planned);
+
+ private:
+  std::map<std::string, double> shares_;  // of its kind's budget, by the name of each case
+  std::map<std::string, double> spent_;   // by kind
+};
+
 }  // namespace fp8check

@@ -119,6 +119,8 @@ class PathSearch {
     std::erase_if(cases, [&](const PlannedCase& planned) {
       return planned.shape != shape || waived_.contains(planned.probe);
     });
+    std::ranges::stable_partition(
+        cases, [&](const PlannedCase& planned) { return space_.is_lead(planned.probe); });
     return cases;
   }
 
@@ -147,6 +149,7 @@ class PathSearch {
     std::optional<Case> made = read_as(planned.make);
     if (!made) return false;  // that the probe cannot be built here is no fault of the kernel's
     made->name = name;
+    made->optional = space_.why_optional(planned.shape);
     made->effort = {
         .seeks_races = races,
         .only_once = !races && space_.size().largest(planned.shape) > kMostElementsCalledAgain};

@@ -34,20 +34,23 @@ std::vector<size_t> differing_axes(const Shape& from, const Shape& to) {
 
 int64_t alignment_of(int64_t length) { return std::min(length & -length, kGreatestAlignment); }
 
-ShapeSpace::ShapeSpace(const Request& request) : ShapeSpace(validated(request)) {}
-
-ShapeSpace::ShapeSpace(const Plan& plan)
-    : ShapeSpace(plan, find_operation(plan.blank.kernel).probes(plan).covering) {}
-
-ShapeSpace::ShapeSpace(const Plan& plan, const Covering& covering)
-    : plan_(plan), size_(plan, covering) {
-  for (const Dimension& dimension : plan.signature.dimensions) {
-    const auto own = covering.ordinary.find(dimension.name);
-    const int64_t least = own != covering.ordinary.end()
+ShapeSpace::ShapeSpace(const Request& request) : plan_(validated(request)) {
+  for (const Dimension& dimension : plan_.signature.dimensions) {
+    const auto own = table_.covering.ordinary.find(dimension.name);
+    const int64_t least = own != table_.covering.ordinary.end()
                               ? own->second.min
                               : std::max<int64_t>(dimension.small / 2, 2);
-    ordinary_.push_back(fit_length(least, plan.supports.dimensions.at(dimension.name)));
+    ordinary_.push_back(fit_length(least, plan_.supports.dimensions.at(dimension.name)));
   }
+}
+
+bool ShapeSpace::is_lead(const std::string& kind) const {
+  return std::ranges::count(table_.covering.lead, kind) > 0;
+}
+
+std::string ShapeSpace::why_optional(const Shape& shape) const {
+  const Probes probes = table_.unlisted_at(shape);
+  return probes.empty() ? "" : probes.front().optional;
 }
 
 double ShapeSpace::shortfall(const Shape& shape) const {

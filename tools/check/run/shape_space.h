@@ -14,6 +14,12 @@ class ShapeSpace {
   [[nodiscard]] const Signature& signature() const { return plan_.signature; }
   [[nodiscard]] const ShapeSize& size() const { return size_; }
 
+  // Whether it is a kind of probe that most faults show in, at any shape.
+  [[nodiscard]] bool is_lead(const std::string& kind) const;
+
+  // Why a kernel may refuse this shape, which nobody asked for; mostly empty.
+  [[nodiscard]] std::string why_optional(const Shape& shape) const;
+
   // How many octaves a shape lacks, over all its dimensions, of having all the structure that
   // probes need, such as several rows and several blocks of K.
   [[nodiscard]] double shortfall(const Shape& shape) const;
@@ -33,11 +39,9 @@ class ShapeSpace {
   [[nodiscard]] std::optional<Shape> halfway(const Shape& from, const Shape& to) const;
 
  private:
-  ShapeSpace(const Plan& plan, const Covering& covering);
-  explicit ShapeSpace(const Plan& plan);
-
   Plan plan_;
-  ShapeSize size_;
+  ProbeTable table_ = find_operation(plan_.blank.kernel).probes(plan_);
+  ShapeSize size_{plan_, table_.covering};
   Shape ordinary_;  // the least length of each dimension that has no shortfall
 };
 

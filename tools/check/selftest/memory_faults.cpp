@@ -5,7 +5,9 @@
 #include <cstdio>
 #include <utility>
 
+#include "core/pool.h"
 #include "fp8check/check.h"
+#include "selftest/pool_kernel.h"
 #include "selftest/selftest.h"
 
 namespace fp8check {
@@ -234,6 +236,24 @@ std::vector<Mutant> memory_mutants(const Operation& operation) {
     if (!fits_32_bits(launch.in())) throw IllegalAddress();
     launch.run();
   });
+  if (!operation.signature().pool) return mutants;
+  // Only `standard` has large pools, so these mutants put their cases into one themselves.
+  const auto add_in_pool = [&](FaultKind kind, const char* name, const char* description,
+                               int64_t (*wrap)(int64_t block_bytes)) {
+    const auto wrap_in = [wrap, cache = caches_in(operation.signature()).front()](const Case& of) {
+      return wrap(of.tensors.at(cache).strides().front());
+    };
+    add(kind, name, description,
+        [=](Launch& launch) { run_at_ends_of_pool(launch.views, wrap_in(launch.views)); });
+    mutants.back().on_buffers = [wrap_in, run = mutants.back().on_buffers](Case& inputs) {
+      inputs.effort.far_block = wrap_in(inputs);
+      return run(inputs);
+    };
+  };
+  add_in_pool(page_lookup, "16-bits", "block ids are held in 16 bits",
+              [](int64_t) { return int64_t{1} << 16; });
+  add_in_pool(index_wrap_32, "pool", "a block's offset is held in 32 bits",
+              [](int64_t block_bytes) { return (int64_t{1} << 32) / block_bytes; });
   return mutants;
 }
 

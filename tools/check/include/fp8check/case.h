@@ -42,6 +42,7 @@ struct Generated {
   Keys supports;              ///< As --supports takes them.
   Keys checksums;             ///< Of each input.
   bool chosen_cases = false;  ///< They were asked for by name.
+  int64_t left_out = 0;       ///< How many planned cases were too large to be written.
 };
 
 /// One call of a kernel: what a case file holds. docs/kernels.md lists the tensors and keys.
