@@ -1,6 +1,7 @@
 #include "tools/identify/hidden_unit.h"
 
 #include "core/mma_operands.h"
+#include "core/plan.h"
 
 namespace fp8check::testing {
 
@@ -11,7 +12,8 @@ Outputs outputs_of(const Unit& unit) {
 std::vector<Case> filled_cases(const Outputs& outputs, const Keys& keys, uint64_t seed,
                                Level level) {
   std::vector<Case> cases;
-  for (const PlannedCase& planned : plan({"mma", "gfx950", {}, keys, level, seed, {}, {}})) {
+  for (const PlannedCase& planned :
+       listed_cases({"mma", "gfx950", {}, keys, level, seed, {}, {}})) {
     Case made = planned.make();
     made.tensors["out"] = outputs(made);
     cases.push_back(made);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/contract.h"
+#include "core/plan.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
 #include "gemm/bound.h"
@@ -448,17 +449,21 @@ TEST(GemmPlan, KeepsWithinWhatAKernelSupports) {
         << planned.name;
     EXPECT_EQ(bytes_of(a).find('\x7F'), std::string_view::npos) << planned.name;
   }
-  EXPECT_EQ(kinds.size(), 23);
+  EXPECT_EQ(kinds.size(), 24);
 }
 
 TEST(GemmPlan, QuickIsSmallForEachOperation) {
   for (const std::string name : {"blockscale", "mxfp8", "a8w8", "a16w16", "bmm", "linear", "moe"}) {
-    int64_t work = 0;
+    int64_t work = 0, covering = 0;
     for (const PlannedCase& probe : plan({name, "gfx950", {}, {}, Level::quick, 1, {}, {}})) {
       const Shape& x = probe.shape;
-      work += x[0] * x[1] * x[2] * (name == "moe" ? 3 * x[4] : x.size() > 3 ? x[3] : 1);
+      (probe.is_covering ? covering : work) += x[0] * x[1] * x[2] *
+                                               (name == "moe"  ? 3 * x[4]
+                                                : x.size() > 3 ? x[3]
+                                                               : 1);
     }
     EXPECT_LT(work, 1'000'000'000) << name;
+    EXPECT_LT(covering, 600'000'000) << name;
   }
 }
 
@@ -467,7 +472,7 @@ TEST(GemmPlan, LevelsHaveTheirStatedSizes) {
   std::vector<size_t> counts;
   for (const Level level : {Level::quick, Level::standard, Level::thorough}) {
     const std::vector<PlannedCase> probes =
-        plan({"blockscale", "gfx950", {}, {}, level, 1, {}, {}});
+        listed_cases({"blockscale", "gfx950", {}, {}, level, 1, {}, {}});
     counts.push_back(probes.size());
     work.push_back(0);
     for (const PlannedCase& p : probes)

@@ -440,7 +440,9 @@ std::vector<ShapeList> model_experts() {
       {{{16384, 128, 128, 512, 10}}, Level::standard, {"positions", "crowded"}},
       {{{kPastGridLimit, 128, 128, 3, 2}}},
       {{{512, 128, 1536, 128, 8}, {512, 128, 2048, 256, 8}, {512, 128, 2304, 384, 6},
-        {4096, 7168, 256, 64, 8}}, Level::thorough}};
+        {4096, 7168, 256, 64, 8}}, Level::thorough},
+      // In these, the offsets in the activations and in the weights pass 2^31.
+      {{{16384, 128, 8192, 12, 10}, {2, 7168, 2048, 80, 2}}, Level::thorough}};
   // clang-format on
 }
 
