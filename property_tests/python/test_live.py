@@ -41,11 +41,14 @@ def test_inputs_are_read_before_the_call_can_overwrite_them():
     assert watched.report().passed
 
 
-def test_a_warm_up_on_zeros_does_not_stand_for_its_shape():
+@pytest.mark.parametrize("warm_ups", [1, 6])
+def test_a_warm_up_on_zeros_does_not_stand_for_its_shape(warm_ups):
     watched = fp8check.watch(wrong_past_six_rows, judge=True, **H100)
     inputs = random_inputs(7)
-    watched(**{**inputs, "a": np.zeros_like(inputs["a"])})
-    watched(**inputs)
+    for _ in range(warm_ups):
+        watched(**{**inputs, "a": np.zeros_like(inputs["a"])})
+    for _ in range(warm_ups):
+        watched(**inputs)
     assert verdicts(watched)[-1] == (7, "fail")
 
 

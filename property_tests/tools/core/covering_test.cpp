@@ -67,6 +67,62 @@ TEST(Covering, MeetsBothSidesOfEachPowerOfTwo) {
   }
 }
 
+TEST(Covering, TakesEachPowerOfTwoPastEveryThresholdOfTheOtherDimensions) {
+  std::map<std::array<int64_t, 3>, int64_t> longest;  // by an axis, its length and another axis
+  for (const PlannedCase& planned : plan(at_level("blockscale", Level::standard, 8))) {
+    for (int64_t i = 0; i < 9; ++i) {
+      int64_t& most = longest[{i / 3, planned.shape[i / 3], i % 3}];
+      most = std::max(most, planned.shape[i % 3]);
+    }
+  }
+  for (int64_t i = 0; i < 9; ++i) {
+    for (int power = 0; power <= kLastOctaves[i / 3] && i / 3 != i % 3; ++power) {
+      EXPECT_GE((longest[{i / 3, 1 << power, i % 3}]),
+                1 << std::min(kLastOctaves[i % 3], 24 - power));
+    }
+  }
+}
+
+TEST(Covering, StillVariesTheTokensOfWeightsThatPassEveryCap) {
+  Request request = at_level("moe", Level::standard);
+  for (const auto& [name, length] : {std::pair("E", 128), {"H", 2048}, {"I", 768}, {"topk", 8}}) {
+    request.supports.dimensions[name] = {1, length, length};
+  }
+  std::set<int> octaves;
+  for (const PlannedCase& planned : plan(request)) octaves.insert(octave_of(planned.shape[0]));
+  for (int octave = 0; octave <= 14; ++octave) EXPECT_THAT(octaves, Contains(octave));
+}
+
+TEST(Covering, FindsKvHeadsForAnyLimitOnTheQueryHeads) {
+  for (const Range& heads : {Range{1, 1, 64}, {1, 28, 28}, {1, 32, 32}}) {
+    Request request = at_level("attention", Level::standard);
+    request.supports.dimensions["Hq"] = heads;
+    for (const PlannedCase& planned : plan(request)) {
+      const int64_t hq = planned.shape[3];
+      ASSERT_TRUE(heads.min <= hq && hq <= heads.max && hq % planned.shape[4] == 0) << planned.name;
+    }
+  }
+}
+
+TEST(Covering, PassesOverOnlyCasesThatAreLikeManyFailures) {
+  const Request request = at_level("blockscale", Level::standard);
+  const std::vector<PlannedCase> cases = plan(request);
+  for (const int64_t most_right : {0, 64, 1 << 20}) {
+    FailureBudget budget(request, cases);
+    size_t passed_over = 0;
+    for (const PlannedCase& planned : cases) {
+      const bool fails = planned.shape[0] > most_right;
+      if (budget.allows(planned)) {
+        budget.note(planned, fails);
+      } else {
+        ++passed_over;
+        EXPECT_TRUE(planned.is_covering && planned.shape[0] >= most_right) << planned.name;
+      }
+    }
+    EXPECT_EQ(passed_over > cases.size() / 2, most_right == 0);
+  }
+}
+
 TEST(Covering, GivesEachOctaveEveryKindOfProbe) {
   std::map<std::string, std::array<std::set<int>, 3>> met;
   for (const PlannedCase& planned : plan(at_level("blockscale", Level::standard, 7))) {

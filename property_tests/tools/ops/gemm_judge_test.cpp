@@ -462,8 +462,8 @@ TEST(GemmPlan, QuickIsSmallForEachOperation) {
                                                 : x.size() > 3 ? x[3]
                                                                : 1);
     }
-    EXPECT_LT(work, 1'000'000'000) << name;
-    EXPECT_LT(covering, 600'000'000) << name;
+    EXPECT_LT(work, 1'200'000'000) << name;
+    EXPECT_LT(covering, 1'300'000'000) << name;
   }
 }
 
@@ -478,7 +478,7 @@ TEST(GemmPlan, LevelsHaveTheirStatedSizes) {
     for (const PlannedCase& p : probes)
       work.back() += static_cast<double>(p.shape[0] * p.shape[1] * p.shape[2]);
   }
-  EXPECT_LT(work[0], 1e9);
+  EXPECT_LT(work[0], 1.2e9);
   EXPECT_GE(work[1], 2e9);
   EXPECT_GE(counts[1], 40);
   EXPECT_GE(work[2], 10 * work[1]);

@@ -8,6 +8,20 @@
 #include "core/random_data.h"
 
 namespace fp8check {
+namespace {
+
+// A length at or beside a power of two does not meet every class of another dimension. It meets
+// both ends of its range, and so every threshold. `at_limit` says that the pair's smallest case is
+// as large as any may be, so that it stands for the upper end.
+bool needs_case(const LengthClass& one, const LengthClass& other, bool at_limit) {
+  using enum LengthClass::Of;
+  if (one.axis == other.axis || (one.crosses && other.crosses)) return true;
+  if (one.of == size && other.of == size && at_limit) return true;
+  const auto is_one_length = [](const LengthClass& of) { return of.of == size || of.of == exact; };
+  return (one.is_end && is_one_length(other)) || (other.is_end && is_one_length(one));
+}
+
+}  // namespace
 
 CoveringDesign::CoveringDesign(const LengthClasses& classes, const ShapeSize& size)
     : classes_(classes.classes),
@@ -174,13 +188,9 @@ std::vector<Shape> CoveringDesign::for_each_pair(double from, double limit, Rand
     for (size_t first = 0; first < second; ++first) {
       const std::optional<Choice> start = smallest({first, second, {}});
       if (!start || largest(*start) <= from || largest(*start) > limit) continue;
-      const LengthClass& one = classes_[first];
-      const LengthClass& other = classes_[second];
-      // At the limit, no longer lengths can stand in for two powers of two.
-      const bool is_last =
-          one.of == LengthClass::Of::size && other.of == one.of && largest(*start) == limit;
-      if (!is_last && one.axis != other.axis && !(one.crosses && other.crosses)) continue;
-      pairs.push_back({first, second, *start});
+      if (needs_case(classes_[first], classes_[second], largest(*start) == limit)) {
+        pairs.push_back({first, second, *start});
+      }
     }
   }
   return cover(std::move(pairs), limit, random);

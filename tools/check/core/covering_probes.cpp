@@ -26,10 +26,10 @@ class CoveringProbes {
     add_each_class(kMostElementsAtQuick, 0);
     if (plan_.level > Level::quick) {
       add_every_kind(listed);
-      add_each_pair(0, kMostElements, 3);
+      add_each_pair(0, cap_, 3);
     }
     add_exempt_shapes();
-    if (plan_.level == Level::thorough) add_each_pair(kMostElements, covering_.thorough_cap, 4);
+    if (plan_.level == Level::thorough) add_each_pair(cap_, thorough_cap_, 4);
     return std::move(all_);
   }
 
@@ -81,7 +81,7 @@ class CoveringProbes {
     std::vector<Shape> shapes = design_.for_each_class(limit, random_.fork(stream));
     const bool is_quick = limit == kMostElementsAtQuick;
     std::erase_if(shapes, [&](const Shape& shape) {
-      return size_.largest(shape) > (is_quick ? limit : covering_.thorough_cap);
+      return size_.largest(shape) > (is_quick ? limit : thorough_cap_);
     });
     for (const Shape& shape : shapes) add_lead(shape, kMostElements);
     return shapes;
@@ -131,6 +131,10 @@ class CoveringProbes {
   const LengthClasses classes_{plan_, covering_};
   const ShapeSize size_{plan_, covering_};
   CoveringDesign design_{classes_, size_};
+  // Limits may fix a model's weights at more than a cap. The other dimensions still vary then.
+  const double least_ = size_.largest(plan_.fit(Shape(classes_.rank, 1)));
+  const double cap_ = std::max(kMostElements, least_);
+  const double thorough_cap_ = std::max(covering_.thorough_cap, 4 * least_);
   Random random_;
   std::set<std::pair<std::string, size_t>> covered_;  // kinds of probe, with classes
   Probes all_;

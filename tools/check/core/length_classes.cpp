@@ -53,8 +53,8 @@ struct Span {
     using enum LengthClass::Of;
     const bool is_flanked = is_power_of_two(length) && has_length_between(length / 2, length) &&
                             has_length_between(length, 2 * length);
-    classes.push_back(
-        {axis, size, length == most ? kMaximumClass : size_class(length), !is_flanked});
+    classes.push_back({axis, size, length == most ? kMaximumClass : size_class(length), !is_flanked,
+                       length == least || length == most});
 
     const bool is_long = length >= ordinary.min;
     const int zeros = std::min(std::countr_zero<uint64_t>(length), 9);
@@ -67,6 +67,8 @@ struct Span {
       const int64_t power = length - side * step;
       if (!is_power_of_two(power)) continue;
       classes.push_back({axis, edge, side, is_long && power >= kLeastTile});
+      if (side != 0 && power >= kLeastTile)
+        classes.push_back({axis, exact, static_cast<int>(length), false});
       break;
     }
   }

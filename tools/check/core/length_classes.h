@@ -14,6 +14,7 @@ struct LengthClass {
     size,          // a power of two, the lengths between two, or the dimension's maximum
     remainder,     // the greatest power of two that divides the length, up to 512
     edge,          // a power of two, or the length just under or just over one
+    exact,         // one such length, from 15 up
     near_maximum,  // the last sixteenth of the range, since the last octave is half of it
     ratio          // the size of this dimension over the one that divides it, as Hq over Hkv
   };
@@ -24,6 +25,7 @@ struct LengthClass {
   // A power of two is not if there are lengths on both sides, since one of those shares its path
   // whether a kernel tests M < 16 or M <= 16. Nor is the remainder of a length under one tile.
   bool crosses;
+  bool is_end = false;  // of its dimension's range
 
   auto operator<=>(const LengthClass&) const = default;
 };

@@ -133,6 +133,18 @@ Probes listed_probes(const Plan& plan, const ProbeTable& table) {
   return all;
 }
 
+// The nearest length to `wanted`, and a lesser one if possible, of which `range` has a multiple.
+int64_t divisor_for(const Range& range, int64_t wanted, const Range& own) {
+  constexpr int64_t kMostTries = 1 << 12;
+  for (const int64_t step : {-own.multiple, own.multiple}) {
+    for (int64_t i = 0, length = wanted; i < kMostTries && own.min <= length && length <= own.max;
+         ++i, length += step) {
+      if (round_up(range.min, std::lcm(range.multiple, length)) <= range.max) return length;
+    }
+  }
+  return wanted;
+}
+
 // A race shows best on dense data, so every realistic case looks for one. At `thorough` the first
 // case of each shape does too.
 Effort effort_for(const Probe& probe, Level level, bool first_of_shape) {
@@ -252,9 +264,10 @@ Shape Plan::fit(Shape shape) const {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const Dimension& dimension = dimensions[axis];
     if (!dimension.multiple_of.empty()) {
-      const int64_t multiple = signature.length_in(shape, dimension.multiple_of);
-      shape[axis] =
-          fit_length(shape[axis], narrowed(supports.dimensions.at(dimension.name), multiple));
+      const Range& range = supports.dimensions.at(dimension.name);
+      int64_t& divisor = shape[find_name("dimension", dimension.multiple_of, names_in(dimensions))];
+      divisor = divisor_for(range, divisor, supports.dimensions.at(dimension.multiple_of));
+      shape[axis] = fit_length(shape[axis], narrowed(range, divisor));
     }
     if (!dimension.at_most.empty()) {
       // The other length grows if the limits let this one go no lower.

@@ -59,13 +59,13 @@ Report CheckRun::run_check(Subject& subject, std::vector<PlannedCase> cases,
     }
     ran.push_back(planned);
     Verdict verdict = run_planned(subject, planned, options_.repeating_case(planned.name), amend);
-    if (is_new_failure(verdict)) budget.note_failure(planned);
+    if (verdict.status != Status::skipped) budget.note(planned, is_new_failure(verdict));
     return verdict;
   });
   if (passed_over > 0) {
-    report_.warnings.push_back(fmt::format(
-        "{} of the plan were not run, since many others of their kinds of probe had failed",
-        counted(passed_over, "case")));
+    report_.warnings.push_back(
+        fmt::format("{} of the plan were not run, since many that are like them had failed",
+                    counted(passed_over, "case")));
   }
   run_second_phase(subject, ran, tables);
   return finish();

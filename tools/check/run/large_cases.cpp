@@ -1,8 +1,10 @@
 #include "run/large_cases.h"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "core/pool.h"
@@ -14,6 +16,17 @@ namespace {
 ShapeSize size_for(const Request& request) {
   const Plan valid = validated(request);
   return {valid, find_operation(request.kernel).probes(valid).covering};
+}
+
+// Its kind of probe, with the octave and with the alignment of each length.
+Names traits_of(const PlannedCase& planned) {
+  Names traits;
+  for (size_t back = 1; back <= planned.shape.size(); ++back) {
+    const auto length = static_cast<uint64_t>(planned.shape[planned.shape.size() - back]);
+    traits.push_back(fmt::format("{} {} <{}", planned.probe, back, std::bit_width(length)));
+    traits.push_back(fmt::format("{} {} %{}", planned.probe, back, std::countr_zero(length)));
+  }
+  return traits;
 }
 
 }  // namespace
@@ -69,12 +82,17 @@ FailureBudget::FailureBudget(const Request& request, const std::vector<PlannedCa
 }
 
 bool FailureBudget::allows(const PlannedCase& planned) const {
+  constexpr int kEnoughEvidence = 4;
   const auto spent = spent_.find(planned.probe);
-  return !planned.is_covering || spent == spent_.end() || spent->second < 1;
+  if (!planned.is_covering || spent == spent_.end() || spent->second < 1) return true;
+  return std::ranges::none_of(traits_of(planned), [&](const std::string& trait) {
+    return evidence_.contains(trait) && evidence_.at(trait) >= kEnoughEvidence;
+  });
 }
 
-void FailureBudget::note_failure(const PlannedCase& planned) {
-  if (planned.is_covering) spent_[planned.probe] += shares_.at(planned.name);
+void FailureBudget::note(const PlannedCase& planned, bool failed) {
+  for (const std::string& trait : traits_of(planned)) evidence_[trait] += failed ? 1 : -8;
+  if (failed && planned.is_covering) spent_[planned.probe] += shares_.at(planned.name);
 }
 
 }  // namespace fp8check

@@ -16,7 +16,9 @@ from ._arrays import Numpy, arrays_of, pack
 from ._report import Report
 
 _MOST_SAVED = 10  # each file holds the layer's weights
-_MOST_TRIES = 4  # at one shape, since engines warm up on zeros, which prove nothing
+# Engines warm up on zeros, which prove nothing. After this many such calls at a shape, it is tried
+# again at every power of two.
+_FIRST_TRIES = 4
 
 
 class LiveJudge:
@@ -27,6 +29,7 @@ class LiveJudge:
         self._file_for = file_for
         self._calls = _core.JudgedCalls(title, kernel, _core.arch(arch) if arch else "the GPU")
         self._tries: collections.Counter[Hashable] = collections.Counter()
+        self._settled: set[Hashable] = set()
         self._failures = 0
         self._lock = threading.Lock()
         self._process = os.getpid()  # a forked child reports only if it judges a call itself
@@ -39,7 +42,9 @@ class LiveJudge:
             for name, x in values.items()
         )
         self._tries[shape] += 1
-        return shape if self._tries[shape] <= _MOST_TRIES else None
+        calls = self._tries[shape]
+        is_due = calls <= _FIRST_TRIES or calls.bit_count() == 1
+        return shape if is_due and shape not in self._settled else None
 
     def copy_inputs(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """To the host, before the call can overwrite them."""
@@ -53,14 +58,14 @@ class LiveJudge:
             verdict = self._calls.judge(case, name, file)
             self._failures += verdict == "fail"
             if verdict != "skipped":
-                self._tries[shape] = _MOST_TRIES
+                self._settled.add(shape)
 
     def give_up(self, shape: Hashable, name: str, error: Exception) -> None:
         """The call is reported as not run. `shape` is None if even that is unknown."""
         with self._lock:
-            if shape is None and self._tries[None] > 0:
+            if shape is None and None in self._settled:
                 return
-            self._tries[shape] = _MOST_TRIES
+            self._settled.add(shape)
             why = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
             self._calls.add_unjudged(name, f"it could not be judged: {why}")
 
