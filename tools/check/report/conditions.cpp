@@ -176,9 +176,13 @@ class RuleFinder {
     return {steady, leading, without_small_passes(leading)};
   }
 
-  // A fault that spoils one element in a hundred may well miss an output of fifty.
+  // A fault that spoils one element in a hundred may well miss an output of fifty. One that
+  // spoils about as many in any output does not.
   [[nodiscard]] Contrast without_small_passes(Contrast contrast) const {
     constexpr double kLeastExpectedWrong = 4;
+    const auto [fewest, most] =
+        std::ranges::minmax(contrast.failed, {}, [&](size_t i) { return cases_[i].wrong; });
+    if (cases_[most].wrong < 4 * cases_[fewest].wrong) return contrast;
     std::vector<double> shares;
     for (const size_t i : contrast.failed) {
       shares.push_back(static_cast<double>(cases_[i].wrong) /

@@ -64,7 +64,7 @@ Report CheckRun::run_check(Subject& subject, std::vector<PlannedCase> cases,
   });
   if (passed_over > 0) {
     report_.warnings.push_back(
-        fmt::format("{} of the plan were not run, since many that are like them had failed",
+        fmt::format("the run passed over {} of its plan, since many like them had failed",
                     counted(passed_over, "case")));
   }
   run_second_phase(subject, ran, tables);
