@@ -89,8 +89,9 @@ TEST(AttentionStatistics, AllowForErrorsThatManyRowsShare) {
                                              {"1x4000x33x1x1x3", "ramp", "1"}}) {
     Request request = request_for("attention", "sm_90", {shape}, {{"p_scale", p_scale}});
     for (request.seed = 1; request.seed <= 8; ++request.seed) {
-      const auto failure = first_failure(cases_of(request, kind), FlashKernel{});
-      EXPECT_FALSE(failure) << text_of(verify(*failure));
+      if (const auto failure = first_failure(cases_of(request, kind), FlashKernel{})) {
+        ADD_FAILURE() << text_of(verify(*failure));
+      }
     }
   }
 }

@@ -27,8 +27,9 @@ int64_t far_block_for(const std::string& kind, Signature signature, const Shape&
 
 Names caches_in(const Signature& signature) {
   Names names;
+  const PoolDeclaration pool = signature.pool.value_or(PoolDeclaration());
   for (const TensorDeclaration& tensor : signature.tensors) {
-    if (!tensor.axes.empty() && tensor.axes.front().dimension == signature.pool->axis)
+    if (!tensor.axes.empty() && tensor.axes.front().dimension == pool.axis)
       names.push_back(tensor.name);
   }
   return names;

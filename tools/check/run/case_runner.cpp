@@ -3,15 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "core/contract.h"
-#include "fast/memory.h"
-#include "io/file.h"
 #include "judge/comparison.h"
+#include "run/repeated_calls.h"
 #include "run/verify.h"
 
 namespace fp8check {
@@ -31,104 +28,10 @@ void add_any_failure(Verdict& verdict, MaybeKind kind, const std::string& note) 
   kind ? add_fault(verdict, *kind, note) : add_failure(verdict, note);
 }
 
-// A 1 stays, since it may stand for a scale that the kernel does not take.
-void halve(Tensor& scales) {
-  for (int64_t i = 0; i < scales.size(); ++i) {
-    const double value = scales.value(i);
-    if (value != 1 && std::isnormal(static_cast<float>(value / 2))) scales.set_value(i, value / 2);
-  }
-}
-
-// Every row, or else the odd ones. A tensor with no negative value stays as it is.
-void negate(Tensor& tensor, bool every_row) {
-  bool is_signed = false;
-  for (int64_t i = 0; i < tensor.size() && !is_signed; ++i) is_signed = tensor.value(i) < 0;
-  if (!is_signed) return;
-  const int64_t columns = tensor.shape().empty() ? 1 : tensor.shape().back();
-  for (int64_t i = 0; i < tensor.size(); ++i) {
-    if (!every_row && i / columns % 2 == 0) continue;
-    const double value = tensor.value(i);
-    const bool has_opposite = tensor.dtype() != Dtype::int8 || value > -128;
-    if (std::isfinite(value) && value != 0 && has_opposite) tensor.set_value(i, -value);
-  }
-}
-
-bool same_bytes(const Tensor& first, const Tensor& second) {
-  const auto bytes = std::ssize(bytes_of(first));
-  return bytes == std::ssize(bytes_of(second)) && fast::equal(first.data(), second.data(), bytes);
-}
-
-bool same_outputs(const Case& first, const Case& second) {
-  return std::ranges::all_of(first.tensors, [&](const auto& entry) {
-    return !is_output(entry.first) || same_bytes(entry.second, second.tensors.at(entry.first));
-  });
-}
-
-Case without_padding(Case judged) {
-  find_operation(judged.kernel).reset_padding(judged);
-  return judged;
-}
-
 bool is_small(const Case& judged) {
   int64_t elements = 0;
   for (const auto& entry : judged.tensors) elements += entry.second.size();
   return elements <= kMostElementsOfASmallCase;
-}
-
-// Why two runs differ, given that their outputs started with different poisons.
-struct Differences {
-  int64_t unwritten = 0;
-  int64_t changed = 0;
-  std::string first;  // element
-
-  Differences(const Case& with_nan, const Case& with_finite) {
-    for (const auto& [name, one] : with_nan.tensors) {
-      const Tensor& other = with_finite.tensors.at(name);
-      if (!is_output(name) || same_bytes(one, other)) continue;
-      const uint64_t each_byte = 0x0101010101010101 >> (64 - 8 * size_of(one.dtype()));
-      for (int64_t i = 0; i < one.size(); ++i) {
-        if (one.code(i) == other.code(i)) continue;
-        if (one.code(i) == each_byte * poison_of(one.dtype(), false) &&
-            other.code(i) == each_byte * poison_of(one.dtype(), true)) {
-          ++unwritten;
-        } else if (ulp_distance(one.dtype(), one.code(i), other.code(i)) > 0) {
-          ++changed;
-        }
-        if (first.empty() && unwritten + changed > 0) {
-          first = name + to_string(index_in(one.shape(), i));
-        }
-      }
-    }
-  }
-};
-
-// Whether the worst elements all hold what they held after the call before, and by no accident.
-bool looks_stale(const Verdict& verdict, const Case& judged, const Case& before) {
-  constexpr size_t kLeastDistinct = 3;
-  std::set<uint64_t> codes;
-  for (const WrongElement& wrong : verdict.worst) {
-    const auto old = before.tensors.find(wrong.tensor);
-    if (old == before.tensors.end() || wrong.index.size() != old->second.shape().size())
-      return false;
-    int64_t position = 0;
-    for (size_t axis = 0; axis < wrong.index.size(); ++axis) {
-      position = position * old->second.shape()[axis] + wrong.index[axis];
-    }
-    const Tensor& now = judged.tensors.at(wrong.tensor);
-    if (position >= now.size() || old->second.code(position) != now.code(position)) return false;
-    codes.insert(now.code(position));
-  }
-  return codes.size() >= kLeastDistinct;
-}
-
-// A kernel with no state can give the same wrong values twice too, so this confirms nothing.
-Verdict verify_after(const Case& judged, const Case& before) {
-  Verdict verdict = verify(judged);
-  if (verdict.confirmed.empty() && looks_stale(verdict, judged, before)) {
-    add_fault(verdict, FaultKind::flaky_tile,
-              "the wrong elements hold the results of the call before, which had other data");
-  }
-  return verdict;
 }
 
 // Gives a passing verdict the scope of another, from a further run on the same inputs.
@@ -618,26 +521,6 @@ class PathRunner {
 };
 
 }  // namespace
-
-Case priming_inputs(Case priming) {
-  priming.generated.reset();
-  const std::string first = find_operation(priming.kernel).inputs().front();
-  for (auto& [name, tensor] : priming.tensors) {
-    const Dtype dtype = tensor.dtype();
-    const bool is_scale = name.ends_with("scale");
-    if (is_output(name) ||
-        (is_scale ? dtype != Dtype::f32 : is_integer(dtype) && dtype != Dtype::int8)) {
-      continue;
-    }
-    tensor = Tensor::copy_of(dtype, tensor.shape(), tensor.data());
-    if (is_scale) {
-      halve(tensor);
-    } else {
-      negate(tensor, name == first);
-    }
-  }
-  return priming;
-}
 
 Verdict run_case(Buffers& buffers, KernelHost& host, RanOn ran_on, Case& judged,
                  const Supports& supports) {

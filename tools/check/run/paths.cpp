@@ -233,22 +233,22 @@ class PathSearch {
     const auto& [from, to] = bracket;
     std::vector<Bracket> parts;
     if (found_.contains(routes_of(bracket))) return parts;
-    for (const std::optional<Shape>& middle :
-         {space_.between(from, to), space_.halfway(from, to)}) {
-      if (!middle) continue;
+    for (const Shape& middle :
+         {space_.between(from, to).value_or(Shape()), space_.halfway(from, to).value_or(Shape())}) {
+      if (middle.empty()) continue;
       const auto known = static_cast<Route>(numbers_.size());
-      const std::optional<Route> route = route_at(*middle, share);
+      const std::optional<Route> route = route_at(middle, share);
       if (!route) return std::nullopt;
       const bool is_third = *route != routes_.at(from) && *route != routes_.at(to);
       // At a length less aligned than both ends, a known route or a refusal is for the remainder.
       bool is_ragged = false;
       for (size_t axis = 0; axis < from.size(); ++axis) {
-        is_ragged = is_ragged || alignment_of((*middle)[axis]) <
+        is_ragged = is_ragged || alignment_of(middle[axis]) <
                                      std::min(alignment_of(from[axis]), alignment_of(to[axis]));
       }
       if (*route == kNoRoute || (is_third && *route < known && is_ragged)) continue;
-      if (*route != routes_.at(from)) parts.emplace_back(from, *middle);
-      if (*route != routes_.at(to)) parts.emplace_back(*middle, to);
+      if (*route != routes_.at(from)) parts.emplace_back(from, middle);
+      if (*route != routes_.at(to)) parts.emplace_back(middle, to);
       return parts;
     }
     found_.insert(routes_of(bracket));

@@ -23,8 +23,9 @@ void run_at_ends_of_pool(const Case& views, int64_t wrap) {
   for (const std::string& name : caches) {
     if (!is_output(name)) small.tensors.at(name) = gather(views.tensors.at(name), 0, kept);
   }
-  const int64_t per_block = Binding(signature, small).length(signature.pool->per_block);
-  Tensor& index = small.tensors.at(signature.pool->index);
+  const PoolDeclaration pool = signature.pool.value_or(PoolDeclaration());
+  const int64_t per_block = Binding(signature, small).length(pool.per_block);
+  Tensor& index = small.tensors.at(pool.index);
   std::vector<int64_t> entries = integers_in(index);
   for (int64_t& entry : entries) {
     if (wrap > 0) entry %= wrap * per_block;
@@ -33,7 +34,7 @@ void run_at_ends_of_pool(const Case& views, int64_t wrap) {
   index = tensor_from(index.dtype(), index.shape(), entries);
 
   // Wrapped slots may collide, and the last store wins. The reference takes no such call.
-  if (!signature.pool->per_block.empty()) {
+  if (!pool.per_block.empty()) {
     std::set<int64_t> taken;
     for (int64_t i = index.size(); i-- > 0;) {
       if (!taken.insert(entries[i]).second) index.set_value(i, -1);

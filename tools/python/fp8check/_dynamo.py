@@ -38,7 +38,7 @@ ALWAYS_COMPILING = Patches({"torch._dynamo": _without_limits})
 
 def has_compiled() -> bool:
     """Whether Dynamo has compiled any function that still exists."""
-    with contextlib.suppress(KeyError, AttributeError):  # it is not loaded, or is laid out otherwise
+    with contextlib.suppress(KeyError, AttributeError):  # not loaded, or laid out otherwise
         return any(seen() for seen in sys.modules["torch._dynamo"].convert_frame.input_codes.seen)
     return False
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -131,7 +132,7 @@ class Judge {
   // Most probes need none, and with short rows they take more memory than the output.
   void start_tallies() {
     std::call_once(has_tallies_, [&] {
-      aggregate_.emplace(groupings_of(out_.shape()));
+      aggregate_ = std::make_unique<Aggregate>(groupings_of(out_.shape()));
       signs_.resize(rows_);
       blames_.resize(out_.size());
     });
@@ -262,7 +263,7 @@ class Judge {
   Grouping by_head_;
   int64_t rows_;
   std::once_flag has_tallies_;
-  std::optional<Aggregate> aggregate_;
+  std::unique_ptr<Aggregate> aggregate_;
   std::vector<Signs> signs_;   // of each row
   std::vector<Blame> blames_;  // of each element
   std::atomic<int64_t> unlimited_ = 0;

@@ -118,7 +118,7 @@ class RowOperation : public Operation {
                                         int64_t most) const;
   // Values, and any static scale, at the ends of their range.
   [[nodiscard]] Probes range_probes(const RowCase& blank, const Shape& shape) const;
-  [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& shape, bool is_covering) const;
+  [[nodiscard]] Probes probes_at(const Plan& plan, const Shape& whole, bool is_covering) const;
 };
 
 }  // namespace fp8check
