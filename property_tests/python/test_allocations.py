@@ -3,11 +3,10 @@
 import ctypes
 import itertools
 
+import fp8check
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-
-import fp8check
 
 CONTRACT = {"kernel": "quant-token", "arch": "cpu", "recipe": "vllm-cuda"}
 
