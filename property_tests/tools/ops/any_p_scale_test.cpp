@@ -108,7 +108,7 @@ Names faults_that_pass(double p_scale, bool each_case_alone) {
         run_with_p_scale(request_for("attention", "sm_90", {shape}, fault.keys), p_scale,
                          schedules_for(fault).front(), fault.applied_to({}));
     if ((each_case_alone ? report.status() : status_of_run(report)) != Status::fail) {
-      passed.push_back(fault.id);
+      passed.push_back(fault.description);
     }
   }
   return passed;

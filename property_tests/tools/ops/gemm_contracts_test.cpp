@@ -79,12 +79,13 @@ void expect_legal_kernels_to_pass(const Request& request, const GemmContract& co
       {.unit = contract.promoted ? wide_unit() : wgmma(), .run_length = 1024}};
   for (const auto& planned : plan(request)) {
     const Case made = planned.make();
-    const bool realistic = made.name.find("realistic") != std::string::npos;
+    // The judge cannot prove that `promotion` is exact, and so replays it.
+    const bool is_exact = made.probe != "realistic" && made.probe != "promotion";
     for (size_t i = 0; i < kernels.size(); ++i) {
       const Verdict verdict = verify(filled_by(kernels[i], made));
       EXPECT_EQ(verdict.status, Status::pass) << "kernel " << i << ", seed " << request.seed << '\n'
                                               << text_of(verdict);
-      EXPECT_TRUE(realistic || verdict.method == Method::exact) << made.name;
+      EXPECT_TRUE(!is_exact || verdict.method == Method::exact) << made.name;
     }
   }
 }
