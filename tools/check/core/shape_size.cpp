@@ -2,14 +2,12 @@
 
 #include <algorithm>
 
-#include "core/contract.h"
-
 namespace fp8check {
 
 ShapeSize::ShapeSize(const Plan& plan, const Covering& covering) {
   const Signature& signature = plan.signature;
-  const auto product_of = [&](const std::vector<Axis>& axes, int input_bytes) {
-    Product product{.from_end = {}, .input_bytes = input_bytes};
+  const auto product_of = [&](const std::vector<Axis>& axes) {
+    Product product;
     for (const Axis& axis : axes) {
       const auto found = std::ranges::find(signature.dimensions, axis.dimension, &Dimension::name);
       if (found != signature.dimensions.end()) {
@@ -20,17 +18,14 @@ ShapeSize::ShapeSize(const Plan& plan, const Covering& covering) {
     return product;
   };
   for (const TensorDeclaration& tensor : signature.tensors) {
-    if (!tensor.is_in(plan.blank)) continue;
-    const int bytes = is_output(tensor.name) ? 0 : size_of(tensor.dtypes.front());
-    tensors_.push_back(product_of(tensor.axes, bytes));
+    if (tensor.is_in(plan.blank)) tensors_.push_back(product_of(tensor.axes));
   }
-  // One may stand for an input that has no dimension for its length, as a paged cache has none.
   for (const std::vector<Axis>& axes : covering.intermediates) {
-    tensors_.push_back(product_of(axes, 1));
+    tensors_.push_back(product_of(axes));
   }
   std::vector<Axis> work{signature.work_dimensions.empty() ? 0 : signature.work_factor};
   for (const std::string& name : signature.work_dimensions) work.emplace_back(name);
-  work_ = product_of(work, 0);
+  work_ = product_of(work);
 }
 
 double ShapeSize::Product::at(const Shape& shape) const {
@@ -45,12 +40,6 @@ double ShapeSize::largest(const Shape& shape) const {
   double most = 0;
   for (const Product& tensor : tensors_) most = std::max(most, tensor.at(shape));
   return most;
-}
-
-double ShapeSize::input_bytes(const Shape& shape) const {
-  double bytes = 0;
-  for (const Product& tensor : tensors_) bytes += tensor.at(shape) * tensor.input_bytes;
-  return bytes;
 }
 
 double ShapeSize::cost(const Shape& shape, double of_a_product) const {

@@ -15,9 +15,6 @@ class ShapeSize {
   // The elements of the largest tensor or intermediate. A shape may lack the batch.
   [[nodiscard]] double largest(const Shape& shape) const;
 
-  // The bytes of the inputs, or somewhat more.
-  [[nodiscard]] double input_bytes(const Shape& shape) const;
-
   // The time to make, run and judge a case, in that of one element. One multiply-add counts as
   // `of_a_product` elements.
   [[nodiscard]] double cost(const Shape& shape, double of_a_product = 0x1p-8) const;
@@ -27,7 +24,6 @@ class ShapeSize {
   struct Product {
     std::vector<size_t> from_end;  // the place of each in a shape, where the last is 1
     double factor = 1;
-    int input_bytes = 0;  // of each element
 
     [[nodiscard]] double at(const Shape& shape) const;
   };

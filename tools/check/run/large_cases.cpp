@@ -18,6 +18,17 @@ ShapeSize size_for(const Request& request) {
   return {valid, find_operation(request.kernel).probes(valid).covering};
 }
 
+// A shape does not tell how large a paged cache is, so this makes the case.
+double file_bytes(const PlannedCase& planned) {
+  constexpr double kHeaderAndSlack = 8192;
+  double bytes = kHeaderAndSlack;
+  const Case made = planned.make();
+  for (const auto& [name, tensor] : made.tensors) {
+    bytes += static_cast<double>(tensor.size() * size_of(tensor.dtype()));
+  }
+  return bytes;
+}
+
 // Its kind of probe, with the octave and with the alignment of each length.
 Names traits_of(const PlannedCase& planned) {
   Names traits;
@@ -33,30 +44,31 @@ Names traits_of(const PlannedCase& planned) {
 
 Names leave_out_large_cases(const Request& request, Scarce scarce,
                             std::vector<PlannedCase>& cases) {
-  constexpr double kMostBytesOfFiles = 9e8;
-  constexpr double kMostShareOfTime = 1;  // of what the listed cases take
+  constexpr double kMostBytesOfFiles = 9.9e8;
   constexpr double kEmulatedProduct = 0x1p-3;
   constexpr double kBytesForAnElement = 12;  // the case, its buffers and the expected values
   const ShapeSize size = size_for(request);
-  const auto cost_of = [&](const PlannedCase& planned) {
-    return scarce == Scarce::file_space ? size.input_bytes(planned.shape)
-                                        : size.cost(planned.shape, kEmulatedProduct);
-  };
-  double listed = 0;
   std::multimap<double, const PlannedCase*> covering;
+  double budget = scarce == Scarce::memory ? INFINITY : 0;
+  if (scarce == Scarce::file_space) budget = kMostBytesOfFiles;
   for (const PlannedCase& planned : cases) {
     // Neither a file nor the emulation has room for a pool.
-    const bool is_too_large = is_pool_probe(planned.probe) && scarce != Scarce::memory;
-    if (planned.is_covering) covering.emplace(is_too_large ? INFINITY : cost_of(planned), &planned);
-    listed += planned.is_covering ? 0 : cost_of(planned);
+    const double cost = is_pool_probe(planned.probe) && scarce != Scarce::memory
+                            ? INFINITY
+                            : size.cost(planned.shape, kEmulatedProduct);
+    if (planned.is_covering) {
+      covering.emplace(cost, &planned);
+    } else if (scarce == Scarce::emulation_time) {
+      budget += cost;  // the others may take as long as the listed cases
+    } else if (scarce == Scarce::file_space && budget >= 0) {
+      budget -= file_bytes(planned);
+    }
   }
-  double budget = scarce == Scarce::memory           ? INFINITY
-                  : scarce == Scarce::emulation_time ? kMostShareOfTime * listed
-                                                     : kMostBytesOfFiles - listed;
   const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * getpagesize());
   Names left_out;
   for (const auto& [cost, planned] : covering) {
-    budget -= cost;
+    const bool is_made = scarce == Scarce::file_space && budget >= 0 && std::isfinite(cost);
+    budget -= is_made ? file_bytes(*planned) : cost;
     if (budget < 0 || kBytesForAnElement * size.largest(planned->shape) > memory) {
       left_out.push_back(planned->name);
     }
