@@ -12,7 +12,6 @@ constexpr double kMostElementsOfThinShapes = 0x1p22;
 constexpr double kMostElementsAtQuick = 0x1p18;
 // Beyond this, one call costs more than a case does otherwise.
 constexpr double kMostElementsRunAgain = 0x1p17;
-constexpr int64_t kMostBlocksAlongY = 65535;
 
 class CoveringProbes {
  public:
@@ -23,7 +22,7 @@ class CoveringProbes {
     for (const DimensionGroup& group : classes_.groups) {
       if (group.cells.empty()) return {};  // the limits leave nothing of production's range
     }
-    add_each_class(kMostElementsAtQuick, 0);
+    add_each_class(kMostElementsAtQuick, kMostElementsAtQuick, 0);
     if (plan_.level > Level::quick) {
       add_every_kind(listed);
       add_each_pair(0, cap_, 3);
@@ -77,12 +76,10 @@ class CoveringProbes {
   }
 
   // These probes get every run: with strides, on other data and so on. Returns their shapes.
-  std::vector<Shape> add_each_class(double limit, uint64_t stream) {
+  // A class with no shape within `limit` gets its smallest, unless that passes `most`.
+  std::vector<Shape> add_each_class(double limit, double most, uint64_t stream) {
     std::vector<Shape> shapes = design_.for_each_class(limit, random_.fork(stream));
-    const bool is_quick = limit == kMostElementsAtQuick;
-    std::erase_if(shapes, [&](const Shape& shape) {
-      return size_.largest(shape) > (is_quick ? limit : thorough_cap_);
-    });
+    std::erase_if(shapes, [&](const Shape& shape) { return size_.largest(shape) > most; });
     for (const Shape& shape : shapes) add_lead(shape, kMostElements);
     return shapes;
   }
@@ -91,7 +88,7 @@ class CoveringProbes {
   // class has, such as two blocks of K, gets a wider one.
   void add_every_kind(const Probes& listed) {
     for (const Probe& probe : listed) note_covered(probe);
-    std::vector<Shape> shapes = add_each_class(kMostElementsOfThinShapes, 1);
+    std::vector<Shape> shapes = add_each_class(kMostElementsOfThinShapes, thorough_cap_, 1);
     std::ranges::move(design_.for_each_class(kMostElements, random_.fork(2)),
                       back_inserter(shapes));
     Random random = random_.fork(5);

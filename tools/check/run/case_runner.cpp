@@ -344,7 +344,7 @@ class PathRunner {
         judged_(judged),
         is_small_(is_small(judged)),
         is_first_of_shape_(is_small_ && buffers.last_like(judged) == nullptr),
-        seeks_races_(judged.effort.seeks_races && !judged.effort.only_once) {}
+        seeks_races_(is_raced(judged.effort)) {}
 
   Verdict run() {
     const std::vector<TunedConfig> configs = run_own_path();

@@ -10,6 +10,9 @@ namespace fp8check {
 // In Verdict::failures: a call that crashed, hung or ended with an error.
 constexpr const char* kCrash = "crash";
 
+// Whether a case has the runs for races.
+inline bool is_raced(const Effort& effort) { return effort.seeks_races && !effort.only_once; }
+
 // Afterwards `judged` holds the outputs that the verdict is about. The buffers are the host's.
 // Throws PluginError.
 Verdict run_case(Buffers& buffers, KernelHost& host, RanOn ran_on, Case& judged,

@@ -12,6 +12,7 @@
 #include "io/text.h"
 #include "judge/one_recipe.h"
 #include "report/coverage.h"
+#include "run/case_runner.h"
 #include "run/kernel_host.h"
 #include "run/large_cases.h"
 #include "run/paths.h"

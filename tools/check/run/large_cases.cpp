@@ -13,7 +13,8 @@
 namespace fp8check {
 namespace {
 
-ShapeSize size_for(const Request& request) {
+ShapeSize size_for(Request request) {
+  request.checkpoint.clear();  // or its files would be opened again
   const Plan valid = validated(request);
   return {valid, find_operation(request.kernel).probes(valid).covering};
 }

@@ -27,7 +27,4 @@ FollowUp follow_paths(const Request& request, std::span<const PlannedCase> plann
                       const std::set<std::string>& raced, const Report& report,
                       const ExtraCaseRunner& run);
 
-// Whether a case has the runs for races.
-inline bool is_raced(const Effort& effort) { return effort.seeks_races && !effort.only_once; }
-
 }  // namespace fp8check

@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "core/covering_probes.h"
 #include "core/random_data.h"
 #include "core/tensors.h"
 #include "ops/convert/operation.h"

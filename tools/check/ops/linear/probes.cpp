@@ -1,8 +1,7 @@
 // The probes of bmm and linear, which are made from a8w8's.
-#include "ops/quant/probes.h"
-
 #include <cmath>
 
+#include "core/covering_probes.h"
 #include "core/random_data.h"
 #include "numerics/format_traits.h"
 #include "ops/linear/operation.h"

@@ -1,11 +1,10 @@
 // The probes of a mixture of experts. In most, both products and both quantizers are exact. The
 // judge does not take that on trust: it computes exactness from the data.
-#include "ops/quant/probes.h"
-
 #include <fmt/format.h>
 
 #include <cstring>
 
+#include "core/covering_probes.h"
 #include "core/random_data.h"
 #include "core/repeated_rows.h"
 #include "fast/parallel.h"

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "core/checkpoint.h"
+#include "core/covering_probes.h"
 #include "core/random_data.h"
 #include "fast/parallel.h"
 #include "fast/quantizer.h"

@@ -10,9 +10,6 @@
 
 namespace fp8check {
 
-// More rows than a grid has blocks along y or z.
-constexpr int64_t kPastGridLimit = 65'600;
-
 template <class T>
 void extend(std::vector<T>& all, std::vector<T> more) {
   std::ranges::move(more, std::back_inserter(all));

@@ -1,6 +1,7 @@
 // Which probes a row operation gets.
 #include "ops/quant/probes.h"
 
+#include "core/covering_probes.h"
 #include "ops/rowwise/operation.h"
 
 namespace fp8check {
