@@ -154,4 +154,6 @@ const Operation& find_operation(std::string_view name) {
   return *all_operations()[find_name("kernel", name, names)];
 }
 
+double Operation::relative_error(const Case& /*filled*/) const { return 0; }
+
 }  // namespace fp8check

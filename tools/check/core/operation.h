@@ -26,6 +26,9 @@ struct Key {
   std::string tensor{};    // for a dtype key: the tensor whose stored type overrides the default
   bool or_number = false;  // a positive number is valid too
   bool optional = false;   // unless it is set, contracts leave it out
+  // The choices that change only how outputs are judged, the least harmful first. A kernel that
+  // fails is tried with each.
+  Names freedoms{};
 };
 
 struct CaseSize {
@@ -69,7 +72,7 @@ class Operation {
   // Whether exact arithmetic confirms a golden file that reference() computed.
   [[nodiscard]] virtual bool agrees_with_oracle(const Case& computed) const = 0;
 
-  // These three are for what a signature cannot say.
+  // These four are for what a signature cannot say.
 
   // Sets the defaults that depend on other keys or on tensors, before the plain ones are set.
   virtual void infer_keys(Case& /*partial*/) const {}
@@ -81,6 +84,11 @@ class Operation {
   // The inputs with only a slice of one dimension, or none if they cannot be cut there. Override it
   // if values count along that dimension.
   [[nodiscard]] virtual std::optional<Case> crop(const Case& inputs, const Slice& slice) const;
+
+  // The RMS distance of a case's outputs from what they stand for, as a fraction of its RMS. This
+  // is what a freedom costs. By default it is measured from the most exact reference that keys
+  // give.
+  [[nodiscard]] virtual double relative_error(const Case& filled) const;
 
   // The rest follows from the above.
 

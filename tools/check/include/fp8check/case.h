@@ -72,6 +72,7 @@ struct Range {
   int64_t multiple = 1;
   int64_t min = 1;
   int64_t max = std::numeric_limits<int32_t>::max();
+  std::string at_most{};  ///< Another dimension, whose length this one never exceeds.
 };
 
 /// What a kernel takes. Cases are built within it.
@@ -81,6 +82,7 @@ struct Supports {
   bool nan = true;                          ///< NaN and Inf inputs.
   bool promises_strides = false;            ///< To refuse gaps between rows is a failure.
   std::set<std::string> waived{};           ///< Kinds of probe that are left out.
+  double magnitude = std::numeric_limits<double>::infinity();  ///< Of the largest finite input.
 };
 
 /// Which cases to make.

@@ -106,6 +106,8 @@ struct Verdict {
   std::optional<double> passing_gain{};
   /// The path of the first call, and then those that were forced, such as an autotuner's configs.
   std::vector<PathRun> paths{};
+  /// Sets of keys that the wrong outputs point to, the likeliest first. None has been confirmed.
+  std::vector<std::map<std::string, std::string>> suggested_keys{};
 };
 
 /// One of several runs that share a list of cases.
@@ -151,6 +153,15 @@ struct SourceFile {
 };
 using SourceFiles = std::map<std::string, SourceFile>;  ///< By a name that holds on any machine.
 
+/// Keys with which a kernel that failed was run again, and passed.
+struct PassesWith {
+  std::map<std::string, std::string> keys{};
+  int64_t cases = 0;  ///< That passed then.
+  /// The RMS distance of the outputs from exact on realistic data, as a fraction of their own RMS:
+  /// the kernel's, and the reference's without these keys. Empty if no such data was run.
+  std::optional<double> error{}, reference_error{};
+};
+
 struct Report {
   std::string subject = "external";  ///< What was tested: "built-in", "cublaslt", ...
   std::string device;                ///< Where, if on a GPU.
@@ -162,6 +173,7 @@ struct Report {
   Coverage scope{};
   SourceFiles sources{};
   bool merged = false;  ///< It joins several runs, and not the shards of one.
+  std::optional<PassesWith> passes_with{};
 
   /// False for a shard, for cases that were chosen by name, and for a run that stopped early.
   [[nodiscard]] bool is_whole() const;
