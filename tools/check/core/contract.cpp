@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/profile.h"
+#include "core/tensor_forms.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -79,13 +80,14 @@ Case with_complete_contract(Case partial) {
     if (!is_output(name)) find_name("tensor", name, operation.inputs());
     tensor = tensor.contiguous();
   }
+  flatten_tokens(operation, partial);
   for (const Key& key : keys) take_dtype_from_tensor(key, partial);
   take_keys_from_optional_inputs(operation, partial);
   operation.infer_keys(partial);
   for (const Key& key : keys) {
     if (!key.optional) partial.keys.try_emplace(key.name, key.choices.front());
   }
-  std::ignore = operation.signature_for(partial);
+  take_declared_shapes(operation.signature_for(partial), partial);
   return partial;
 }
 

@@ -11,7 +11,7 @@ namespace fp8check {
 inline bool is_output(std::string_view tensor) { return tensor.starts_with("out"); }
 
 // The case with its arch and keys spelled canonically, every default set and every tensor
-// contiguous. Throws Error.
+// contiguous and in its declared shape. Throws Error.
 Case with_complete_contract(Case partial);
 
 // A case with no tensors, whose contract is the request's, complete. Throws Error.

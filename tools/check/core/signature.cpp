@@ -23,6 +23,13 @@ std::string spelled(const std::vector<Axis>& axes, const std::vector<Dimension>&
   return fmt::format("[{}]", fmt::join(names, ","));
 }
 
+constexpr const char* kSeemsTransposed = "; it seems to be transposed";
+
+Shape transposed(Shape shape) {
+  if (shape.size() > 1) std::swap(shape.back(), shape.end()[-2]);
+  return shape;
+}
+
 }  // namespace
 
 Axis operator/(Axis axis, int64_t per) {
@@ -106,23 +113,40 @@ Binding::Binding(const Signature& signature, const Shape& shape)
 
 Binding::Binding(const Signature& signature, const Case& inputs)
     : dimensions_(signature.dimensions) {
-  std::vector<const TensorDeclaration*> present;
+  const Keys origins = bind_inputs(signature, inputs);
+  signature.check(lengths(), inputs.kernel, origins);
+  for (const TensorDeclaration& tensor : signature.tensors) {
+    if (is_output(tensor.name) || !tensor.is_in(inputs)) continue;
+    const Tensor& given = inputs.tensors.at(tensor.name);
+    const Shape shape = stored_shape_of(tensor);
+    if (given.shape() == shape && std::ranges::count(tensor.dtypes, given.dtype()) > 0) continue;
+    const std::string known = known_lengths(tensor);
+    const std::string axes = " for " + spelled(tensor.axes, dimensions_) + known;
+    expect_tensor(inputs, tensor.name, tensor.dtypes, shape,
+                  (known.empty() ? "" : axes) + tensor.because +
+                      (given.shape() == transposed(shape) ? kSeemsTransposed : ""));
+  }
+}
+
+std::optional<Binding> Binding::of_lengths(const Signature& signature, const Case& inputs) {
+  if (!inputs.tensors.contains(signature.tensors.front().name)) return std::nullopt;
+  try {
+    Binding binding(signature.dimensions);
+    binding.bind_inputs(signature, inputs);
+    return binding;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+Keys Binding::bind_inputs(const Signature& signature, const Case& inputs) {
   Keys origins;
   for (const TensorDeclaration& tensor : signature.tensors) {
     if (is_output(tensor.name) || !tensor.is_in(inputs)) continue;
-    bind(*present.emplace_back(&tensor), tensor_of(inputs, tensor.name).shape());
+    bind(tensor, tensor_of(inputs, tensor.name).shape());
     for (const Axis& axis : tensor.axes) origins.try_emplace(axis.dimension, tensor.name);
   }
-  signature.check(lengths(), inputs.kernel, origins);
-  for (const TensorDeclaration* tensor : present) {
-    const Tensor& given = inputs.tensors.at(tensor->name);
-    const Shape shape = stored_shape_of(*tensor);
-    if (given.shape() == shape && std::ranges::count(tensor->dtypes, given.dtype()) > 0) continue;
-    const std::string known = known_lengths(*tensor);
-    const std::string axes = " for " + spelled(tensor->axes, dimensions_) + known;
-    expect_tensor(inputs, tensor->name, tensor->dtypes, shape,
-                  (known.empty() ? "" : axes) + tensor->because);
-  }
+  return origins;
 }
 
 bool Binding::is_batch(const Axis& axis) const {
@@ -147,9 +171,10 @@ void Binding::bind(const TensorDeclaration& tensor, const Shape& shape) {
   };
   if (std::ranges::none_of(axes, is_new)) return;
   const std::string known = known_lengths(tensor);
-  const auto refuse = [&] {
-    return Error(fmt::format("tensor '{}' must be {}{}{}, but is {}", tensor.name,
-                             spelled(axes, dimensions_), known, tensor.because, to_string(shape)));
+  const auto refuse = [&](const char* hint = "") {
+    return Error(fmt::format("tensor '{}' must be {}{}{}, but is {}{}", tensor.name,
+                             spelled(axes, dimensions_), known, tensor.because, to_string(shape),
+                             hint));
   };
   const int64_t more = std::ssize(shape) - std::ssize(axes);  // than one axis for the batch
   if (is_batch(axes.front()) ? more < -1 : more != 0) throw refuse();
@@ -162,7 +187,11 @@ void Binding::bind(const TensorDeclaration& tensor, const Shape& shape) {
       lengths_[axis.dimension] = {shape[i + more] / axis.times * axis.per};
     }
   }
-  if (shape_of(tensor) != shape) throw refuse();
+  const Shape wanted = shape_of(tensor);
+  if (wanted == shape) return;
+  const bool is_swapped =
+      wanted.back() != shape.back() && wanted.back() == transposed(shape).back();
+  throw refuse(is_swapped ? kSeemsTransposed : "");
 }
 
 int64_t Binding::length(const std::string& dimension) const {

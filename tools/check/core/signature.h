@@ -131,6 +131,9 @@ class Binding {
   // For a case that has no tensors yet.
   Binding(const Signature& signature, const Shape& shape);
 
+  // From the inputs that give a length, whatever the shapes of the rest. None if those do not fit.
+  static std::optional<Binding> of_lengths(const Signature& signature, const Case& inputs);
+
   // In the order of the dimensions. One that no tensor has is 1, and a batch of no axes is left
   // out.
   [[nodiscard]] Shape lengths() const;
@@ -144,6 +147,9 @@ class Binding {
   [[nodiscard]] Tensor unpacked(const TensorDeclaration& tensor, const Case& from) const;
 
  private:
+  explicit Binding(std::vector<Dimension> dimensions) : dimensions_(std::move(dimensions)) {}
+  // Returns the tensor that gave each length.
+  Keys bind_inputs(const Signature& signature, const Case& inputs);
   [[nodiscard]] bool is_batch(const Axis& axis) const;
   // Such as " with M = 4, K = 256", for a message.
   [[nodiscard]] std::string known_lengths(const TensorDeclaration& tensor) const;

@@ -6,6 +6,7 @@
 
 #include "core/contract.h"
 #include "core/profile.h"
+#include "core/tensor_forms.h"
 #include "faults/diagnosis.h"
 #include "faults/model.h"
 #include "fp8check/check.h"
@@ -138,6 +139,7 @@ Case reference(const Case& inputs) {
   filled.notes["source"] =
       fmt::format("{}: {}", kReferenceSource, find_operation(filled.kernel).reference(filled));
   filled.notes.erase("device");
+  restore_given_shapes(inputs, filled);
   return filled;
 }
 

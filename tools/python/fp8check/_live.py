@@ -13,6 +13,7 @@ from typing import Any
 
 from . import _core
 from ._arrays import Numpy, arrays_of, pack
+from ._forms import as_given_to_checker, is_scalar_scale
 from ._report import Report
 
 _MOST_SAVED = 10  # each file holds the layer's weights
@@ -40,6 +41,7 @@ class LiveJudge:
         shape = tuple(
             (name, (tuple(x.shape), str(x.dtype)) if arrays_of(x) else str(x))
             for name, x in values.items()
+            if not (name in self._input_names and is_scalar_scale(name, x))
         )
         self._tries[shape] += 1
         calls = self._tries[shape]
@@ -48,7 +50,11 @@ class LiveJudge:
 
     def copy_inputs(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """To the host, before the call can overwrite them."""
-        packed = {x: pack(x, values[x]) for x in self._input_names if arrays_of(values.get(x))}
+        packed = {
+            name: pack(name, as_given_to_checker(name, value, values.get(f"{name}_layout")))
+            for name, value in values.items()
+            if name in self._input_names and arrays_of(value)
+        }
         return {name: Numpy().from_bytes(*each).copy() for name, each in packed.items()}
 
     def judge(self, shape: Hashable, name: str, case: _core.Case) -> None:

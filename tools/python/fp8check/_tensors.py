@@ -5,6 +5,7 @@ from typing import Any
 
 from . import _core
 from ._arrays import arrays_of, pack
+from ._forms import as_given_to_checker
 from ._keys import File, key_texts, path_of
 from ._report import Report
 
@@ -44,9 +45,10 @@ def case_of(name: str, kernel: str, arch: str | None, values: Mapping[str, Any])
         raise _core.Error('no tensor is on a GPU to decide the arch: name one, as in arch="sm_90"')
     # A key may have the name of an optional tensor, and then says whether there is one.
     tensors = {
-        key: pack(key, value)
+        key: pack(key, as_given_to_checker(key, value, values.get(f"{key}_layout")))
         for key, value in values.items()
-        if key in places or (key in inputs and not isinstance(value, bool | str | None))
+        if key in places
+        or (key in (*inputs, "out_scale") and not isinstance(value, bool | str | None))
     }
     keys = key_texts({key: value for key, value in values.items() if key not in tensors})
     return _core.make_case(name, kernel, arch, keys, tensors, {"device": gpu[1]} if gpu else {})

@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 from . import _core
 from ._arrays import arrays_of
+from ._forms import is_scalar_scale
 from ._live import LiveJudge
 from ._loading import title_of
 from ._report import Report
@@ -89,7 +90,8 @@ def _by_name(signature: inspect.Signature, inputs: list[str], /, *args: Any, **k
     return {
         name: value
         for name, value in named.items()
-        if arrays_of(value) and (name in inputs or name.startswith("out"))
+        if (arrays_of(value) or is_scalar_scale(name, value))
+        and (name in inputs or name.startswith("out"))
     }
 
 
@@ -187,6 +189,8 @@ def _is_recording(values: Iterable[Any]) -> bool:
 
 def _reshaped(name: str, result: Any, shape: Any) -> Any:
     """Models keep batch dimensions that a kernel flattens."""
+    if name == "out_scale" and result.ndim <= 2:
+        return result  # the checker takes it as a vector too, or column-major
     if math.prod(result.shape) != math.prod(shape) or list(result.shape[-1:]) != shape[-1:]:
         raise _core.Error(f"'{name}' has shape {list(result.shape)}, but must have {shape}")
     return result.reshape(shape)

@@ -1,0 +1,56 @@
+"""What only strides and Python's types tell of a tensor. The checker settles the rest by shape."""
+
+from typing import Any
+
+import numpy as np
+
+from ._arrays import arrays_of
+
+_COLUMN_MAJOR = ("transposed", "tma-aligned", "packed-ue8m0")
+
+
+def is_scalar_scale(name: str, value: Any) -> bool:
+    is_number = isinstance(value, int | float | np.generic) and not isinstance(value, bool)
+    return is_number and name.endswith("scale")
+
+
+def as_given_to_checker(name: str, value: Any, layout: object) -> Any:
+    """A number as an array, and column-major scales of a square shape in the order of memory."""
+    if is_scalar_scale(name, value):
+        return np.array([value], np.float32)
+    if arrays_of(value) and layout in _COLUMN_MAJOR and value.ndim > 1:
+        rows, columns = value.shape[-2:]
+        if rows == columns and _strides(value)[-2] == 1:
+            return value.swapaxes(-1, -2)
+    return value
+
+
+def place_for(value: Any, output: Any, layout: object) -> Any:
+    """The view of an output's buffer that has the shape of what a function returned, if any has.
+
+    Scales of [rows, groups] keep a column-major layout only if their strides are that layout's.
+    """
+    if layout in _COLUMN_MAJOR and value.ndim == output.ndim == 2:
+        (rows, groups), (down, across) = value.shape, _strides(value)
+        is_stored_so = (rows == 1 or down == 1) and (groups == 1 or across == output.shape[1])
+        padding = output.shape[1] - rows
+        if (
+            is_stored_so
+            and groups == len(output)
+            and 0 <= padding < (1 if layout == "transposed" else 4)
+        ):
+            return output.T[:rows]
+    if value.shape != output.shape and _without_ones(value) == _without_ones(output):
+        return output.squeeze()[tuple(None if x == 1 else slice(None) for x in value.shape) or ...]
+    return output
+
+
+def _without_ones(array: Any) -> list[int]:
+    return [length for length in array.shape if length != 1]
+
+
+def _strides(array: Any) -> list[int]:
+    """In elements."""
+    if isinstance(array, np.ndarray):
+        return [stride // array.itemsize for stride in array.strides]
+    return list(array.stride())
