@@ -1,6 +1,7 @@
 #include "core/operation.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/contract.h"
 #include "core/tensors.h"
@@ -154,6 +155,35 @@ const Operation& find_operation(std::string_view name) {
   return *all_operations()[find_name("kernel", name, names)];
 }
 
-double Operation::relative_error(const Case& /*filled*/) const { return 0; }
+double Operation::relative_error(const Case& filled) const {
+  Case plain = filled;
+  for (const Key& key : keys(arch_of(filled))) {
+    if (!key.freedoms.empty()) plain.keys.erase(key.name);
+  }
+  Case wide = contract_like(plain, plain.kernel, plain.keys);
+  wide.arch = "cpu";
+  wide.profile = nullptr;
+  wide.keys.erase("unit");
+  wide.keys["out_dtype"] = "f32";
+  wide.tensors = plain.tensors;
+  Case exact;
+  try {
+    exact = with_blank_outputs(wide);
+  } catch (const Error&) {  // the operation has no f32 output
+    exact = with_blank_outputs(plain);
+  }
+  reference(exact);
+  const Tensor& got = filled.tensors.at("out");
+  const Tensor& wanted = exact.tensors.at("out");
+  double error = 0;
+  double size = 0;
+  for (int64_t i = 0; i < got.size(); ++i) {
+    const double difference = got.value(i) - wanted.value(i);
+    if (!std::isfinite(difference)) continue;
+    error += difference * difference;
+    size += wanted.value(i) * wanted.value(i);
+  }
+  return std::sqrt(error / size);
+}
 
 }  // namespace fp8check

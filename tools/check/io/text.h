@@ -37,6 +37,9 @@ std::string_view outcome_of(const Report& report);
 // The first few faults that its unexpected failures name, as diagnosis_of() writes them.
 std::string likeliest_of(const Report& report);
 
+// What follows "passes with": the keys, and their cost. Empty if none were found.
+std::string passing_keys_of(const Report& report);
+
 // The report's, with fp8check's own; and the same in one line.
 std::map<std::string, std::string> versions_of(const Report& report);
 std::string versions_line(const Report& report);

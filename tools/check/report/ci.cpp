@@ -69,6 +69,7 @@ std::vector<std::pair<std::string, std::string>> properties_of(const Report& rep
   }
   for (const FailureRule& rule : failure_rules(report))
     all.emplace_back("fails", sentence_of(rule));
+  if (report.passes_with) all.emplace_back("passes with", passing_keys_of(report));
   for (const auto& [name, number] : versions_of(report))
     all.emplace_back("version." + name, number);
   return all;

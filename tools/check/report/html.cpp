@@ -140,6 +140,7 @@ std::string overview(const Report& report, const std::vector<FailureRule>& rules
   html += paragraph("Totals", totals_of(report));
   html += paragraph("Likeliest faults", likeliest_of(report));
   for (const FailureRule& rule : rules) html += paragraph("Fails", sentence_of(rule));
+  html += paragraph("Passes with", passing_keys_of(report));
   for (const std::string& warning : report.warnings) html += paragraph("Warning", warning);
   html += paragraph("Versions", versions_line(report));
 

@@ -333,6 +333,17 @@ void transcribe(const JsonField& field, SourceFile& file) {
   transcribe(field["checksum"], file.checksum);
 }
 
+void transcribe(const JsonField& field, PassesWith& passes) {
+  transcribe(field["keys"], passes.keys);
+  transcribe(field["cases"], passes.cases);
+  transcribe(field["whole"], passes.whole);
+  if (KeyCost* cost = value_in(field["cost"], passes.cost)) {
+    transcribe(field["cost"]["name"], cost->name);
+    transcribe(field["cost"]["error"], cost->error);
+    transcribe(field["cost"]["reference_error"], cost->reference_error);
+  }
+}
+
 void transcribe(const JsonField& field, Report& report) {
   uint64_t schema = kSchema;
   transcribe(field["schema"], schema);
@@ -352,6 +363,9 @@ void transcribe(const JsonField& field, Report& report) {
   transcribe(field["scope"], report.scope);
   field["refused"].write(count_refusals(report));
   if (!field.reads()) write_findings(field, report);
+  if (PassesWith* passes = value_in(field["passes_with"], report.passes_with)) {
+    transcribe(field["passes_with"], *passes);
+  }
   transcribe(field["warnings"], report.warnings);
   if (uint64_t* seed = value_in(field["seed"], report.seed)) transcribe(field["seed"], *seed);
   uint64_t multiply_adds = 0;

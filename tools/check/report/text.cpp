@@ -297,6 +297,23 @@ std::string likeliest_of(const Report& report) {
   return diagnosis_of(all);
 }
 
+std::string passing_keys_of(const Report& report) {
+  if (!report.passes_with) return "";
+  const PassesWith& passes = *report.passes_with;
+  std::string text;
+  for (const auto& [key, value] : passes.keys) text += fmt::format("--set {}={} ", key, value);
+  text += passes.whole ? fmt::format("({} run again).", counted(passes.cases, "case"))
+                       : "(what failed was run again, and not the whole check).";
+  if (!passes.cost) return text;
+  const KeyCost& cost = *passes.cost;
+  if (cost.reference_error == 0) {
+    return text + fmt::format(" On {}, its outputs are {:.2g}% RMS from the reference's.",
+                              cost.name, 100 * cost.error);
+  }
+  return text + fmt::format(" On {}, its RMS error is {:.3g}%, and the reference's is {:.3g}%.",
+                            cost.name, 100 * cost.error, 100 * cost.reference_error);
+}
+
 std::map<std::string, std::string> versions_of(const Report& report) {
   auto versions = report.versions;
   versions.try_emplace("fp8check", version());
@@ -363,6 +380,7 @@ std::string Report::to_text() const {
   if (const std::string faults = likeliest_of(*this); !faults.empty()) {
     lines.add("likeliest faults: {}", faults);
   }
+  if (passes_with) lines.add("passes with {}", passing_keys_of(*this));
   if (!versions.empty()) lines.add("versions: {}", versions_line(*this));
   for (const auto& [label, text] : scope_lines(*this)) lines.add("{}: {}", label, text);
   lines.add("{}", totals_of(*this));

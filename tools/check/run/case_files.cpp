@@ -316,7 +316,13 @@ Report check_files(const RunOptions& options, const Names& paths, bool runs,
     run.announce(loaded.name);
     Verdict verdict = verify(loaded);
     verdict.repeat = repeat;
+    run.keep(loaded, loaded.keys, verdict);
     return verdict;
+  };
+  run.run_again = [&](const RunOptions& again, const RunObserver& observer) {
+    Environment observed = environment;
+    observed.observer = observer;
+    return check_files(again, paths, runs, observed);
   };
   run.before_finish = [&](Report&) {
     report_missing_files(sets, !runs, report);

@@ -19,6 +19,25 @@
 #include "run/subjects.h"
 
 namespace fp8check {
+namespace {
+
+std::set<std::string> names_of_failures(const Report& report) {
+  std::set<std::string> names;
+  for (const Verdict& verdict : report.cases) {
+    if (verdict.status == Status::fail) names.insert(verdict.name);
+  }
+  return names;
+}
+
+// The first such case of the level `quick`.
+std::optional<PlannedCase> realistic_case(Request request) {
+  request.level = Level::quick;
+  const std::vector<PlannedCase> all = plan(request);
+  const auto found = std::ranges::find(all, "realistic", &PlannedCase::probe);
+  return found == all.end() ? std::nullopt : std::optional(*found);
+}
+
+}  // namespace
 
 CheckRun::CheckRun(RunOptions options, RunObserver observer)
     : options_(std::move(options)), observer_(std::move(observer)) {
@@ -42,6 +61,10 @@ Report CheckRun::run_plan(Subject& subject, const std::vector<PlannedCase>& case
 
 Report CheckRun::run_check(Subject& subject, std::vector<PlannedCase> cases,
                            const TableRunner& tables, const Amend& amend) {
+  repeats_all = options_.only.empty() && !options_.fail_fast;
+  run_again = [&](const RunOptions& again, const RunObserver& observer) {
+    return repeat_check(subject, cases, tables, again, observer);
+  };
   if (!options_.only.empty() || !options_.request.shapes.empty()) {
     return run_plan(subject, cases, amend);
   }
@@ -70,6 +93,70 @@ Report CheckRun::run_check(Subject& subject, std::vector<PlannedCase> cases,
   }
   run_second_phase(subject, ran, tables);
   return finish();
+}
+
+Report CheckRun::repeat_check(Subject& subject, const std::vector<PlannedCase>& cases,
+                              const TableRunner& tables, const RunOptions& again,
+                              const RunObserver& observer) const {
+  const std::set<std::string> failed = names_of_failures(report_);
+  const auto has_failed = [&](const PlannedCase& one) { return failed.contains(one.name); };
+  if (repeats_all) {
+    std::vector<PlannedCase> anew = plan(again.request);
+    std::ranges::stable_partition(anew, has_failed);  // so that wrong keys show at once
+    return CheckRun(again, observer).run_check(subject, anew, tables);
+  }
+  // These keep their data, which another contract might change.
+  std::vector<PlannedCase> few;
+  for (PlannedCase one : cases) {
+    if (!has_failed(one)) continue;
+    one.make = [&, make = one.make] {
+      return with_keys_added(make(), options_.request.keys, again.request.keys);
+    };
+    few.push_back(one);
+  }
+  if (few.empty()) return {};
+  if (const auto realistic = realistic_case(again.request); realistic && !has_failed(*realistic)) {
+    few.push_back(*realistic);
+  }
+  return CheckRun(again, observer).run_plan(subject, few);
+}
+
+void CheckRun::look_for_passing_keys() {
+  const auto is_new = [&](const Verdict& verdict) { return is_new_failure(verdict); };
+  // No key makes it legal to crash, or to write out of bounds.
+  const auto is_hopeless = [&](const Verdict& verdict) {
+    return is_new(verdict) &&
+           (std::ranges::count(verdict.failures, Names{kCrash}) > 0 ||
+            std::ranges::count(verdict.confirmed, name_of(FaultKind::out_of_bounds)) > 0);
+  };
+  if (std::ranges::any_of(report_.cases, is_hopeless)) return;
+  report_.passes_with = find_passing_keys(kept_, [&](const Keys& added, KeptCases& kept) {
+    RunOptions again = options_;
+    for (const auto& [key, value] : added) again.request.keys[key] = value;
+    const std::set<std::string> failed = names_of_failures(report_);
+    if (!repeats_all) again.only.assign(failed.begin(), failed.end());
+    again.fail_fast = true;
+    again.failures.clear();
+    again.trial = &kept;
+    const Report report = run_again(again, [&](const Report&, size_t, const std::string& name) {
+      if (!name.empty()) announce(name);
+    });
+    const auto count = [&](Status status) {
+      return std::ranges::count(report.cases, status, &Verdict::status);
+    };
+    const bool passes = std::ranges::none_of(report.cases, is_new) && count(Status::not_run) == 0;
+    return passes ? count(Status::pass) : 0;
+  });
+  if (report_.passes_with) report_.passes_with->whole = repeats_all;
+}
+
+void CheckRun::keep(const Case& judged, const Keys& given, const Verdict& verdict) {
+  if (verdict.status == Status::fail && !is_new_failure(verdict)) return;
+  if (options_.trial != nullptr) {
+    options_.trial->offer(judged, given, verdict);
+  } else if (run_again) {
+    kept_.offer(judged, given, verdict);
+  }
 }
 
 void CheckRun::judge_all(size_t count, Suites suites,
@@ -135,6 +222,7 @@ Report CheckRun::finish() {
                     counted(done, "case"), total_)));
   }
   add_gaps(report_);
+  look_for_passing_keys();
   return report_;
 }
 
@@ -142,7 +230,10 @@ Verdict CheckRun::run(Subject& subject, Case& inputs, const Supports& supports,
                       const std::string& repeat, bool shrinks) {
   describe(subject);
   announce(inputs.name);
+  // A planned case has every key, though the request stated only some.
+  const Keys given = options_.request.kernel.empty() ? inputs.keys : options_.request.keys;
   Verdict verdict = subject.run(inputs, supports);
+  keep(inputs, given, verdict);
   verdict.repeat = repeat;
   describe(subject);  // a call may load more libraries
   report_.scope.supports.merge(limits_of(supports));

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "run/freedoms.h"
 #include "run/options.h"
 
 namespace fp8check {
@@ -48,6 +49,9 @@ class CheckRun {
   void add(Verdict verdict);
   [[nodiscard]] bool has_stopped() const { return stopped_; }
 
+  // As run() does by itself: shows a judged case to the search for keys with which it would pass.
+  void keep(const Case& judged, const Keys& given, const Verdict& verdict);
+
   void end_suite();
   void skip_the_rest() { total_ = 0; }
   Report& report() { return report_; }
@@ -58,6 +62,11 @@ class CheckRun {
   // Called once every case is judged, before the report's scope is measured.
   std::function<void(Report&)> before_finish;
 
+  // Repeats the run under other options. If it is set, a failure is tried again with further keys:
+  // on the whole run if `repeats_all`, and otherwise on the cases that failed, which `only` names.
+  std::function<Report(const RunOptions&, const RunObserver&)> run_again;
+  bool repeats_all = true;
+
  private:
   void judge_all(size_t count, Suites suites,
                  const std::function<std::optional<Verdict>(size_t index)>& judge);
@@ -66,6 +75,10 @@ class CheckRun {
                       const Amend& amend);
   void run_second_phase(Subject& subject, const std::vector<PlannedCase>& cases,
                         const TableRunner& tables);
+  Report repeat_check(Subject& subject, const std::vector<PlannedCase>& cases,
+                      const TableRunner& tables, const RunOptions& again,
+                      const RunObserver& observer) const;
+  void look_for_passing_keys();
   Report finish();
   void describe(const Subject& subject);
   bool save_whole(const Subject& subject, const Case& failed, Verdict& verdict) const;
@@ -73,6 +86,7 @@ class CheckRun {
   RunOptions options_;
   RunObserver observer_;
   Report report_;
+  KeptCases kept_;
   size_t total_ = 0;
   size_t suite_start_ = 0;
   int failures_ = 0;

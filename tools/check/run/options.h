@@ -26,6 +26,8 @@ struct SubjectOptions {
   [[nodiscard]] bool is_built_in() const { return plugin.empty() && impl.empty(); }
 };
 
+struct KeptCases;
+
 struct RunOptions {
   Request request;
   Names only;  // names of planned cases; none means all
@@ -41,6 +43,9 @@ struct RunOptions {
   // are then saved whole, and only those are shrunk. `test` sets their names apart from others'.
   int most_saved_whole = 0;
   std::string test;
+
+  // Set in a run that only tries further keys on a kernel that failed: see run/freedoms.h.
+  KeptCases* trial = nullptr;
 
   // The arguments that choose the planned cases and the subject, with `more` among them.
   [[nodiscard]] Names arguments(const Names& more = {}) const;

@@ -153,13 +153,19 @@ struct SourceFile {
 };
 using SourceFiles = std::map<std::string, SourceFile>;  ///< By a name that holds on any machine.
 
+/// The RMS distance of outputs from exact, as a fraction of their own RMS.
+struct KeyCost {
+  std::string name;            ///< Of the case with realistic data on which it was measured.
+  double error = 0;            ///< The kernel's.
+  double reference_error = 0;  ///< The reference's, without the keys.
+};
+
 /// Keys with which a kernel that failed was run again, and passed.
 struct PassesWith {
   std::map<std::string, std::string> keys{};
-  int64_t cases = 0;  ///< That passed then.
-  /// The RMS distance of the outputs from exact on realistic data, as a fraction of their own RMS:
-  /// the kernel's, and the reference's without these keys. Empty if no such data was run.
-  std::optional<double> error{}, reference_error{};
+  int64_t cases = 0;   ///< That passed then.
+  bool whole = false;  ///< They were all of the check's, and not just those that had failed.
+  std::optional<KeyCost> cost{};
 };
 
 struct Report {
