@@ -60,6 +60,11 @@ bool Attention::has_fp8_logits() const {
   return is_fp8(q.dtype()) && contract.dequantize == Dtype::f32;
 }
 
+bool Attention::sees_no_key(int64_t row) const {
+  const int64_t token = row / heads();
+  return visible_keys(contract, sequences[token / queries()], token % queries()).size() == 0;
+}
+
 Head::Head(const Attention& attention, int64_t index)
     : attention_(attention),
       sequence_(attention.sequences[index / attention.kv_heads()]),

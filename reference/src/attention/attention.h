@@ -44,6 +44,7 @@ struct AttentionContract {
   bool promoted = true;         // false: the sum over keys may stay in a narrow unit
   Dtype partials = Dtype::f32;  // the outputs of splits of the keys may be rounded to this
   Dtype out = Dtype::bf16;
+  bool any_empty_rows = false;  // a row that sees no key may hold anything, and not just zeros
 };
 
 struct Sequence {
@@ -82,6 +83,12 @@ struct Attention {
   [[nodiscard]] int64_t group() const { return heads() / kv_heads(); }
   // Whether q and k reach the matrix unit as FP8.
   [[nodiscard]] bool has_fp8_logits() const;
+
+  // These take a row's position in [B, Sq, Hq]. The contract says nothing of a free row.
+  [[nodiscard]] bool sees_no_key(int64_t row) const;
+  [[nodiscard]] bool is_free(int64_t row) const {
+    return contract.any_empty_rows && sees_no_key(row);
+  }
 };
 
 // One row of the output: a query and a query head.

@@ -63,6 +63,7 @@ class HeadRun {
   HeadRun(const FlashKernel& kernel, const Attention& in, int64_t batch, int64_t head)
       : schedule_(kernel.schedule),
         hooks_(kernel.hooks),
+        least_keys_(kernel.least_keys),
         in_(in),
         contract_(in.contract),
         sequence_(in.sequences[batch]),
@@ -91,6 +92,7 @@ class HeadRun {
 
   std::vector<uint32_t> row(int64_t query) {
     mask(query);
+    if (end_ - begin_ < least_keys_) return std::vector(value_size_, unwritten_code(contract_.out));
     score(query);
     const int64_t even = is(What::drops_split_remainder) ? keys_ / schedule_.splits
                                                          : ceil_div(keys_, schedule_.splits);
@@ -389,6 +391,7 @@ class HeadRun {
 
   const FlashSchedule& schedule_;
   const FlashHooks& hooks_;
+  int64_t least_keys_;
   const Attention& in_;
   const Contract& contract_;
   const Sequence& sequence_;
@@ -411,6 +414,10 @@ class HeadRun {
 };
 
 }  // namespace
+
+uint32_t unwritten_code(Dtype out) {
+  return format_of(out).poison_byte() * (0x01010101U >> (32 - 8 * size_of(out)));
+}
 
 std::vector<uint32_t> FlashKernel::rows(Attention attention,
                                         std::span<const int64_t> positions) const {

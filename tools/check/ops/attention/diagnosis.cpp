@@ -185,11 +185,33 @@ Fault<FlashKernel> dropped_key(const std::vector<WrongRow>& rows) {
           {.what = FlashHooks::What::drops_key, .amount = static_cast<double>(key)}};
 }
 
+// Says so if only rows that see no key are wrong.
+void note_empty_rows(const Attention& attention, Verdict& verdict) {
+  const std::vector<int64_t> wrong =
+      sampled_rows(verdict.maps.front(), attention.value_d(), INT64_MAX);
+  if (!std::ranges::all_of(wrong, [&](int64_t row) { return attention.sees_no_key(row); })) {
+    return;
+  }
+  verdict.where = "these rows see no key, and must be zero";
+  verdict.suggested_keys.push_back({{"empty_rows", "any"}});
+}
+
+// Mutants take any NaN for any other, so none may explain these bits.
+bool are_unwritten(const Tensor& out, const ErrorMap& map) {
+  const uint32_t unwritten = unwritten_code(out.dtype());
+  for (int64_t i = 0; i < std::ssize(map.wrong); ++i) {
+    if (map.wrong[i] && out.code(i) != unwritten) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void diagnose_attention(const Case& failed, Verdict& verdict) {
   const bool paged = failed.kernel == "paged-attention";
-  const Tensor& out = failed.tensors.at("out");
+  Case cleared = failed;
+  find_operation(failed.kernel).reset_padding(cleared);
+  const Tensor& out = cleared.tensors.at("out");
   if (verdict.maps.empty() || bytes_of(out).find_first_not_of('\0') == std::string_view::npos) {
     return;
   }
@@ -201,6 +223,12 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
   }
   if (rows.empty()) return;
   verdict.where = sources_of(rows, attention, paged);
+  note_empty_rows(attention, verdict);
+  if (are_unwritten(out, map)) {
+    return add_fault(
+        verdict, FaultKind::output_unwritten,
+        "the wrong elements hold the NaN that the output is filled with before a call");
+  }
 
   if (rows.front().elements_read() >
       (failed.effort.only_once ? kLongestHeadOfMany : kLongestHead)) {
@@ -233,7 +261,8 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
                            [](const TriedFault& x) { return std::pair(!x.same, x.distance); });
   const std::vector<int64_t> more = sampled_rows(map, attention.value_d(), kConfirmingRows);
   // Faults that are on only in places mimic one another, so a mutant must give right rows too.
-  const std::vector<int64_t> others = spread(out.size() / attention.value_d(), kConfirmingRows);
+  std::vector<int64_t> others = spread(out.size() / attention.value_d(), kConfirmingRows);
+  std::erase_if(others, [&](int64_t row) { return attention.is_free(row); });
   std::vector<Candidate> candidates;
   bool whole = false;
   for (const TriedFault& one : tried) {

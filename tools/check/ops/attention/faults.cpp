@@ -224,8 +224,8 @@ void add_indexing(FlashFaults& list) {
            {sees_zeros_past_the_end}, kTiles);
   list.add(padding_consumed, "values", "values past the last key are multiplied by zero",
            {multiplies_padding}, 0, kRagged);
-  list.add(empty_sequence_nan, "no-keys", "a row that sees no key divides by zero",
-           {divides_by_zero}, 0, kRagged);
+  list.add(empty_sequence_nan, "no-keys", "a row that sees no key gives NaN", {divides_by_zero}, 0,
+           kRagged);
   list.add(empty_sequence_nan, "hidden-tile", "a hidden tile subtracts -Inf from -Inf",
            {subtracts_infinities}, kTiles | kAscending, kWindow)
       .lengths = {{"Sk", 301}, {"D", 16}};

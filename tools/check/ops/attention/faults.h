@@ -96,6 +96,7 @@ struct FlashKernel {
   FlashSchedule schedule{};
   FlashHooks hooks{};
   std::function<void(Attention&)> misread{};  // what it takes its inputs and contract for
+  int64_t least_keys = 0;  // a row that sees fewer is not written, and keeps the buffer's poison
 
   // The codes of some rows, end to end. Each is given by its position in [B, Sq, Hq].
   [[nodiscard]] std::vector<uint32_t> rows(Attention attention,
@@ -105,6 +106,9 @@ struct FlashKernel {
   void run(const Attention& attention, Tensor& out) const;
   void run(Case& filled) const { run(read_attention(filled), filled.tensors.at("out")); }
 };
+
+// The NaN that the checker's buffers hold before a call. No arithmetic gives these bits.
+uint32_t unwritten_code(Dtype out);
 
 // For FlashKernel::misread: the kernel has this p_scale, whatever the contract says.
 std::function<void(Attention&)> with_p_scale_of(double p_scale, bool per_tile);

@@ -142,6 +142,7 @@ class Judge {
   void add_rows(const fast::EstimatedRows& alike, Comparison& part,
                 std::vector<ErrorSample>& samples) {
     constexpr size_t kMostSamples = 1 << 16;
+    if (attention_.is_free(alike.rows.front())) return;  // they all see the same keys
     const std::vector<AttentionEstimate>& elements = alike.estimate.elements;
     if (alike.estimate.inexact_if_narrow) can_tell_units_ = true;
     std::vector<AllowedCodes> allowed;
@@ -228,10 +229,10 @@ class Judge {
         const Signs& own = heads[by_head_.group_of(i)];
         return blames_[i] == Blame::not_cast && own.mostly(own.not_cast);
       });
+      verdict.suggested_keys.push_back({{"p_dtype", "bf16"}});
       return add_fault(verdict, FaultKind::silent_fallback,
                        by_head_.label(head) +
-                           ": the contract says p_dtype=e4m3, but the weights were not "
-                           "cast to it; if that is meant, set p_dtype=bf16");
+                           ": the contract says p_dtype=e4m3, but the weights were not cast to it");
     }
   }
 

@@ -43,6 +43,7 @@ Keys draw_attention_keys(const Arch& arch, bool paged, Random& random) {
   if (sometimes(8)) keys["accumulate"] = "fast";
   if (sometimes(8)) keys["partials"] = half;
   if (paged) keys["cache_layout"] = one_of(random, {"nhd", "hnd", "classic"});
+  if (sometimes(4)) keys["empty_rows"] = "any";
   return keys;
 }
 
@@ -90,18 +91,35 @@ FlashSchedule legal_schedule(const AttentionContract& contract, Random& random, 
 }
 
 // Kernels differ in more than their faults, so mutants have various legal schedules too.
-FlashKernel base_attention(const FaultSite& /*site*/, Needs needs, Random random) {
-  if ((needs & kSplits) != 0) return {{.splits = one_of(random, {2, 4, 8})}};
-  return {{.tile = (needs & kNoTiles) != 0 ? 0 : one_of(random, {32, 64, 128}),
-           .descending = random.below(2) == 0 && (needs & kAscending) == 0,
-           .natural = random.below(4) == 0 && (needs & kExp2) == 0,
-           .approximate = random.below(5) == 0}};
+FlashSchedule base_schedule(Needs needs, Random& random) {
+  if ((needs & kSplits) != 0) return {.splits = one_of(random, {2, 4, 8})};
+  return {.tile = (needs & kNoTiles) != 0 ? 0 : one_of(random, {32, 64, 128}),
+          .descending = random.below(2) == 0 && (needs & kAscending) == 0,
+          .natural = random.below(4) == 0 && (needs & kExp2) == 0,
+          .approximate = random.below(5) == 0};
+}
+
+FlashKernel base_attention(const FaultSite& site, Needs needs, Random random) {
+  return {.schedule = base_schedule(needs, random),
+          .least_keys = key_is(site.contract, "empty_rows", "any") ? 1 : 0};
+}
+
+// Those that a diagnosis tries, and two that it tells by their bits.
+Faults<FlashKernel> with_unwritten_rows(const Case& contract) {
+  Faults<FlashKernel> all = attention_faults(contract.kernel == "paged-attention");
+  const auto add = [&](const char* name, const char* description, int64_t least_keys) {
+    FaultInfo& fault = all.emplace_back(FaultKind::output_unwritten, name, description,
+                                        &FlashKernel::least_keys, least_keys, kWholeSequence);
+    if (contract.kernel == "attention") fault.keys = {{"k_lens", "true"}};
+  };
+  add("no-keys", "a row that sees no key is not written, as with empty_rows=any", 1);
+  add("one-key", "a row that sees one key is taken for empty, and is not written", 2);
+  return all;
 }
 
 // The default contract takes no p_scale under 128, and no other p_scale hides a fault.
 Faults<FlashKernel> tested_attention_faults(const FaultSite& site) {
-  if (!attention_contract(site.contract, 1).any_p_scale)
-    return attention_faults(site.contract.kernel == "paged-attention");
+  if (!attention_contract(site.contract, 1).any_p_scale) return with_unwritten_rows(site.contract);
   Faults<FlashKernel> all;
   for (const double p_scale : {1, 16, 100}) {
     all.emplace_back(FaultKind::p_underflow, fmt::to_string(p_scale),
@@ -155,13 +173,18 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
   const Exclusion other_heads{Exclusion::Why::not_caught_if_triggered,
                               {"ties-away.p", "p-saturate.lazy-12", "p-underflow.rescale"},
                               "the probe that shows it does so in only some of the heads"};
+  const Keys any_empty{{"p_scale", "1"}, {"empty_rows", "any"}};
+  const Names beside_empty_rows{"mask-edge",   "padding-consumed", "head-map",
+                                "key-dropped", "k-tail-dropped",   "empty-sequence-nan.hidden-tile",
+                                "truncation",  "sum-epsilon",      "output-unwritten.one-key"};
   using enum MutantConfig::Forms;
   return {{"sm_90", unscaled, {prefill}, {}, {other_heads}, parts},
           {"sm_90", unscaled, {prefill}, other_heads.faults, {}, {parts.back()}, triggered},
           {"gfx942", unscaled, {prefill}, in_fnuz, {}, parts},
           {"sm_90", unscaled, {decoding}, in_decoding, {}, one_query, triggered},
           {"gfx942", unscaled, {decoding}, in_fnuz, {}, one_query, triggered},
-          {"sm_90", {}, {prefill}}};
+          {"sm_90", {}, {prefill}},
+          {"sm_90", any_empty, {prefill}, beside_empty_rows}};
 }
 
 CpuKernel right_attention(const Operation& operation, Random random) {
@@ -184,7 +207,12 @@ CpuKernel right_attention(const Operation& operation, Random random) {
   const FlashSchedule schedule = legal_schedule(own, random, features);
   features.push_back(own.p_scale_per_tile ? "a p_scale for each tile"
                                           : fmt::format("a p_scale of {}", own.p_scale));
-  const FlashKernel kernel{schedule, {}, with_p_scale_of(own.p_scale, own.p_scale_per_tile)};
+  FlashKernel kernel{schedule, {}, with_p_scale_of(own.p_scale, own.p_scale_per_tile)};
+  if (own.any_empty_rows) {
+    kernel.hooks.what = FlashHooks::What::divides_by_zero;
+    kernel.least_keys = random.below(2);
+    features.emplace_back(kernel.least_keys == 0 ? "0/0 in empty rows" : "empty rows unwritten");
+  }
   return {fmt::to_string(fmt::join(features, ", ")), request, runner_of(kernel)};
 }
 

@@ -73,13 +73,14 @@ std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const st
           {"softmax_scale", {"auto"}, "", true},
           {"causal", kCausalNames},
           {"window", {"0", "none", "-1"}, "", true},
-          {"p_dtype", {"e4m3", "bf16", "f16"}},
-          {"p_scale", {"any", "per-tile"}, "", true},
-          {"dequantize", {"none", "bf16", "f16"}},
-          {"prescale", kPrescale},
-          {"score_dtype", {"f32", "bf16", "f16"}},
-          {"accumulate", {"promoted", "fast"}},
-          {"partials", {"f32", "bf16", "f16"}},
+          {.name = "empty_rows", .choices = {"zero", "any"}, .optional = true, .freedoms = {"any"}},
+          {.name = "p_dtype", .choices = {"e4m3", "bf16", "f16"}, .freedoms = {"bf16", "f16"}},
+          {.name = "p_scale", .choices = {"any", "per-tile"}, .or_number = true, .freedoms = {"1"}},
+          {.name = "dequantize", .choices = {"none", "bf16", "f16"}, .freedoms = {"bf16", "f16"}},
+          {.name = "prescale", .choices = kPrescale, .freedoms = {"q", "qk"}},
+          {.name = "score_dtype", .choices = {"f32", "bf16", "f16"}, .freedoms = {"bf16", "f16"}},
+          {.name = "accumulate", .choices = {"promoted", "fast"}, .freedoms = {"fast"}},
+          {.name = "partials", .choices = {"f32", "bf16", "f16"}, .freedoms = {"f16", "bf16"}},
           unit_key(),
           scales_key(),
           {"q_lens", {"false", "true"}}};
@@ -130,6 +131,7 @@ AttentionContract attention_contract(const Case& from, int64_t d) {
   contract.promoted = from.keys.at("accumulate") == "promoted";
   contract.partials = dtype_key(from, "partials");
   contract.out = dtype_key(from, "out_dtype");
+  contract.any_empty_rows = key_is(from, "empty_rows", "any");
 
   if (contract.dequantize == Dtype::f32) {
     if (contract.prescale == Contract::Prescale::qk)
@@ -266,6 +268,17 @@ std::optional<Case> AttentionOperation::crop(const Case& inputs, const Slice& sl
     return cut;
   }
   return part;
+}
+
+void AttentionOperation::reset_padding(Case& judged) const {
+  if (!key_is(judged, "empty_rows", "any")) return;
+  const Attention attention = read_attention(judged);
+  Tensor& out = judged.tensors.at("out");
+  out = Tensor::copy_of(out.dtype(), out.shape(), out.data());  // other cases share its elements
+  const int64_t bytes = attention.value_d() * size_of(out.dtype());
+  for (int64_t row = 0; row < out.size() / attention.value_d(); ++row) {
+    if (attention.is_free(row)) std::fill_n(out.data() + row * bytes, bytes, std::byte{0});
+  }
 }
 
 std::string AttentionOperation::reference(Case& filled) const {

@@ -33,6 +33,7 @@ class AttentionOperation : public Operation {
   void infer_keys(Case& partial) const override;
   void check_values(const Case& inputs, CaseSize& size) const override;
   [[nodiscard]] std::optional<Case> crop(const Case& inputs, const Slice& slice) const override;
+  void reset_padding(Case& judged) const override;
   [[nodiscard]] ProbeTable probes(const Plan& plan) const override;
   std::string reference(Case& filled) const override;
   [[nodiscard]] Verdict judge(const Case& judged) const override;
