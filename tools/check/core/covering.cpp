@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "core/random_data.h"
 
@@ -26,6 +27,7 @@ bool needs_case(const LengthClass& one, const LengthClass& other, bool at_limit)
 CoveringDesign::CoveringDesign(const LengthClasses& classes, const ShapeSize& size)
     : classes_(classes.classes),
       groups_(classes.groups),
+      orderings_(classes.orderings),
       size_(size),
       group_of_(classes_.size()),
       worth_(classes_.size(), std::vector<double>(classes_.size())),
@@ -50,11 +52,33 @@ bool CoveringDesign::holds(size_t group, size_t cell, const Pair& pair) const {
   return has(pair.first) && has(pair.second);
 }
 
-double CoveringDesign::largest(const Choice& choice) const {
+// Sets shape_ to the least members of these cells that keep the orderings. If there are none, it
+// returns the group whose cell is too short.
+std::optional<size_t> CoveringDesign::put_least(const Choice& choice) const {
   for (size_t group = 0; group < groups_.size(); ++group) {
     groups_[group].put(cell_of(choice, group).members.front(), shape_);
   }
-  return size_.largest(shape_);
+  for (size_t pass = 0; pass < orderings_.size(); ++pass) {  // they may form a chain
+    for (const Ordering& ordering : orderings_) {
+      for (size_t group = 0; !ordering.holds_for(shape_); ++group) {
+        const std::vector<size_t>& axes = groups_[group].axes;
+        if (std::ranges::count(axes, ordering.greater) == 0) continue;
+        const size_t place = axes.front() == ordering.greater ? 0 : 1;
+        const auto is_short = [&](const auto& one) { return one[place] < shape_[ordering.lesser]; };
+        const auto& members = cell_of(choice, group).members;  // sorted by their first length
+        const auto found = place == 0 ? std::ranges::partition_point(members, is_short)
+                                      : std::ranges::find_if_not(members, is_short);
+        if (found == members.end()) return group;
+        groups_[group].put(*found, shape_);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// Infinite if no shape has these cells.
+double CoveringDesign::largest(const Choice& choice) const {
+  return put_least(choice) ? INFINITY : size_.largest(shape_);
 }
 
 // All the cells of an octave cost the same, so that the seed chooses among them.
@@ -67,11 +91,18 @@ double CoveringDesign::cost(const Choice& choice) const {
 // None if no shape has both classes.
 std::optional<CoveringDesign::Choice> CoveringDesign::smallest(const Pair& pair) const {
   Choice choice(groups_.size());
-  for (size_t group = 0; group < groups_.size(); ++group) {
+  const auto finds_cell = [&](size_t group) {
     while (choice[group] < groups_[group].cells.size() && !holds(group, choice[group], pair)) {
       ++choice[group];
     }
-    if (choice[group] == groups_[group].cells.size()) return std::nullopt;
+    return choice[group] < groups_[group].cells.size();
+  };
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    if (!finds_cell(group)) return std::nullopt;
+  }
+  while (const std::optional<size_t> too_short = put_least(choice)) {
+    ++choice[*too_short];
+    if (!finds_cell(*too_short)) return std::nullopt;
   }
   return choice;
 }
@@ -81,14 +112,17 @@ void CoveringDesign::widen(Pair& pair, double limit) const {
   for (size_t group = groups_.size(); group-- > 0;) {  // kernels are strictest about the last ones
     if (group == group_of_[pair.first] || group == group_of_[pair.second]) continue;
     const std::vector<DimensionGroup::Cell>& cells = groups_[group].cells;
-    const auto ordinary = std::ranges::find(cells, true, &DimensionGroup::Cell::is_ordinary);
-    if (ordinary == cells.end()) continue;
-    size_t& chosen = pair.start[group] = ordinary - cells.begin();
+    size_t& chosen = pair.start[group];
+    size_t best = chosen;
+    while (chosen < cells.size() && (!cells[chosen].is_ordinary || put_least(pair.start))) ++chosen;
+    if (chosen == cells.size()) {
+      chosen = best;
+      continue;
+    }
     if (largest(pair.start) <= limit) continue;
     const auto roundness = [&](size_t cell) {
       return std::countr_zero<uint32_t>(cells[cell].members.front()[0]);
     };
-    size_t best = 0;
     while (chosen-- > 0) {
       if (roundness(chosen) > roundness(best) && largest(pair.start) <= limit) best = chosen;
     }
@@ -138,16 +172,21 @@ CoveringDesign::Choice CoveringDesign::improved(const Pair& pair, double limit, 
   return best;
 }
 
-// Any member of each cell, as long as the shape stays within the limit.
+// Any member of each cell, as long as the shape keeps the limit and the orderings.
 Shape CoveringDesign::draw(const Choice& choice, double limit, Random& random) const {
   std::ignore = largest(choice);
   Shape shape = shape_;
   for (const int64_t group : shuffled(std::ssize(groups_), random)) {
     const auto& members = cell_of(choice, group).members;
-    for (int64_t count = std::ssize(members);;) {
+    Shape drawn = shape;
+    const auto holds_for_drawn = [&](const Ordering& one) { return one.holds_for(drawn); };
+    for (int64_t count = std::ssize(members); count > 0;) {
       count = random.below(count);
-      groups_[group].put(members[count], shape);
-      if (count == 0 || size_.largest(shape) <= limit) break;
+      groups_[group].put(members[count], drawn);
+      if (size_.largest(drawn) > limit || !std::ranges::all_of(orderings_, holds_for_drawn))
+        continue;
+      shape = drawn;
+      break;
     }
   }
   return shape;

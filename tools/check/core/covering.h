@@ -30,6 +30,7 @@ class CoveringDesign {
 
   [[nodiscard]] const DimensionGroup::Cell& cell_of(const Choice& choice, size_t group) const;
   [[nodiscard]] bool holds(size_t group, size_t cell, const Pair& pair) const;
+  std::optional<size_t> put_least(const Choice& choice) const;
   [[nodiscard]] double largest(const Choice& choice) const;
   [[nodiscard]] double cost(const Choice& choice) const;
   [[nodiscard]] std::optional<Choice> smallest(const Pair& pair) const;
@@ -42,6 +43,7 @@ class CoveringDesign {
 
   const std::vector<LengthClass>& classes_;
   const std::vector<DimensionGroup>& groups_;
+  const std::vector<Ordering>& orderings_;
   const ShapeSize& size_;
   std::vector<size_t> group_of_;  // each class
   // For each two classes: what a case of their own would cost, or 0 once they need none.

@@ -128,6 +128,7 @@ class CellSorter {
 LengthClasses::LengthClasses(const Plan& plan, const Covering& covering) {
   const std::span<const Dimension> dimensions = covering.dimensions_in(plan.signature);
   rank = dimensions.size();
+  orderings = orderings_in(names_in(dimensions), plan.supports);
   const auto span_of = [&](const std::string& name) {
     const auto found = std::ranges::find(dimensions, name, &Dimension::name);
     return Span(plan, covering, *found, found - dimensions.begin());
@@ -138,6 +139,14 @@ LengthClasses::LengthClasses(const Plan& plan, const Covering& covering) {
     const bool divides = !dimension.multiple_of.empty();
     std::vector<Span> spans{span_of(dimension.name)};
     if (!partner_of(dimension).empty()) spans.push_back(span_of(partner_of(dimension)));
+    // A limit may order the two as well, as Hq=1..Hkv does.
+    const auto takes_ordering = [&](const Span& lesser, const Span& greater) {
+      return std::erase_if(orderings, [&](const Ordering& one) {
+               return one.lesser == lesser.axis && one.greater == greater.axis;
+             }) > 0;
+    };
+    const bool at_most = takes_ordering(spans.front(), spans.back()) || !divides;
+    const bool at_least = takes_ordering(spans.back(), spans.front());
     CellSorter sorter(classes, spans, divides);
     for (int64_t length = spans[0].least; length <= spans[0].most; length += spans[0].step) {
       const auto first = static_cast<int32_t>(length);
@@ -145,8 +154,9 @@ LengthClasses::LengthClasses(const Plan& plan, const Covering& covering) {
       const Span& partner = spans.back();
       for (int64_t other = partner.least; spans.size() > 1 && other <= partner.most;
            other += partner.step) {
-        if (divides ? length % other == 0 : length <= other)
-          sorter.add({first, static_cast<int32_t>(other)});
+        if (divides && length % other != 0) continue;
+        if ((at_most && length > other) || (at_least && length < other)) continue;
+        sorter.add({first, static_cast<int32_t>(other)});
       }
     }
     groups.push_back(sorter.finish());

@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "core/orderings.h"
 #include "core/plan.h"
 
 namespace fp8check {
@@ -59,6 +60,7 @@ struct LengthClasses {
   size_t rank;  // of the shapes
   std::vector<LengthClass> classes;
   std::vector<DimensionGroup> groups;
+  std::vector<Ordering> orderings;  // between two groups; the cells of one keep its own
 };
 
 }  // namespace fp8check

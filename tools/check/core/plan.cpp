@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <numeric>
 #include <set>
 #include <sstream>
@@ -11,6 +12,7 @@
 #include "core/checkpoint.h"
 #include "core/contract.h"
 #include "core/covering_probes.h"
+#include "core/orderings.h"
 #include "gemm/gemm.h"
 #include "io/checksum.h"
 
@@ -145,6 +147,31 @@ int64_t divisor_for(const Range& range, int64_t wanted, const Range& own) {
   return wanted;
 }
 
+// Where a length passes the one that limits it, that one grows, so that a shape which is listed for
+// its many queries keeps them. If their product would grow over 16 times, they meet in between.
+// Returns the ranges within which any one length can then move.
+std::map<std::string, Range> put_in_order(Shape& shape, const Names& dimensions,
+                                          const Supports& supports) {
+  constexpr double kMostGrowth = 16;
+  std::map<std::string, Range> ranges = supports.dimensions;
+  const std::vector<Ordering> orderings = orderings_in(dimensions, supports);
+  if (orderings.empty() || std::ranges::count(shape, 0) > 0) return ranges;
+  for (const auto& [lesser, greater] : orderings) {
+    const double most =
+        std::sqrt(kMostGrowth * static_cast<double>(shape[lesser] * shape[greater]));
+    const int64_t wanted = std::min(shape[lesser], static_cast<int64_t>(most));
+    shape[greater] = fit_length(std::max(shape[greater], wanted), ranges.at(dimensions[greater]));
+  }
+  shape = fit_shape(shape, dimensions, supports);
+  for (const auto& [lesser, greater] : orderings) {
+    int64_t& most = ranges.at(dimensions[lesser]).max;
+    int64_t& least = ranges.at(dimensions[greater]).min;
+    most = std::min(most, shape[greater]);
+    least = std::max(least, shape[lesser]);
+  }
+  return ranges;
+}
+
 // A race shows best on dense data, so every realistic case looks for one. At `thorough` the first
 // case of each shape does too.
 Effort effort_for(const Probe& probe, Level level, bool first_of_shape) {
@@ -174,8 +201,12 @@ std::vector<PlannedCase> cases_of(const Request& request, bool covers) {
   for (const std::string& kind : waived) find_name("probe", kind, kinds);
   std::vector<PlannedCase> cases;
   std::map<std::string, int> seen;
+  const Names dimensions = operation.dimensions();
   const auto add = [&](Probe& probe, bool is_covering) {
-    if (waived.contains(probe.kind)) return;
+    // Shapes are fitted to the limits, but a probe that chooses its own may not know of them all.
+    if (waived.contains(probe.kind) || !keeps_orderings(probe.shape, dimensions, valid.supports)) {
+      return;
+    }
     Case blank = valid.blank;
     blank.name = fmt::format("{}-{}-{}", operation.name(), probe.kind, shape_text(probe.shape));
     const int repeat = ++seen[blank.name];
@@ -216,10 +247,17 @@ Plan validated(const Request& request) {
       {},
       request.supports,
       request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
+  const Names dimensions = operation.dimensions();
   for (auto& [name, range] : valid.supports.dimensions) {
-    find_name("dimension", name, operation.dimensions());
+    find_name("dimension", name, dimensions);
     range = narrowed(range, 1);
+    if (range.at_most.empty()) continue;
+    if (valid.signature.dimensions[find_name("dimension", range.at_most, dimensions)].is_batch) {
+      throw Error(fmt::format("supports: {} cannot limit {}, since a shape may lack the batch",
+                              range.at_most, name));
+    }
   }
+  check_orderings(valid.supports, dimensions);
   for (const std::string& text : request.shapes) {
     check_user_shape(valid, valid.shapes.emplace_back(parse_shape(text, valid.signature)), text);
   }
@@ -227,6 +265,8 @@ Plan validated(const Request& request) {
     Range& range = valid.supports.dimensions[dimension.name];
     range = narrowed(range, dimension.multiple);
   }
+  check_orderings(valid.supports, dimensions);
+  valid.supports = with_implied_limits(valid.supports, dimensions);
   return valid;
 }
 
@@ -247,10 +287,19 @@ int64_t fit_length(int64_t length, const Range& range) {
 }
 
 Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports) {
-  const size_t omitted = dimensions.size() - shape.size();
+  const Names present(dimensions.end() - std::ssize(shape), dimensions.end());
+  const std::map<std::string, Range> ranges = with_implied_limits(supports, present).dimensions;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const auto range = supports.dimensions.find(dimensions[omitted + axis]);
-    if (range != supports.dimensions.end()) shape[axis] = fit_length(shape[axis], range->second);
+    const auto range = ranges.find(present[axis]);
+    if (range != ranges.end()) shape[axis] = fit_length(shape[axis], range->second);
+  }
+  const std::vector<Ordering> orderings = orderings_in(present, supports);
+  for (size_t pass = 0; pass < orderings.size(); ++pass) {  // they may form a chain
+    for (const auto& [lesser, greater] : orderings) {
+      Range range = ranges.at(present[lesser]);
+      range.max = std::min(range.max, shape[greater]);
+      shape[lesser] = fit_length(shape[lesser], range);
+    }
   }
   return shape;
 }
@@ -261,20 +310,20 @@ Shape Plan::fit(Shape shape) const {
     if (shape[axis] == 0) continue;
     shape[axis] = fit_length(shape[axis], supports.dimensions.at(dimensions[axis].name));
   }
+  const std::map<std::string, Range> ranges = put_in_order(shape, names_in(dimensions), supports);
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const Dimension& dimension = dimensions[axis];
     if (!dimension.multiple_of.empty()) {
-      const Range& range = supports.dimensions.at(dimension.name);
+      const Range& range = ranges.at(dimension.name);
       int64_t& divisor = shape[find_name("dimension", dimension.multiple_of, names_in(dimensions))];
-      divisor = divisor_for(range, divisor, supports.dimensions.at(dimension.multiple_of));
+      divisor = divisor_for(range, divisor, ranges.at(dimension.multiple_of));
       shape[axis] = fit_length(shape[axis], narrowed(range, divisor));
     }
     if (!dimension.at_most.empty()) {
       // The other length grows if the limits let this one go no lower.
-      Range range = supports.dimensions.at(dimension.name);
+      Range range = ranges.at(dimension.name);
       int64_t& most = shape[find_name("dimension", dimension.at_most, names_in(dimensions))];
-      most = fit_length(std::max(most, fit_length(1, range)),
-                        supports.dimensions.at(dimension.at_most));
+      most = fit_length(std::max(most, fit_length(1, range)), ranges.at(dimension.at_most));
       range.max = std::min(range.max, most);
       shape[axis] = fit_length(shape[axis], narrowed(range, 1));
     }

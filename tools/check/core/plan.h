@@ -133,7 +133,8 @@ Range narrowed(Range range, int64_t multiple);
 // The least length in `range` that is at least `length`, or else the greatest.
 int64_t fit_length(int64_t length, const Range& range);
 
-// The shape with each length fitted to its dimension's range. It may lack the first dimensions.
+// The shape with each length fitted to its dimension's range, and cut to that of a dimension which
+// limits it. It may lack the first dimensions.
 Shape fit_shape(Shape shape, const Names& dimensions, const Supports& supports);
 
 }  // namespace fp8check

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <cctype>
 #include <charconv>
 #include <utility>
 
@@ -24,21 +25,37 @@ Range parse_range(const std::string& name, const std::string& text) {
     return error == std::errc();
   };
   Range range;
+  const auto read_maximum = [&] {
+    if (rest.empty() || std::isalpha(static_cast<unsigned char>(rest.front())) == 0) {
+      return read(range.max);
+    }
+    range.at_most = rest.substr(0, rest.find_first_of(",/"));
+    skip(range.at_most);
+    return !skip(",") || read(range.max);
+  };
   bool valid = read(range.multiple);
   if (skip("..")) {
     range.min = std::exchange(range.multiple, 1);
-    valid = valid && read(range.max) && (!skip("/") || read(range.multiple));
+    valid = valid && read_maximum() && (!skip("/") || read(range.multiple));
   }
   if (valid && rest.empty()) return range;
   throw Error(fmt::format(
-      "supports {}={}: expected a dimension with MULTIPLE, MIN..MAX or MIN..MAX/MULTIPLE; or "
+      "supports {}={}: expected a dimension with MULTIPLE, MIN..MAX or MIN..MAX/MULTIPLE, "
+      "where MAX may name another dimension, as in Sq=1..Sk; or "
       "strided or nan with true or false; or a kind of probe with false",
       name, text));
 }
 
 bool is_flag(const std::string& name) { return name == "strided" || name == "nan"; }
 
-bool is_bounded(const Range& range) { return range.min > Range().min || range.max < Range().max; }
+bool is_bounded(const Range& range) {
+  return range.min > Range().min || range.max < Range().max || !range.at_most.empty();
+}
+
+std::string maximum_of(const Range& range) {
+  if (range.at_most.empty()) return std::to_string(range.max);
+  return range.max < Range().max ? fmt::format("{},{}", range.at_most, range.max) : range.at_most;
+}
 
 }  // namespace
 
@@ -72,7 +89,7 @@ Keys limits_of(const Supports& supports) {
     const bool bounded = is_bounded(range);
     std::string& text = limits[name];
     if (bounded)
-      text = fmt::format("{}..{}{}", range.min, range.max, range.multiple > 1 ? "/" : "");
+      text = fmt::format("{}..{}{}", range.min, maximum_of(range), range.multiple > 1 ? "/" : "");
     if (!bounded || range.multiple > 1) text += std::to_string(range.multiple);
   }
   if (!supports.strided || supports.promises_strides) {

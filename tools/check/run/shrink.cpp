@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "core/contract.h"
+#include "core/orderings.h"
 #include "core/pool.h"
 #include "core/supports.h"
 #include "io/checksum.h"
@@ -83,9 +84,19 @@ class Shrinker {
         if (fit_sequence_length(length, range->second) != length) return false;
       }
     }
+    const Names dimensions = operation_.dimensions();
+    const size_t sequences =
+        size.sequence_lengths.empty() ? 0 : size.sequence_lengths.begin()->second.size();
+    for (size_t i = 0; i < sequences; ++i) {
+      Shape own = size.lengths;
+      for (const auto& [dimension, lengths] : size.sequence_lengths) {
+        own[find_name("dimension", dimension, dimensions)] = lengths[i];
+      }
+      if (!keeps_orderings(own, dimensions, supports_)) return false;
+    }
     return std::ranges::count(size.lengths, 0) <=
                std::ranges::count(operation_.lengths(best_), 0) &&
-           fit_shape(size.lengths, operation_.dimensions(), supports_) == size.lengths;
+           fit_shape(size.lengths, dimensions, supports_) == size.lengths;
   }
 
   bool shorten(size_t axis) {

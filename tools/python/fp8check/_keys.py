@@ -8,7 +8,8 @@ from typing import Any
 from . import _core
 from ._arrays import Arrays, dtype_name
 
-Supports = Mapping[str, int | range | bool]
+Limit = int | float | range | bool | str
+Supports = Mapping[str, Limit]
 File = str | os.PathLike[str] | None
 
 
@@ -44,7 +45,7 @@ def limit_texts(supports: Supports | None) -> dict[str, str]:
     return {name: _limit(name, limit) for name, limit in (supports or {}).items()}
 
 
-def _limit(name: str, limit: int | range | bool) -> str:
+def _limit(name: str, limit: Limit) -> str:
     if not isinstance(limit, range):
         return _text(name, limit)
     if limit.start % limit.step != 0:

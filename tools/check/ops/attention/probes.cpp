@@ -1,4 +1,5 @@
 // Which probes attention gets, at which shapes, and how each becomes a case.
+#include "core/orderings.h"
 #include "core/pool.h"
 #include "core/supports.h"
 #include "core/tensors.h"
@@ -56,7 +57,7 @@ std::vector<ShapeList> attention_shapes() {
 }
 
 // Shapes that kernels switch on, and that no pair of classes stands for.
-std::vector<ShapeList> exempt_attention_shapes() {
+std::vector<ShapeList> exempt_attention_shapes(const Plan& plan) {
   // clang-format off
   std::vector<ShapeList> all{
       // Batch times heads is 32,768, with grouped heads and without.
@@ -72,6 +73,9 @@ std::vector<ShapeList> exempt_attention_shapes() {
                                   {32, 4, 128}, {4, 1, 128}, {16, 8, 128}, {2, 1, 128},
                                   {64, 1, 512}, {8, 1, 512}};
   // clang-format on
+  // A limit on the queries cuts the shape above that has over 65,535 tokens.
+  if (!plan.supports.dimensions.at("Sq").at_most.empty())
+    all.push_back({{{256, 260, 260, 1, 1, 64, 16}}});
   for (const Shape& heads : models) {
     const int64_t keys = heads[1] > 8 ? 260 : 2100;
     all.push_back({{{3, 1, keys, heads[0], heads[1], heads[2], 16},
@@ -162,6 +166,45 @@ void allocate(AttentionInputBuilder& builder, const Case& contract, bool ragged_
   }
 }
 
+// Holds each sequence to limits such as Sq=1..Sk. Its queries are cut to its keys if `q_lens` can
+// say so, and otherwise it gets more keys.
+class SequenceOrder {
+ public:
+  SequenceOrder(const Plan& plan, Shape shape, bool ragged_keys)
+      : dimensions_(names_in(plan.signature.dimensions)),
+        shape_(std::move(shape)),
+        limits_(plan.supports) {
+    for (size_t axis = 0; axis < shape_.size(); ++axis) {
+      Range& range = limits_.dimensions.at(dimensions_[axis]);
+      range.max = shape_[axis];
+      const bool varies = axis == 1 ? flag_key(plan.blank, "q_lens") : axis == 2 && ragged_keys;
+      if (!varies) range.min = shape_[axis];
+    }
+  }
+
+  void fit(std::vector<Sequence>& sequences) const {
+    // In a paged cache, Sk is the most keys of any sequence, and that must reach the rows of q.
+    if (limits_.dimensions.at("Sq").at_most == "Sk") {
+      int64_t& keys = std::ranges::max_element(sequences, {}, &Sequence::keys)->keys;
+      keys = fit_length(std::max(keys, shape_[1]), limits_.dimensions.at("Sk"));
+    }
+    for (Sequence& sequence : sequences) {
+      Shape own = shape_;
+      own[1] = sequence.queries;
+      own[2] = sequence.keys;
+      if (keeps_orderings(own, dimensions_, limits_)) continue;
+      own = fit_shape(own, dimensions_, limits_);
+      sequence.queries = own[1];
+      sequence.keys = own[2];
+    }
+  }
+
+ private:
+  Names dimensions_;
+  Shape shape_;
+  Supports limits_;
+};
+
 void store_queries(const AttentionInputBuilder& builder, Case& made) {
   const auto scales = [&](const std::vector<float>& values) {
     return scale_tensor(values, builder.granularity, builder.batch, builder.kv_heads);
@@ -233,6 +276,7 @@ Probes AttentionOperation::probes_at(const Plan& plan, Kinds kinds, const Shape&
                                       shape[5],
                                       plan.supports.dimensions.at("Sq"),
                                       plan.supports.dimensions.at("Sk")};
+  const auto order = std::make_shared<const SequenceOrder>(plan, shape, ragged_keys);
   Probes probes;
   for (const AttentionProbe& probe : kinds(plan, outline)) {
     for (int64_t pass = 0; pass < probe.passes; ++pass) {
@@ -242,6 +286,7 @@ Probes AttentionOperation::probes_at(const Plan& plan, Kinds kinds, const Shape&
         AttentionInputBuilder builder = outline;
         builder.pass = pass;
         allocate(builder, made, ragged_keys, probe.lengths, number, random.fork(0));
+        order->fit(builder.sequences);
         probe.fill(builder, random.fork(1));
         store_queries(builder, made);
         infer_keys(made);
@@ -261,7 +306,7 @@ ProbeTable AttentionOperation::probes(const Plan& plan) const {
   Covering covering{.lead = {"survey"},
                     .ordinary = {{"Sk", {.min = 130}}},
                     .intermediates = {{"B", "Sq", "Sk", "Hq"}},
-                    .exempt = with_dimensions_of(plan, exempt_attention_shapes()),
+                    .exempt = with_dimensions_of(plan, exempt_attention_shapes(plan)),
                     .thorough_cap = 0x1p28};
   cover_heads_and_pages(plan, at(kinds_at_any_shape), covering);
   if (plan.signature.pool) {
