@@ -67,6 +67,16 @@ struct GatherTokens {
   }
 };
 
+// What becomes of a product's sums before they are stored.
+struct Weighting {
+  bool applies;
+  Format rounded_first = Format::f32;
+
+  [[nodiscard]] FP8CHECK_DEVICE float operator()(float sum, float weight) const {
+    return rounded(rounded_first, sum) * (applies ? weight : 1);
+  }
+};
+
 template <class Instruction>
 struct ExpertGemm {
   static constexpr int kThreads = Sums<Instruction>::kThreads, kLanes = Instruction::kLanes;
@@ -75,7 +85,7 @@ struct ExpertGemm {
   Routes routes;
   Matrix a, a_scales, out;
   Batch weights, scales;
-  bool weighted;
+  Weighting weighting;
 
   FP8CHECK_DEVICE void operator()(Shared& tiles, int64_t block, int thread) const {
     GemmThread<Instruction> me(block, thread, kTileRows, out.columns);
@@ -97,33 +107,36 @@ struct ExpertGemm {
       });
     }
     me.for_each([&](int i, int row, int column) {
-      const float weight = weighted ? routes.weight_at(band.first + row) : 1;
-      out.store(band.first + row, me.column + column, total[i] * weight);
+      out.store(band.first + row, me.column + column,
+                weighting(total[i], routes.weight_at(band.first + row)));
     });
   }
 };
 
 struct Activate {
   Matrix halves, out;
+  Format of_silu;
 
   FP8CHECK_DEVICE void operator()(int64_t index) const {
     const int64_t row = index / out.columns;
     const int64_t j = index % out.columns;
     out.store(row, j,
-              rounded(out.format, silu(halves.load(row, j))) * halves.load(row, out.columns + j));
+              rounded(of_silu, silu(halves.load(row, j))) * halves.load(row, out.columns + j));
   }
 };
 
 struct AddExperts {
   Routes routes;
   Matrix results, out;
+  Format of_sum;  // the slots' order is one that atomic additions can take
 
   FP8CHECK_DEVICE void operator()(int64_t index) const {
     const int64_t token = index / out.columns;
     const int64_t k = index % out.columns;
     float sum = 0;
     for (int64_t slot = 0; slot < routes.ids.columns; ++slot) {
-      sum += results.load(routes.row_of[token * routes.ids.columns + slot], k);
+      sum =
+          rounded(of_sum, sum + results.load(routes.row_of[token * routes.ids.columns + slot], k));
     }
     out.store(token, k, sum);
   }
@@ -131,9 +144,28 @@ struct AddExperts {
 
 namespace {
 
+// The first choice is the default.
+int optional_choice(const Call& call, std::string_view key,
+                    std::initializer_list<std::string_view> choices) {
+  return call.has_key(key) ? call.choice(key, choices) : 0;
+}
+
+Quantizer moe_quantizer(const Call& call, const std::string& weights) {
+  const Format in = call.floats("x").format;
+  const Format out = call.batch(weights).first.format;
+  const std::string own =
+      weights == "w2" && call.has_key("second_recipe") ? call.key("second_recipe") : "same";
+  if (own == "same") return find_quantizer(call.key("recipe"), "group", in, out);
+  if (own == "vllm-fused") return find_quantizer("vllm-cuda", "token", in, out);
+  if (own != "aiter-asm") return find_quantizer(own, "group", in, out);
+  Quantizer by_factor = find_quantizer("transformer-engine", "group", in, out);
+  by_factor.least_amax = 1e-6F;
+  return by_factor;
+}
+
 // out = quantize(rows) * the expert's weights `name`.
 void project(const Call& call, const Routes& routes, const Matrix& rows, const std::string& name,
-             const Matrix& out, bool weighted) {
+             const Matrix& out, Weighting weighting) {
   const Batch weights = call.batch(name);
   const Batch scales = call.batch(name + "_scale");
   const int64_t groups = rows.columns / 128;
@@ -145,12 +177,12 @@ void project(const Call& call, const Routes& routes, const Matrix& rows, const s
   const Format format = weights.first.format;
   const ScratchTensor codes(format, 1, rows.rows, rows.columns);
   const ScratchTensor a_scales(Format::f32, 1, rows.rows, groups);
-  quantize_blocks(call, find_quantizer(call.key("recipe"), "group", rows.format, format), rows,
-                  codes.matrix(), Scales(a_scales.matrix(), 0, rows.rows, groups), 1, 128);
+  quantize_blocks(call, moe_quantizer(call, name), rows, codes.matrix(),
+                  Scales(a_scales.matrix(), 0, rows.rows, groups), 1, 128);
   with_instruction(call, {format, format}, [&](auto instruction) {
     launch(call, gemm_blocks(routes.bands, kTileRows, out.columns),
            ExpertGemm<decltype(instruction)>{routes, codes.matrix(), a_scales.matrix(), out,
-                                             weights, scales, weighted});
+                                             weights, scales, weighting});
   });
 }
 
@@ -180,14 +212,24 @@ void run_moe(const Call& call) {
   for_each(call, 1, routes);
 
   const bool first = call.choice("weight_at", {"output", "input"}) == 1;
-  const ScratchTensor wide(x.format, 1, pairs, x.columns);
-  const ScratchTensor halves(x.format, 1, pairs, 2 * inner);
-  const ScratchTensor activations(x.format, 1, pairs, inner);
+  const auto x_format_if = [&](bool rounds) { return rounds ? x.format : Format::f32; };
+  const bool rounds_halves = optional_choice(call, "gate_up", {"rounded", "f32"}) == 0;
+  const int silu_roundings = 2 - optional_choice(call, "rounds", {"each", "last", "none"});
+  const int result_rounds =
+      optional_choice(call, "result_rounds", {"last", "each", "first", "none"});
+  const bool is_atomic = optional_choice(call, "sum", {"f32", "atomic", "atomic-slices"}) > 0;
+  const Weighting second{!first, x_format_if(result_rounds == 1 || result_rounds == 2)};
+  // It holds the tokens, and then the results.
+  const ScratchTensor wide(x_format_if(result_rounds < 2), 1, pairs, x.columns);
+  const ScratchTensor halves(x_format_if(rounds_halves), 1, pairs, 2 * inner);
+  const ScratchTensor activations(x_format_if(silu_roundings > 0), 1, pairs, inner);
   for_each(call, pairs * x.columns, GatherTokens{routes, x, wide.matrix()});
-  project(call, routes, wide.matrix(), "w1", halves.matrix(), first);
-  for_each(call, pairs * inner, Activate{halves.matrix(), activations.matrix()});
-  project(call, routes, activations.matrix(), "w2", wide.matrix(), !first);
-  for_each(call, out.rows * out.columns, AddExperts{routes, wide.matrix(), out});
+  project(call, routes, wide.matrix(), "w1", halves.matrix(), {first});
+  for_each(call, pairs * inner,
+           Activate{halves.matrix(), activations.matrix(), x_format_if(silu_roundings == 2)});
+  project(call, routes, activations.matrix(), "w2", wide.matrix(), second);
+  for_each(call, out.rows * out.columns,
+           AddExperts{routes, wide.matrix(), out, x_format_if(is_atomic)});
 }
 
 }  // namespace fp8check::device

@@ -1,5 +1,7 @@
 #include "layer/moe.h"
 
+#include <cfloat>
+
 #include "fast/gemm.h"
 #include "fast/repeats.h"
 #include "numerics/format_traits.h"
@@ -15,7 +17,35 @@ struct Doubt {
   int64_t k;
   double limit;   // how far its code * scale can be from the reference's
   double likely;  // the part of that which counts as noise
+  bool of_code;   // and not of the scale alone
 };
+
+// The 128 columns of an operand that lie under one scale.
+Operand group_of(const Operand& whole, int64_t group) {
+  const Tensor& codes = whole.codes;
+  Operand part{
+      codes.view(codes.dtype(), {codes.shape()[0], kMoeBlock}, group * kMoeBlock, codes.strides())
+          .contiguous(),
+      {},
+      whole.rows_per_scale};
+  for (int64_t i = group; i < std::ssize(whole.scales); i += whole.groups) {
+    part.scales.push_back(whole.scales[i]);
+  }
+  return part;
+}
+
+std::vector<Scaling> scalings_of(const Quantizer& variant, double error, const AmaxInterval& amax) {
+  std::vector<Scaling> scalings = scalings_within(variant, amax, Dtype::f32);
+  for (size_t i = error > 0 ? scalings.size() : 0; i-- > 0;) {
+    for (const double gain : {1 - error, 1 + error}) {
+      Scaling off = scalings[i];
+      off.scale = static_cast<float>(off.scale * gain);
+      off.operand = static_cast<float>(off.operand * gain);
+      scalings.push_back(off);
+    }
+  }
+  return scalings;
+}
 
 // Rows in groups of 128, quantized as the reference does it.
 struct Quantized {
@@ -24,15 +54,15 @@ struct Quantized {
 
   // From value(row, j).
   template <class Value>
-  Quantized(const Moe& layer, int64_t rows, int64_t k, const Value& value)
-      : operand{Tensor(layer.quantizers.front().out(), {rows, k}),
+  Quantized(const MoeQuantizer& quantizer, int64_t rows, int64_t k, const Value& value)
+      : operand{Tensor(quantizer.variants.front().out(), {rows, k}),
                 std::vector<float>(rows * k / kMoeBlock), 1, k / kMoeBlock},
         doubts(rows) {
     fast::parallel_for(rows, [&](int64_t row) {
       std::vector<Interval> values(kMoeBlock, {0});
       for (int64_t begin = 0; begin < k; begin += kMoeBlock) {
         for (int64_t j = 0; j < kMoeBlock; ++j) values[j] = value(row, begin + j);
-        add_group(layer, values, row, begin);
+        add_group(quantizer, values, row, begin);
       }
     });
   }
@@ -42,37 +72,56 @@ struct Quantized {
     for (const int64_t row : rows) doubts.push_back(all.doubts[row]);
   }
 
+  // One group of every row.
+  Quantized(const Quantized& all, int64_t group) : operand(group_of(all.operand, group)) {
+    for (const std::vector<Doubt>& row : all.doubts) {
+      std::vector<Doubt>& own = doubts.emplace_back();
+      for (auto doubt = std::ranges::lower_bound(row, group * kMoeBlock, {}, &Doubt::k);
+           doubt != row.end() && doubt->k / kMoeBlock == group; ++doubt) {
+        own.emplace_back(*doubt).k %= kMoeBlock;
+      }
+    }
+  }
+
  private:
-  void add_group(const Moe& layer, std::span<const Interval> values, int64_t row, int64_t begin) {
+  void add_group(const MoeQuantizer& quantizer, std::span<const Interval> values, int64_t row,
+                 int64_t begin) {
     const int64_t first = row * operand.codes.shape()[1] + begin;
     const AmaxInterval amax(values);
-    const Quantizer& usual = layer.quantizers.front();
+    const Quantizer& usual = quantizer.variants.front();
     const Dtype out = usual.out();
     const Scaling expected = usual.scaling(amax.value);
     operand.scales[first / kMoeBlock] = expected.scale;
-    std::vector<Scaling> scalings{expected};
-    for (const Quantizer& variant : layer.quantizers) {
-      for (const Scaling& other : scalings_within(variant, amax, layer.x.dtype())) {
-        if (other.scale != expected.scale || other.operand != expected.operand) {
-          scalings.push_back(other);
+    bool is_bounded = !amax.open && !amax.high.nan && std::isfinite(amax.high.value);
+    std::vector<std::vector<Scaling>> scalings;  // of each variant
+    for (const Quantizer& variant : quantizer.variants) {
+      scalings.push_back(scalings_of(variant, quantizer.error, amax));
+      is_bounded = is_bounded && std::ranges::none_of(scalings.back(), &Scaling::any_codes);
+    }
+    for (int64_t j = 0; j < kMoeBlock; ++j) {
+      Doubt doubt{begin + j, is_bounded ? 0 : INFINITY, 0, false};
+      double code = 0;
+      for (size_t i = 0; i < scalings.size(); ++i) {
+        const LegalCodes codes = codes_within(quantizer.variants[i], values[j], scalings[i]);
+        if (i == 0) {
+          operand.codes.set_code(first + j, codes.expected);
+          code = decode(out, codes.expected);
+        }
+        // No value is above the kernel's own amax, so it cannot overflow to NaN even with no clamp.
+        if (std::isnan(decode(out, codes.expected))) doubt.limit = INFINITY;
+        const Interval legal{code, decode(out, codes.low), decode(out, codes.high)};
+        doubt.of_code = doubt.of_code || legal.low != code || legal.high != code;
+        for (const Scaling& scaling : scalings[i]) {
+          if (!doubt.of_code && scaling.scale == expected.scale) continue;
+          const Interval real = legal * Interval{scaling.scale};
+          doubt.limit =
+              std::max(doubt.limit, Interval{code * expected.scale, real.low, real.high}.radius());
         }
       }
-    }
-    const bool finite = !amax.open && !amax.high.nan && std::isfinite(amax.high.value);
-    for (int64_t j = 0; j < kMoeBlock; ++j) {
-      const LegalCodes codes = codes_within(usual, values[j], scalings);
-      const double code = decode(out, codes.expected);
-      operand.codes.set_code(first + j, codes.expected);
-      // No value is above the kernel's own amax, so it cannot overflow to NaN even with no clamp.
-      double limit = !finite || std::isnan(code) ? INFINITY : 0;
-      if (limit == 0 && scalings.size() == 1 && codes.low == codes.high) continue;
-      const Interval legal{code, decode(out, codes.low), decode(out, codes.high)};
-      for (const Scaling& scaling : scalings) {
-        const Interval real = legal * Interval{scaling.scale};
-        limit = std::max(limit, Interval{code * expected.scale, real.low, real.high}.radius());
-      }
+      if (doubt.limit == 0) continue;
       const double step = ulp_at(out, code) * expected.scale + kLikelyShare * values[j].radius();
-      if (limit != 0) doubts[row].push_back({begin + j, limit, std::min(limit, step)});
+      doubt.likely = std::min(doubt.limit, step);
+      doubts[row].push_back(doubt);
     }
   }
 };
@@ -86,15 +135,16 @@ std::array<double, 256> weights_of_codes(Dtype dtype) {
   return weights;
 }
 
-// a * weights', where each row is then multiplied by its factor and rounded to T.
-std::vector<MoeElement> project(const Moe& layer, const Quantized& a, const Operand& weights,
-                                const std::vector<double>& factors, const Multiply& multiply) {
+// a * weights', before any rounding.
+std::vector<MoeElement> project(const Quantized& a, const Operand& weights,
+                                const Multiply& multiply) {
   const Gemm gemm{a.operand, weights, kMoeBlock, {}, {Dtype::f32}};
   const int64_t n = gemm.n();
   const std::vector<ProductSum> sums = multiply(gemm);
   const std::array<double, 256> sizes = weights_of_codes(weights.codes.dtype());
   std::vector<MoeElement> outputs(sums.size(), {{0}, 0});
   fast::for_each_tile(gemm.m(), n, [&](const fast::Tile& tile) {
+    std::vector<Estimate> estimates;  // once an element needs them
     for (int64_t column = tile.column; column < tile.column + tile.columns; ++column) {
       const std::byte* codes = weights.row(column, 0).codes;
       const float* scales = &weights.scales[column / weights.rows_per_scale * weights.groups];
@@ -102,30 +152,99 @@ std::vector<MoeElement> project(const Moe& layer, const Quantized& a, const Oper
         auto [sum, exact_runs] = sums[row * n + column];
         double limit = 0;
         double variance = 0;
+        double of_codes = 0;
         for (const Doubt& doubt : a.doubts[row]) {
           const double size =
               sizes[static_cast<size_t>(codes[doubt.k])] * std::abs(scales[doubt.k / kMoeBlock]);
           limit += doubt.limit * size;
+          of_codes += doubt.of_code ? size : 0;
           variance += doubt.likely * doubt.likely * size * size;
         }
-        // Other codes need not add up exactly, even if these do.
-        if (limit > 0 && exact_runs) sum = sum.widened(0, estimate(gemm, row, column).narrow);
+        // Other codes need not add up exactly, even if these do. Under other scales they still do,
+        // but their scaled sums are rounded.
+        if (limit > 0 && exact_runs) {
+          if (estimates.empty()) estimates = fast::estimate(gemm, tile);
+          const Estimate& own = estimates[(row - tile.row) * tile.columns + column - tile.column];
+          sum = sum.widened(0, of_codes > 0 ? own.narrow : own.wide);
+        }
         const double noise = std::sqrt(variance) + kLikelyShare * sum.radius();
         // The unit also loses a share of the difference, which is at most a half.
         sum = std::isfinite(limit) ? sum.widened(0, 1.5 * limit) : Interval::open(sum.value);
-        outputs[row * n + column] = {
-            (sum.held() * Interval{factors[row]}).held().rounded(layer.x.dtype()),
-            noise * std::abs(factors[row])};
+        outputs[row * n + column] = {sum, noise};
       }
     }
   });
   return outputs;
 }
 
+// The reference holds an f32, and a kernel that or something wider.
+Interval unrounded(const Interval& x) {
+  Interval held = x.held();
+  held.value = static_cast<float>(held.value);
+  return held;
+}
+
+// What one expert adds to an element of the output: one term, or one for each slice.
+struct Terms {
+  Interval sum{0};
+  double noise = 0;
+  double positive = 0, negative = 0;  // the most that the terms of each sign add up to
+  int64_t count = 0;                  // of those that need not be zero
+  double size = 0;                    // the sum of the reference's magnitudes
+
+  void add(const Interval& term) {
+    sum = {sum.value + term.value, sum.low + term.low, sum.high + term.high};
+    positive += std::max(term.high, 0.0);
+    negative -= std::min(term.low, 0.0);
+    count += term.low == 0 && term.high == 0 ? 0 : 1;
+    size += std::abs(term.value);
+  }
+};
+
+Terms whole_result(const Moe& layer, const MoeElement& result, double weight) {
+  const Dtype dtype = layer.x.dtype();
+  const MoeRoundings& roundings = layer.roundings;
+  const Interval held = result.out.held();
+  const Interval term =
+      (roundings.unweighted ? held.rounded(dtype).held() : held) * Interval{weight};
+  Terms terms{.noise = result.noise * std::abs(weight)};
+  terms.add(roundings.weighted ? term.held().rounded(dtype) : unrounded(term));
+  return terms;
+}
+
+// `groups` has the unweighted sum of each 128 of I. However they are joined into slices, the
+// slices' magnitudes add up to no more than theirs, and each rounding moves a slice by a share.
+Terms sliced_result(const Moe& layer, const MoeElement& result, double weight,
+                    const Terms& groups) {
+  const Dtype dtype = layer.x.dtype();
+  const int roundings = layer.roundings.unweighted ? 2 : 1;
+  const double spare = 2 * result.out.radius();  // for the f32 sums within slices
+  const double magnitude = groups.positive + groups.negative + spare;
+  const double gain = std::abs(weight);
+  const double most_gain = std::max(gain, layer.roundings.unweighted ? 1.0 : 0.0);
+  const double underflow = (ulp_at(dtype, 0) + FLT_MIN) * std::max(gain, 1.0);
+  const double share = roundings * ulp_at(dtype, 1) / 2 * (1 + 0x1p-7);
+  const double error =
+      share * magnitude * gain + static_cast<double>(roundings * groups.count) * underflow;
+  const Interval sum = result.out.held() * Interval{weight};
+  const bool may_overflow = !(magnitude * most_gain + error < 0.99 * largest(dtype));
+  Terms terms{may_overflow ? Interval::open(sum.value) : sum.widened(0, error),
+              (result.noise + share * groups.size) * gain,
+              (groups.positive + spare) * gain + error,
+              (groups.negative + spare) * gain + error,
+              groups.count,
+              groups.size * gain};
+  if (weight < 0) std::swap(terms.positive, terms.negative);
+  return terms;
+}
+
 // One expert's weighted outputs for these entries of `ids`.
-std::vector<MoeElement> expert(const Moe& layer, const Quantized& x, size_t id,
-                               const std::vector<int64_t>& entries, const Multiply& multiply) {
-  const int64_t inner = layer.w2[id].codes.shape()[1];
+std::vector<Terms> expert(const Moe& layer, const Quantized& x, size_t id,
+                          const std::vector<int64_t>& entries, const Multiply& multiply) {
+  const Dtype dtype = layer.x.dtype();
+  const Operand& w2 = layer.w2[id];
+  const int64_t hidden = w2.codes.shape()[0];
+  const int64_t inner = w2.codes.shape()[1];
   std::vector<int64_t> tokens(entries.size());
   std::vector<double> first(entries.size(), 1);
   std::vector<double> second(entries.size(), 1);
@@ -133,12 +252,70 @@ std::vector<MoeElement> expert(const Moe& layer, const Quantized& x, size_t id,
     tokens[row] = entries[row] / layer.ids.shape()[1];
     (layer.weights_first ? first : second)[row] = layer.weights.value(entries[row]);
   }
-  const std::vector<MoeElement> halves = project(layer, {x, tokens}, layer.w1[id], first, multiply);
-  const Quantized activations(layer, std::ssize(entries), inner, [&](int64_t row, int64_t j) {
-    return silu_mul({layer.x.dtype(), Rounds::each}, halves[2 * row * inner + j].out,
-                    halves[(2 * row + 1) * inner + j].out);
+  const std::vector<MoeElement> halves = project({x, tokens}, layer.w1[id], multiply);
+  const auto half = [&](int64_t row, int64_t j) {
+    const Interval weighted = halves[2 * row * inner + j].out.held() * Interval{first[row]};
+    return layer.roundings.halves ? weighted.held().rounded(dtype) : unrounded(weighted);
+  };
+  const Quantized activations(
+      layer.quantizers[1], std::ssize(entries), inner, [&](int64_t row, int64_t j) {
+        return silu_mul({dtype, layer.roundings.activation}, half(row, j), half(row, inner + j));
+      });
+  const std::vector<MoeElement> results = project(activations, w2, multiply);
+  std::vector<Terms> terms(results.size());
+  const bool may_be_cut = layer.roundings.sum == MoeRoundings::Sum::atomic_slices && w2.groups > 1;
+  for (int64_t group = 0; may_be_cut && group < w2.groups; ++group) {
+    const std::vector<MoeElement> sums =
+        project({activations, group}, group_of(w2, group), multiply);
+    for (size_t i = 0; i < terms.size(); ++i) terms[i].add(sums[i].out);
+  }
+  fast::parallel_for(std::ssize(entries), [&](int64_t row) {
+    for (int64_t i = row * hidden; i < (row + 1) * hidden; ++i) {
+      terms[i] = terms[i].count > 1 && second[row] != 0
+                     ? sliced_result(layer, results[i], second[row], terms[i])
+                     : whole_result(layer, results[i], second[row]);
+    }
   });
-  return project(layer, activations, layer.w2[id], second, multiply);
+  return terms;
+}
+
+// Additions of zero are exact, and the last addition is the output's own rounding. Each of the
+// others loses at most half an ULP of a partial sum, which lies between the sum of the negative
+// terms and that of the positive ones, but for its own errors.
+MoeElement added_in(Dtype dtype, const Terms& all) {
+  const auto roundings = static_cast<double>(std::max<int64_t>(all.count - 2, 0));
+  const double growth = std::min(1 + roundings * ulp_at(dtype, 1), 2.0);
+  const double most = std::max(all.positive, all.negative) * growth;
+  if (!std::isfinite(most) || (roundings > 0 && most > largest(dtype))) {
+    return {Interval::open(all.sum.value), 0};
+  }
+  const double step = ulp_at(dtype, most) / 2 + FLT_MIN;
+  return {all.sum.widened(0, roundings * step), std::sqrt(roundings) * ulp_at(dtype, all.size) / 2};
+}
+
+// One element of the output, from what each of its token's experts adds.
+MoeElement total_of(const Moe& layer, std::span<const Terms* const> experts, int64_t k,
+                    std::vector<Interval>& sums) {
+  const Dtype dtype = layer.x.dtype();
+  double variance = 0;
+  Terms all;
+  sums.clear();
+  for (const Terms* row : experts) {
+    const Terms& own = row[k];
+    sums.push_back(own.sum);
+    all = {{all.sum.value + own.sum.value, all.sum.low + own.sum.low, all.sum.high + own.sum.high},
+           0,
+           all.positive + own.positive,
+           all.negative + own.negative,
+           all.count + own.count,
+           all.size + own.size};
+    const double noise = own.noise + 2 * ulp_at(dtype, own.sum.value);
+    variance += noise * noise;
+  }
+  const MoeElement total = layer.roundings.sum == MoeRoundings::Sum::f32
+                               ? MoeElement{sum_in_any_order(sums), 0}
+                               : added_in(dtype, all);
+  return {total.out.held().rounded(dtype), std::sqrt(variance + total.noise * total.noise)};
 }
 
 }  // namespace
@@ -175,33 +352,22 @@ std::vector<MoeElement> moe(const Moe& layer, const Multiply& multiply) {
     rows.push_back(std::ssize(own));
     own.push_back(i);
   }
-  const Quantized x(layer, layer.x.shape()[0], hidden, [&](int64_t token, int64_t k) {
+  const Quantized x(layer.quantizers[0], layer.x.shape()[0], hidden, [&](int64_t token, int64_t k) {
     return Interval{layer.x.value(token * hidden + k)};
   });
-  std::vector<std::vector<MoeElement>> results(entries.size());
+  std::vector<std::vector<Terms>> results(entries.size());
   for (size_t id = 0; id < entries.size(); ++id) {
     if (!entries[id].empty()) results[id] = expert(layer, x, id, entries[id], multiply);
   }
 
   std::vector<MoeElement> out(layer.x.size(), {{0}, 0});
   fast::parallel_for(layer.x.shape()[0], [&](int64_t token) {
-    std::vector<const MoeElement*> chosen;
+    std::vector<const Terms*> chosen;
     for (int64_t i = token * topk; i < (token + 1) * topk; ++i) {
       chosen.push_back(&results[static_cast<size_t>(layer.ids.value(i))][rows[i] * hidden]);
     }
-    std::vector<Interval> terms;
-    for (int64_t k = 0; k < hidden; ++k) {
-      double variance = 0;
-      terms.clear();
-      for (const MoeElement* row : chosen) {
-        const auto& [term, noise] = row[k];
-        terms.push_back(term);
-        const double rounded = noise + 2 * ulp_at(layer.x.dtype(), term.value);
-        variance += rounded * rounded;
-      }
-      out[token * hidden + k] = {sum_in_any_order(terms).held().rounded(layer.x.dtype()),
-                                 std::sqrt(variance)};
-    }
+    std::vector<Interval> sums;  // spares each element an allocation
+    for (int64_t k = 0; k < hidden; ++k) out[token * hidden + k] = total_of(layer, chosen, k, sums);
   });
   return out;
 }

@@ -1,6 +1,7 @@
-// The block-scaled mixture of experts, and its bound. docs/layer.md derives it.
+// The block-scaled mixture of experts, and its bound. docs/moe.md derives it.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "layer/layer.h"
@@ -9,12 +10,34 @@ namespace fp8check {
 
 constexpr int64_t kMoeBlock = 128;
 
+// Where a kernel rounds to T. An expert's result is r, and its routing weight w.
+struct MoeRoundings {
+  enum class Sum : uint8_t {
+    f32,
+    atomic,        // a token's results are added in T, in any order
+    atomic_slices  // and each may be cut along I at multiples of 128, and rounded slice by slice
+  };
+
+  bool halves = true;  // the first product
+  Rounds activation = Rounds::each;
+  bool unweighted = false;  // r
+  bool weighted = true;     // r * w
+  Sum sum = Sum::f32;
+};
+
+// The quantizer before one of the two products.
+struct MoeQuantizer {
+  std::vector<Quantizer> variants;  // of its recipe, the reference's first
+  double error = 0;                 // the share by which its scale and its factor may be off
+};
+
 struct Moe {
-  Tensor x;                           // [M,H], whose format is T
-  std::vector<Operand> w1, w2;        // for each expert, [2I,H] and [H,I]
-  Tensor ids, weights;                // [M,topk]
-  std::vector<Quantizer> quantizers;  // the recipe's variants, the reference's first
-  bool weights_first = false;         // the routing weight goes on the first product
+  Tensor x;                     // [M,H], whose format is T
+  std::vector<Operand> w1, w2;  // for each expert, [2I,H] and [H,I]
+  Tensor ids, weights;          // [M,topk]
+  std::array<MoeQuantizer, 2> quantizers;
+  bool weights_first = false;  // the routing weight goes on the first product
+  MoeRoundings roundings{};
 };
 
 struct ProductSum {

@@ -18,28 +18,39 @@ class Run {
  public:
   Run(const MoeKernel& kernel, const Moe& layer) : kernel_(kernel), layer_(layer) {}
 
-  // x rounded to T, unless the kernel has the hook that skips that.
-  [[nodiscard]] float rounded(float x, Hook skipped) const {
-    return kernel_.hook == skipped ? x : rounded(x);
-  }
-  [[nodiscard]] float rounded(float x) const {
-    return static_cast<float>(round_to(layer_.x.dtype(), x));
+  [[nodiscard]] float rounded_if(bool wanted, float x,
+                                 Rounding rounding = Rounding::nearest_even) const {
+    const Dtype dtype = layer_.x.dtype();
+    return wanted ? static_cast<float>(decode(dtype, encode(dtype, x, rounding, Overflow::ieee)))
+                  : x;
   }
 
-  // One expert's weighted results, a row for each entry.
-  [[nodiscard]] std::vector<float> results(int64_t expert, int64_t scales_of,
-                                           const std::vector<Entry>& entries) const {
+  // One expert's weighted results over each slice of I, with a row for each entry.
+  [[nodiscard]] std::vector<std::vector<float>> results(int64_t expert, int64_t scales_of,
+                                                        const std::vector<Entry>& entries) const {
     const int64_t inner = layer_.w2[expert].codes.shape()[1];
     std::vector<int64_t> tokens(entries.size());
     std::ranges::transform(entries, tokens.begin(), &Entry::token);
     const std::vector<float> halves =
-        project(0, gather(layer_.x, 0, tokens), expert, scales_of, entries);
+        project(0, product(0, gather(layer_.x, 0, tokens), expert, scales_of), entries);
     Tensor activations(Dtype::f32, {std::ssize(entries), inner});
     for (int64_t i = 0; i < activations.size(); ++i) {
       const int64_t gate = i / inner * 2 * inner + i % inner;
       activations.set_value(i, activation(halves[gate], halves[gate + inner]));
     }
-    return project(1, activations, expert, scales_of, entries);
+    const Gemm whole = product(1, activations, expert, scales_of);
+    const int64_t slice = form_.sum == MoeRoundings::Sum::atomic_slices ? kernel_.slice : inner;
+    std::vector<std::vector<float>> slices;
+    for (int64_t first = 0; first < inner; first += slice) {
+      Gemm part = whole;
+      part.a.codes = Tensor(whole.a.codes.dtype(), activations.shape());
+      for (int64_t at = first; at < activations.size(); at += inner) {
+        std::copy_n(whole.a.codes.data() + at, std::min(slice, inner - first),
+                    part.a.codes.data() + at);
+      }
+      slices.push_back(project(1, part, entries));
+    }
+    return slices;
   }
 
  private:
@@ -48,14 +59,16 @@ class Run {
     const float silu = kernel_.by_exp2
                            ? gate * (1 / (1 + std::exp2(-gate * std::numbers::log2e_v<float>)))
                            : gate / (1 + std::exp(-gate));
-    return rounded(rounded(silu, Hook::silu_unrounded) * up, Hook::activation_unrounded);
+    return rounded_if(
+        form_.activation != Rounds::none && kernel_.hook != Hook::activation_unrounded,
+        rounded_if(form_.activation == Rounds::each, silu) * up);
   }
 
-  [[nodiscard]] std::vector<float> project(size_t stage, const Tensor& rows, int64_t expert,
-                                           int64_t scales_of,
-                                           const std::vector<Entry>& entries) const {
+  [[nodiscard]] Gemm product(size_t stage, const Tensor& rows, int64_t expert,
+                             int64_t scales_of) const {
     const std::vector<Operand>& experts = stage == 0 ? layer_.w1 : layer_.w2;
-    const Quantizer& quantizer = layer_.quantizers[kernel_.variant % layer_.quantizers.size()];
+    const std::vector<Quantizer>& variants = layer_.quantizers[stage].variants;
+    const Quantizer& quantizer = variants[kernel_.variant % variants.size()];
     const Blocks groups{rows.shape()[0], rows.shape()[1], 1, kMoeBlock};
     Gemm gemm{kernel_.quantizers[stage].quantize({{rows, layer_.x.dtype(), groups, {}}, quantizer}),
               experts[expert],
@@ -63,27 +76,35 @@ class Run {
               {},
               {Dtype::f32}};
     gemm.b.scales = experts[scales_of].scales;
+    return gemm;
+  }
+
+  [[nodiscard]] std::vector<float> project(size_t stage, const Gemm& gemm,
+                                           const std::vector<Entry>& entries) const {
     const bool weighs =
         ((stage == 0) == layer_.weights_first) != (kernel_.hook == Hook::weight_on_other_product);
-    const Hook skipped = stage == 0 ? Hook::halves_unrounded : Hook::results_unrounded;
+    const bool rounds_first =
+        stage == 1 ? form_.unweighted : kernel_.hook == Hook::weight_after_rounding;
     std::vector<float> outputs;
     for (const double sum : kernel_.products[stage].sums(gemm)) {
-      float weight = weighs ? entries[outputs.size() / gemm.n()].weight : 1;
-      if (kernel_.hook == Hook::weight_rounded) weight = rounded(weight);
-      const auto held = static_cast<float>(sum);
-      const bool late = kernel_.hook == Hook::weight_after_rounding;
-      outputs.push_back(rounded((late ? rounded(held) : held) * weight, skipped));
+      const float weight = rounded_if(kernel_.hook == Hook::weight_rounded,
+                                      weighs ? entries[outputs.size() / gemm.n()].weight : 1);
+      const float y = rounded_if(rounds_first, static_cast<float>(sum)) * weight;
+      outputs.push_back(stage == 0 ? rounded_if(form_.halves, y)
+                                   : rounded_if(form_.weighted, y, kernel_.rounding));
     }
     return outputs;
   }
 
   const MoeKernel& kernel_;
   const Moe& layer_;
+  const MoeRoundings& form_ = layer_.roundings;
 };
 
 }  // namespace
 
-Tensor MoeKernel::run(const Moe& layer, int64_t first, int64_t count) const {
+Tensor MoeKernel::run(Moe layer, int64_t first, int64_t count) const {
+  if (misread) misread(layer);
   const int64_t hidden = layer.x.shape()[1];
   const int64_t topk = layer.ids.shape()[1];
   std::vector<int64_t> loads(layer.w1.size());
@@ -98,22 +119,27 @@ Tensor MoeKernel::run(const Moe& layer, int64_t first, int64_t count) const {
   }
 
   const Run steps(*this, layer);
-  std::vector<float> terms(count * topk * hidden);
+  std::vector<std::vector<float>> terms;  // of each slice
   for (const auto& [weights, entries] : batches) {
-    const std::vector<float> results = steps.results(weights.first, weights.second, entries);
-    for (size_t row = 0; row < entries.size(); ++row) {
-      const Entry& entry = entries[row];
-      std::copy_n(&results[row * hidden], hidden,
-                  &terms[((entry.token - first) * topk + entry.slot) * hidden]);
+    const auto slices = steps.results(weights.first, weights.second, entries);
+    while (terms.size() < slices.size()) terms.emplace_back(count * topk * hidden);
+    for (size_t i = 0; i < slices.size(); ++i) {
+      for (size_t row = 0; row < entries.size(); ++row) {
+        const Entry& entry = entries[row];
+        std::copy_n(&slices[i][row * hidden], hidden,
+                    &terms[i][((entry.token - first) * topk + entry.slot) * hidden]);
+      }
     }
   }
   Tensor out(layer.x.dtype(), {count, hidden});
   for (int64_t i = 0; i < out.size(); ++i) {
     float sum = 0;
-    for (int64_t step = 0; step < topk; ++step) {
-      const int64_t slot = descending ? topk - 1 - step : step;
-      sum += terms[(i / hidden * topk + slot) * hidden + i % hidden];
-      if (hook == Hook::narrow_total) sum = steps.rounded(sum);
+    for (const std::vector<float>& own : terms) {
+      for (int64_t step = 0; step < topk; ++step) {
+        const int64_t slot = descending ? topk - 1 - step : step;
+        sum = steps.rounded_if(layer.roundings.sum != MoeRoundings::Sum::f32,
+                               sum + own[(i / hidden * topk + slot) * hidden + i % hidden]);
+      }
     }
     out.set_value(i, sum);
   }

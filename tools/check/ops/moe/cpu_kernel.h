@@ -12,14 +12,10 @@ struct MoeKernel {
   enum class Hook : uint8_t {
     none,
     halves_swapped,
-    halves_unrounded,
-    silu_unrounded,
     activation_unrounded,
-    results_unrounded,
     weight_on_other_product,
-    weight_after_rounding,
-    weight_rounded,
-    narrow_total
+    weight_after_rounding,  // of the first product
+    weight_rounded
   };
   // One of a token's choices.
   struct Route {
@@ -29,16 +25,19 @@ struct MoeKernel {
   };
 
   std::array<GemmKernel, 2> products;
-  size_t variant = 0;       // of the recipe, modulo their number
-  bool descending = false;  // the order in which a token's results are added
-  bool by_exp2 = false;     // the SiLU
+  size_t variant = 0;                   // of the recipe, modulo their number
+  bool descending = false;              // the order in which a token's results are added
+  bool by_exp2 = false;                 // the SiLU
+  int64_t slice = kMoeBlock;            // of I, if the results are added in slices
+  std::function<void(Moe&)> misread{};  // what it takes its contract for
   std::array<QuantHooks, 2> quantizers{};
   Hook hook = Hook::none;
+  Rounding rounding = Rounding::nearest_even;  // of the weighted results
   // Changes the route in one slot. `place` counts the earlier routes to the same expert.
   std::function<void(Route&, const Moe&, int64_t token, int64_t slot, int64_t place)> reroute{};
 
   // The output's rows for `count` tokens, from `first` on.
-  [[nodiscard]] Tensor run(const Moe& layer, int64_t first, int64_t count) const;
+  [[nodiscard]] Tensor run(Moe layer, int64_t first, int64_t count) const;
   void run(Case& filled) const;
 };
 

@@ -1,4 +1,4 @@
-// The keys, tensors, reference and verdict of the mixture of experts.
+// The tensors, reference and verdict of the mixture of experts.
 #include "ops/moe/operation.h"
 
 #include <fmt/format.h>
@@ -52,7 +52,9 @@ Moe distinct_layer(const Case& inputs, const EqualRows& tokens) {
 std::vector<MoeElement> by_default_schedule(const Case& inputs, const EqualRows& tokens,
                                             std::string& description) {
   const Unit unit = default_unit(moe_product_contract(inputs));
-  return moe(distinct_layer(inputs, tokens), [&](const Gemm& gemm) {
+  Moe layer = distinct_layer(inputs, tokens);
+  layer.roundings.sum = MoeRoundings::Sum::f32;  // an atomic sum has no one result
+  return moe(layer, [&](const Gemm& gemm) {
     Tensor sums(Dtype::f32, {gemm.m(), gemm.n()});
     description = compute_gemm(gemm, unit, sums);
     std::vector<ProductSum> points;
@@ -85,20 +87,22 @@ bool moe_agrees_with_oracle(const Case& computed) {
   const Tensor& out = computed.tensors.at("out");
   const int64_t hidden = out.shape()[1];
   const int64_t topk = layer.ids.shape()[1];
-  const auto rounded = [&](const std::vector<std::pair<double, double>>& products) {
-    return oracle::decode(out.dtype(),
-                          oracle::sum_of_products(out.dtype(), products, Rounding::nearest_even));
+  const MoeRoundings& form = layer.roundings;
+  // To T, or else to f32.
+  const auto rounded = [&](const std::vector<std::pair<double, double>>& products,
+                           bool to_t = true) {
+    const Dtype dtype = to_t ? out.dtype() : Dtype::f32;
+    return oracle::decode(dtype, oracle::sum_of_products(dtype, products, Rounding::nearest_even));
   };
   bool agrees = true;
-  const auto project = [&](const Tensor& row, const Operand& weights, double factor) {
-    const Operand codes = quantize(row, layer.quantizers.front(), {1, row.size(), 1, kMoeBlock});
+  const auto project = [&](const Tensor& row, const Operand& weights, size_t stage) {
+    const Operand codes =
+        quantize(row, layer.quantizers[stage].variants.front(), {1, row.size(), 1, kMoeBlock});
     const Gemm gemm{codes, weights, kMoeBlock, {}, {Dtype::f32}};
     Tensor sums(Dtype::f32, {1, gemm.n()});
     compute_gemm(gemm, unit, sums);
     agrees = agrees && gemm_agrees_with_oracle(gemm, unit, sums);
-    std::vector<double> results(gemm.n());
-    for (int64_t j = 0; j < gemm.n(); ++j) results[j] = rounded({{sums.value(j), factor}});
-    return results;
+    return values_in(sums, 0);
   };
 
   for (int64_t token = 0; token < out.shape()[0]; ++token) {
@@ -107,15 +111,23 @@ bool moe_agrees_with_oracle(const Case& computed) {
     for (int64_t choice = token * topk; choice < (token + 1) * topk; ++choice) {
       const uint64_t expert = layer.ids.code(choice);
       const double weight = layer.weights.value(choice);
-      const auto halves = project(x, layer.w1[expert], layer.weights_first ? weight : 1);
+      std::vector<double> halves = project(x, layer.w1[expert], 0);
+      for (double& half : halves)
+        half = rounded({{half, layer.weights_first ? weight : 1}}, form.halves);
       const int64_t inner = std::ssize(halves) / 2;
-      Tensor activations(out.dtype(), {1, inner});
+      Tensor activations(Dtype::f32, {1, inner});
       for (int64_t j = 0; j < inner; ++j) {
-        const double silu = rounded({{oracle::silu(halves[j]), 1}});
-        activations.set_value(j, rounded({{silu, halves[inner + j]}}));
+        double silu = oracle::silu(halves[j]);
+        if (form.activation == Rounds::each) silu = rounded({{silu, 1}});
+        activations.set_value(
+            j, rounded({{silu, halves[inner + j]}}, form.activation != Rounds::none));
       }
-      const auto results = project(activations, layer.w2[expert], layer.weights_first ? 1 : weight);
-      for (int64_t k = 0; k < hidden; ++k) terms[k].emplace_back(results[k], 1);
+      const std::vector<double> results = project(activations, layer.w2[expert], 1);
+      for (int64_t k = 0; k < hidden; ++k) {
+        const double result = rounded({{results[k], 1}}, form.unweighted);
+        terms[k].emplace_back(rounded({{result, layer.weights_first ? 1 : weight}}, form.weighted),
+                              1);
+      }
     }
     for (int64_t k = 0; k < hidden; ++k) {
       if (out.value(token * hidden + k) != rounded(terms[k])) return false;
@@ -132,15 +144,12 @@ class MoeOperation final : public Operation {
                    {3, 128, 128, 2, 2},
                    moe_fault_model}) {}
 
-  [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
-    return {{"x_dtype", {"bf16", "f16"}, "x"},
-            {"w_dtype", dtype_choices(arch.e4m3, {Dtype::e4m3fn, Dtype::e4m3fnuz}), "w1"},
-            {"recipe",
-             {"vllm-cuda", "vllm-triton", "vllm-cuda-ue8m0", "vllm-triton-ue8m0", "sglang-cuda",
-              "sglang-triton", "aiter-hip", "aiter-triton-fused", "deepgemm", "deepgemm-ue8m0"}},
-            {"weight_at", {"output", "input"}},
-            {"unit", {"any"}},
-            {"deterministic", {"true", "false"}}};
+  [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override { return moe_keys(arch); }
+
+  void infer_keys(Case& partial) const override {
+    if (moe_roundings(partial).sum != MoeRoundings::Sum::f32) {
+      partial.keys.try_emplace("deterministic", "false");
+    }
   }
 
   [[nodiscard]] Signature signature_for(const Case& contract) const override {
@@ -273,12 +282,9 @@ Moe layer_of(const Case& inputs) {
           experts_in(inputs, "w2"),
           inputs.tensors.at("topk_ids"),
           inputs.tensors.at("topk_weights"),
-          moe_quantizers(inputs),
-          key_is(inputs, "weight_at", "input")};
-}
-
-std::vector<Quantizer> moe_quantizers(const Case& contract) {
-  return recipe_variants(contract, Scope::group, dtype_key(contract, "w_dtype"));
+          {{{moe_quantizers(inputs)}, second_quantizer(inputs)}},
+          key_is(inputs, "weight_at", "input"),
+          moe_roundings(inputs)};
 }
 
 Case moe_product_contract(const Case& contract, const char* out_dtype) {

@@ -117,6 +117,32 @@ void fill_weights(Case& made, const std::string& name, bool poison, Random& rand
   });
 }
 
+// Whether the second quantizer's inputs or scales are known only to a few ULPs, so that one which
+// lies on a tie has two legal codes.
+bool has_open_ties(const Case& contract) {
+  return moe_roundings(contract).activation == Rounds::none || second_quantizer(contract).error > 0;
+}
+
+// An atomic sum of two terms has one legal result, and a longer one has several. So each row of w2
+// is kept in only some of the experts, and with `by_group` in only one 128 of I. Every expert and
+// every activation still decides some outputs, to which about two terms add up.
+void thin_out_w2(Case& made, const Size& size, bool by_group, Random random) {
+  const int64_t parts = by_group ? size.inner / kMoeBlock : 1;
+  const int64_t width = size.inner / parts;
+  const int64_t rows = std::max<int64_t>(size.hidden / ceil_div(size.topk, 2) / parts, 2);
+  std::byte* codes = made.tensors.at("w2").data();
+  for (int64_t expert = 0; expert < size.experts; ++expert) {
+    const std::vector<int64_t> deck = shuffled(size.hidden, random);
+    std::vector<bool> kept(size.hidden * parts);
+    for (int64_t i = 0; i < rows * parts; ++i)
+      kept[deck[i % size.hidden] * parts + i / rows] = true;
+    for (const bool is_kept : kept) {
+      if (!is_kept) std::fill_n(codes, width, std::byte{0});
+      codes += width;
+    }
+  }
+}
+
 // In each 128 of x, one element is F times a power of two, which is then the scale, and the next is
 // a constant. In each 128 activations, one is made of just those two, and plays the same part. The
 // weights of all other sums are zero there.
@@ -139,6 +165,11 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
   const int root = exponent_of(static_cast<double>(size.hidden)) / 2;
   const int small = std::max(-8, (dense == Dense::up ? -2 : -1) - root);
   const int64_t groups = size.hidden / kMoeBlock;
+  // A multiple of 13 is on no tie of an FP8 code, under a scale that is a power of two or 11 times
+  // one.
+  const bool avoids_ties = has_open_ties(made);
+  const double flat_gate = avoids_ties ? 13.0 / 32 : 0.25;
+  const double anchor_up = avoids_ties ? 11.0 / 128 : 0x1p-4;
   const auto is_flat = [&](int64_t row) { return dense == Dense::up && row < size.inner; };
   fill_weights(
       made, "w1", nan, random, [&](int64_t row) { return is_flat(row) ? -2 : small; },
@@ -147,9 +178,9 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
         const bool chosen = place < 2 && place >= 0 && k / kMoeBlock == row / kMoeBlock % groups;
         const bool gate = row < size.inner;
         if (row % kMoeBlock == anchor) {
-          return !chosen || place != (gate ? 1 : 0) ? 0 : gate ? 0.25 : 0x1p-4;
+          return !chosen || place != (gate ? 1 : 0) ? 0 : gate ? 0.25 : anchor_up;
         }
-        if (is_flat(row)) return chosen && place == 1 ? 0.25 * own.between(1, 2) : 0;
+        if (is_flat(row)) return chosen && place == 1 ? flat_gate * own.between(1, 2) : 0;
         const double sign = sign_from(own);
         return place == 0 || place == 1 ? 0 : sign * own.between(1, 3 * most - 2) * pow2(small);
       });
@@ -163,6 +194,15 @@ void exact(Case& made, const Size& size, Routing routing, Dense dense, bool nan,
             dense == Dense::up ? k % kMoeBlock != anchor : k == (start + 5 * row) % size.inner;
         return counts ? sign_from(own) * 0x1p-4 : 0;
       });
+  const MoeRoundings::Sum sum = moe_roundings(made).sum;
+  if (sum == MoeRoundings::Sum::f32) return;
+  const bool is_cut = sum == MoeRoundings::Sum::atomic_slices;
+  thin_out_w2(made, size, is_cut && dense == Dense::up, random.fork(7));
+  // Elsewhere the last bits of a scale show where groups cancel, which rounded slices hide.
+  Tensor& scales = made.tensors.at("w2_scale");
+  for (int64_t i = 0; is_cut && dense == Dense::both && i < scales.size(); ++i) {
+    scales.set_value(i, scales.value(i) * (1 + random.uniform()));
+  }
 }
 
 // Each expert's matrix is its rows of the first part, and then those of the next.
@@ -272,7 +312,11 @@ void fill_readout(Case& made, const Size& size, size_t product, const GemmFill& 
   for (float& scale : gemm.b.scales) scale *= std::min(gemm.a.scales[0], 0x1p8F);
   const double range = moe_quantizers(made).front().range();
   const int64_t anchor = random.below(kMoeBlock);
-  set_columns(gemm.a.codes, anchor, range);
+  // An amax that may be just over F would leave a power of two in doubt.
+  const Quantizer second = second_quantizer(made).variants.front();
+  const bool stays_under = has_open_ties(made) && second.recipe().power != Recipe::Power::none;
+  set_columns(gemm.a.codes, anchor,
+              product == 0 ? range : second.range() * (stays_under ? 0.93 : 1));
   set_columns(gemm.b.codes, anchor, 0);
   Tensor& x = made.tensors.at("x");
   if (product == 0) {
@@ -310,10 +354,10 @@ void fill_quantizer_probe(Case& made, const Size& size, Random random) {
 // A token picks two columns of w1, under a gate of 32. They hold neighbouring codes, whose mean is
 // a tie. Even and odd tokens pick different ones.
 void fill_second_quantizer_probe(Case& made, const Size& size, int64_t parity, Random random) {
-  const Quantizer quantizer = moe_quantizers(made).front();
+  const Quantizer quantizer = second_quantizer(made).variants.front();
   const int64_t top = nearest_code(quantizer.out(), quantizer.range());
   Tensor& x = made.tensors.at("x");
-  set_columns(x, kMoeBlock - 1, quantizer.range());
+  set_columns(x, kMoeBlock - 1, moe_quantizers(made).front().range());
   for (int64_t token = 0; token < size.tokens; ++token) {
     for (const int64_t side : {0, 1}) x.set_value(token * size.hidden + token % 2 * 2 + side, 1);
   }
@@ -388,7 +432,10 @@ Size size_at(const Shape& shape, bool is_covering) {
   return size;
 }
 
-void add_ranges(const Shape& shape, Size size, bool is_covering, bool nan, Probes& all) {
+void add_ranges(const Shape& shape, Size size, bool is_covering, const Supports& supports,
+                Probes& all) {
+  const bool nan = supports.nan;
+  const double limit = supports.magnitude;
   size.takes_all = true;
   const auto add = [&](const char* kind, const std::function<void(Case&)>& spread) {
     all.push_back(moe_probe(kind, shape, size, [=](Case& made, Random random) {
@@ -399,10 +446,10 @@ void add_ranges(const Shape& shape, Size size, bool is_covering, bool nan, Probe
   const int64_t in_use = std::min(size.experts, size.tokens * size.topk);
   // The covering design takes one of these cases, and a dead expert alone would show little.
   for (int64_t first = 0; first < kExpertRanges && (in_use > 1 || !is_covering); first += in_use) {
-    add("scale-range", [first](Case& made) { spread_expert_scales(made, first); });
+    add("scale-range", [=](Case& made) { spread_expert_scales(made, first, limit); });
   }
   for (const bool large : {false, true}) {
-    add("input-range", [large](Case& made) { spread_token_sizes(made, large); });
+    add("input-range", [=](Case& made) { spread_token_sizes(made, large, limit); });
   }
 }
 
@@ -423,7 +470,7 @@ Probes moe_probes_at(const Plan& plan, const Shape& shape, bool is_covering) {
   if (gets_all) add_readouts(plan.blank, shape, size, all);
   all.push_back(moe_probe("realistic", shape, size,
                           [=](Case& made, Random random) { realistic(made, size, random); }));
-  if (gets_all) add_ranges(shape, size, is_covering, nan, all);
+  if (gets_all) add_ranges(shape, size, is_covering, plan.supports, all);
   return all;
 }
 
