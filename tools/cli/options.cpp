@@ -263,8 +263,8 @@ class Parser {
   }
   void add_supports(CLI::App& app) {
     add_option(app, "--supports", "LIMIT", limits_,
-               "The kernel's limits, such as K=128, M=1..64, strided=false, nan=false, "
-               "or PROBE=false to waive a kind of probe");
+               "The kernel's limits, such as K=128, M=1..64, Sq=1..Sk, strided=false, nan=false, "
+               "magnitude=1e4, or PROBE=false to waive a kind of probe");
   }
 
   // Throws if the first stray word is a misspelt option or command.

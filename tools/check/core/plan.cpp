@@ -12,6 +12,7 @@
 #include "core/checkpoint.h"
 #include "core/contract.h"
 #include "core/covering_probes.h"
+#include "core/magnitude.h"
 #include "core/orderings.h"
 #include "gemm/gemm.h"
 #include "io/checksum.h"
@@ -218,9 +219,11 @@ std::vector<PlannedCase> cases_of(const Request& request, bool covers) {
     blank.effort = effort_for(probe, request.level, first_of_shape && !is_covering);
     // A case's data depends on its name and the seed alone, whatever else is planned.
     const Random random = Random(request.seed).fork(checksum(blank.name));
-    const auto make = [blank, random, fill = std::move(probe.fill)] {
+    const auto make = [blank, random, fill = std::move(probe.fill), &operation,
+                       limit = valid.supports.magnitude] {
       Case made = blank;
       fill(made, random);
+      if (std::isfinite(limit)) limit_magnitude(operation.signature_for(made), limit, made);
       return made;
     };
     cases.push_back({blank.name, make, probe.kind, probe.shape, is_covering});
@@ -247,6 +250,7 @@ Plan validated(const Request& request) {
       {},
       request.supports,
       request.checkpoint.empty() ? nullptr : std::make_shared<Checkpoint>(request.checkpoint)};
+  check_magnitude(valid.supports.magnitude);
   const Names dimensions = operation.dimensions();
   for (auto& [name, range] : valid.supports.dimensions) {
     find_name("dimension", name, dimensions);

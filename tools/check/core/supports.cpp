@@ -4,8 +4,10 @@
 
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <utility>
 
+#include "core/magnitude.h"
 #include "core/plan.h"
 #include "numerics/names.h"
 
@@ -42,8 +44,19 @@ Range parse_range(const std::string& name, const std::string& text) {
   throw Error(fmt::format(
       "supports {}={}: expected a dimension with MULTIPLE, MIN..MAX or MIN..MAX/MULTIPLE, "
       "where MAX may name another dimension, as in Sq=1..Sk; or "
-      "strided or nan with true or false; or a kind of probe with false",
+      "strided or nan with true or false; or magnitude with a number; or a kind of probe with "
+      "false",
       name, text));
+}
+
+double parse_magnitude(const std::string& text) {
+  double limit = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), limit);
+  if (error != std::errc() || end != text.data() + text.size()) {
+    throw Error(fmt::format("supports magnitude={}: expected a number, such as 1e4", text));
+  }
+  check_magnitude(limit);
+  return limit;
 }
 
 bool is_flag(const std::string& name) { return name == "strided" || name == "nan"; }
@@ -70,6 +83,8 @@ Supports parse_supports(const Keys& limits) {
       const bool takes = find_name("value of " + name, text, {"false", "true"}) == 1;
       (name == "nan" ? supports.nan : supports.strided) = takes;
       if (name == "strided") supports.promises_strides = takes;
+    } else if (name == "magnitude") {
+      supports.magnitude = parse_magnitude(text);
     } else if (is_waiver(name, text)) {
       supports.waived.insert(name);
     } else {
@@ -96,6 +111,7 @@ Keys limits_of(const Supports& supports) {
     limits["strided"] = supports.strided ? "true" : "false";
   }
   if (!supports.nan) limits["nan"] = "false";
+  if (std::isfinite(supports.magnitude)) limits["magnitude"] = fmt::to_string(supports.magnitude);
   for (const std::string& probe : supports.waived) limits[probe] = "false";
   return limits;
 }

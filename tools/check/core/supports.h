@@ -6,8 +6,8 @@
 namespace fp8check {
 
 // A dimension is MULTIPLE, MIN..MAX or MIN..MAX/MULTIPLE, where MAX is a number, another dimension,
-// or both, as in "Sk,64". "strided" and "nan" are true or false, and a kind of probe that is waived
-// is false. Throws Error.
+// or both, as in "Sk,64". "strided" and "nan" are true or false, "magnitude" is a number, and a
+// kind of probe that is waived is false. Throws Error.
 Supports parse_supports(const Keys& limits);
 
 // Whether this entry of the limits waives a kind of probe.
