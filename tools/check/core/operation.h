@@ -118,7 +118,8 @@ class Operation {
   [[nodiscard]] Names axes(const Case& judged, const std::string& output) const;
 
   // Gives the padding in outputs, which a kernel need not write, the same bytes in every run.
-  void reset_padding(Case& judged) const;
+  // Override it if the values of inputs free further elements.
+  virtual void reset_padding(Case& judged) const;
 
   // As crop(), for the dimension of lengths()[axis].
   [[nodiscard]] std::optional<Case> cropped(const Case& inputs, size_t axis, int64_t first,
