@@ -13,7 +13,10 @@ using Aliases = std::map<std::string, std::string>;
 
 std::string lower_case(std::string_view text);
 
-// The position of `name` in `valid`. Throws an Error that gives the nearest valid name.
+// "; did you mean 'NEAREST'?", or nothing if no candidate is within one edit in four letters.
+std::string hint_for(std::string_view name, const Names& candidates);
+
+// The position of `name` in `valid`. Throws an Error that gives the valid names, and any hint.
 size_t find_name(std::string_view what, std::string_view name, const Names& valid,
                  const Aliases& aliases = {});
 
