@@ -55,7 +55,7 @@ FP8CHECK_DEVICE uint8_t to_fp8_in_software(Format format, float x, bool saturate
 }
 
 FP8CHECK_DEVICE uint8_t to_fp8(Format format, float x, bool saturate) {
-#if defined(__CUDA_ARCH__)
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
   uint16_t pair;
   if (saturate && format == Format::e4m3fn) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0F), "f"(x));

@@ -22,7 +22,7 @@ struct Wmma {
   FP8CHECK_DEVICE static int column_of(int lane, int /*sum*/) { return lane % 16; }
 
 #if defined(__HIP__)
-#if defined(__gfx1201__)
+#if defined(__gfx1200__) || defined(__gfx1201__)
 #define FP8CHECK_WMMA(form, ...) c = __builtin_amdgcn_wmma_##form##_w32_gfx12(__VA_ARGS__)
 #else
 #define FP8CHECK_WMMA(form, ...) (void)a, (void)b, __builtin_trap()

@@ -1,6 +1,8 @@
-// mma.sync, on sm_89 and everything later: m16n8k32 for 8-bit operands, m16n8k16 for 16-bit ones.
+// mma.sync, on sm_80 and everything later: m16n8k32 for 8-bit operands, m16n8k16 for 16-bit ones.
+// Before sm_89 it takes no FP8, which is widened to f16.
 #pragma once
 
+#include "arch/fp8.h"
 #include "arch/tile.h"
 
 namespace fp8check::device {
@@ -33,11 +35,45 @@ struct MmaSync {
                : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), \
                  "r"(b.words[0]), "r"(b.words[1]))
 
+  template <int kWords>
+  FP8CHECK_DEVICE static Registers<kWords> widen(Format format, Registers<kWords> x, int half) {
+    FP8CHECK_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      const auto pair = static_cast<uint16_t>(x.words[i] >> 16 * half);
+#if __CUDA_ARCH__ < 890
+      x.words[i] = to_f16(from_fp8(format, pair & 0xFF)) |
+                   uint32_t{to_f16(from_fp8(format, pair >> 8))} << 16;
+#else
+      if (format == Format::e5m2) {
+        asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(x.words[i]) : "h"(pair));
+      } else {
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(x.words[i]) : "h"(pair));
+      }
+#endif
+    }
+    return x;
+  }
+
+  FP8CHECK_DEVICE static void issue_f16(A a, B b, float (&d)[kSums]) {
+    FP8CHECK_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+  }
+
+  // FP8 operands, as two f16 instructions. The first takes the low half of each register.
+  FP8CHECK_DEVICE static void issue_widened(Operands operands, A a, B b, float (&d)[kSums]) {
+    for (int half = 0; half < 2; ++half) {
+      issue_f16(widen(operands.a, a, half), widen(operands.b, b, half), d);
+    }
+  }
+
   FP8CHECK_DEVICE static void issue(Operands operands, A a, B b, float (&d)[kSums]) {
     if (operands.a == Format::f16) {
-      FP8CHECK_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
+      issue_f16(a, b, d);
     } else if (operands.a == Format::bf16) {
       FP8CHECK_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+#if __CUDA_ARCH__ < 890
+    } else {
+      issue_widened(operands, a, b, d);
+#else
     } else if (operands.e5m2_mask() == 0) {
       FP8CHECK_MMA("m16n8k32", "f32.e4m3.e4m3.f32", "+f");
     } else if (operands.e5m2_mask() == 1) {
@@ -46,6 +82,7 @@ struct MmaSync {
       FP8CHECK_MMA("m16n8k32", "f32.e5m2.e4m3.f32", "+f");
     } else {
       FP8CHECK_MMA("m16n8k32", "f32.e5m2.e5m2.f32", "+f");
+#endif
     }
   }
   FP8CHECK_DEVICE static void issue(Operands, A a, B b, int32_t (&d)[kSums]) {

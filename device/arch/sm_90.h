@@ -59,31 +59,14 @@ struct Wgmma : MmaSync {
 #endif
 };
 
-// FP8 operands, widened for two f16 instructions. The first takes the low half of each register.
+// FP8 operands, widened for two f16 instructions.
 struct WidenedF16 : MmaSync {
   static constexpr const char* kUnit = "widened-f16";
 
 #if defined(__CUDACC__)
-  template <int kWords>
-  FP8CHECK_DEVICE static Registers<kWords> widen(Format format, Registers<kWords> x, int half) {
-    FP8CHECK_UNROLL
-    for (int i = 0; i < kWords; ++i) {
-      const auto pair = static_cast<uint16_t>(x.words[i] >> 16 * half);
-      if (format == Format::e5m2) {
-        asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(x.words[i]) : "h"(pair));
-      } else {
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(x.words[i]) : "h"(pair));
-      }
-    }
-    return x;
-  }
-
   using MmaSync::issue;
   FP8CHECK_DEVICE static void issue(Operands operands, A a, B b, float (&d)[kSums]) {
-    for (int half = 0; half < 2; ++half) {
-      MmaSync::issue({Format::f16, Format::f16}, widen(operands.a, a, half),
-                     widen(operands.b, b, half), d);
-    }
+    issue_widened(operands, a, b, d);
   }
 #endif
 };

@@ -46,7 +46,7 @@ struct ArchRow {
     }
   };
 
-  std::string_view name;
+  std::string_view name;                  // or, for the archs with no row, how their names start
   bool wide_half_unit;                    // its 16-bit unit is known to keep as many bits as f32
   std::vector<Instruction> instructions;  // fastest first
 
@@ -56,8 +56,15 @@ struct ArchRow {
   }
 };
 
+// Whether the kernels can be compiled for a GPU of this arch. backends/gpu.cmake has the same rule.
+inline bool has_gpu_code(std::string_view arch) {
+  if (arch.starts_with("sm_")) return arch.size() > 5 || arch >= "sm_80";
+  return arch == "gfx942" || arch == "gfx950" || arch == "gfx1200" || arch == "gfx1201";
+}
+
 inline const ArchRow& arch_of(const Call& call) {
   using Id = InstructionId;
+  constexpr int kFamilies = 4;  // the last rows
   constexpr ArchRow::Instruction kMmaSync{"mma.sync", Id::mma_sync, kOcpFp8 | kHalves | kInt8};
   static const std::vector<ArchRow> archs{
       {"sm_89", true, {kMmaSync}},
@@ -79,12 +86,23 @@ inline const ArchRow& arch_of(const Call& call) {
        false,
        {{"exact", Id::wmma_8_bit, kOcpFp8 | kFnuzFp8 | kInt8},
         {"exact", Id::wmma_16_bit, kHalves}}},
+      // Any other arch has its family's instructions, in emulation at least.
+      {"sm_", false, {kMmaSync}},
+      {"gfx94", false, {{"mfma", Id::mfma, kFnuzFp8 | kHalves | kInt8}}},
+      {"gfx9", false, {{"mfma", Id::mfma, kOcpFp8 | kHalves | kInt8}}},
+      {"gfx",
+       false,
+       {{"wmma", Id::wmma_8_bit, kOcpFp8 | kInt8}, {"wmma", Id::wmma_16_bit, kHalves}}},
   };
   const std::string name = call.arch();
-  for (const ArchRow& arch : archs) {
-    if (arch.name == name) return arch;
+  auto found = std::find_if(archs.begin(), archs.end(),
+                            [&](const ArchRow& arch) { return arch.name == name; });
+  if (found == archs.end()) {
+    found = std::find_if(archs.end() - kFamilies, archs.end(),
+                         [&](const ArchRow& family) { return name.starts_with(family.name); });
   }
-  unsupported("the built-in kernel does not know the arch " + name);
+  if (found == archs.end()) unsupported("the built-in kernel does not know the arch " + name);
+  return *found;
 }
 
 }  // namespace fp8check::device

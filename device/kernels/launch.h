@@ -75,7 +75,7 @@ inline InstructionId choose_instruction(const Call& call, Operands operands) {
     takes_scales = true;
     if (unit == "any" || unit == instruction.unit) return instruction.id;
   }
-  const std::string name(arch.name);
+  const std::string name = call.arch();
   const std::string formats =
       std::string(name_of(operands.a)) + " x " + std::string(name_of(operands.b));
   if (!takes_formats) unsupported(name + " has no instruction for " + formats);
@@ -100,7 +100,7 @@ void with_instruction(const Call& call, Operands operands, Run run) {
   if (id == InstructionId::wmma_8_bit) return run(Wmma<1>{});
   if (id == InstructionId::wmma_16_bit) return run(Wmma<2>{});
 #endif
-  unsupported("this back end is for another vendor's GPUs than " + std::string(arch_of(call).name));
+  unsupported("this back end is for another vendor's GPUs than " + call.arch());
 }
 
 }  // namespace fp8check::device

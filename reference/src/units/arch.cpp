@@ -7,11 +7,11 @@
 #include <algorithm>
 #include <functional>
 #include <map>
-#include <sstream>
+#include <mutex>
 
 #include "fp8check/error.h"
 #include "numerics/format_traits.h"
-#include "numerics/names.h"
+#include "units/arch_names.h"
 
 namespace fp8check {
 namespace {
@@ -26,6 +26,18 @@ OperandPairs any_mix_of(const std::vector<Dtype>& dtypes) {
   return pairs;
 }
 
+Instruction integer(const std::string& name, int products) {
+  return {{{Dtype::int8, Dtype::int8}}, {name, IntegerStep{products, false}, Evidence::published}};
+}
+
+Converter nvidia_cvt(Evidence evidence) {
+  return {.saturates = true, .e4m3_nan = 0x7F, .e5m2_nan = 0x7F, .evidence = evidence};
+}
+
+// It allows whatever any known AMD converter does.
+constexpr Converter kUnknownAmdCvt{
+    .inf_in_doubt = true, .edge_in_doubt = true, .evidence = Evidence::assumed};
+
 // Each arch lists its instructions for the same operands fastest first.
 std::vector<Arch> make_archs() {
   using enum Dtype;
@@ -33,18 +45,12 @@ std::vector<Arch> make_archs() {
   const OperandPairs fp8 = any_mix_of({e4m3fn, e5m2});
   const OperandPairs fnuz = any_mix_of({e4m3fnuz, e5m2fnuz});
   const OperandPairs half{{f16, f16}, {bf16, bf16}};
-  const auto integer = [](const char* name, int products) {
-    return Instruction{{{int8, int8}}, {name, IntegerStep{products, false}, published}};
-  };
   const OneWindow half_k16{16, 25, 23, -133};
   const OneWindow wide_k32{32, 25, 23, -133};
   const Unit expanded{"mma.sync", half_k16, measured, Expansion::adds_c_last};
-  const auto nvidia_cvt = [](Evidence evidence) {
-    return Converter{.saturates = true, .e4m3_nan = 0x7F, .e5m2_nan = 0x7F, .evidence = evidence};
-  };
   return {
       {"sm_89",
-       {"ada", "l4", "l40", "l40s", "rtx4090"},
+       products_of_arch("sm_89"),
        Vendor::nvidia,
        e4m3fn,
        e5m2,
@@ -53,7 +59,7 @@ std::vector<Arch> make_archs() {
         {half, {"mma.sync", OneWindow{8, 24, 23, -132}, measured}},
         integer("mma.sync", 32)}},
       {"sm_90",
-       {"hopper", "h100", "h200", "h800", "h20", "gh200"},
+       products_of_arch("sm_90"),
        Vendor::nvidia,
        e4m3fn,
        e5m2,
@@ -66,7 +72,7 @@ std::vector<Arch> make_archs() {
         integer("wgmma", 32),
         integer("mma.sync", 32)}},
       {"sm_100",
-       {"b100", "b200", "gb200"},
+       products_of_arch("sm_100"),
        Vendor::nvidia,
        e4m3fn,
        e5m2,
@@ -78,7 +84,7 @@ std::vector<Arch> make_archs() {
         integer("tcgen05", 32),
         integer("mma.sync", 32)}},
       {"sm_120",
-       {"rtx5090", "rtxpro6000"},
+       products_of_arch("sm_120"),
        Vendor::nvidia,
        e4m3fn,
        e5m2,
@@ -87,7 +93,7 @@ std::vector<Arch> make_archs() {
         {half, {"mma.sync", half_k16, published}},
         integer("mma.sync", 32)}},
       {"gfx942",
-       {"mi300", "mi300a", "mi300x", "mi308x", "mi325x"},
+       products_of_arch("gfx942"),
        Vendor::amd,
        e4m3fnuz,
        e5m2fnuz,
@@ -96,16 +102,16 @@ std::vector<Arch> make_archs() {
         {half, {"mfma", InterleavedGroups{8, 1, false}, measured}},
         integer("mfma", 32)}},
       {"gfx950",
-       {"mi350", "mi350x", "mi355", "mi355x"},
+       products_of_arch("gfx950"),
        Vendor::amd,
        e4m3fn,
        e5m2,
-       {.inf_in_doubt = true, .edge_in_doubt = true, .evidence = assumed},
+       kUnknownAmdCvt,
        {{fp8, {"mfma", ExactStep{32}, assumed}, kMxScales},
         {half, {"mfma", ExactStep{16}, assumed}},
         integer("mfma", 32)}},
       {"gfx1201",
-       {"r9700", "rx9070", "rx9070xt"},
+       products_of_arch("gfx1201"),
        Vendor::amd,
        e4m3fn,
        e5m2,
@@ -123,6 +129,42 @@ std::vector<Arch> make_archs() {
         {half, exact_stand_in()},
         integer("exact", 32)}},
   };
+}
+
+// The units that an arch with no row may have. Whatever is not known to be absent is allowed.
+Names likely_units(const std::string& arch) {
+  if (arch.starts_with("gfx")) return {arch.size() == 6 ? "mfma" : "wmma"};
+  if (arch.size() == 5 || arch.starts_with("sm_12")) return {"mma.sync"};
+  return {"tcgen05", "mma.sync"};
+}
+
+// Likewise. Block scales came with sm_100, gfx950 and gfx1250.
+bool may_apply_scales(const std::string& arch) {
+  if (arch.starts_with("sm_")) return arch.size() > 5;
+  return arch >= (arch.size() == 6 ? "gfx950" : "gfx1250");
+}
+
+// An arch with no row. None of its arithmetic is taken from its relatives'.
+Arch assumed_arch(const std::string& name) {
+  using enum Dtype;
+  const bool amd = name.starts_with("gfx");
+  const bool fnuz = name.size() == 6 && name.starts_with("gfx94");
+  Arch arch{name,
+            products_of_arch(name),
+            amd ? Vendor::amd : Vendor::nvidia,
+            fnuz ? e4m3fnuz : e4m3fn,
+            fnuz ? e5m2fnuz : e5m2,
+            amd ? kUnknownAmdCvt : nvidia_cvt(Evidence::assumed),
+            {}};
+  for (const std::string& unit : likely_units(name)) {
+    Instruction fp8{any_mix_of({arch.e4m3, arch.e5m2}), {unit, ExactStep{32}, Evidence::assumed}};
+    if (may_apply_scales(name)) fp8.scales = kMxScales;
+    arch.instructions.push_back(fp8);
+    arch.instructions.push_back(
+        {{{f16, f16}, {bf16, bf16}}, {unit, ExactStep{16}, Evidence::assumed}});
+    arch.instructions.push_back(integer(unit, 32));
+  }
+  return arch;
 }
 
 }  // namespace
@@ -152,23 +194,15 @@ const std::vector<Arch>& all_archs() {
 }
 
 const Arch& find_arch(std::string_view name) {
-  static const Aliases aliases = [] {
-    Aliases all;
-    for (const Arch& arch : all_archs()) {
-      for (const std::string& product : arch.products) all[product] = arch.name;
-      if (arch.vendor != Vendor::nvidia) continue;
-      const std::string number = arch.name.substr(3);
-      all["sm" + number] = all["sm" + number + "a"] = all["sm_" + number + "a"] = arch.name;
-    }
-    return all;
-  }();
-  // torch reports "gfx950:sramecc+:xnack-" and "NVIDIA H100 80GB HBM3".
-  std::string typed = lower_case(name.substr(0, name.find(':')));
-  std::istringstream words(typed);
-  for (std::string word; words >> word;) {
-    if (aliases.contains(word)) typed = word;
-  }
-  return all_archs()[find_name("arch", typed, names_in(all_archs()), aliases)];
+  const auto listed = std::ranges::find(all_archs(), name, &Arch::name);
+  if (listed != all_archs().end()) return *listed;
+  const std::string own = arch_named(name);
+  if (own != name) return find_arch(own);
+  static std::mutex mutex;
+  static std::map<std::string, Arch> assumed;
+  const std::scoped_lock lock(mutex);
+  if (!assumed.contains(own)) assumed.emplace(own, assumed_arch(own));
+  return assumed.at(own);
 }
 
 std::vector<Unit> units_for(const Arch& arch, Dtype a, Dtype b) {

@@ -53,9 +53,11 @@ struct Arch {
   [[nodiscard]] bool scales_in_unit() const { return applies_scales(fp8_unit()); }
 };
 
+// Those with a row of their own.
 const std::vector<Arch>& all_archs();
 
-// Takes product names and spellings such as sm90 and sm_90a. Throws Error.
+// Takes every name that arch_named() does. An arch with no row, such as sm_103, is assumed
+// throughout. Throws Error.
 const Arch& find_arch(std::string_view name);
 
 // The arch's units that multiply these formats, the default first. There may be none.

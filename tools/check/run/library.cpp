@@ -61,7 +61,12 @@ Keys versions_around(const fs::path& library) {
     add_version_in(versions, "driver", "/proc/driver/nvidia/version");
   } else if (versions.contains("hip-runtime")) {
     add_version_in(versions, "driver", "/sys/module/amdgpu/version");
-    add_version_in(versions, "rocm", "/opt/rocm/.info/version");
+    // That of the ROCm which holds the runtime, wherever it is.
+    Dl_info runtime{};
+    if (dladdr(function_in<void>(library.c_str(), "hipRuntimeGetVersion"), &runtime) != 0) {
+      const fs::path rocm = fs::path(runtime.dli_fname).parent_path().parent_path();
+      add_version_in(versions, "rocm", (rocm / ".info/version").c_str());
+    }
   }
   auto* own = function_in<const char*()>(library.c_str(), "fp8check_plugin_versions");
   const char* stated = own != nullptr ? own() : nullptr;

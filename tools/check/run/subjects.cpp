@@ -5,13 +5,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/contract.h"
 #include "core/supports.h"
 #include "io/sources.h"
+#include "kernels/archs.h"
 #include "run/case_runner.h"
 #include "run/worker.h"
+#include "units/arch_names.h"
 
 namespace fp8check {
 namespace {
@@ -43,30 +46,57 @@ Subject open_library(const fs::path& library, const std::string& arch, const Iso
   return {std::make_shared<Worker>(std::move(program)), arch};
 }
 
-Subject open_module(const std::string& module, const std::string& toolkit, const std::string& arch,
+// A back end that comes with fp8check. `advice` says how to get one that runs.
+Subject open_module(const std::string& module, const std::string& advice, const std::string& arch,
                     const Isolation& isolation) {
+  std::string why = fmt::format("this build has no {} back end", module);
   for (const char* folder : {".", "fp8check", "../lib/fp8check", "../lib64/fp8check"}) {
     const fs::path library = home() / folder / ("libfp8check-" + module + ".so");
+    if (!fs::exists(library)) continue;
     try {
-      if (fs::exists(library)) return open_library(library, arch, isolation);
+      return open_library(library, arch, isolation);
     } catch (const Error& error) {
-      throw Unavailable(error.what());
+      why = error.what();
+    } catch (const Unavailable& error) {
+      why = error.what();
     }
+    break;
   }
-  throw Unavailable(
-      fmt::format("this build has no {} back end: install {} and build again, as with `tools/run "
-                  "--gpu-targets {}`",
-                  module, toolkit, arch));
+  throw Unavailable(fmt::format("{}. {}", why, advice));
 }
 
 std::string describe_gpus(Names gpus) {
   std::ranges::replace(gpus, "", "an unusable one");
-  return gpus.empty() ? "this machine has no GPU"
-                      : fmt::format("this machine has {}", fmt::join(gpus, ", "));
+  std::string text = gpus.empty() ? "this machine has no GPU"
+                                  : fmt::format("this machine has {}", fmt::join(gpus, ", "));
+  const char* joint = " under";
+  for (const char* name : {"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"}) {
+    if (const char* value = std::getenv(name)) {
+      text += fmt::format("{} {}={:.80}", std::exchange(joint, " and"), name, value);
+    }
+  }
+  return text;
 }
 
-bool is_known_arch(const std::string& arch) {
-  return std::ranges::count(all_archs(), arch, &Arch::name) > 0;
+const char* variable_that_picks(const std::string& arch) {
+  return arch.starts_with("gfx") ? "HIP_VISIBLE_DEVICES" : "CUDA_VISIBLE_DEVICES";
+}
+
+// The built-in kernels or cuBLASLt, on a GPU that is present.
+Subject open_on_gpu(bool cublaslt, const std::string& arch, const Isolation& isolation) {
+  if (!device::has_gpu_code(arch)) {
+    throw Unavailable(fmt::format(
+        "{} has no code for {}: name your own kernel with --impl or --plugin, or run the built-in "
+        "one on the CPU with --backend emulated",
+        cublaslt ? "the cuBLASLt back end" : "the built-in kernel", arch));
+  }
+  const bool is_amd = find_arch(arch).vendor == Vendor::amd;
+  const std::string advice = fmt::format(
+      "The back end must be built and run with {}: once that is installed, `tools/run "
+      "--gpu-targets {}` builds it again{}",
+      is_amd ? "ROCm 7 or later, in /opt/rocm or $ROCM_PATH" : "CUDA 12.9 or later", arch,
+      cublaslt ? "" : ". Or run the kernel on the CPU with --backend emulated");
+  return open_module(cublaslt ? "cublaslt" : is_amd ? "hip" : "cuda", advice, arch, isolation);
 }
 
 // Subject::backend(), with a GPU's library in a worker if there is one.
@@ -75,7 +105,7 @@ Subject open_backend(const std::string& name, const std::string& arch, const Iso
   std::string chosen = canonical_arch(arch);
   const Names gpus = name == "emulated" && !arch.empty() ? Names{} : gpus_present();
   const auto match = std::ranges::find_if(gpus, [&](const std::string& gpu) {
-    if (chosen.empty()) return is_known_arch(gpu);
+    if (chosen.empty()) return !archs_named(gpu).empty();
     return gpu == chosen || (gpu.empty() && find_arch(chosen).vendor == Vendor::nvidia);
   });
   const bool present = match != gpus.end();
@@ -86,15 +116,23 @@ Subject open_backend(const std::string& name, const std::string& arch, const Iso
     throw Error("cuBLASLt runs on NVIDIA GPUs, and " + chosen + " is AMD's");
   }
   if ((name == "device" || name == "cublaslt") && !present) {
-    throw Unavailable(fmt::format("the back end '{}' needs a {} GPU, but {}", name,
-                                  chosen.empty() ? "supported" : chosen, describe_gpus(gpus)));
+    const bool has_another = !gpus.empty() && !archs_named(gpus.front()).empty();
+    throw Unavailable(fmt::format("the back end '{}' needs a {}GPU, but {}{}", name,
+                                  chosen.empty() || chosen == "cpu" ? "" : chosen + ' ',
+                                  chosen == "cpu" ? "the arch is cpu" : describe_gpus(gpus),
+                                  has_another ? ": leave out --arch to use " + gpus.front() : ""));
   }
   if (chosen.empty()) throw Error(kNeedsArch);
-  if (name == "cublaslt") return open_module("cublaslt", "CUDA with cuBLASLt", chosen, isolation);
   if (name == "emulated" || !present)
     return {std::make_shared<Emulation>(find_arch(chosen), isolation.seconds), chosen};
-  return is_amd ? open_module("hip", "ROCm", chosen, isolation)
-                : open_module("cuda", "CUDA", chosen, isolation);
+  // A back end opens the first GPU of its vendor.
+  const auto first = std::ranges::find_if(
+      gpus, [&](const std::string& gpu) { return gpu.starts_with("gfx") == is_amd; });
+  if (first != match) {
+    throw Unavailable(fmt::format("{}, and the back end runs on the first: pick the {} with {}",
+                                  describe_gpus(gpus), chosen, variable_that_picks(chosen)));
+  }
+  return open_on_gpu(name == "cublaslt", chosen, isolation);
 }
 
 // A plug-in that the caller keeps alive.
@@ -117,6 +155,24 @@ std::pair<std::string, std::string> open_device(const fp8check_plugin& plugin) {
   }
   return {{device.arch, strnlen(device.arch, sizeof device.arch)},
           {device.name, strnlen(device.name, sizeof device.name)}};
+}
+
+// `wanted` is the user's, and may be empty. A chip of another vendor can be judged only as cpu.
+std::string arch_to_judge(const std::string& wanted, const std::string& reported,
+                          const std::string& product) {
+  const Names archs = archs_named(reported);
+  if (archs.size() != 1) {
+    if (wanted == "cpu") return wanted;
+    throw Unavailable(fmt::format(
+        "the GPU in use, {}, is '{}', which fp8check has no name for: check it with --arch cpu",
+        product, reported));
+  }
+  const std::string& found = archs.front();
+  if (wanted.empty() || wanted == found) return found;
+  throw Unavailable(fmt::format(
+      "the GPU in use, {}, is {}, and not {}: leave out --arch, or give --arch {}{}", product,
+      found, wanted, found,
+      wanted == "cpu" ? "" : fmt::format("; {} picks another GPU", variable_that_picks(found))));
 }
 
 Verdict unjudged(const Case& tried, const PluginError& error) {
@@ -168,13 +224,8 @@ Subject::Subject(std::shared_ptr<KernelHost> host, const std::string& arch) {
     if (arch.empty()) throw Error(kNeedsArch);
     return;
   }
-  const auto [found, product] = open_device(plugin);
-  if (arch.empty() ? !is_known_arch(found) : found != state_->arch) {
-    throw Unavailable(
-        fmt::format("the GPU in use, {}, is {}, {}", product, found,
-                    arch.empty() ? "which fp8check has no model of" : "and not " + state_->arch));
-  }
-  state_->arch = found;
+  const auto [reported, product] = open_device(plugin);
+  state_->arch = arch_to_judge(state_->arch, reported, product);
   state_->device = product;
   state_->ran_on = RanOn::device;
 }

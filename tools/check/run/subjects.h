@@ -7,8 +7,8 @@
 
 namespace fp8check {
 
-// The arch of each GPU in the machine, found without any of our back ends; empty for one whose
-// driver is too broken to say.
+// The arch of each GPU that the *_VISIBLE_DEVICES variables leave, found without any of our back
+// ends; empty for one whose driver is too broken to say.
 Names gpus_present();
 
 // The subjects of a run, which may span operations, archs and adapters.

@@ -30,6 +30,7 @@ Verdict judge_on_known_units(const Case& judged) {
   std::vector<Verdict> tried;
   Names fitting;
   for (const Unit& unit : units_of(judged)) {
+    if (unit.evidence == Evidence::assumed) continue;
     if (is_scaled(judged) && !arch_of(judged).applies_scales(unit)) continue;
     tried.push_back(replayed_chain(in, judged.tensors.at("out"), unit));
     if (tried.back().wrong == 0) fitting.push_back(unit.name);
@@ -150,9 +151,16 @@ class Mma final : public Operation {
     const Unit unit = default_unit(judged);
     if (unit.evidence == Evidence::assumed) return judge_on_assumed_unit(judged);
     Verdict verdict = judge_on_known_units(judged);
-    if (verdict.status != Status::fail || is_confirmed_for(unit, judged)) return verdict;
+    // A profile may have measured only one of the units that the kernel is free to use.
+    const bool may_use_another =
+        !demanded_unit(judged) &&
+        std::ranges::count(units_of(judged), Evidence::assumed, &Unit::evidence) > 0;
+    if (verdict.status != Status::fail || (is_confirmed_for(unit, judged) && !may_use_another))
+      return verdict;
     verdict = judge_on_assumed_unit(judged);
-    verdict.notes.emplace_back("the profile was not confirmed on these operands, and does not fit");
+    verdict.notes.emplace_back(
+        may_use_another ? "the profile does not fit, and it has not measured all the arch's units"
+                        : "the profile was not confirmed on these operands, and does not fit");
     return verdict;
   }
 
