@@ -33,6 +33,11 @@ struct ScaledMfma : Mfma {
 
   FP8CHECK_DEVICE static void issue(Operands operands, A a, B b, float (&d)[kSums]) {
     if (!operands.scaled) a.scale = b.scale = 127;  // 2^0
+#if defined(__gfx950__)
+    // Clang 20 would put a constant in a scalar register, where the GPU takes the scale from bits
+    // 30 to 23, and so reads 2^-127.
+    asm("" : "+v"(a.scale), "+v"(b.scale));
+#endif
     auto c = read<Vector<float, kSums>>(d);
     if (operands.e5m2_mask() == 0) {
       FP8CHECK_MFMA(0, 0);
