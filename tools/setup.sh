@@ -88,7 +88,25 @@ test_libraries=(libgtest-dev:gtest/gtest.h libgmock-dev:gmock/gmock.h
 hip_compiler=(clang-22:clang++-22 lld-22:ld.lld-22 llvm-22:llvm-objdump-22
   clang-tools-22:clang-offload-bundler-22 libamdhip64-dev:hip/hip_runtime.h)
 
-have_rocm() { [[ -x ${ROCM_PATH:-/opt/rocm}/bin/amdclang++ ]]; }
+# The folder of the ROCm to build with, if there is one. The build folder remembers $ROCM_PATH.
+rocm_root() {
+  local folder
+  for folder in "${ROCM_PATH:-}" "$(cached ROCM_PATH)" /opt/rocm; do
+    [[ -n $folder && -e $folder/include/hip/hip_runtime.h ]] || continue
+    (cd "$folder" && pwd)
+    return
+  done
+}
+
+# After ROCm arrives, moves or is upgraded, the AMD back end would ask for the wrong libamdhip64.
+forget_other_rocm() {
+  local now=
+  [[ -z $1 ]] || now=$(echo "$1"; readlink -f "$1"/lib*/libamdhip64.so* || true)
+  [[ $now != "$(cat "$build/rocm.txt" 2>/dev/null)" ]] || return 0
+  rm -f "$build/libfp8check-hip.so" "$build"/device/hip-*.o
+  mkdir -p "$build" 2>/dev/null && echo "$now" >"$build/rocm.txt" || true
+  installed=1
+}
 
 # Each argument is a CMake option, NAME=VALUE. Does nothing if the build folder has them all.
 configure() {
@@ -98,7 +116,7 @@ configure() {
   fi
   is_configured || stale=1
   for option; do
-    grep -qsx "${option%%=*}:[A-Z]*=${option#*=}" "$build/CMakeCache.txt" || stale=1
+    grep -qsx "${option%%[:=]*}:[A-Z]*=${option#*=}" "$build/CMakeCache.txt" || stale=1
   done
   [[ -n $stale ]] || return 0
   say "configuring $build"
@@ -118,7 +136,7 @@ gpus_present() {
   nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
     sed -n 's/^\([0-9]*\)\.\([0-9]\)$/sm_\1\2/p' || true
   for version in $(awk '$1 == "gfx_target_version" && $2 > 0 { print $2 }' \
-    /sys/class/kfd/kfd/topology/nodes/*/properties 2>/dev/null); do
+    "${FP8CHECK_SYSFS:-/sys}"/class/kfd/kfd/topology/nodes/*/properties 2>/dev/null); do
     printf 'gfx%d%x%x\n' $((version / 10000)) $((version / 100 % 100)) $((version % 100))
   done
 }
@@ -129,26 +147,33 @@ cached() { sed -n "s/^$1:[A-Z]*=//p" "$build/CMakeCache.txt" 2>/dev/null || true
 # Configures with the options after the first argument. GPU code is built for the archs in that
 # argument, for those of the GPUs that are present, and for those that the folder had before.
 configure_for_gpus() {
-  local known before targets
-  known=$(sed -n 's/^set([a-z]*_archs \(.*\))$/\1/p' "$root/device/backends/gpu.cmake" | xargs -n1)
+  local buildable before targets rocm options=("${@:2}")
+  buildable=$(sed -n 's/^set(buildable "\(.*\)")$/\1/p' "$root/device/backends/gpu.cmake")
   for targets in ${1//,/ }; do
-    grep -qxF -- "$targets" <<<"$known"$'\nall\nnone' ||
-      give_up "there is no GPU target '$targets'; there are:" $known "and all"
+    [[ $targets =~ ^($buildable|all|none)$ ]] || give_up "there is no GPU target '$targets';" \
+      "there are: sm_80 and every later one, gfx942, gfx950, gfx1200, gfx1201 and all"
   done
   before=$(cached FP8CHECK_GPU_TARGETS)
-  targets=$({ gpus_present | grep -xF "$known"; tr , '\n' <<<"$before,$1"; } |
-    grep -vx 'none\|' | sort -u | paste -sd,) || true
-  [[ ,$targets, != *,all,* ]] || targets=all
-  # An installed CUDA is used and never installed. The HIP compiler is installed for a new target.
-  if [[ $targets != "$before" && $targets =~ gfx|all ]] && ! have_rocm; then
-    want "the AMD back end" "${hip_compiler[@]}"
+  targets=$({ gpus_present; tr , '\n' <<<"$before,$1"; } | grep -xE "$buildable|all" |
+    sort -u | paste -sd,) || true
+  # `all` has the archs with a model, so only the others are named beside it.
+  if [[ ,$targets, == *,all,* ]]; then
+    targets=$(tr , '\n' <<<"$targets" | grep -vxF "$(sed -n 's/^set(modelled \(.*\))$/\1/p' \
+      "$root/device/backends/gpu.cmake" | xargs -n1)" | paste -sd,)
   fi
-  # A toolkit may have arrived since a back end was left out, or was built without ROCm.
-  if grep -qs 'back ends\?: not built' "$build/configure.log" ||
-    { have_rocm && grep -qs 'AMD back end: .*/clang++' "$build/configure.log"; }; then
-    installed=1
+  if [[ $targets =~ gfx|all ]]; then
+    rocm=$(rocm_root)
+    if [[ -n ${ROCM_PATH:-} && ! -e $ROCM_PATH/include/hip/hip_runtime.h ]]; then
+      say "ROCM_PATH is $ROCM_PATH, which has no include/hip/hip_runtime.h"
+    fi
+    # An installed CUDA is used and never installed. The HIP compiler is installed for a new target.
+    [[ -n $rocm || $targets == "$before" ]] || want "the AMD back end" "${hip_compiler[@]}"
+    [[ -z $rocm ]] || options+=("ROCM_PATH:PATH=$rocm")
+    forget_other_rocm "$rocm"
   fi
-  configure "FP8CHECK_GPU_TARGETS=${targets:-none}" "${@:2}"
+  # A toolkit may have arrived since a back end was left out.
+  if grep -qs 'back ends\?: not built' "$build/configure.log"; then installed=1; fi
+  configure "FP8CHECK_GPU_TARGETS=${targets:-none}" "${options[@]}"
 }
 
 # A build's output, without the lines that say nothing happened. A terminal gets one progress line.

@@ -56,8 +56,10 @@ std::string opened_arch;
 void check(Error error, const char* doing, fp8check_status status = FP8CHECK_UNAVAILABLE) {
   if (error == GPU(Success)) return;
   (void)GPU(GetLastError)();  // or the next launch would be blamed for it
-  throw Refusal(error == kNoCode ? FP8CHECK_UNAVAILABLE : status,
-                std::string(doing) + ": " + GPU(GetErrorString)(error));
+  const std::string message = std::string(doing) + ": " + GPU(GetErrorString)(error);
+  if (error != kNoCode) throw Refusal(status, message);
+  throw Refusal(FP8CHECK_UNAVAILABLE,
+                message + "; build for it with `tools/run --gpu-targets " + opened_arch + "`");
 }
 
 void open(fp8check_device& device) {
@@ -73,6 +75,13 @@ void open(fp8check_device& device) {
   opened_arch = arch_of(properties);
   opened_arch.copy(device.arch, sizeof device.arch - 1);
   std::string(properties.name).copy(device.name, sizeof device.name - 1);
+#if defined(FP8CHECK_AMD_ARCHS)
+  // Each release of HIP has another error for a kernel that has no code for the GPU.
+  if (std::string("," FP8CHECK_AMD_ARCHS ",").find(',' + opened_arch + ',') == std::string::npos) {
+    throw Refusal(FP8CHECK_UNAVAILABLE,
+                  "it was built for " FP8CHECK_AMD_ARCHS ", and the GPU is " + opened_arch);
+  }
+#endif
   check(GPU(Free)(nullptr), "cannot start the GPU");
 }
 

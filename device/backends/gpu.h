@@ -27,7 +27,7 @@ class Buffer {
 
 using Run = void (*)(const Call& call);
 
-// A plug-in for the first GPU. It refuses calls that are meant for another arch.
+// A plug-in for the first visible GPU. It refuses calls that are meant for another arch.
 fp8check_plugin plugin(const char* name, Run run);
 
 }  // namespace fp8check::device::gpu
