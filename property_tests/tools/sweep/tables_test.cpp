@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "support/paths.h"
+#include "sweep/tables/row_keys.h"
 #include "sweep/tables/table.h"
 #include "tools/subjects.h"
 
@@ -180,6 +181,91 @@ TEST(Tables, TheNameOrTheColumnsOrTheUserSayWhichKernel) {
   EXPECT_THAT(bare.warnings, ElementsAre(HasSubstr("--kernel")));
 }
 
+TEST(Tables, ATableOfAnotherGemmIsNeverTakenForItsNeighbour) {
+  const std::string text = "gfx,M,N,K,libtype,splitK,kernelName\ngfx950,1,128,128,triton,-1,triton";
+  const Keys lacking{{"a8w8_blockscale_group32_tuned_gemm_ds.csv", "group32"},
+                     {"a6w6_blockscale_tuned_gemm.csv", "a6w6"},
+                     {"ds_a16w8_blockscale_untuned_gemm.csv", "a16w8"},
+                     {"a8w8_mxfp8_bpreshuffle_tuned_gemm.csv", "mxfp8"},
+                     {"a8w8_blockscale_wpreshuffle_tuned_gemm.csv", "a8w8_blockscale_wpreshuffle"},
+                     {"a8w8_blockscale_next_tuned_gemm.csv", "a8w8_blockscale_next"},
+                     {"copy-of-a8w8_blockscale_group32.csv", "group32"}};
+  for (const auto& [file, kind] : lacking) {
+    EXPECT_THAT(parse_table(text, file).rows.at(0).unsupported, HasSubstr("no model of " + kind));
+    const TuningRow shape = parse_table(text, file, {"mxfp8"}).rows.at(0);
+    EXPECT_EQ(shape.unsupported + shape.origin.kernel_name, "") << file;
+  }
+  const auto unsupported = [](const char* rows, const char* file) {
+    return each(parse_table(rows, file), &TuningRow::unsupported);
+  };
+  EXPECT_THAT(unsupported("M,N,K,w_scale_block\n1,2,32,1x32", kCsv),
+              ElementsAre(HasSubstr("w_scale_block")));
+  EXPECT_THAT(unsupported("M,N,K,kernelName\n1,2,3,flydsl_a6w6_4w", "mine.csv"),
+              ElementsAre(HasSubstr("a6w6")));
+  EXPECT_THAT(unsupported("M,N,K,kernelName\n1,2,3,flydsl_mxfp8_128\n2,2,3,gluon", kShuffled),
+              ElementsAre(HasSubstr("mxfp8 kernels"), ""));
+  EXPECT_THAT(unsupported("M,N,K,q_dtype_w\n1,2,3,torch.float8_e5m2", "a8w8_tuned_gemm.csv"),
+              ElementsAre(HasSubstr("float8_e5m2")));
+  EXPECT_THAT(refusal_of("M,N,K,libtype,kernelName\n1,2,3,triton,triton", "mine.csv"),
+              HasSubstr("add --kernel"));
+  // A model's name may hold any word.
+  for (const char* file :
+       {"fp4_a8w8_blockscale_tuned_gemm_mxfp4.csv", "a4w4_bf16_tuned_gemm.csv"}) {
+    EXPECT_THAT(unsupported("M,N,K\n1,2,3", file), ElementsAre(""));
+  }
+}
+
+TEST(Tables, ARenamedTableIsKnownByEverySpellingOfItsKernels) {
+  const auto kind = [](const std::string& kernel) {
+    return parse_table("M,N,K,q_dtype_w,kernelName\n1,2,3,torch.float8_e4m3fn," + kernel, "tp4.csv")
+        .rows.at(0)
+        .tuning.at("table");
+  };
+  EXPECT_EQ(kind("flydsl_bpreshuflle_16x64x512_F8_F8_B16"), "a8w8_bpreshuffle");
+  EXPECT_EQ(kind("opus_gemm_a8w8_bs_bpreshuf_sb"), "a8w8_blockscale_bpreshuffle");
+}
+
+TEST(Tables, OtherTablesOfExpertsAreListedAndSkipped) {
+  const std::string header = "token,model_dim,inter_dim,expert,topk";
+  EXPECT_THAT(each(parse_table(header + "\n1,256,128,8,-1\n1,256,128,8,2", "tuned_fmoe.csv"),
+                   &TuningRow::unsupported),
+              ElementsAre(HasSubstr("any topk"), ""));
+  EXPECT_THAT(
+      parse_table(header + "\n1,256,128,8,2", "tuned_grouped_fmoe.csv").rows.at(0).unsupported,
+      HasSubstr("grouped"));
+  EXPECT_THAT(
+      parse_table(header + ",shared_expert_id\n1,256,128,8,2,7", "x.csv").rows.at(0).unsupported,
+      HasSubstr("shared_expert_id"));
+  EXPECT_EQ(parse_table("cu_num," + header + "\n,1,256,128,8,2", "x.csv").rows.at(0).name,
+            "fmoe-1x256x128x8x2");
+}
+
+TEST(Tables, ARowImpliesTheKeysOfItsKernel) {
+  const auto keys = [](const char* table, const char* library, const char* split, const char* arch,
+                       const char* out = "bf16") {
+    return aiter_row_keys({{"table", table}, {"libtype", library}, {"splitK", split}}, arch, out);
+  };
+  const Keys truncating{{"out_rounding", "toward-zero"}};
+  EXPECT_EQ(keys("a8w8_blockscale_bpreshuffle", "asm", "1", "gfx950"), truncating);
+  EXPECT_EQ(keys("a8w8_bpreshuffle", "cktile", "0", "gfx942"), truncating);
+  EXPECT_THAT(keys("a8w8_bpreshuffle", "cktile", "0", "gfx942", "f16"), IsEmpty());
+  EXPECT_THAT(keys("a8w8_bpreshuffle", "cktile", "0", "gfx950"), IsEmpty());
+  EXPECT_THAT(keys("bf16", "asm", "nan", "gfx950"), IsEmpty());
+  EXPECT_THAT(keys("a8w8_blockscale_bpreshuffle", "ck", "3", "gfx950"), IsEmpty());
+  EXPECT_EQ(keys("a8w8_blockscale", "ck", "3.0", "gfx950", "f16"),
+            (Keys{{"partials", "f16"}, {"splits", "8"}, {"deterministic", "false"}}));
+  const auto experts = [](const char* one_stage, const char* first) {
+    return aiter_row_keys({{"table", "fmoe"}, {"run_1stage", one_stage}, {"kernelName1", first}},
+                          "gfx950", "");
+  };
+  EXPECT_EQ(
+      experts("True", ""),
+      (Keys{
+          {"gate_up", "f32"}, {"rounds", "none"}, {"sum", "atomic"}, {"deterministic", "false"}}));
+  EXPECT_EQ(experts("0", "fmoe_stage1_bf16_pertokenFp8").at("rounds"), "none");
+  EXPECT_EQ(experts("0", "moe_ck2stages_gemm1").at("rounds"), "last");
+}
+
 TEST(Tables, OnlyKernelsThatAddAtomicallyHaveSplitsInTheirContract) {
   const std::string text =
       "M,N,K,libtype,splitK\n1,128,7168,asm,7\n2,128,7168,asm,0\n3,128,7168,ck,2\n4,128,7168,ck,0";
@@ -240,6 +326,29 @@ TEST(Tables, ATritonKeyRunsAtAnMThatTheLoaderSendsIt) {
               ElementsAre(StartsWith("GEMM-A16W16-ATOMIC-any-128x576x7168 a16w16 gfx942")));
 }
 
+TEST(Tables, AFilesOwnBoundsReplaceTheLoaders) {
+  const TuningTable table = parse_table(
+      R"({"M_BOUNDS": [12, 48, 40000], "_note": "tuned", "M_LEQ_12": {}, "M_LEQ_16": {},
+          "M_LEQ_48": {}, "M_GEQ_40000": {}, "any": {}})",
+      kTriton, {"", 1, true});
+  EXPECT_THAT(each(table, [](TuningRow row) { return row.m(); }),
+              ElementsAre(12, 16, 48, 40000, 128));
+  EXPECT_EQ(table.rows[2].between.front(), 13);
+  EXPECT_THAT(table.warnings, ElementsAre(HasSubstr("ignores the key 'M_LEQ_16'")));
+  EXPECT_THAT(refusal_of(R"({"M_BOUNDS": [8, 4]})", kTriton), HasSubstr("M_BOUNDS is '4'"));
+}
+
+TEST(Tables, AConfigIsGivenOnlyToItsOwnBackEnd) {
+  const Keys tables{{"c/gemm/gluon/gfx950-GEMM-A8W8_BLOCKSCALE.json", "gluon/GEMM-A8W8_BLOCKSCALE"},
+                    {"c/gfx950/gluon/gemm/gemm_a8w8/DEFAULT.json", "gluon/GEMM-A8W8"},
+                    {"c/gfx950/triton/gemm/gemm_a8w8/DEFAULT.json", "GEMM-A8W8"},
+                    {"c/gemm/gluon/gfx1250-GEMM-A8W8_BLOCKSCALE.json", "GEMM-A8W8_BLOCKSCALE"},
+                    {"c/gemm/gfx1250-GEMM-A8W8_BLOCKSCALE.json", "triton/GEMM-A8W8_BLOCKSCALE"}};
+  for (const auto& [file, table] : tables) {
+    EXPECT_EQ(parse_table(R"({"any": {}})", file).rows.at(0).tuning.at("table"), table) << file;
+  }
+}
+
 TEST(Tables, AnUnknownTritonKernelThatIsNamedLikeAnOperationKeepsAGemmsShape) {
   const TuningTable table = parse_table(R"({"any": {}})", "c/gfx950/triton/gemm/moe/DEFAULT.json");
   EXPECT_EQ(table.rows.at(0).unsupported, "fp8check has no model of moe");
@@ -257,7 +366,12 @@ TEST(Tables, VllmTakesTheNearestKey) {
   const TuningRow row = parse_table(R"({"2": {}})", experts).rows.at(0);
   EXPECT_EQ(row.shape, (Shape{2, 1024, 384, 16, 8}));
   EXPECT_EQ(row.unsupported, "");
-  EXPECT_NE(parse_table(R"({"2": {}})", "E=8,N=64,device_name=X.json").rows.at(0).unsupported, "");
+  const char* other = R"({"version": 1, "2": {}, "4": null})";
+  EXPECT_NE(parse_table(other, "E=8,N=64,device_name=X.json").rows.at(0).unsupported, "");
+  EXPECT_THAT(parse_table(R"({"2": {}})", replaced(kVllm, ",dtype", ",split=2,dtype"))
+                  .rows.at(0)
+                  .unsupported,
+              HasSubstr("split=2"));
 }
 
 TEST(Tables, LengthsAndTypesThatAFileLeavesOpenAreNamed) {

@@ -4,7 +4,8 @@
 
 #include "core/contract.h"
 #include "gemm/gemm.h"
-#include "sweep/tables/readers.h"
+#include "sweep/tables/aiter_kinds.h"
+#include "sweep/tables/row_keys.h"
 
 namespace fp8check::tables {
 namespace {
@@ -17,32 +18,23 @@ enum class Padding : uint8_t {
   experts
 };
 
-// What `splitK` means to a CK kernel. To an assembly kernel it is always the number of slices.
-enum class CkSplit : uint8_t { ignored, exponent };
-
 struct Family {
   std::string_view name;
   std::string_view kernel;  // empty if no operation fits
   std::string_view adapter;
   Padding padding;
-  CkSplit split;
 };
 
 using enum Padding;
-using enum CkSplit;
 constexpr std::array kFamilies{
-    Family{"a8w8_blockscale", "blockscale", "aiter", fine_then_coarse, exponent},
-    Family{"a8w8_blockscale_bpreshuffle", "blockscale", "aiter-bpreshuffle", fine_then_coarse,
-           ignored},
-    Family{"a8w8", "a8w8", "aiter", both, exponent},
-    Family{"a8w8_bpreshuffle", "a8w8", "aiter-bpreshuffle", fine_then_coarse, exponent},
-    Family{"a8w8_batched", "a8w8", "aiter-batched", compiled, ignored},
-    Family{"bf16", "a16w16", "aiter-triton", fine_then_coarse, ignored},
-    Family{"bf16_batched", "a16w16", "aiter-triton", compiled, ignored},
-    Family{"fmoe", "moe", "aiter", experts, ignored},
-    Family{"a4w4", "", "", fine_then_coarse, ignored},
-    Family{"mxscale", "", "", fine_then_coarse, ignored},
-    Family{"gemm", "", "", fine_then_coarse, ignored}};  // for --kernel to say
+    Family{"a8w8_blockscale", "blockscale", "aiter", fine_then_coarse},
+    Family{"a8w8_blockscale_bpreshuffle", "blockscale", "aiter-bpreshuffle", fine_then_coarse},
+    Family{"a8w8", "a8w8", "aiter", both},
+    Family{"a8w8_bpreshuffle", "a8w8", "aiter-bpreshuffle", fine_then_coarse},
+    Family{"a8w8_batched", "a8w8", "aiter-batched", compiled},
+    Family{"bf16", "a16w16", "aiter-triton", fine_then_coarse},
+    Family{"bf16_batched", "a16w16", "aiter-triton", compiled},
+    Family{"fmoe", "moe", "aiter", experts}};
 
 const Names& gemm_lengths() {
   static const Names names{"B", "M", "N", "K"};
@@ -62,6 +54,21 @@ const Names& lookup_columns() {
   return names;
 }
 
+const Names& dtypes() {
+  static const Names names{"int8",
+                           "float8_e4m3fn",
+                           "float8_e4m3fnuz",
+                           "bfloat16",
+                           "float16",
+                           "float32",
+                           "float4_e2m1fn_x2",
+                           "int4",
+                           "uint8",
+                           "int32",
+                           "uint32"};
+  return names;
+}
+
 Names known_columns() {
   Names all{"libtype", "kernelId",    "splitK",      "kernelName", "us",     "tflops",
             "bw",      "errRatio",    "solidx",      "block_m",    "ksplit", "us1",
@@ -78,43 +85,10 @@ bool is_header(const Names& columns) {
          std::ranges::all_of(moe_lengths(), present);
 }
 
-// From the columns and some words: the file's name, or the names of its kernels.
-std::string family_by(const Names& columns, const std::string& words) {
-  const auto says = [&](const char* word) { return words.find(word) != std::string::npos; };
-  if (has(columns, "token")) return "fmoe";
-  if (says("a4w4")) return "a4w4";
-  if (says("mxscale")) return "mxscale";
-  if (has(columns, "B")) return says("a8w8") ? "a8w8_batched" : says("bf16") ? "bf16_batched" : "";
-  const std::string shuffled = says("preshuffle") ? "_bpreshuffle" : "";
-  if (says("blockscale")) return "a8w8_blockscale" + shuffled;
-  if (has(columns, "q_dtype_w") || says("a8w8")) return "a8w8" + shuffled;
-  return has(columns, "outdtype") || says("bf16") ? "bf16" : "";
-}
-
-const Family& family_of(const Source& source, const Csv& csv) {
-  std::string kernels;
-  for (const Record& record : csv.records) {
-    if (record.cells.contains("kernelName")) kernels += record.cells.at("kernelName") + ' ';
-  }
-  const std::string stem = lower_case(source.stem());
-  const std::string& asked = source.settings.kernel;
-  // aiter names every table for its family. One that was renamed still has its kernels' names.
-  const bool named =
-      !family_by({}, stem).empty() && (stem.find("tuned") != std::string::npos || kernels.empty());
-  std::string name = family_by(csv.columns, named ? stem : lower_case(kernels));
-  if (name.empty()) name = family_by(csv.columns, stem);
-  if (name.empty()) name = family_by(csv.columns, asked == "a16w16" ? "bf16" : asked);
-  if (name.empty() && asked.empty()) {
-    const std::string unknown = "neither the file's name nor its columns say which GEMM it is for";
-    if (has(csv.columns, "B")) {
-      source.refuse(csv.header_line, "{}: add --kernel a8w8 or --kernel a16w16", unknown);
-    }
-    // Every other kind of aiter's has a column of its own.
-    source.warn(csv.header_line, "{}, so it is taken for blockscale; --kernel names another",
-                unknown);
-    name = "a8w8_blockscale";
-  }
-  return *std::ranges::find(kFamilies, name.empty() ? "gemm" : name, &Family::name);
+// `kind` must outlive the result.
+Family family_of(const std::string& kind) {
+  const auto* known = std::ranges::find(kFamilies, kind, &Family::name);
+  return known != kFamilies.end() ? *known : Family{kind, "", "", fine_then_coarse};
 }
 
 // The last length of the tile in a CK kernel's name, which follows any "1x128x128".
@@ -133,27 +107,37 @@ class RowReader {
   RowReader(const Source& source, const Family& family, const Record& record)
       : source_(source), family_(family), line_(record.line) {
     row_.tuning = record.cells;
+    row_.tuning["table"] = family.name;
     row_.origin = {source.file, line_, ""};
     row_.name = row_.lookup = family.name;
-    row_.kernel = family.kernel.empty() ? family.name : family.kernel;
+    // A table of mxfp8 kernels is not one for the operation of that name.
+    row_.kernel = !family.kernel.empty()   ? family.kernel
+                  : family.name == "mxfp8" ? "gemm"
+                                           : family.name;
     row_.aiter_adapter = family.adapter;
-    if (family.kernel.empty()) unsupported(fmt::format("{} GEMMs", family.name));
+    if (family.kernel.empty())
+      unsupported(fmt::format("{} GEMMs: --kernel runs their shapes", family.name));
   }
 
   TuningRow read() {
-    const bool moe = row_.kernel == "moe";
+    const bool moe = family_.kernel == "moe";
     for (const std::string& name : moe ? moe_lengths() : gemm_lengths()) {
-      if (row_.tuning.contains(name)) row_.shape.push_back(number(name));
+      if (!row_.tuning.contains(name)) continue;
+      const bool is_for_any = moe && has({"-1", "-1.0"}, cell(name));
+      if (is_for_any) unsupported("a row for any " + name);
+      row_.shape.push_back(is_for_any ? 1 : number(name));
     }
     read_gpu();
     if (moe) {
       read_moe();
+    } else if (family_.kernel.empty()) {
+      row_.origin.kernel_name = kernel_name("kernelName");
+      if (row_.is_batched()) row_.keys["batched"] = "true";
     } else {
       read_gemm();
       read_split();
     }
     for (const std::string& name : lookup_columns()) row_.lookup += ',' + lower_case(cell(name));
-    row_.tuning["table"] = family_.name;
     row_.tuning["kernelName"] = row_.origin.kernel_name;
     return row_;
   }
@@ -185,9 +169,12 @@ class RowReader {
   // As fp8check spells it, but "e4m3" for both of those.
   [[nodiscard]] std::string dtype(const std::string& name, const std::string& usual) const {
     if (!row_.tuning.contains(name)) return usual;
-    const std::string type =
-        word(name, {"int8", "float8_e4m3fn", "float8_e4m3fnuz", "bfloat16", "float16", "float32",
-                    "float4_e2m1fn_x2", "int4", "uint8", "int32", "uint32"});
+    // One of torch's that has no operation here is no mistake in the table.
+    const std::string given = lower_case(cell(name));
+    for (const char* start : {"torch.float", "torch.int", "torch.uint"}) {
+      if (given.starts_with(start) && !has(dtypes(), given.substr(6))) return given.substr(6);
+    }
+    const std::string type = word(name, dtypes());
     const Keys spellings{{"bfloat16", "bf16"}, {"float16", "f16"}, {"float32", "f32"}};
     return type.starts_with("float8") ? "e4m3" : value_or(spellings, type, type);
   }
@@ -207,7 +194,10 @@ class RowReader {
       }
       row_.name += '-' + row_.arch;
     }
-    if (!row_.tuning.contains("cu_num")) return;
+    if (cell("cu_num").empty()) {  // the row is for any count
+      row_.tuning.erase("cu_num");
+      return;
+    }
     const int64_t units = number("cu_num");
     row_.name += fmt::format("-cu{}", units);
     const std::map<int64_t, std::string> archs{
@@ -221,6 +211,11 @@ class RowReader {
     row_.origin.kernel_name = kernel_name("kernelName");
     const bool batched = row_.is_batched();
     if (batched) row_.keys["batched"] = "true";
+    // aiter runs such a row only for other tensors than its table's, such as e8m0 scales.
+    if (row_.kernel != "a16w16" && !other_format_in(row_.origin.kernel_name).empty()) {
+      unsupported(other_format_in(row_.origin.kernel_name) + " kernels in a table of " +
+                  std::string(family_.name));
+    }
     if (row_.kernel == "a8w8") {
       const std::string type = dtype("q_dtype_w", batched ? "int8" : "e4m3");
       if (type == "int8") row_.keys["a_dtype"] = row_.keys["b_dtype"] = type;
@@ -243,13 +238,12 @@ class RowReader {
       return;
     const int64_t split = number("splitK", 0);
     const std::string library = lower_case(value_or(row_.tuning, "libtype", "ck"));
-    if (library == "asm") {
-      row_.atomic_splits = std::max<int64_t>(split, 1);
-    } else if (library == "ck" || library == "cktile") {
-      if (split > 30) source_.refuse(line_, "splitK is over 30, but CK makes 2^splitK slices");
-      if (family_.split == exponent) row_.atomic_splits = int64_t{1} << split;
-      split_is_ignored_ = family_.split == ignored && split > 0;
-    } else if (row_.kernel != "a16w16" && !has({"triton", "opus", "flydsl"}, library)) {
+    const bool is_ck = library == "ck" || library == "cktile";
+    if (is_ck && split > 30)
+      source_.refuse(line_, "splitK is over 30, but CK makes 2^splitK slices");
+    row_.atomic_splits = atomic_splits_of(row_.tuning);
+    split_is_ignored_ = is_ck && split > 0 && row_.atomic_splits == 1;
+    if (!is_ck && row_.kernel != "a16w16" && !has({"asm", "triton", "opus", "flydsl"}, library)) {
       source_.warn(line_, "libtype is '{:.40}', which aiter's loader does not know", library);
     }
     const int64_t asm_tile = row_.kernel == "a16w16" ? 64 : 128;
@@ -261,7 +255,7 @@ class RowReader {
     row_.shaped_as = &find_operation(row_.kernel);
     const std::string second = kernel_name("kernelName2");
     row_.origin.kernel_name = kernel_name("kernelName1") + (second.empty() ? "" : " + " + second);
-    if (row_.length("topk") > row_.length("E"))
+    if (row_.unsupported.empty() && row_.length("topk") > row_.length("E"))
       source_.refuse(line_, "topk is more than the experts");
     const std::string type = row_.keys["x_dtype"] = dtype("dtype", "bf16");
     if (flag("doweight_stage1")) row_.keys["weight_at"] = "input";
@@ -345,7 +339,8 @@ Rows read_aiter_csv(const Source& source) {
     source.refuse(1, "no line is a header with the columns M, N and K, or with {}",
                   fmt::join(moe_lengths(), ", "));
   }
-  const Family& family = family_of(source, *csv);
+  const std::string kind = kind_of_table(source, *csv, known_columns());
+  const Family family = family_of(kind);
   const bool moe = family.kernel == "moe";
   if (moe && has(csv->columns, "M")) {
     source.refuse(csv->header_line, "it has columns of both a GEMM and a mixture of experts");
@@ -362,11 +357,16 @@ Rows read_aiter_csv(const Source& source) {
     assume("q_type", "128x128 scales");
     assume("act_type", "SiLU");
   }
+  const std::string variant = moe ? variant_of_experts(source, *csv) : "";
   Rows rows;
   std::vector<int64_t> ignored_splits;
   for (const Record& record : csv->records) {
     RowReader reader(source, family, record);
     rows.push_back(reader.read());
+    if (!variant.empty() && rows.back().unsupported.empty()) {
+      rows.back().unsupported =
+          fmt::format("fp8check has no model of aiter's experts with {}", variant);
+    }
     if (reader.split_is_ignored()) ignored_splits.push_back(record.line);
   }
   if (!ignored_splits.empty()) {

@@ -41,7 +41,8 @@ Keys expert_keys(const Keys& row) {
 
 int64_t atomic_splits_of(const Keys& row) {
   const std::string table = value_or(row, "table");
-  if (table == "GEMM-A16W16-ATOMIC") return std::max<int64_t>(whole_cell(row, "NUM_KSPLIT"), 1);
+  if (table.ends_with("GEMM-A16W16-ATOMIC"))
+    return std::max<int64_t>(whole_cell(row, "NUM_KSPLIT"), 1);
   const std::string library = library_of(row);
   const int64_t split = whole_cell(row, "splitK");
   if (library == "asm") return std::max<int64_t>(split, 1);

@@ -2,7 +2,8 @@
 #include <array>
 
 #include "sweep/tables/readers.h"
-#include "units/arch.h"
+#include "sweep/tables/row_keys.h"
+#include "units/arch_names.h"
 
 namespace fp8check::tables {
 namespace {
@@ -21,7 +22,7 @@ constexpr std::array kGemms{
     TritonGemm{"BATCHED_GEMM-A8W8", "a8w8", "aiter-triton-batched"},
     TritonGemm{"BATCHED_GEMM-A16W16", "a16w16", "aiter-triton"}};
 
-// The only x in M_LEQ_x and M_GEQ_x that aiter's loader looks for.
+// The only x in M_LEQ_x and M_GEQ_x that aiter's loader looks for, unless a file has M_BOUNDS.
 constexpr std::array<int64_t, 13> kBounds{1,   4,   8,    16,   32,   64,  128,
                                           256, 512, 1024, 2048, 4096, 8192};
 constexpr int64_t kMostM = 16384;
@@ -97,14 +98,16 @@ TuningRow row_of(const Source& source, TuningRow row, const JsonMember& entry,
     source.refuse(entry.line, "'{:.40}' must be an object of settings", entry.key);
   }
   row.origin = {source.file, entry.line, kernel_name};
-  for (const auto& item : entry.value.items()) row.tuning[item.key()] = text_of(item.value());
-  row.tuning["table"] = row.name;
+  row.tuning.try_emplace("table", row.name);
+  for (const auto& item : entry.value.items()) {
+    row.tuning.try_emplace(item.key(), text_of(item.value()));
+  }
   row.tuning["kernelName"] = kernel_name;
   row.tuning["json"] = entry.value.dump();
   row.lookup = source.file + ' ' + entry.key;
   row.name += '-' + kernel_name;
   for (const char* tile : {"BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K"}) {
-    setting(source, row, tile, 1);
+    if (row.unsupported.empty()) setting(source, row, tile, 1);
   }
   return row;
 }
@@ -112,6 +115,24 @@ TuningRow row_of(const Source& source, TuningRow row, const JsonMember& entry,
 void set_between(const Source& source, TuningRow& row, std::vector<int64_t> sent) {
   std::erase(sent, row.m());
   if (source.settings.between) row.between = thinned(sent);
+}
+
+// The back end whose folder holds the table, unless it is the one that aiter runs by default: Gluon
+// for some GEMMs on gfx1250, and otherwise Triton.
+std::string other_backend(const TuningRow& row, const Names& path) {
+  const bool gluon =
+      row.arch == "gfx1250" && has({"GEMM-A8W8_BLOCKSCALE", "GEMM-A8W8_BLOCKSCALE_PRESHUFFLED",
+                                    "GEMM-A16W16", "BATCHED_GEMM-A16W16"},
+                                   row.name);
+  const std::string usual = gluon ? "gluon" : "triton";
+  // In the older layout, both back ends of this one read the same files.
+  std::string backend = row.name == "GEMM-A16W16" ? usual : "triton";
+  if (path.size() > 5 && path.end()[-5].starts_with("gfx") && path.end()[-3] == "gemm") {
+    backend = path.end()[-4];
+  } else if (path.end()[-2] == "gluon") {
+    backend = "gluon";
+  }
+  return backend == usual ? "" : backend;
 }
 
 // From <arch>-<OP>[-B=b][-N=n-K=k].json, or <arch>/<backend>/gemm/<op>/ with no arch in the name.
@@ -137,6 +158,13 @@ TuningRow aiter_blank(const Source& source) {
     row.name = gemm->name;
     row.kernel = gemm->kernel;
     row.aiter_adapter = gemm->adapter;
+    if (const std::string backend = other_backend(row, path); !backend.empty()) {
+      row.tuning["table"] = backend + '/' + row.name;
+      source.warn(1,
+                  "it is for aiter's {} kernel, which no adapter runs on this arch: --shapes-only "
+                  "tests its shapes",
+                  backend);
+    }
   } else if (!row.arch.empty() || !source.settings.kernel.empty()) {
     row.kernel = row.name;
     row.unsupported = "fp8check has no model of " + row.name;
@@ -170,22 +198,52 @@ void warn_of_chosen_lengths(const Source& source, const TuningRow& blank) {
               fmt::join(chosen, " and "));
 }
 
+std::vector<int64_t> bounds_of(const Source& source, const std::vector<JsonMember>& entries) {
+  std::vector<int64_t> bounds(kBounds.begin(), kBounds.end());
+  for (const JsonMember& entry : entries) {
+    if (entry.key != "M_BOUNDS") continue;
+    if (!entry.value.is_array()) source.refuse(entry.line, "M_BOUNDS must be a list of M");
+    bounds.clear();
+    for (const Json& bound : entry.value) {
+      const int64_t least = bounds.empty() ? 1 : bounds.back() + 1;
+      bounds.push_back(source.number(entry.line, "a bound in M_BOUNDS", text_of(bound), least));
+    }
+  }
+  return bounds;
+}
+
 // The M that aiter's loader sends to each key.
-std::map<std::string, std::vector<int64_t>> routes(const std::vector<JsonMember>& entries) {
-  std::set<std::string> keys;
-  for (const JsonMember& entry : entries) keys.insert(entry.key);
-  std::vector<std::string> chosen(kMostM + 1, "any");
-  for (const int64_t bound : kBounds) {
-    const std::string key = fmt::format("M_GEQ_{}", bound);
-    if (keys.contains(key)) std::fill(chosen.begin() + bound, chosen.end(), key);
+std::map<std::string, std::vector<int64_t>> routes(const std::vector<JsonMember>& entries,
+                                                   const std::vector<int64_t>& bounds) {
+  constexpr int64_t kMostScanned = 1 << 20;
+  const int64_t most = std::clamp(bounds.empty() ? 0 : 2 * bounds.back(), kMostM, kMostScanned);
+  std::map<int64_t, std::string> up_to;
+  std::map<int64_t, std::string, std::greater<>> from;
+  for (const JsonMember& entry : entries) {
+    if (!entry.key.starts_with("M_LEQ_") && !entry.key.starts_with("M_GEQ_")) continue;
+    const int64_t bound = std::strtol(&entry.key[6], nullptr, 10);
+    if (!std::ranges::binary_search(bounds, bound) || entry.key.substr(6) != std::to_string(bound))
+      continue;
+    (entry.key[2] == 'L' ? up_to[bound] : from[bound]) = entry.key;
   }
-  for (auto bound = kBounds.rbegin(); bound != kBounds.rend(); ++bound) {
-    const std::string key = fmt::format("M_LEQ_{}", *bound);
-    if (keys.contains(key)) std::fill_n(chosen.begin(), *bound + 1, key);
-  }
+  const std::string any = "any";
   std::map<std::string, std::vector<int64_t>> sent;
-  for (int64_t m = 1; m <= kMostM; ++m) sent[chosen[m]].push_back(m);
+  for (int64_t m = 1; m <= most; ++m) {
+    const auto above = up_to.lower_bound(m);
+    const auto below = from.lower_bound(m);
+    sent[above != up_to.end()  ? above->second
+         : below != from.end() ? below->second
+                               : any]
+        .push_back(m);
+  }
   return sent;
+}
+
+// Whether a member is a list or a note beside the configs, and not one of them.
+bool is_beside_configs(const TuningRow& blank, const JsonMember& entry) {
+  const bool is_looked_up =
+      entry.key == "any" || entry.key.starts_with("M_LEQ_") || entry.key.starts_with("M_GEQ_");
+  return !entry.value.is_object() && (!is_looked_up || !blank.unsupported.empty());
 }
 
 // The M that a key was meant for, though the loader sends it none.
@@ -199,13 +257,10 @@ int64_t meant_m(const Source& source, const JsonMember& entry) {
   return older.contains(entry.key) ? older.at(entry.key) : 128;
 }
 
-// Of a product's name, such as NVIDIA_H100_80GB_HBM3. Empty if it is unknown.
+// Of a product's name, such as NVIDIA_H100_80GB_HBM3. Empty if that does not tell.
 std::string arch_of(const std::string& device) {
-  const Names words = split(lower_case(device), "_- ");
-  for (const Arch& arch : all_archs()) {
-    if (std::ranges::find_first_of(words, arch.products) != words.end()) return arch.name;
-  }
-  return "";
+  const Names archs = archs_named(device);
+  return archs.size() == 1 ? archs.front() : "";
 }
 
 TuningRow vllm_blank(const Source& source) {
@@ -238,15 +293,23 @@ TuningRow vllm_blank(const Source& source) {
     row.unsupported = fmt::format("fp8check has no model of {} with dtype '{}' and blocks '{}'",
                                   row.kernel, value_or(named, "dtype"), block);
   }
+  for (const auto& [name, value] : named) {
+    if (!row.unsupported.empty() ||
+        has({"E", "N", "K", "device_name", "dtype", "block_shape"}, name))
+      continue;
+    row.unsupported =
+        fmt::format("fp8check has no model of {} with {}={}", row.kernel, name, value);
+  }
   return row;
 }
 
 Rows read_aiter_configs(const Source& source, const std::vector<JsonMember>& entries) {
   const TuningRow blank = aiter_blank(source);
-  auto sent = routes(entries);
+  auto sent = routes(entries, bounds_of(source, entries));
   Rows rows;
   warn_of_chosen_lengths(source, blank);
   for (const JsonMember& entry : entries) {
+    if (is_beside_configs(blank, entry)) continue;
     TuningRow row = row_of(source, blank, entry, entry.key);
     const std::vector<int64_t>& own = sent[entry.key];
     if (own.empty()) {
@@ -257,14 +320,17 @@ Rows read_aiter_configs(const Source& source, const std::vector<JsonMember>& ent
       }
     } else {
       const int64_t well_inside = std::clamp<int64_t>(2 * (own.front() - 1), 128, kMostM);
-      row.m() = entry.key.starts_with("M_GEQ_")   ? own.front()
-                : entry.key.starts_with("M_LEQ_") ? own.back()
-                                                  : std::min(own.back(), well_inside);
+      row.m() = entry.key.starts_with("M_GEQ_") ? own.front()
+                : entry.key.starts_with("M_LEQ_")
+                    ? own.back()
+                    : std::clamp(well_inside, own.front(), own.back());
     }
     set_between(source, row, own);
-    const int64_t splits = setting(source, row, "NUM_KSPLIT", 1);
-    if (blank.name.ends_with("ATOMIC")) row.atomic_splits = splits;
-    check_split(source, row, splits, setting(source, row, "BLOCK_SIZE_K", 128));
+    if (blank.unsupported.empty()) {
+      check_split(source, row, setting(source, row, "NUM_KSPLIT", 1),
+                  setting(source, row, "BLOCK_SIZE_K", 128));
+      row.atomic_splits = atomic_splits_of(row.tuning);
+    }
     rows.push_back(row);
   }
   if (blank.unsupported.empty() && std::ranges::count(entries, "any", &JsonMember::key) == 0 &&
@@ -287,13 +353,18 @@ Rows read_vllm_configs(const Source& source, const std::vector<JsonMember>& entr
   }
   std::vector<int64_t> tuned;
   for (const JsonMember& entry : entries) {
-    if (entry.key == "triton_version") continue;
+    // The files of other kernels may hold anything beside their configs.
+    const bool is_config =
+        entry.value.is_object() && entry.key.find_first_not_of("0123456789") == std::string::npos;
+    if (entry.key == "triton_version" || (!blank.unsupported.empty() && !is_config)) continue;
     tuned.push_back(source.number(entry.line, "a key", entry.key));
     TuningRow row = row_of(source, blank, entry, fmt::format("M={}", tuned.back()));
     row.m() = tuned.back();
     if (down) row.tuning["table"] = "sglang_moe_down";
     rows.push_back(row);
   }
+  if (rows.empty() && !blank.unsupported.empty())
+    source.warn(1, "it is for no kernel that fp8check knows");
   if (!source.settings.between || tuned.empty()) return rows;
   // The nearest key wins, and of two the first.
   std::vector<std::vector<int64_t>> sent(tuned.size());
