@@ -198,6 +198,8 @@ TEST(Tables, ATableOfAnotherGemmIsNeverTakenForItsNeighbour) {
   const auto unsupported = [](const char* rows, const char* file) {
     return each(parse_table(rows, file), &TuningRow::unsupported);
   };
+  EXPECT_THAT(unsupported("B,M,N,K\n2,1,2,3", "batched_gemm_a8w8_blockscale_tuned.csv"),
+              ElementsAre(HasSubstr("a8w8_blockscale_batched")));
   EXPECT_THAT(unsupported("M,N,K,w_scale_block\n1,2,32,1x32", kCsv),
               ElementsAre(HasSubstr("w_scale_block")));
   EXPECT_THAT(unsupported("M,N,K,kernelName\n1,2,3,flydsl_a6w6_4w", "mine.csv"),

@@ -43,14 +43,12 @@ std::string kind_in_aiters_name(const std::string& stem) {
 // From the columns and some words: the file's name, or the names of its kernels.
 std::string kind_by(const Names& columns, const std::string& words) {
   if (std::string other = other_format_in(words); !other.empty()) return other;
-  const bool a8w8 = mentions(words, {"a8w8"});
-  const bool bf16 = mentions(words, {"bf16"});
-  if (has(columns, "B")) return a8w8 ? "a8w8_batched" : bf16 ? "bf16_batched" : "";
   // Kernels spell it bpreshuffle, bpreshuflle and bpreshuf.
   const std::string shuffled = mentions(words, {"preshuf"}) ? "_bpreshuffle" : "";
-  if (mentions(words, {"blockscale", "a8w8_bs_"})) return "a8w8_blockscale" + shuffled;
-  if (has(columns, "q_dtype_w") || a8w8) return "a8w8" + shuffled;
-  return has(columns, "outdtype") || bf16 ? "bf16" : "";
+  const std::string batched = has(columns, "B") ? "_batched" : "";
+  if (mentions(words, {"blockscale", "a8w8_bs_"})) return "a8w8_blockscale" + shuffled + batched;
+  if (has(columns, "q_dtype_w") || mentions(words, {"a8w8"})) return "a8w8" + shuffled + batched;
+  return has(columns, "outdtype") || mentions(words, {"bf16"}) ? "bf16" + batched : "";
 }
 
 // A table may hold a few kernels of another format, for other GPUs. They do not tell its kind.
