@@ -260,12 +260,14 @@ TEST(Tables, ARowImpliesTheKeysOfItsKernel) {
     return aiter_row_keys({{"table", "fmoe"}, {"run_1stage", one_stage}, {"kernelName1", first}},
                           "gfx950", "");
   };
-  EXPECT_EQ(
-      experts("True", ""),
-      (Keys{
-          {"gate_up", "f32"}, {"rounds", "none"}, {"sum", "atomic"}, {"deterministic", "false"}}));
-  EXPECT_EQ(experts("0", "fmoe_stage1_bf16_pertokenFp8").at("rounds"), "none");
-  EXPECT_EQ(experts("0", "moe_ck2stages_gemm1").at("rounds"), "last");
+  Keys expected{
+      {"gate_up", "f32"}, {"rounds", "last"}, {"sum", "atomic"}, {"deterministic", "false"}};
+  EXPECT_EQ(experts("0", "moe_ck2stages_gemm1"), expected);
+  expected["rounds"] = "none";
+  expected["second_recipe"] = "aiter-asm";
+  EXPECT_EQ(experts("0", "fmoe_stage1_bf16_pertokenFp8"), expected);
+  expected["sum"] = "atomic-slices";
+  EXPECT_EQ(experts("True", ""), expected);
 }
 
 TEST(Tables, OnlyKernelsThatAddAtomicallyHaveSplitsInTheirContract) {

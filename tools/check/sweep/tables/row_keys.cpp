@@ -25,16 +25,19 @@ bool truncates_to_bf16(const Keys& row, const std::string& arch) {
 }
 
 // Every kernel takes the SiLU from the f32 sums, and adds the experts' results atomically. CK's
-// first stage then stores 16 bits, where the assembly kernels quantize at once.
+// first stage then stores 16 bits, where the assembly kernels quantize at once, in their own way. A
+// kernel of one stage adds each slice of the second product by itself.
 Keys expert_keys(const Keys& row) {
   const bool one_stage =
       whole_cell(row, "run_1stage") != 0 || lower_case(value_or(row, "run_1stage")) == "true";
   const bool assembly =
       one_stage || value_or(row, "kernelName1").find("fmoe_stage1") != std::string::npos;
-  return {{"gate_up", "f32"},
-          {"rounds", assembly ? "none" : "last"},
-          {"sum", "atomic"},
-          {"deterministic", "false"}};
+  Keys keys{{"gate_up", "f32"},
+            {"rounds", assembly ? "none" : "last"},
+            {"sum", one_stage ? "atomic-slices" : "atomic"},
+            {"deterministic", "false"}};
+  if (assembly) keys["second_recipe"] = "aiter-asm";
+  return keys;
 }
 
 }  // namespace
