@@ -32,6 +32,7 @@ std::string catalog(const Profile* profile) {
     if (!arch.products.empty())
       text += fmt::format("           also: {}\n", fmt::join(arch.products, " "));
   }
+  text += "  Any other, such as sm_103 or gfx1250, has no model, and is assumed as gfx950 is.\n";
   return text + "\nBack ends: auto, device, emulated (each runs the built-in kernel), cublaslt\n";
 }
 

@@ -12,6 +12,7 @@
 #include "report/conditions.h"
 #include "report/coverage.h"
 #include "report/paths.h"
+#include "units/arch_names.h"
 
 namespace fp8check {
 namespace {
@@ -167,6 +168,13 @@ void add_units(Lines& lines, const Report& report) {
   if (!units.empty()) {
     lines.add("matrix unit: {}; evidence for its model: {}", fmt::join(units, ", "),
               values_of(report, &Verdict::evidence));
+  }
+  for (const std::string& arch : distinct(report, &Verdict::arch)) {
+    if (is_listed_arch(arch) || archs_named(arch) != Names{arch}) continue;
+    lines.add(
+        "fp8check has no model of {}: floating-point sums are judged exactly or by a bound, unless "
+        "a profile from `fp8check probe` has measured its unit",
+        arch);
   }
   if (weights.size() > 1) weights.erase("undetermined");
   if (!weights.empty()) lines.add("softmax weights: {}", fmt::join(weights, ", "));
