@@ -1,16 +1,35 @@
-// From a GEMM's f32 sums to its output: slices of K, the bias and the rounding.
+// From a GEMM's f32 sums to its output: slices of K, the bias, the result scale and the
+// rounding.
 #pragma once
 
 #include <algorithm>
 #include <cstdlib>
 
+#include "arch/fp8.h"
 #include "kernels/launch.h"
 
 namespace fp8check::device {
 
+// To f32, bf16 or f16. Where the nearest code is too large, the one before it is not.
+FP8CHECK_DEVICE float truncated(Format format, float x) {
+  const float nearest = rounded(format, x);
+  if (!(fabsf(nearest) > fabsf(x))) return nearest;
+  return format == Format::bf16 ? from_bf16(to_bf16(x) - 1) : from_f16(to_f16(x) - 1);
+}
+
+// Only an infinity can overflow.
+FP8CHECK_DEVICE uint8_t truncated_to_fp8(Format format, float x, bool saturate) {
+  const uint8_t nearest = to_fp8(format, x, saturate || fabsf(x) < INFINITY);
+  if (!(fabsf(from_fp8(format, nearest)) > fabsf(x))) return nearest;
+  return nearest == 0x81 ? 0 : nearest - 1;  // 0x80 is NaN in the fnuz formats
+}
+
 struct Epilogue {
-  Matrix out, bias;
+  Matrix out, bias, result_scale;
   bool bias_after_round;
+  bool truncates;  // each slice and the output; sums of slices and a late bias go to nearest
+  bool divides;    // by the result scale
+  bool saturates;  // an FP8 output
   Format partials;
   int64_t slices, slice_length;
   bool atomic;       // slices are added as they finish, in any order
@@ -18,9 +37,13 @@ struct Epilogue {
 
   [[nodiscard]] FP8CHECK_ANYWHERE int64_t planes() const { return atomic ? 1 : slices; }
 
+  [[nodiscard]] FP8CHECK_DEVICE float narrowed(Format format, float x) const {
+    return truncates ? truncated(format, x) : rounded(format, x);
+  }
+
   // Takes one element's sum over one slice.
   FP8CHECK_DEVICE void deliver(int64_t slice, int64_t row, int64_t column, float sum) const {
-    sum = rounded(partials, sum);
+    sum = narrowed(partials, sum);
     if (slices == 1) {
       finish(row, column, sum);
     } else if (atomic) {
@@ -33,9 +56,17 @@ struct Epilogue {
 
   FP8CHECK_DEVICE void finish(int64_t row, int64_t column, float sum) const {
     if (bias.data != nullptr) {
-      sum = (bias_after_round ? rounded(out.format, sum) : sum) + bias.load(0, column);
+      if (bias_after_round) {
+        return out.store(row, column, narrowed(out.format, sum) + bias.load(0, column));
+      }
+      sum += bias.load(0, column);
     }
-    out.store(row, column, sum);
+    if (!is_fp8(out.format)) return out.store(row, column, narrowed(out.format, sum));
+    if (result_scale.data != nullptr) {
+      sum = divides ? sum / result_scale.load(0, 0) : sum * result_scale.load(0, 0);
+    }
+    *out.at(row, column) = truncates ? truncated_to_fp8(out.format, sum, saturates)
+                                     : to_fp8(out.format, sum, saturates);
   }
 };
 
@@ -60,8 +91,8 @@ struct AddSlices {
   }
 };
 
-// One that can finish(), and takes no slices.
-inline Epilogue epilogue_of(const Call& call, const Matrix& out) {
+// One that can finish() an f32 sum, and takes no slices.
+inline Epilogue unsplit_epilogue(const Call& call, const Matrix& out) {
   Epilogue epilogue{};
   epilogue.out = out;
   if (call.has("bias")) {
@@ -69,6 +100,23 @@ inline Epilogue epilogue_of(const Call& call, const Matrix& out) {
     require(epilogue.bias.rows == 1 && epilogue.bias.columns == out.columns, "a bias of [N]");
   }
   epilogue.bias_after_round = call.choice("bias_add", {"f32", "after-round"}) == 1;
+  const auto has_second = [&](const char* key, const char* usual, const char* second) {
+    return call.has_key(key) && call.choice(key, {usual, second}) == 1;
+  };
+  epilogue.truncates = has_second("out_rounding", "nearest-even", "toward-zero");
+  epilogue.divides = has_second("result_scaling", "multiply", "divide");
+  epilogue.saturates = !has_second("saturate", "true", "false");
+  if (call.has("result_scale")) epilogue.result_scale = call.floats("result_scale");
+  require(is_fp8(out.format) ? !epilogue.bias_after_round : !call.has("result_scale"),
+          "a result scale only with an FP8 output, and a late bias only without");
+  return epilogue;
+}
+
+// The same for the sums of a library, which may have rounded them to the output's format.
+inline Epilogue epilogue_of(const Call& call, const Matrix& out) {
+  const Epilogue epilogue = unsplit_epilogue(call, out);
+  if (epilogue.truncates) unsupported("this kernel lacks out_rounding=toward-zero");
+  if (is_fp8(out.format)) unsupported("this kernel's out must be f32, bf16 or f16");
   return epilogue;
 }
 
@@ -76,7 +124,7 @@ inline Epilogue epilogue_of(const Call& call, const Matrix& out) {
 // `out`, and then adds the slices.
 template <class Launch>
 void with_epilogue(const Call& call, const Matrix& out, int64_t k, Launch multiply) {
-  Epilogue epilogue = epilogue_of(call, out);
+  Epilogue epilogue = unsplit_epilogue(call, out);
   const bool narrow = call.choice("partials", {"f32", "bf16", "f16"}) > 0;
   epilogue.partials = format_named(call.key("partials"));
   const std::string splits = call.key("splits");

@@ -38,8 +38,8 @@ struct GemmCall {
         b{call.batch("b")[index], call.choice("b_layout", {"row-major", "preshuffle-16x16"}) == 1},
         out(call.batch("out")[index]),
         fast(call.choice("accumulate", {"promoted", "fast"}) == 1) {
-    if (!is_wide_float(out.format)) {
-      unsupported("out must be f32, bf16 or f16");
+    if (!is_wide_float(out.format) && !is_fp8(out.format)) {
+      unsupported("out must be f32, bf16, f16 or FP8");
     }
     require(b.codes.columns == k() && out.rows == a.codes.rows && out.columns == b.codes.rows,
             "a [M,K], b [N,K] and out [M,N]");
@@ -48,7 +48,7 @@ struct GemmCall {
     }
     if (call.kernel() == "a16w16") return;
     const int64_t block_rows = call.kernel() == "a8w8" ? 1 : read_block(call.key("block"));
-    a_scale = scales(call, "a_scale", index, out.rows, 1);
+    a_scale = scales(call, "a_scale", index, out.rows, a_block_rows(call));
     b_scale = scales(call, "b_scale", index, out.columns, block_rows);
   }
 
@@ -56,6 +56,13 @@ struct GemmCall {
   [[nodiscard]] int64_t groups() const { return group == 0 ? 1 : pieces(k(), group); }
 
  private:
+  static int64_t a_block_rows(const Call& call) {
+    if (!call.has_key("a_block_rows")) return 1;
+    const double rows = std::strtod(call.key("a_block_rows").c_str(), nullptr);
+    require(rows >= 1 && rows <= INT32_MAX, "a_block_rows to be a positive number");
+    return static_cast<int64_t>(rows);
+  }
+
   // Sets `group`, and returns the rows of b under one scale.
   int64_t read_block(const std::string& block) {
     char* rest = nullptr;

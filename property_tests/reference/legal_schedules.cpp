@@ -91,17 +91,23 @@ double add_slices(const Gemm& gemm, Random& random, const SliceSum& slice_sum) {
 
   float bias = gemm.bias.empty() || contract.bias_after_round ? 0 : gemm.bias[0];
   const bool bias_first = random.below(2) == 0;
+  const auto narrowed = [&](double x, bool truncated) {
+    if (!narrow || !truncated) return round_to(contract.partials, x);
+    return decode(contract.partials,
+                  encode(contract.partials, x, Rounding::toward_zero, Overflow::ieee));
+  };
   std::vector<double> slices;
   int64_t begin = 0;
   for (const int64_t end : ends) {
     if (end == begin) continue;
     const double sum = slice_sum(begin, end, bias_first ? std::exchange(bias, 0) : 0);
-    slices.push_back(round_to(contract.partials, sum));
+    slices.push_back(narrowed(sum, contract.truncates()));
     begin = end;
   }
   reorder(slices, random, [](double x) { return x; });
   double sum = 0;
-  for (const double slice : slices) sum = round_to(contract.partials, sum + slice);
+  const bool truncates_sums = contract.truncates() && random.below(2) == 0;
+  for (const double slice : slices) sum = narrowed(sum + slice, truncates_sums);
   return static_cast<float>(sum) + bias;
 }
 

@@ -132,9 +132,9 @@ uint32_t round(const Layout& layout, bool negative, const Integer& magnitude, Ro
   return code + (negative && (code != 0 || layout.has_negative_zero) ? layout.magnitudes() : 0);
 }
 
-uint32_t round(Dtype dtype, const Sum& sum, Rounding rounding) {
-  if (sum.special != 0) return oracle::encode(dtype, sum.special, rounding, Overflow::ieee);
-  return round(layout_of(dtype), sum.finite < 0, abs(sum.finite), rounding, Overflow::ieee);
+uint32_t round(Dtype dtype, const Sum& sum, Rounding rounding, Overflow overflow = Overflow::ieee) {
+  if (sum.special != 0) return oracle::encode(dtype, sum.special, rounding, overflow);
+  return round(layout_of(dtype), sum.finite < 0, abs(sum.finite), rounding, overflow);
 }
 
 double element(const Tensor& codes, int64_t row, int64_t k) {
@@ -193,12 +193,20 @@ uint32_t sum_of_products(Dtype dtype, const std::vector<std::pair<double, double
 }
 
 uint32_t gemm_output(const Gemm& gemm, int64_t row, int64_t column) {
-  const Dtype out = gemm.contract.out;
-  const uint32_t code = round(out, gemm_sum(gemm, row, column), Rounding::nearest_even);
+  const GemmContract& contract = gemm.contract;
+  const Dtype out = contract.out;
+  Sum result = gemm_sum(gemm, row, column);
+  if (gemm.result_scale) {
+    // What a quotient loses lies thousands of bits below anything that can decide its rounding.
+    const Integer by = exactly(*gemm.result_scale);
+    const Integer one = exactly(1);
+    result.finite = contract.divides ? result.finite * one / by : result.finite * by / one;
+  }
+  const uint32_t code = round(out, result, contract.rounding, contract.overflow);
   if (gemm.bias.empty() || !gemm.contract.bias_after_round) return code;
   // The late bias is an f32 addition.
   const float sum = static_cast<float>(oracle::decode(out, code)) + gemm.bias.at(column);
-  return oracle::encode(out, sum, Rounding::nearest_even, Overflow::ieee);
+  return oracle::encode(out, sum, contract.bias_rounding, contract.overflow);
 }
 
 bool within(const Gemm& gemm, int64_t row, int64_t column, double value, double limit) {

@@ -106,10 +106,17 @@ std::vector<float> hard_sums() {
 
 TEST(FastOutputs, HaveTheScalarCodesAndFindEachDifference) {
   const std::vector<float> sums = hard_sums();
+  constexpr Rounding kToZero = Rounding::toward_zero;
   for (const Dtype out : {Dtype::bf16, Dtype::f16, Dtype::f32}) {
-    for (const bool late_bias : {false, true}) {
+    for (const GemmContract& contract : std::vector<GemmContract>{
+             {},
+             {.bias_after_round = true},
+             {.rounding = kToZero},
+             {.bias_after_round = true, .rounding = kToZero},
+             {.bias_after_round = true, .rounding = kToZero, .bias_rounding = kToZero}}) {
       Gemm gemm;
-      gemm.contract = {.out = out, .bias_after_round = late_bias};
+      gemm.contract = contract;
+      gemm.contract.out = out;
       gemm.bias.assign(sums.size(), 0x1.4p-3);
       Tensor expected(out, {std::ssize(sums)});
       int64_t non_finite = 0;

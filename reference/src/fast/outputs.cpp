@@ -17,11 +17,13 @@ HWY_BEFORE_NAMESPACE();
 namespace fp8check::fast::HWY_NAMESPACE {
 namespace {
 
-// To nearest even, with IEEE overflow.
-HWY_INLINE Floats rounded(Dtype dtype, Floats x) {
+// To nearest even or toward zero, with IEEE overflow.
+HWY_INLINE Floats rounded(Dtype dtype, Rounding rounding, Floats x) {
   if (dtype == Dtype::f32) return x;
+  const bool truncates = rounding == Rounding::toward_zero;
   if (dtype == Dtype::bf16) {
     const Ints bits = bits_of(hn::IfThenElse(hn::IsNaN(x), hn::Set(kFloats, NAN), x));
+    if (truncates) return from_bits(bits & ints(-0x10000));
     return from_bits((bits + ints(0x7FFF) + (hn::ShiftRight<16>(bits) & ints(1))) & ints(-0x10000));
   }
   // Adding a power of two whose ULP is f16's does the rounding.
@@ -29,6 +31,12 @@ HWY_INLINE Floats rounded(Dtype dtype, Floats x) {
       hn::Min(hn::Max(bits_of(x) & ints(kInfBits), ints(113 << 23)), ints(143 << 23));
   const Floats shift = from_bits(binade + ints(13 << 23));
   const Floats magnitude = hn::Abs(x) + shift - shift;
+  if (truncates) {
+    const Floats step =
+        hn::IfThenElseZero(magnitude > hn::Abs(x), shift * hn::Set(kFloats, 0x1p-23F));
+    const Floats finite = hn::Min(magnitude - step, hn::Set(kFloats, 65504.0F));
+    return hn::IfThenElse(hn::IsFinite(x), hn::CopySign(finite, x), x);
+  }
   const auto overflows = magnitude >= hn::Set(kFloats, 0x1p16F);
   return hn::CopySign(hn::IfThenElse(overflows, hn::Set(kFloats, INFINITY), magnitude), x);
 }
@@ -39,20 +47,26 @@ HWY_INLINE Floats load_floats(const float* from, int64_t count) {
 
 struct RowOfSums {
   Dtype out;
+  Rounding rounding, bias_rounding;
   const float* sums;
   const float* late_bias;  // null unless it is added after rounding
   int64_t count;
 
   RowOfSums(const Gemm& gemm, int64_t column, std::span<const float> row)
       : out(gemm.contract.out),
+        rounding(gemm.contract.rounding),
+        bias_rounding(gemm.contract.bias_rounding),
         sums(row.data()),
         late_bias(gemm.contract.bias_after_round && !gemm.bias.empty() ? gemm.bias.data() + column
                                                                        : nullptr),
         count(std::ssize(row)) {}
 
   [[nodiscard]] HWY_INLINE Floats outputs(int64_t j, float factor) const {
-    const Floats x = rounded(out, load_floats(sums + j, count - j) * hn::Set(kFloats, factor));
-    return late_bias == nullptr ? x : rounded(out, x + load_floats(late_bias + j, count - j));
+    const Floats x =
+        rounded(out, rounding, load_floats(sums + j, count - j) * hn::Set(kFloats, factor));
+    return late_bias == nullptr
+               ? x
+               : rounded(out, bias_rounding, x + load_floats(late_bias + j, count - j));
   }
 };
 
@@ -102,6 +116,11 @@ void compare_row(const Gemm& gemm, int64_t column, std::span<const float> sums, 
 
 int64_t count_non_finite(Dtype dtype, const std::byte* codes, int64_t count) {
   const int size = size_of(dtype);
+  if (size == 1) {
+    return std::count_if(codes, codes + count, [&](std::byte code) {
+      return !std::isfinite(decode(dtype, static_cast<uint8_t>(code)));
+    });
+  }
   Ints found = ints(0);
   for (int64_t j = 0; j < count; j += kLanes) {
     const Ints field =
@@ -123,13 +142,27 @@ HWY_EXPORT(count_non_finite);
 
 void store_outputs(const Gemm& gemm, int64_t column, std::span<const float> sums, float factor,
                    std::byte* codes) {
-  HWY_DYNAMIC_DISPATCH(store_row)(gemm, column, sums, factor, codes);
+  if (!is_fp8(gemm.contract.out)) {
+    return HWY_DYNAMIC_DISPATCH(store_row)(gemm, column, sums, factor, codes);
+  }
+  for (int64_t j = 0; j < std::ssize(sums); ++j) {
+    const float sum = std::isnan(sums[j]) ? NAN : sums[j] * factor;
+    codes[j] = static_cast<std::byte>(output_code(gemm, column + j, sum));
+  }
 }
 
 std::vector<int64_t> differences(const Gemm& gemm, int64_t column, std::span<const float> sums,
                                  float factor, const std::byte* codes) {
   std::vector<int64_t> found;
-  HWY_DYNAMIC_DISPATCH(compare_row)(gemm, column, sums, factor, codes, found);
+  if (!is_fp8(gemm.contract.out)) {
+    HWY_DYNAMIC_DISPATCH(compare_row)(gemm, column, sums, factor, codes, found);
+    return found;
+  }
+  for (int64_t j = 0; j < std::ssize(sums); ++j) {
+    const auto got = static_cast<uint32_t>(codes[j]);
+    const uint32_t expected = output_code(gemm, column + j, sums[j] * factor);
+    if (got != expected && ulp_distance(gemm.contract.out, got, expected) != 0) found.push_back(j);
+  }
   return found;
 }
 

@@ -1,4 +1,4 @@
-// output_code() along a row of a Gemm's output, which is f32, bf16 or f16.
+// output_code() along a row of a Gemm's output. Only f32, bf16 and f16 are vectorised.
 #pragma once
 
 #include <span>

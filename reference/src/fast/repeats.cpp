@@ -196,6 +196,7 @@ std::optional<Repeats> find_repeats(const Gemm& gemm) {
 Gemm select(const Gemm& gemm, const std::vector<int64_t>& rows,
             const std::vector<int64_t>& columns) {
   Gemm chosen{select(gemm.a, rows), select(gemm.b, columns), gemm.group, {}, gemm.contract};
+  chosen.result_scale = gemm.result_scale;
   for (size_t j = 0; j < columns.size() && !gemm.bias.empty(); ++j) {
     chosen.bias.push_back(gemm.bias[columns[j]]);
   }
@@ -241,6 +242,7 @@ void spread(const Repeats& repeats, const std::vector<float>& sums,
 }
 
 std::optional<Tensor> outputs_by_class(const Tensor& out, const Repeats& repeats) {
+  if (size_of(out.dtype()) == 1) return by_class<uint8_t>(out, repeats);
   return size_of(out.dtype()) == 2 ? by_class<uint16_t>(out, repeats)
                                    : by_class<uint32_t>(out, repeats);
 }

@@ -70,8 +70,8 @@ struct TileArithmetic {
     return combine(x, y, std::move(z), [](float a, float b, float c) { return std::fma(a, b, c); });
   }
 
-  static Values round(Dtype dtype, Values x) {
-    for (float& value : x.data) value = ElementArithmetic::round(dtype, value);
+  static Values round(Dtype dtype, Values x, Rounding rounding = Rounding::nearest_even) {
+    for (float& value : x.data) value = ElementArithmetic::round(dtype, value, rounding);
     return x;
   }
 

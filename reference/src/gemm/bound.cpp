@@ -14,8 +14,11 @@ double compounded(double x) { return x < 0.1 ? x * (1 + 0.6 * x) : std::expm1(x)
 // The relative error after this many f32 roundings.
 double f32_error(double roundings) { return compounded(roundings * kF32Roundoff); }
 
-// An addition for each cut of K, two multiplications by a scale, and the bias.
-double f32_roundings(const Gemm& gemm) { return static_cast<double>(ceil_div(gemm.k(), kCut) + 3); }
+// An addition for each cut of K, two multiplications by a scale, and the bias. A result scale adds
+// its reciprocal, and a multiplication that counts twice, since each term may have its own.
+double f32_roundings(const Gemm& gemm) {
+  return static_cast<double>(ceil_div(gemm.k(), kCut) + (gemm.result_scale_rounds() ? 6 : 3));
+}
 
 // What a unit that keeps `bits` can lose on `products` terms, relative to the largest exact
 // partial sum. Each product, and each step's c and result, lose under one unit of its window, and
@@ -75,7 +78,8 @@ Estimator::Estimator(const Gemm& gemm)
           kUnitBits, gemm.contract.promoted ? std::min(gemm.block(), gemm.k()) : gemm.k())),
       slices_(static_cast<double>(gemm.contract.splits > 0 ? gemm.contract.splits
                                                            : ceil_div(gemm.k(), kCut))),
-      slice_error_(compounded(slices_ * ulp_at(gemm.contract.partials, 1) / 2)),
+      slice_error_(compounded(slices_ * ulp_at(gemm.contract.partials, 1) /
+                              (gemm.contract.truncates() ? 1 : 2))),
       least_partial_(ulp_at(gemm.contract.partials, 0)),
       largest_partial_(largest(gemm.contract.partials)),
       unscaled_blocks_(gemm.a.groups == 1 ? f32_roundings(gemm) : 1),
@@ -184,7 +188,15 @@ bool Exactness::whole_sum_fits(const Gemm& gemm, Terms all, double bias, double 
   const bool all_in_unit = !gemm.contract.promoted && !is_integer(gemm.a.codes.dtype()) &&
                            (power_of_two || gemm.a.groups > 1);
   const Format& partials = format_of(gemm.contract.partials);
-  return all.fit(partials.fraction_bits + 1) && (!all_in_unit || all.fit(kUnitBits)) &&
+  // A kernel may multiply each term by the result scale. Only a power of two has an exact
+  // reciprocal.
+  Terms scaled = all;
+  if (gemm.result_scale_rounds()) {
+    if (gemm.contract.divides) return false;
+    scaled = {gemm.scaled(all.sum), gemm.scaled(all.magnitude),
+              all.lowest_bit + lowest_bit_of(gemm.scaled(1))};
+  }
+  return scaled.fit(partials.fraction_bits + 1) && (!all_in_unit || all.fit(kUnitBits)) &&
          all.lowest_bit >= partials.min_exponent() &&
          (all.magnitude < pow2(partials.bias) || all.magnitude <= largest(gemm.contract.partials));
 }

@@ -5,11 +5,19 @@
 
 namespace fp8check {
 
-uint32_t output_code(const Gemm& gemm, int64_t column, double sum, Rounding rounding) {
-  const Dtype out = gemm.contract.out;
-  const uint32_t code = encode(out, sum, rounding, Overflow::ieee);
-  if (gemm.bias.empty() || !gemm.contract.bias_after_round) return code;
-  return nearest_code(out, static_cast<float>(decode(out, code)) + gemm.bias[column]);
+bool Gemm::result_scale_rounds() const {
+  return result_scale && lowest_bit_of(*result_scale) != exponent_of(*result_scale);
+}
+
+uint32_t output_code(const Gemm& gemm, int64_t column, double sum,
+                     std::optional<Rounding> rounding) {
+  const GemmContract& contract = gemm.contract;
+  const Dtype out = contract.out;
+  const uint32_t code =
+      encode(out, gemm.scaled(sum), rounding.value_or(contract.rounding), contract.overflow);
+  if (gemm.bias.empty() || !contract.bias_after_round) return code;
+  return encode(out, static_cast<float>(decode(out, code)) + gemm.bias[column],
+                contract.bias_rounding, contract.overflow);
 }
 
 double exact_sum(const Gemm& gemm, int64_t row, int64_t column) {

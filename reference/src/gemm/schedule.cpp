@@ -111,7 +111,8 @@ std::string fault_of(const Gemm& gemm, const Schedule& schedule) {
   if (schedule.partials != Dtype::f32 && (schedule.partials != contract.partials || too_many)) {
     return "splitk-narrow-partials";
   }
-  if (schedule.rounding == Rounding::nearest_even) return "";
+  if (schedule.rounding.value_or(contract.rounding) == contract.rounding) return "";
+  if (contract.truncates()) return "not-truncated";
   return schedule.rounding == Rounding::nearest_away ? "ties-away" : "truncation";
 }
 
@@ -124,7 +125,12 @@ std::string describe(const Gemm& gemm, const Schedule& schedule) {
                         kReductions[static_cast<size_t>(schedule.reduction)]);
   }
   if (!gemm.bias.empty() && schedule.bias == Schedule::Bias::first) text += ", from the bias";
-  if (schedule.rounding == Rounding::toward_zero) text += ", output truncated";
+  if (schedule.rounding.value_or(gemm.contract.rounding) == Rounding::toward_zero) {
+    text += ", output truncated";
+  }
+  if (schedule.rounding == Rounding::nearest_even && gemm.contract.truncates()) {
+    text += ", output rounded to nearest";
+  }
   if (schedule.rounding == Rounding::nearest_away) text += ", output ties away from zero";
   return text;
 }

@@ -30,8 +30,8 @@ struct Schedule {
   Reduction reduction = Reduction::ascending;
   Dtype partials = Dtype::f32;
   Bias bias = Bias::last;
-  Rounding rounding = Rounding::nearest_even;  // of the output
-  ScaleFormat scale_format = kMxScales;        // for Scaling::in_unit
+  std::optional<Rounding> rounding{};    // of the output, if it is not the contract's
+  ScaleFormat scale_format = kMxScales;  // for Scaling::in_unit
 };
 
 // The fault that makes a schedule illegal under the GEMM's contract; empty if it is legal.
@@ -64,7 +64,9 @@ struct ElementArithmetic {
   static float add(float x, float y) { return x + y; }
   static float multiply(float x, float y) { return x * y; }
   static float fma(float x, float y, float z);
-  static float round(Dtype dtype, float x) { return static_cast<float>(round_to(dtype, x)); }
+  static float round(Dtype dtype, float x, Rounding rounding = Rounding::nearest_even) {
+    return static_cast<float>(decode(dtype, encode(dtype, x, rounding, Overflow::ieee)));
+  }
   [[nodiscard]] float bias() const { return gemm.bias[column]; }
   [[nodiscard]] float a_scale(int64_t group) const { return gemm.a.scale(row, group); }
   [[nodiscard]] float b_scale(int64_t group) const { return gemm.b.scale(column, group); }
@@ -145,7 +147,9 @@ Value accumulate(const Gemm& gemm, const Schedule& schedule, Arithmetic& f32) {
     if (schedule.scaling == Schedule::Scaling::each_slice) {
       sum = scale_and_add(schedule, f32, 0, std::move(sum), f32.zero());
     }
-    if (schedule.partials != Dtype::f32) sum = f32.round(schedule.partials, std::move(sum));
+    if (schedule.partials != Dtype::f32) {
+      sum = f32.round(schedule.partials, std::move(sum), gemm.contract.rounding);
+    }
     slices.push_back(std::move(sum));
   }
   Value sum = reduce_slices(schedule, f32, std::move(slices));

@@ -14,9 +14,9 @@
   flush_subnormal, fn_fnuz_swap, fnuz_negative_zero, halves_misplaced, head_map, index_wrap_32, \
   k_tail_dropped, key_dropped, mask_edge, mean_subtracted, nan_dropped, nan_lost, nan_miscast, \
   narrow_accumulator, narrow_intermediate, narrow_logits, narrow_scale, narrow_sum, \
-  narrow_weights, no_promotion, no_saturate, operand_layout, operand_rounded, other_recipe, \
-  other_unit, out_of_bounds, output_clamped, output_unwritten, p_saturate, p_underflow, \
-  padding_consumed, page_lookup, range_wrong, reciprocal_multiply, rescale_skipped, \
+  narrow_weights, no_promotion, no_saturate, not_truncated, operand_layout, operand_rounded, \
+  other_recipe, other_unit, out_of_bounds, output_clamped, output_unwritten, p_saturate, \
+  p_underflow, padding_consumed, page_lookup, range_wrong, reciprocal_multiply, rescale_skipped, \
   residual_ignored, routing_weight, scale_ignored, scale_inverted, scale_layout, \
   scale_off_by_ulp, scale_pack_spill, scale_per_tile, scale_precision, scale_rounded_late, \
   scale_sanitized, scale_wrong_slot, silent_fallback, skip_intermediate_round, \

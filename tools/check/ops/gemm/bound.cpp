@@ -20,6 +20,24 @@ constexpr double kMostDissent = 0.03;
 // every_cut() is slow. Once a tile has failed this often, only its gross errors are counted.
 constexpr int64_t kEnoughFailures = 16;
 
+// The outputs of the sums from `low` to `high`. Most FP8 formats overflow to NaN, which is no end
+// of a range.
+AllowedCodes codes_between(const Gemm& gemm, int64_t column, double sum, const MinMax& sums) {
+  AllowedCodes codes{output_code(gemm, column, sum), output_code(gemm, column, sums.low),
+                     output_code(gemm, column, sums.high)};
+  const Dtype out = gemm.contract.out;
+  if (!is_fp8(out)) return codes;
+  const double low = output_value(gemm, column, sums.low);
+  const double high = output_value(gemm, column, sums.high);
+  if (low == high) return codes;
+  for (const auto& [end, value] : {std::pair(&codes.low, low), {&codes.high, high}}) {
+    if (!std::isinf(value) || !std::isnan(decode(out, *end))) continue;
+    *end = encode(out, value, Rounding::nearest_even, Overflow::saturate);
+    codes.any_nan = true;
+  }
+  return codes;
+}
+
 // One element, with the two sums that it is compared with.
 struct BoundedElement {
   const Gemm& gemm;
@@ -30,8 +48,7 @@ struct BoundedElement {
 
   [[nodiscard]] int64_t index() const { return row * gemm.n() + column; }
   [[nodiscard]] AllowedCodes allowed(const MinMax& sums) const {
-    return {output_code(gemm, column, exact.sum), output_code(gemm, column, sums.low),
-            output_code(gemm, column, sums.high)};
+    return codes_between(gemm, column, exact.sum, sums);
   }
   [[nodiscard]] AllowedCodes within(double limit) const {
     return allowed({exact.sum - limit, exact.sum + limit});
@@ -66,10 +83,8 @@ bool holds_exact_sum(const BoundedElement& element) {
           element.is_in(element.within(exact.slack)));
 }
 
-// For a unit that is known to be wide, a tile needs no narrow sums if it holds the exact ones.
-std::vector<BoundedElement> elements_of(const GemmOutput& output, const Schedule& narrow,
-                                        const fast::Tile& tile,
-                                        AccumulatorClass known = AccumulatorClass::unknown) {
+// With the exact sums in place of the narrow ones.
+std::vector<BoundedElement> estimated_elements(const GemmOutput& output, const fast::Tile& tile) {
   const std::vector<Estimate> estimates = fast::estimate(output.gemm, tile);
   std::vector<BoundedElement> elements;
   elements.reserve(tile.size());
@@ -80,6 +95,14 @@ std::vector<BoundedElement> elements_of(const GemmOutput& output, const Schedule
                           exact, exact.sum});
     }
   }
+  return elements;
+}
+
+// For a unit that is known to be wide, a tile needs no narrow sums if it holds the exact ones.
+std::vector<BoundedElement> elements_of(const GemmOutput& output, const Schedule& narrow,
+                                        const fast::Tile& tile,
+                                        AccumulatorClass known = AccumulatorClass::unknown) {
+  std::vector<BoundedElement> elements = estimated_elements(output, tile);
   if (known == AccumulatorClass::wide && std::ranges::all_of(elements, holds_exact_sum))
     return elements;
   const std::vector<float> sums = fast::replay(output.gemm, narrow, tile);
@@ -132,15 +155,23 @@ bool can_overflow(const BoundedElement& element) {
 
 // For an element that has no limit.
 AllowedCodes allowed_beyond_range(const BoundedElement& element, bool infinite_scale) {
-  const Dtype out = element.gemm.contract.out;
+  const Gemm& gemm = element.gemm;
+  const Dtype out = gemm.contract.out;
   AllowedCodes allowed = element.allowed({-INFINITY, INFINITY});
   allowed.any_nan = true;
-  if (std::isfinite(element.exact.sum)) return allowed;
+  if (std::isfinite(element.exact.sum)) {
+    // A saturating cast may let an infinity through.
+    if (!gemm.contract.saturates() || !std::isinf(decode(out, element.got))) return allowed;
+    return {static_cast<uint32_t>(element.got)};
+  }
   // An infinite scale gives Inf or NaN, as the rounded run sums happen to fall.
   const double got = decode(out, element.got);
-  const bool either = element.got != allowed.expected && !std::isfinite(got) &&
+  const bool is_beyond =
+      !std::isfinite(got) || (gemm.contract.saturates() && std::abs(got) == largest(out));
+  const bool either = element.got != allowed.expected && is_beyond &&
                       (infinite_scale || (std::isnan(got) && can_overflow(element)));
-  return {either ? static_cast<uint32_t>(element.got) : allowed.expected};
+  return {either ? static_cast<uint32_t>(element.got)
+                 : demanded_code(gemm, element.column, element.exact.sum, element.got)};
 }
 
 // Whether another element of the same row or column, within the tile, shows this kind of unit.
@@ -198,16 +229,31 @@ double flooring_allowance(const GemmOutput& output) {
   return may_floor ? std::max(1.0, std::sqrt(static_cast<double>(output.gemm.k())) / 2) : 1;
 }
 
+// Whether an output says how large its sum was. The largest value may stand for any overflow.
+bool shows_its_sum(const GemmContract& contract, double got) {
+  const bool absorbs = contract.saturates() || contract.truncates();
+  return std::isfinite(got) && !(absorbs && std::abs(got) == largest(contract.out));
+}
+
 ErrorSample error_of(const BoundedElement& element, double downward_allowance) {
   const Gemm& gemm = element.gemm;
   const Dtype out = gemm.contract.out;
   const Estimate& exact = element.exact;
   double sum = decode(out, element.got);
-  double explained = exact.wide + ulp_at(out, sum) / 2;
+  double rounding = ulp_at(out, sum) / 2;
   if (!gemm.bias.empty() && gemm.contract.bias_after_round) {
     sum -= gemm.bias[element.column];
-    explained += ulp_at(out, sum);
+    rounding = (rounding + ulp_at(out, sum)) * (gemm.contract.truncates() ? 2 : 1);
+  } else if (gemm.contract.truncates()) {
+    // It stands for the values up to the next code, and a zero for those on both sides.
+    if (sum == 0) {
+      rounding *= 2;
+    } else {
+      sum += std::copysign(rounding, sum);
+    }
   }
+  sum = gemm.unscaled(sum);
+  const double explained = exact.wide + gemm.unscaled(rounding);
   const double error = std::max(std::abs(sum - exact.sum) - explained, 0.0) /
                        (sum < exact.sum ? downward_allowance : 1);
   const double noise = element.narrow_sum - exact.sum;
@@ -265,6 +311,18 @@ AccumulatorClass identify(const GemmOutput& output, const Schedule& narrow) {
   return like_wide >= needed ? AccumulatorClass::wide : AccumulatorClass::unknown;
 }
 
+bool holds_exact_sums(const GemmOutput& output) {
+  std::atomic<bool> holds = true;
+  fast::for_each_tile(output.gemm.m(), output.gemm.n(), [&](const fast::Tile& tile) {
+    if (!holds) return;
+    const auto is_near = [](const BoundedElement& one) {
+      return !one.has_limit() || holds_exact_sum(one);
+    };
+    if (!std::ranges::all_of(estimated_elements(output, tile), is_near)) holds = false;
+  });
+  return holds;
+}
+
 bool is_tight(const Gemm& gemm, AccumulatorClass accumulator_class) {
   return accumulator_class == AccumulatorClass::wide ||
          (accumulator_class == AccumulatorClass::narrow && gemm.contract.promoted);
@@ -296,7 +354,7 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
       if (!tight) {
         const AllowedCodes allowed = allowed_loosely(element, part.informative());
         if (element.is_in(allowed) && exact.narrow > 0 &&
-            std::isfinite(output.out.value(element.index()))) {
+            shows_its_sum(gemm.contract, output.out.value(element.index()))) {
           errors.push_back(error_of(element, flooring_allowance(output)));
         }
         return allowed;
@@ -345,8 +403,7 @@ Verdict judge_subnormals(const GemmOutput& output) {
     for (int64_t k = 0; k < gemm.k(); k += gemm.block()) totals.add(block_at(gemm, row, column, k));
     totals.underflow *= 0x1p-24;  // a flush loses up to 2^-126, and a gradual underflow 2^-150
     const Estimate near = Estimator(gemm).finish(totals, column);
-    const auto code = [&](double x) { return output_code(gemm, column, near.sum + x); };
-    return AllowedCodes{code(0), code(-near.narrow), code(near.narrow)};
+    return codes_between(gemm, column, near.sum, {near.sum - near.narrow, near.sum + near.narrow});
   };
   Comparison comparison("out", output.out);
   fast::for_each_tile(gemm.m(), gemm.n(), [&](const fast::Tile& tile) {

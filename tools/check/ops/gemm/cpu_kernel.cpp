@@ -79,20 +79,21 @@ class Accumulator {
  public:
   Accumulator(const GemmKernel& kernel, const Gemm& gemm, int64_t row, int64_t column)
       : kernel_(&kernel),
+        gemm_(&gemm),
         bias_(gemm.bias.empty()   ? 0
               : kernel.hooks.bias ? kernel.hooks.bias(gemm, row, column)
                                   : gemm.bias[column]),
         after_round_(gemm.contract.bias_after_round != kernel.hooks.other_bias_add),
-        slice_(kernel.bias_first && !after_round_ ? bias_ : 0) {}
+        slice_(adds_bias() && kernel.bias_first ? folded(bias_) : 0) {}
 
   void add(const KRun& run, double sum, double a_scale, double b_scale) {
     const GemmHooks& hooks = kernel_->hooks;
     if (hooks.stale_unit) sum = last_run_ += sum;
     if (hooks.run_sum) sum = hooks.run_sum(sum);
     double factor = kernel_->scaling == Schedule::Order::a_then_b ? b_scale : a_scale;
-    if (kernel_->scaling == Schedule::Order::product || hooks.scale_product) {
+    if (kernel_->scaling == Schedule::Order::product || hooks.scale_product || folds()) {
       factor = held(a_scale * b_scale);
-      if (hooks.scale_product) factor = hooks.scale_product(factor);
+      factor = folded(hooks.scale_product ? hooks.scale_product(factor) : factor);
     } else {
       sum = held(sum * (kernel_->scaling == Schedule::Order::a_then_b ? a_scale : b_scale));
     }
@@ -103,27 +104,58 @@ class Accumulator {
 
   double finish() {
     end_slice();
-    const bool adds_bias = !kernel_->bias_first && !after_round_;
-    const double sum = narrowed(kernel_->rounded_first, total_ + (adds_bias ? bias_ : 0));
+    double sum = held(total_ + (adds_bias() && !kernel_->bias_first ? folded(bias_) : 0));
+    if (gemm_->result_scale && !folds()) sum = with_result_scale(sum);
+    if (kernel_->hooks.bias_unscaled) sum += bias_;
+    sum = narrowed(kernel_->rounded_first, sum, Rounding::nearest_even);
     return kernel_->hooks.total ? kernel_->hooks.total(sum) : sum;
   }
 
   uint32_t output(Dtype out) {
-    const uint32_t code = encode(out, finish(), kernel_->rounding, Overflow::ieee);
-    return after_round_ ? nearest_code(out, static_cast<float>(decode(out, code) + bias_)) : code;
+    const GemmContract& contract = gemm_->contract;
+    const double sum = finish();
+    if (kernel_->hooks.cast && !std::isnan(sum)) {
+      return kernel_->hooks.cast(sum, contract.saturates() ? largest(out) : INFINITY);
+    }
+    const uint32_t code = encode(out, sum, rounding(), contract.overflow);
+    if (!after_round_) return code;
+    return encode(out, static_cast<float>(decode(out, code) + bias_), later_rounding(),
+                  contract.overflow);
   }
 
  private:
+  [[nodiscard]] Rounding rounding() const {
+    return kernel_->rounding.value_or(gemm_->contract.rounding);
+  }
+  [[nodiscard]] Rounding later_rounding() const {
+    return kernel_->rounds_alike ? gemm_->contract.rounding : Rounding::nearest_even;
+  }
+  [[nodiscard]] bool adds_bias() const { return !after_round_ && !kernel_->hooks.bias_unscaled; }
+
+  [[nodiscard]] double with_result_scale(double x) const {
+    double scale = gemm_->result_scale.value_or(1);
+    if (kernel_->hooks.result_scale) scale = kernel_->hooks.result_scale(scale);
+    if (!gemm_->contract.divides) return held(x * scale);
+    return held(kernel_->result == GemmKernel::Result::last ? x / scale : x * held(1 / scale));
+  }
+  [[nodiscard]] bool folds() const {
+    return gemm_->result_scale && kernel_->result == GemmKernel::Result::folded;
+  }
+  [[nodiscard]] double folded(double x) const { return folds() ? with_result_scale(x) : x; }
+
   [[nodiscard]] double held(double x) const { return kernel_->f64 ? x : static_cast<float>(x); }
-  [[nodiscard]] double narrowed(Dtype dtype, double x) const {
-    return dtype == Dtype::f32 ? held(x) : round_to(dtype, held(x));
+  [[nodiscard]] double narrowed(Dtype dtype, double x, Rounding how) const {
+    if (dtype == Dtype::f32) return held(x);
+    return decode(dtype, encode(dtype, held(x), how, Overflow::ieee));
   }
   void end_slice() {
-    total_ = narrowed(kernel_->partials, total_ + narrowed(kernel_->partials, slice_));
+    const double slice = narrowed(kernel_->partials, slice_, rounding());
+    total_ = narrowed(kernel_->partials, total_ + slice, later_rounding());
     slice_ = 0;
   }
 
   const GemmKernel* kernel_;
+  const Gemm* gemm_;
   double bias_;
   bool after_round_;
   double slice_, total_ = 0, last_run_ = 0;
@@ -258,7 +290,7 @@ GemmKernel::Element GemmKernel::element(const Gemm& gemm, int64_t row, int64_t c
     total.add(run, static_cast<float>(sum), a_scale, b_scale);
     squares += std::pow(magnitude * a_scale * b_scale, 2);
   }
-  return {total.output(gemm.contract.out), std::sqrt(squares)};
+  return {total.output(gemm.contract.out), gemm.scaled(std::sqrt(squares))};
 }
 
 Gemm with_scales_of(Gemm gemm, const Gemm& first) {

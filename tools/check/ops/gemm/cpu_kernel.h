@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 
+#include "faults/cast_faults.h"
 #include "gemm/schedule.h"
 #include "ops/gemm/operation.h"
 
@@ -43,6 +44,9 @@ struct GemmHooks {
   std::function<std::vector<KRun>(const Gemm&)> runs{};
   std::function<double(const Gemm&, int64_t row, int64_t column)> bias{};
   Step run_sum{}, scale_product{}, running_sum{}, total{};
+  Step result_scale{};
+  Cast cast{};                  // to an FP8 output
+  bool bias_unscaled = false;   // the bias is added after the result scale
   bool stale_unit = false;      // each run starts from the last one's sum
   bool other_bias_add = false;  // than the contract's
   bool first_scales = false;    // every matrix of a batch gets those of the first
@@ -54,13 +58,17 @@ struct GemmKernel {
   enum class Order : uint8_t { ascending, reversed, shuffled } order = Order::ascending;
   Dtype partials = Dtype::f32;  // each slice is rounded to this, and so is each sum of slices
   bool f64 = false;
-  Rounding rounding = Rounding::nearest_even;
+  std::optional<Rounding> rounding{};  // of the output and the slices, if not the contract's
   bool bias_first = false;
   int64_t run_length = kPromotion;   // if the scales allow it
   Dtype rounded_first = Dtype::f32;  // the sum passes through this on its way to the output
   int64_t splits = 1;                // slices of one length
   Schedule::Order scaling = Schedule::Order::product;
   bool fused = true;
+  bool rounds_alike =
+      false;  // sums of slices and a late bias go as the output does, not to nearest
+  // Where the result scale enters. Only `last` divides, and `folded` scales each run and the bias.
+  enum class Result : uint8_t { last, last_by_factor, folded } result = Result::last;
   GemmHooks hooks{};
 
   // The sums before the output's rounding, row-major.

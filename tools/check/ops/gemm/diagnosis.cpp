@@ -109,7 +109,18 @@ class FaultMatcher {
     bool same, near;
   };
 
+  // Narrow slices are added to nearest, which undoes the truncation of a faint term.
   [[nodiscard]] Match match_at(const GemmKernel& kernel, const Gemm& gemm, int64_t index) const {
+    const Match match = match_as_it_rounds(kernel, gemm, index);
+    if (match.same || !gemm.contract.truncates() || gemm.contract.partials == Dtype::f32)
+      return match;
+    GemmKernel to_nearest = kernel;
+    to_nearest.rounding = Rounding::nearest_even;
+    return match_as_it_rounds(to_nearest, gemm, index);
+  }
+
+  [[nodiscard]] Match match_as_it_rounds(const GemmKernel& kernel, const Gemm& gemm,
+                                         int64_t index) const {
     const Tensor& out = failed_.output.out;
     const GemmKernel::Element element = kernel.element(gemm, index / gemm.n(), index % gemm.n());
     const double value = decode(out.dtype(), element.code);
@@ -154,12 +165,12 @@ struct ElementError {
 ElementError element_at(const FailedMatrix& failed, int64_t row, int64_t column) {
   const Gemm& gemm = failed.output.gemm;
   ElementError element{std::vector<double>(gemm.k()), 0, 0};
-  double sum = gemm.bias.empty() ? 0 : gemm.bias[column];
+  double sum = gemm.bias.empty() ? 0 : gemm.scaled(gemm.bias[column]);
   std::vector<double> magnitudes(ceil_div(gemm.k(), gemm.block()));
   for (int64_t k = 0; k < gemm.k(); ++k) {
     const OperandElement a{gemm, gemm.a, row, k};
     const OperandElement b{gemm, gemm.b, column, k};
-    element.terms[k] = a.value() * a.scale() * b.value() * b.scale();
+    element.terms[k] = gemm.scaled(a.value() * a.scale() * b.value() * b.scale());
     sum += element.terms[k];
     magnitudes[k / gemm.block()] += std::abs(element.terms[k]);
   }

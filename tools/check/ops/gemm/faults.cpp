@@ -71,6 +71,7 @@ void in_order(GemmKernel& kernel, int64_t run) {
   kernel.bias_first = false;
   kernel.run_length = run;
   kernel.splits = 1;
+  kernel.result = GemmKernel::Result::last;
 }
 
 void add_precision_faults(FaultList& list) {
@@ -142,14 +143,78 @@ void add_precision_faults(FaultList& list) {
   }
 }
 
+void add_result_scale_faults(FaultList& list) {
+  if (!list.site.result_scale) return;
+  const auto add = [&](const FaultInfo& fault, const GemmHooks::Step& change) {
+    list.add(true, fault, &GemmHooks::result_scale, change);
+  };
+  add({scale_ignored, "result", "the result scale counts as 1"}, [](double) { return 1; });
+  add({scale_inverted, "result",
+       list.gemm.contract.divides ? "the sum is multiplied by the result scale"
+                                  : "the sum is divided by the result scale"},
+      [](double s) { return 1 / s; });
+  add({scale_rounded_late, "result", "the result scale is cut to a power of two"},
+      [](double s) { return with_bits(s, 1, true); });
+  for (const int bits : {8, 11}) {
+    add({scale_precision, fmt::format("result-{}", bits),
+         fmt::format("the result scale is rounded to {} bits", bits)},
+        [bits](double s) { return with_bits(s, bits); });
+  }
+  list.add(!list.gemm.bias.empty(),
+           {bias_misplaced, "result", "the bias is added after the result scale"},
+           &GemmHooks::bias_unscaled, true);
+}
+
+// An FP8 output can have any fault of a cast, but for the sign of a zero, which is not judged.
+void add_fp8_output_faults(FaultList& list) {
+  const GemmContract& contract = list.gemm.contract;
+  for (const Fault<Cast>& fault : cast_faults(contract.out)) {
+    if (contract.truncates() || fault.kind == zero_sign_lost) continue;
+    if (fault.kind == no_saturate && !contract.saturates()) continue;
+    FaultInfo own = fault;
+    own.id += ".out";
+    own.description = "in the cast of the output, " + fault.description;
+    own.needs = kCertainElements;
+    list.add(true, own, &GemmHooks::cast, fault.applied_to({}));
+  }
+  list.add(!contract.saturates() && !contract.truncates(),
+           {output_clamped, "largest", "the output saturates", kCertainElements}, &GemmHooks::total,
+           [most = largest(contract.out)](double x) { return std::clamp(x, -most, most); });
+}
+
+// Faults against out_rounding=toward-zero.
+void add_truncation_faults(FaultList& list) {
+  const GemmContract& contract = list.gemm.contract;
+  if (!contract.truncates() || contract.partials != Dtype::f32 || contract.out == Dtype::f32)
+    return;
+  const auto add = [&](const char* id, const char* description, Rounding rounding) {
+    list.add(true, {not_truncated, id, description},
+             [rounding](GemmKernel& kernel) { kernel.rounding = rounding; });
+  };
+  add("nearest", "the output is rounded to nearest even", Rounding::nearest_even);
+  add("ties-away", "the output is rounded to nearest, with ties away", Rounding::nearest_away);
+  add("down", "the output is rounded toward minus infinity", Rounding::down);
+  list.add(contract.out == Dtype::f16,
+           {no_saturate, "truncated", "a finite sum overflows to Inf, where truncation gives 65504",
+            tested_if(list.site.scales == ScaleKind::any, kCertainElements)},
+           &GemmHooks::total, [](double x) { return std::abs(x) >= 0x1p16 ? x * INFINITY : x; });
+}
+
 void add_rounding_faults(FaultList& list) {
   const Dtype out = list.gemm.contract.out;
+  const bool truncates = list.gemm.contract.truncates();
   const bool shown = list.gemm.contract.partials == Dtype::f32;
   const auto add = [&](bool applies, const FaultInfo& fault, const GemmHooks::Step& step) {
     list.add(applies, fault, &GemmHooks::total, step);
   };
+  const FaultInfo nan_stored{nan_dropped, "out", "NaN is stored as zero", kCertainElements};
+  const auto without_nan = [](double x) { return std::isnan(x) ? 0 : x; };
+  if (is_fp8(out)) {
+    add(true, nan_stored, without_nan);
+    return add_fp8_output_faults(list);
+  }
   const bool free_range = shown && list.site.scales == ScaleKind::any;
-  add(out != Dtype::f32,
+  add(out != Dtype::f32 && !truncates,
       {output_clamped, "largest", "the output saturates", tested_if(free_range, kCertainElements)},
       [most = largest(out)](double x) { return std::clamp(x, -most, most); });
   add(out != Dtype::f16,
@@ -160,9 +225,8 @@ void add_rounding_faults(FaultList& list) {
       {flush_subnormal, "out", "subnormal outputs are stored as zero",
        tested_if(free_range || out != Dtype::f16, kCertainElements)},
       [out](double x) { return flushed(out, x); });
-  add(true, {nan_dropped, "out", "NaN is stored as zero", kCertainElements},
-      [](double x) { return std::isnan(x) ? 0 : x; });
-  const bool rounds = shown && out != Dtype::f32;
+  add(true, nan_stored, without_nan);
+  const bool rounds = shown && out != Dtype::f32 && !truncates;
   list.add(rounds, {ties_away, "out", "the output's ties go away from zero"},
            [](GemmKernel& kernel) { kernel.rounding = Rounding::nearest_away; });
   list.add(rounds, {truncation, "out", "the output is truncated"},
@@ -196,7 +260,7 @@ void add_bias_faults(FaultList& list) {
   add(true, "missing", "the bias is left out", [](const auto&...) { return 0; });
   add(true, "twice", "each of two slices adds the bias",
       [](const Gemm& gemm, int64_t /*row*/, int64_t column) { return 2 * gemm.bias[column]; });
-  list.add(site.contract.out != Dtype::f32 && site.contract.partials == Dtype::f32,
+  list.add(is_half(site.contract.out) && site.contract.partials == Dtype::f32,
            {bias_misplaced, "rounding",
             site.contract.bias_after_round ? "the bias is added before the sum is rounded"
                                            : "the bias is added after the sum is rounded"},
@@ -209,6 +273,8 @@ void add_bias_faults(FaultList& list) {
 Faults<GemmKernel> gemm_faults(const GemmSite& site) {
   gemm_fault::FaultList list{site};
   gemm_fault::add_rounding_faults(list);
+  gemm_fault::add_truncation_faults(list);
+  gemm_fault::add_result_scale_faults(list);
   gemm_fault::add_bias_faults(list);
   gemm_fault::add_scale_faults(list);
   gemm_fault::add_cover_faults(list);
@@ -226,8 +292,12 @@ GemmSite site_of(const Case& contract, const Gemm& gemm, bool batched) {
   const GemmStorage stored = gemm_operation_of(contract).storage(contract);
   const bool shuffled = stored.a_scale_layout == Layout::aiter_shuffle ||
                         stored.b_scale_layout == Layout::aiter_shuffle;
-  return {gemm, stored.blocks.kind, batched, shuffled && gemm.a.groups % 8 != 0,
-          keeps_f32_subnormals(contract)};
+  return {gemm,
+          stored.blocks.kind,
+          batched,
+          shuffled && gemm.a.groups % 8 != 0,
+          keeps_f32_subnormals(contract),
+          stored.result_scale};
 }
 
 }  // namespace fp8check

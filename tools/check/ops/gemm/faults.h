@@ -27,6 +27,7 @@ struct GemmSite {
   bool batched = false;
   bool nan_padding = false;     // whether the stored scales go on along K, as NaN
   bool f32_subnormals = false;  // whether the contract says that they are kept
+  bool result_scale = false;    // whether there is one
 };
 
 // Of two faults that give the same output, the one that shows in fewer other cases comes first.

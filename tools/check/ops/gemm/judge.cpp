@@ -22,8 +22,9 @@ void compare_row(const GemmOutput& output, int64_t row, int64_t column, std::spa
       fast::differences(output.gemm, column, sums, factor, output.codes_at(row, column));
   comparison.add_matches(std::ssize(sums) - std::ssize(wrong));
   for (const int64_t j : wrong) {
-    comparison.add(row * output.gemm.n() + column + j,
-                   {output_code(output.gemm, column + j, sums[j] * factor)});
+    const int64_t index = row * output.gemm.n() + column + j;
+    comparison.add(
+        index, {demanded_code(output.gemm, column + j, sums[j] * factor, output.out.code(index))});
   }
 }
 
@@ -89,7 +90,8 @@ std::string cause_of(const Gemm& gemm, int64_t row, int64_t column) {
                        name_of(gemm.contract.partials));
   }
   if (!overflows(exact.sum + std::copysign(exact.narrow, exact.sum))) return "";
-  return fmt::format("its sum, {:.6g}, overflows {}", exact.sum, name_of(gemm.contract.out));
+  return fmt::format("its sum, {:.6g}, overflows {}", gemm.scaled(exact.sum),
+                     name_of(gemm.contract.out));
 }
 
 // Where the output's first NaN or Inf arose, in words; empty if it has none.
@@ -168,8 +170,13 @@ Verdict bounded(const GemmOutput& output, const Schedule& narrow,
 
 // Whether the unit of an illegal schedule that fits could have come as close legally. Where no sum
 // lies on a tie, for one, two roundings fit alike.
-bool could_be_legal(const Gemm& gemm, ScheduleSearch& search, Schedule fit) {
-  fit.rounding = Rounding::nearest_even;
+bool could_be_legal(const GemmOutput& output, ScheduleSearch& search, Schedule fit) {
+  const Gemm& gemm = output.gemm;
+  // Where sums lie within f32 rounding of short numbers, a kernel that scales its operands first
+  // may give just those. So do narrow slices, and rounding to nearest.
+  if ((fit.partials != Dtype::f32 || gemm.contract.truncates()) && holds_exact_sums(output))
+    return true;
+  fit.rounding.reset();
   return (fault_of(gemm, fit).empty() && !search.rules_out(fit)) ||
          !search.rules_out(search.nearest(fit.unit)) ||
          search.find(family(gemm, fit.unit), ScheduleSearch::Kind::legal);
@@ -238,8 +245,23 @@ Verdict judge_values(const GemmOutput& output) {
   return verdict;
 }
 
+// A late bias is added to a truncated sum by the same kernel, which truncates again, or by another,
+// which rounds to nearest. One of the two must give the whole output.
+Verdict judge_with_either_bias_rounding(const GemmOutput& output) {
+  const GemmContract& contract = output.gemm.contract;
+  Verdict nearest = judge_values(output);
+  if (nearest.status != Status::fail || !contract.truncates() || !contract.bias_after_round ||
+      output.gemm.bias.empty()) {
+    return nearest;
+  }
+  Gemm twice = output.gemm;
+  twice.contract.bias_rounding = Rounding::toward_zero;
+  Verdict truncated = judge_values({twice, output.out, output.units, output.demanded});
+  return truncated.status != Status::fail || truncated.wrong < nearest.wrong ? truncated : nearest;
+}
+
 Verdict judge_matrix(const Case& judged, const GemmOutput& output) {
-  Verdict verdict = judge_values(output);
+  Verdict verdict = judge_with_either_bias_rounding(output);
   if (verdict.evidence.empty()) verdict.evidence = name_of(candidates(output).front().evidence);
   if (verdict.status == Status::fail && verdict.method == Method::bound &&
       holds_only_bf16(output.out)) {
@@ -278,7 +300,7 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
   for (const Unit& unit : units) {
     const auto fit = search.find(family(gemm, unit), ScheduleSearch::Kind::illegal);
     if (!fit) continue;
-    if (verdict.status != Status::fail && could_be_legal(gemm, search, *fit)) return;
+    if (verdict.status != Status::fail && could_be_legal(output, search, *fit)) return;
     verdict.schedule = describe(gemm, *fit);
     add_failure(verdict, "a schedule that the contract forbids reproduces every element");
     const FaultKind kind = parse_fault_kind(fault_of(gemm, *fit));

@@ -1,12 +1,14 @@
 // The methods that judge a GEMM's output.
 #pragma once
 
+#include <cmath>
 #include <span>
 #include <tuple>
 
 #include "fast/parallel.h"
 #include "fast/repeats.h"
 #include "gemm/schedule.h"
+#include "judge/comparison.h"
 #include "ops/gemm/operation.h"
 
 namespace fp8check {
@@ -14,8 +16,19 @@ namespace fp8check {
 // Verdict::unit, if the output does not tell the units apart.
 constexpr const char* kUndetermined = "undetermined";
 
+// It rises with the sum, so an overflow is Inf even in a format that holds it as NaN.
 inline double output_value(const Gemm& gemm, int64_t column, double sum) {
-  return decode(gemm.contract.out, output_code(gemm, column, sum));
+  const double value = decode(gemm.contract.out, output_code(gemm, column, sum));
+  return std::isnan(value) && is_fp8(gemm.contract.out) ? sum * INFINITY : value;
+}
+
+// The code that an element which holds `got` must have for this sum. Saturating casts differ on an
+// infinite sum, which may become the largest value or what it would without saturation.
+inline uint32_t demanded_code(const Gemm& gemm, int64_t column, double sum, uint64_t got) {
+  const Dtype out = gemm.contract.out;
+  const bool passes_inf = gemm.contract.saturates() && std::isinf(sum) &&
+                          ulp_distance(out, got, nearest_code(out, sum)) == 0;
+  return passes_inf ? static_cast<uint32_t>(got) : output_code(gemm, column, sum);
 }
 
 // A kernel's output for a Gemm, as the judges read it.
@@ -132,6 +145,9 @@ enum class AccumulatorClass : uint8_t {
 
 // `narrow` is a legal schedule on a 13-bit unit.
 AccumulatorClass identify(const GemmOutput& output, const Schedule& narrow);
+
+// Whether every element holds its exact sum, but for f32 rounding.
+bool holds_exact_sums(const GemmOutput& output);
 
 // Whether the limits then leave room for nothing but f32 rounding and the choice of cuts.
 bool is_tight(const Gemm& gemm, AccumulatorClass accumulator_class);

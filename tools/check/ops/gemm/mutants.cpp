@@ -67,9 +67,15 @@ void multiply_in_f32(const Gemm& gemm, const Gemm& /*first*/, Tensor out) {
 
 std::vector<MutantConfig> gemm_configs(const std::string& operation) {
   const Keys bias{{"bias", "true"}};
+  const Keys::value_type truncating{"out_rounding", "toward-zero"};
+  const Keys::value_type e4m3_output{"out_dtype", "e4m3fn"};
+  const Names transposed{"transposed"};
   if (operation == "a16w16") {
     return {gemm_config("gfx950", {{2, 12, 32, 648}}, bias),
-            gemm_config("sm_90", {{5, 24, 64}, {1, 40, 200}}, {{"a_dtype", "f16"}})};
+            gemm_config("sm_90", {{5, 24, 64}, {1, 40, 200}}, {{"a_dtype", "f16"}}),
+            gemm_config("gfx942", {{12, 32, 648}}, {truncating}),
+            gemm_config("sm_90", {{12, 40, 200}}, {e4m3_output, {"result_scale", "false"}}),
+            gemm_config("sm_90", {{2, 6, 40, 40}}, {}, transposed)};
   }
   const MutantConfig fallback{"sm_90", {{"unit", "wgmma"}}, {{18, 40, 512}}, {"silent-fallback"}};
   if (operation == "a8w8") {
@@ -81,18 +87,42 @@ std::vector<MutantConfig> gemm_configs(const std::string& operation) {
                               {"scale-precision.bf16.b"},
                               "with one scale for all of 'b', only one case can show it, and with "
                               "some seeds it does not"};
+    const Exclusion last_bit{
+        Exclusion::Why::not_caught,
+        {"scale-precision.cut-23"},
+        "with one scale along K, truncating the output hides a scale's last bit"};
     const Keys tensors{{"a_scale_per", "tensor"}, {"b_scale_per", "tensor"}};
     return {gemm_config("gfx950", {{2, 12, 32, 200}}, bias),
             gemm_config("sm_90", {{5, 24, 64}, {1, 24, 168}}, tensors, {}, {one_scale}),
             gemm_config("gfx942", {{12, 24, 200}}, {{"a_dtype", "int8"}}),
-            gemm_config("sm_90", {{18, 40, 1024}}, {}, {"no-promotion"}, {by_replay}), fallback};
+            gemm_config("sm_90", {{18, 40, 1024}}, {}, {"no-promotion"}, {by_replay}),
+            fallback,
+            gemm_config("gfx950", {{12, 32, 200}},
+                        {truncating, {"out_dtype", "f16"}, {"bias", "true"}}, {}, {last_bit}),
+            gemm_config("sm_90", {{18, 40, 200}}, {e4m3_output, {"bias", "true"}}),
+            gemm_config(
+                "gfx942", {{12, 40, 96}},
+                {{"out_dtype", "e4m3fnuz"}, {"result_scaling", "divide"}, {"saturate", "false"}},
+                {"result", "out", "output-clamped"}),
+            {"sm_90",
+             {e4m3_output, {"a_scale_per", "tensor"}, {"b_scale_per", "tensor"}},
+             {{12, 40, 200}}},
+            gemm_config("sm_90", {{40, 40, 40}}, {}, transposed)};
   }
   if (operation == "mxfp8") {
     const Keys shuffled{{"block", "1x32"}, {"a_scale_layout", "aiter-shuffle"}};
     return {gemm_config("gfx950", {{18, 40, 160}}, {{"block", "1x32"}}),
             gemm_config("sm_100", {{5, 40, 64}, {1, 40, 96}}),
-            gemm_config("gfx950", {{4, 16, 576}}, shuffled, {"padding-consumed"}), fallback};
+            gemm_config("gfx950", {{4, 16, 576}}, shuffled, {"padding-consumed"}),
+            fallback,
+            gemm_config("sm_100", {{40, 24, 96}}, {{"a_block_rows", "6"}}, {"scale-layout"}),
+            gemm_config("sm_100", {{18, 40, 160}}, {e4m3_output}),
+            gemm_config("sm_100", {{6, 64, 64}}, {}, transposed)};
   }
+  const Exclusion beyond_partials{
+      Exclusion::Why::not_caught,
+      {"scale-precision", "operands-bf16"},
+      "partials=bf16 lets every sum lose as much, with either rounding"};
   const Keys preshuffled{{"out_dtype", "f16"}, {"b_layout", "preshuffle-16x16"}};
   return {gemm_config("gfx950", {{18, 136, 552}}),
           gemm_config("sm_90", {{9, 40, 96}, {1, 144, 416}}),
@@ -100,7 +130,14 @@ std::vector<MutantConfig> gemm_configs(const std::string& operation) {
           gemm_config("sm_90", {{1, 40, 104}}),
           gemm_config("sm_90", {{6, 40, 160}}, {{"f32_subnormals", "kept"}}, {"flush-subnormal"}),
           gemm_config("sm_90", {{18, 160, 296}}, bias, {"bias-misplaced"}),
-          fallback};
+          fallback,
+          gemm_config("gfx950", {{12, 136, 424}}, {truncating}),
+          gemm_config("gfx950", {{12, 40, 424}}, {truncating, {"partials", "bf16"}}, {},
+                      {beyond_partials}),
+          gemm_config("sm_90", {{40, 24, 296}}, {{"a_block_rows", "8"}, {"block", "1x128"}}),
+          gemm_config("gfx950", {{18, 136, 424}}, {e4m3_output}),
+          gemm_config("sm_90", {{9, 40, 96}, {1, 144, 416}}, {{"out_dtype", "e5m2"}}),
+          gemm_config("sm_90", {{6, 136, 136}}, {}, {"transposed", "as-transposed.b"})};
 }
 
 // The judge itself names a unit that is not the demanded one, so no diagnosis tries that fault.
@@ -145,6 +182,10 @@ GemmKernel random_gemm_kernel(const Case& contract, Random random) {
   kernel.bias_first = random.below(2) == 0;
   kernel.scaling = static_cast<Schedule::Order>(random.below(3));
   kernel.fused = random.below(2) == 0;
+  kernel.rounds_alike = random.below(2) == 0;
+  // The limits take narrow partials to hold sums without the result scale.
+  kernel.result =
+      static_cast<GemmKernel::Result>(random.below(freedoms.partials == Dtype::f32 ? 3 : 2));
   return kernel;
 }
 

@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "core/contract.h"
 #include "core/tensors.h"
 #include "numerics/format_traits.h"
@@ -36,10 +38,13 @@ Layout given_layout(const Case& partial, const std::string& scales) {
   return named == partial.keys.end() ? Layout::row_major : parse_layout(named->second);
 }
 
-// The key `block` is ROWSxCOLUMNS of `b`, and `a` has 1xCOLUMNS.
+// The key `block` is ROWSxCOLUMNS of `b`, and `a` has as many columns.
 ScaleBlocks blocks_by_key(const Case& contract, ScaleKind kind) {
   const std::string& block = contract.keys.at("block");
-  return {1, std::stoll(block), std::stoll(block.substr(block.find('x') + 1)), kind};
+  const int64_t a_rows = contract.keys.contains("a_block_rows")
+                             ? integer_key(contract, "a_block_rows").value_or(1)
+                             : 1;
+  return {a_rows, std::stoll(block), std::stoll(block.substr(block.find('x') + 1)), kind};
 }
 
 // Sets `block` to 1xK if it is not set and `b_scale` fits that, but not the default of KxK.
@@ -55,7 +60,31 @@ void infer_row_blocks(Case& partial, int64_t k) {
   }
 }
 
-void infer_e8m0_scales(Case& partial) {
+// Sets `a_block_rows` if `a_scale` lacks a row for each row of `a`, and fits just one way of
+// dividing those into blocks of a usual height. `k` is the width of the default block.
+void infer_a_block_rows(Case& partial, int64_t k) {
+  const Shape a = given_shape(partial, "a").value_or(Shape{});
+  if (a.size() != 2) return;
+  if (const auto block = partial.keys.find("block"); block != partial.keys.end()) {
+    k = std::stoll(block->second.substr(block->second.find('x') + 1));
+  }
+  const auto fits = [&](int64_t rows) {
+    return given_shape(partial, "a_scale") ==
+           stored_shape(given_layout(partial, "a_scale"), ceil_div(a[0], rows), ceil_div(a[1], k));
+  };
+  std::vector<int64_t> heights{k, 32, 64, 128, 256};
+  std::erase_if(heights, std::not_fn(fits));
+  const auto differs = [&](int64_t rows) {
+    return std::min(rows, a[0]) != std::min(heights.front(), a[0]);
+  };
+  if (fits(1) || heights.empty() || std::ranges::any_of(heights, differs)) return;
+  partial.keys.try_emplace("a_block_rows", std::to_string(heights.front()));
+}
+
+void infer_blockscale_keys(Case& partial) {
+  infer_a_block_rows(partial, 128);
+  // cuBLASLt pairs square blocks of one operand with rows of the other.
+  if (partial.keys.contains("a_block_rows")) infer_row_blocks(partial, 128);
   for (const std::string name : {"a_scale", "b_scale"}) {
     const auto tensor = partial.tensors.find(name);
     if (needs_e8m0(given_layout(partial, name)) ||
@@ -64,6 +93,11 @@ void infer_e8m0_scales(Case& partial) {
       infer_row_blocks(partial, 128);
     }
   }
+}
+
+void infer_mxfp8_keys(Case& partial) {
+  infer_a_block_rows(partial, 32);
+  infer_row_blocks(partial, 32);
 }
 
 void infer_tensor_scales(Case& partial) {
@@ -86,6 +120,32 @@ ScaleBlocks blocks_of_a8w8(const Case& contract) {
   return {rows("a_scale_per"), rows("b_scale_per"), kWhole, ScaleKind::any};
 }
 
+Key a_block_rows_key() {
+  return {.name = "a_block_rows", .choices = {"1"}, .or_number = true, .optional = true};
+}
+
+void check_output_keys(const Case& contract) {
+  const GemmContract arithmetic = gemm_contract(contract);
+  if (is_fp8(arithmetic.out)) {
+    if (arithmetic.bias_after_round) throw Error("an FP8 output needs bias_add=f32");
+  } else {
+    for (const std::string& key : fp8_output_keys()) {
+      if (!contract.keys.contains(key) || key_is(contract, key, "false")) continue;
+      throw Error(fmt::format("{}={} needs an FP8 output, but out_dtype={}", key,
+                              contract.keys.at(key), name_of(arithmetic.out)));
+    }
+  }
+  if (arithmetic.divides && !flag_key(contract, "result_scale")) {
+    throw Error("result_scaling=divide needs the input 'result_scale'");
+  }
+}
+
+float result_scale_in(const Case& inputs) {
+  const auto scale = static_cast<float>(inputs.tensors.at("result_scale").value(0));
+  if (scale > 0 && std::isnormal(scale)) return scale;
+  throw Error(fmt::format("'result_scale' is {}, but must be a positive, normal f32", scale));
+}
+
 }  // namespace
 
 GemmOperation::GemmOperation(GemmVariant variant)
@@ -98,18 +158,32 @@ ScaleBlocks GemmOperation::scale_blocks(const Case& contract) const {
 
 GemmStorage GemmOperation::storage(const Case& contract) const {
   const auto layout = [&](const char* key) { return parse_layout(contract.keys.at(key)); };
-  return {dtype_key(contract, "a_dtype"), dtype_key(contract, "b_dtype"), layout("b_layout"),
-          layout("a_scale_layout"),       layout("b_scale_layout"),       scale_blocks(contract),
-          flag_key(contract, "bias"),     flag_key(contract, "batched")};
+  return {dtype_key(contract, "a_dtype"),
+          dtype_key(contract, "b_dtype"),
+          layout("b_layout"),
+          layout("a_scale_layout"),
+          layout("b_scale_layout"),
+          scale_blocks(contract),
+          flag_key(contract, "bias"),
+          flag_key(contract, "batched"),
+          flag_key(contract, "result_scale")};
 }
 
 GemmContract gemm_contract(const Case& contract) {
   // An integer unit loses nothing, however long it runs.
   const bool promoted =
       contract.keys.at("accumulate") == "promoted" || is_integer(dtype_key(contract, "a_dtype"));
-  return {dtype_key(contract, "out_dtype"), promoted, dtype_key(contract, "partials"),
-          integer_key(contract, "splits").value_or(0),
-          contract.keys.at("bias_add") == "after-round"};
+  const Dtype out = dtype_key(contract, "out_dtype");
+  const bool truncates = key_is(contract, "out_rounding", "toward-zero");
+  const bool saturates = is_fp8(out) && !key_is(contract, "saturate", "false");
+  return {.out = out,
+          .promoted = promoted,
+          .partials = dtype_key(contract, "partials"),
+          .splits = integer_key(contract, "splits").value_or(0),
+          .bias_after_round = contract.keys.at("bias_add") == "after-round",
+          .rounding = truncates ? Rounding::toward_zero : Rounding::nearest_even,
+          .overflow = saturates ? Overflow::saturate : Overflow::ieee,
+          .divides = key_is(contract, "result_scaling", "divide")};
 }
 
 bool keeps_f32_subnormals(const Case& contract) {
@@ -121,22 +195,35 @@ std::vector<Key> GemmOperation::keys(const Arch& arch) const {
   const bool has_fp8 = std::count(operands.begin(), operands.end(), arch.e4m3) > 0;
   const Names dtypes = dtype_choices(has_fp8 ? arch.e4m3 : operands.front(), operands);
   const Names layouts = variant_.scale_blocks != nullptr ? scale_layouts() : Names{"row-major"};
+  Names outputs{"bf16", "f16", "f32"};
+  std::ranges::copy(dtype_choices(arch.e4m3, fp8_dtypes()), std::back_inserter(outputs));
+  const auto optional = [](const char* name, const Names& choices, const Names& freedoms = {}) {
+    return Key{.name = name, .choices = choices, .optional = true, .freedoms = freedoms};
+  };
+  Key unit = unit_key();
+  unit.freedoms = {"any"};
   std::vector<Key> all{
       {"a_dtype", dtypes, "a"},
       {"b_dtype", dtypes, "b"},
-      {"out_dtype", {"bf16", "f16", "f32"}, "out"},
+      {"out_dtype", outputs, "out"},
+      optional("out_rounding", {"nearest-even", "toward-zero"}, {"nearest-even", "toward-zero"}),
+      optional("result_scale", {"false", "true"}),
+      optional("result_scaling", {"multiply", "divide"}, {"multiply", "divide"}),
+      optional("saturate", {"true", "false"}, {"true", "false"}),
       {"b_layout", {"row-major", "preshuffle-16x16"}},
       {"a_scale_layout", layouts},
       {"b_scale_layout", layouts},
-      {"accumulate", variant_.fast && arch.scales_in_unit() ? Names{"fast", "promoted"}
-                                                            : Names{"promoted", "fast"}},
-      {"partials", {"f32", "bf16", "f16"}},
-      {"splits", {"any"}, "", true},
-      {"deterministic", {"true", "false"}},
+      {.name = "accumulate",
+       .choices = variant_.fast && arch.scales_in_unit() ? Names{"fast", "promoted"}
+                                                         : Names{"promoted", "fast"},
+       .freedoms = {"fast"}},
+      {.name = "partials", .choices = {"f32", "bf16", "f16"}, .freedoms = {"f16", "bf16"}},
+      {.name = "splits", .choices = {"any"}, .or_number = true, .freedoms = {"any"}},
+      {.name = "deterministic", .choices = {"true", "false"}, .freedoms = {"false"}},
       {"bias", {"false", "true"}},
-      {"bias_add", {"f32", "after-round"}},
-      {.name = "f32_subnormals", .choices = {"any", "kept"}, .optional = true},
-      unit_key()};
+      {.name = "bias_add", .choices = {"f32", "after-round"}, .freedoms = {"f32", "after-round"}},
+      optional("f32_subnormals", {"any", "kept"}, {"any"}),
+      unit};
   if (variant_.batches) all.push_back({"batched", {"false", "true"}});
   all.insert(all.end(), variant_.keys.begin(), variant_.keys.end());
   return all;
@@ -154,6 +241,12 @@ void GemmOperation::infer_keys(Case& partial) const {
   if (variant_.batches && given_shape(partial, "a").value_or(Shape{}).size() > 2) {
     partial.keys.try_emplace("batched", "true");
   }
+  // A file says whether it has a result scale. Generated cases have one unless they are told not
+  // to.
+  if (partial.tensors.empty() && partial.keys.contains("out_dtype") &&
+      is_fp8(dtype_key(partial, "out_dtype"))) {
+    partial.keys.try_emplace("result_scale", "true");
+  }
   variant_.infer_keys(partial);
 }
 
@@ -166,6 +259,7 @@ void GemmOperation::check_keys(const Case& contract) const {
   if (gemm_contract(contract).partials != Dtype::f32 && keeps_f32_subnormals(contract)) {
     throw Error("f32_subnormals=kept needs partials=f32");
   }
+  check_output_keys(contract);
   demanded_unit(contract);
   if (stored.b_layout != Layout::row_major && size_of(stored.b) != 1) {
     throw Error(fmt::format("preshuffle-16x16 holds one-byte weights, not {}", name_of(stored.b)));
@@ -205,12 +299,15 @@ Signature GemmOperation::declare(const Case& contract) const {
         .layout = layout,
         .because = fmt::format(" and {}_layout={}", name, contract.keys.at(name + "_layout"))};
   };
+  TensorDeclaration result_scale = single_element(contract, "result_scale", {Dtype::f32});
+  result_scale.only_if = KeyValue{"result_scale", "true"};
   const bool plain_b = stored.b_layout == Layout::row_major;
   Signature declared{
       .dimensions = {{"M", 70, 16384}, {"N", 150, 32768}, {"K", 420, 32768}},
       .tensors = {{"a", {stored.a}, matrices("M", "K"), kStrided},
                   {"b", {stored.b}, matrices("N", "K"), plain_b, {}, stored.b_layout},
                   {"bias", float_dtypes(), {"N"}, false, KeyValue{"bias", "true"}},
+                  result_scale,
                   {"out", {dtype_key(contract, "out_dtype")}, matrices("M", "N"), kStrided}},
       .work_dimensions = {"B", "M", "N", "K"},
       .units = UnitUse::replayed};
@@ -264,7 +361,12 @@ void GemmOperation::store(const Gemm& stacked, const Shape& shape, Case& inputs)
                                         binding.shape_of(scales), operand->scales));
   }
   if (!stacked.bias.empty()) {
-    inputs.tensors["bias"] = tensor_from(stacked.contract.out, {shape.end()[-2]}, stacked.bias);
+    inputs.tensors["bias"] =
+        tensor_from(bias_dtype(stacked.contract), {shape.end()[-2]}, stacked.bias);
+  }
+  if (flag_key(inputs, "result_scale")) {
+    inputs.tensors["result_scale"] =
+        tensor_from(Dtype::f32, {1}, std::vector{stacked.result_scale.value_or(1)});
   }
 }
 
@@ -280,6 +382,7 @@ std::vector<Gemm> GemmOperation::load(const Case& inputs) const {
     gemms.push_back(
         gemm_of(inputs, stored.blocks, matrix_in(inputs.tensors.at("a"), i), matrix_in(b, i)));
     if (stored.bias) gemms.back().bias = floats_of(inputs.tensors.at("bias"));
+    if (stored.result_scale) gemms.back().result_scale = result_scale_in(inputs);
   }
   if (stored.blocks.kind == ScaleKind::none || binding.length("K") == 0) return gemms;
   for (const auto& [name, operand] : {std::pair("a_scale", &Gemm::a), {"b_scale", &Gemm::b}}) {
@@ -299,8 +402,9 @@ const GemmOperation& gemm_operation(std::string_view name) {
                      .operands = fp8_dtypes(),
                      .golden_shape = {9, 136, 416},
                      .keys = {{"block", {"128x128", "1x128", "64x64", "1x64", "32x32", "1x32"}},
-                              {"scale_dtype", {"f32", "e8m0"}}},
-                     .infer_keys = infer_e8m0_scales,
+                              {"scale_dtype", {"f32", "e8m0"}},
+                              a_block_rows_key()},
+                     .infer_keys = infer_blockscale_keys,
                      .scale_blocks = blocks_of_blockscale}),
       GemmOperation(
           {.name = "mxfp8",
@@ -310,8 +414,8 @@ const GemmOperation& gemm_operation(std::string_view name) {
            .k_multiple = 32,
            // With the common shapes, M takes each value that SGLang's DeepSeek-V4.1 does.
            .model_shapes = {{12, 1856, 1280}, {24, 512, 5120}, {96, 576, 1280}},
-           .keys = {{"block", {"32x32", "1x32"}}},
-           .infer_keys = [](Case& partial) { infer_row_blocks(partial, 32); },
+           .keys = {{"block", {"32x32", "1x32"}}, a_block_rows_key()},
+           .infer_keys = infer_mxfp8_keys,
            .scale_blocks =
                [](const Case& contract) { return blocks_by_key(contract, ScaleKind::e8m0); }}),
       GemmOperation(

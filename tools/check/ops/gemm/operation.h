@@ -4,6 +4,7 @@
 #include "core/operation.h"
 #include "core/tensors.h"
 #include "gemm/gemm.h"
+#include "numerics/format_traits.h"
 
 namespace fp8check {
 
@@ -38,7 +39,7 @@ struct GemmStorage {
   Dtype a, b;
   Layout b_layout, a_scale_layout, b_scale_layout;
   ScaleBlocks blocks;
-  bool bias, batched;
+  bool bias, batched, result_scale;
 };
 
 class GemmOperation final : public Operation {
@@ -52,6 +53,7 @@ class GemmOperation final : public Operation {
   std::string reference(Case& filled) const override;
   [[nodiscard]] Verdict judge(const Case& judged) const override;
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
+  [[nodiscard]] double relative_error(const Case& filled) const override;
 
   [[nodiscard]] const GemmVariant& variant() const { return variant_; }
   [[nodiscard]] ScaleBlocks scale_blocks(const Case& contract) const;
@@ -81,6 +83,14 @@ inline const GemmOperation& gemm_operation_of(const Case& contract) {
 }
 
 GemmContract gemm_contract(const Case& contract);
+
+// The type in which a bias is generated.
+inline Dtype bias_dtype(const GemmContract& contract) {
+  return is_fp8(contract.out) ? Dtype::bf16 : contract.out;
+}
+
+// The keys that only an FP8 output has.
+inline Names fp8_output_keys() { return {"result_scale", "result_scaling", "saturate"}; }
 
 // Without this promise, any step may flush f32's subnormals.
 bool keeps_f32_subnormals(const Case& contract);

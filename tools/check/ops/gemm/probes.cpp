@@ -154,6 +154,7 @@ Probes weight_probes(const GemmOperation& operation, const Plan& plan, const Wei
   return {{"checkpoint", shape, [&operation, shape, weight](Case& made, Random random) {
              Gemm gemm = operation.blank(made, shape);
              fill_realistically(gemm, operation.scale_blocks(made).kind, &weight, random);
+             fit_to_fp8_output(gemm, operation.storage(made), Data::realistic, random);
              made.notes["source"] = "weights: " + weight.name;
              operation.store(gemm, shape, made);
            }}};
@@ -234,7 +235,8 @@ ProbeSetting probe_setting(const Case& contract, const Shape& shape, bool nan) {
           .blocks = ceil_div(k, std::min(blocks.k, kPromotion)),
           .nan = nan,
           .bf16_subnormals = contract.arch != "cpu",  // where bf16 instructions flush them
-          .f32_subnormals = keeps_f32_subnormals(contract)};
+          .f32_subnormals = keeps_f32_subnormals(contract),
+          .result_scale = flag_key(contract, "result_scale")};
 }
 
 std::vector<ExactProbe> exact_probes(const ProbeSetting& setting) {
@@ -242,6 +244,7 @@ std::vector<ExactProbe> exact_probes(const ProbeSetting& setting) {
   add_operand_probes(setting, list);
   add_scale_probes(setting, list);
   add_rounding_probes(setting, list);
+  add_fp8_output_probes(setting, list);
   return list.probes;
 }
 

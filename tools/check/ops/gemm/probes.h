@@ -20,6 +20,7 @@ struct ProbeSetting {
   bool nan;                            // whether the kernel takes NaN and Inf
   bool bf16_subnormals;                // whether its unit keeps them
   bool f32_subnormals;                 // whether it promises to keep those
+  bool result_scale;                   // whether it takes one
   int64_t case_index = 0;              // which of a probe's cases this is
 };
 
@@ -30,6 +31,7 @@ struct ExactProbe {
   std::string kind;
   // Fills a Gemm whose codes and bias are zero and whose scales are one. Each row of one operand is
   // exact with each of the other, and a bias shorter than N repeats, so a batch can be stacked.
+  // For an FP8 output it may set `result_scale`, as a factor: see fit_to_fp8_output().
   void (*fill)(Gemm& gemm, const ProbeSetting& setting, Random random);
   int64_t cases;        // that make it complete
   int64_t least_cases;  // that it gets however large the shape is
@@ -58,6 +60,11 @@ using GemmFill = std::function<void(Gemm&, Random)>;
 
 // Realistic data repeats only in far larger cases, and from more rows.
 enum class Data : uint8_t { exact, realistic };
+
+// An FP8 output has little range, so the sums of a filled Gemm get a factor that brings most of
+// them into it: the `result_scale` that it has, or else one chosen from the data. That becomes the
+// result scale, or its reciprocal, or where the contract has none, goes into `a` and the bias.
+void fit_to_fp8_output(Gemm& gemm, const GemmStorage& stored, Data data, Random random);
 
 // The shape [B,]M,N,K that a probe is made at: this one, or else one with fewer rows and all of K.
 Shape core_shape(Shape shape, const ScaleBlocks& blocks, Data data);

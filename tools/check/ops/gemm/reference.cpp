@@ -99,8 +99,11 @@ bool gemm_agrees_with_oracle(const Gemm& gemm, const Unit& unit, const Tensor& o
     if (unit.evidence == Evidence::assumed) return false;
     const Estimate limits = estimate(gemm, row, column);
     const double limit = is_narrow(unit) ? limits.narrow : limits.wide;
-    const double rounding = ulp_at(out.dtype(), out.value(i)) / 2;
-    if (!oracle::within(gemm, row, column, out.value(i), limit + rounding)) return false;
+    const double rounding = ulp_at(out.dtype(), out.value(i)) / (gemm.contract.truncates() ? 1 : 2);
+    if (!oracle::within(gemm, row, column, gemm.unscaled(out.value(i)),
+                        limit + gemm.unscaled(rounding))) {
+      return false;
+    }
   }
   return true;
 }
@@ -126,6 +129,20 @@ bool GemmOperation::agrees_with_oracle(const Case& computed) const {
     }
   }
   return true;
+}
+
+// An FP8 output stands for its values without the result scale.
+double GemmOperation::relative_error(const Case& filled) const {
+  const Tensor& codes = filled.tensors.at("out");
+  if (!is_fp8(codes.dtype())) return Operation::relative_error(filled);
+  const Gemm gemm = load(filled).front();
+  Case wide = filled;
+  for (const std::string& key : fp8_output_keys()) wide.keys.erase(key);
+  wide.tensors.erase("result_scale");
+  wide.keys["out_dtype"] = "f32";
+  Tensor& values = wide.tensors["out"] = Tensor(Dtype::f32, codes.shape());
+  for (int64_t i = 0; i < codes.size(); ++i) values.set_value(i, gemm.unscaled(codes.value(i)));
+  return Operation::relative_error(wide);
 }
 
 }  // namespace fp8check

@@ -51,7 +51,7 @@ void vary(std::vector<Schedule>& schedules, Field Schedule::*field,
       varied.push_back(schedule);
       continue;
     }
-    for (const Field value : values) {
+    for (const Field& value : values) {
       schedule.*field = value;
       varied.push_back(schedule);
     }
@@ -136,8 +136,16 @@ std::vector<Schedule> family(const Gemm& gemm, const Unit& unit) {
   vary(all, &S::reduction,
        {S::Reduction::ascending, S::Reduction::halves, S::Reduction::neighbours},
        [&](const S& s) { return split(s) && 2 * s.slice < gemm.k() && s.partials == Dtype::f32; });
-  vary(all, &S::rounding, {Rounding::nearest_even, Rounding::nearest_away, Rounding::toward_zero},
-       [&](const S& s) { return !split(s) && gemm.contract.out != Dtype::f32; });
+  // A legal kernel can look like another rounding in two ways: its last sum of truncated slices
+  // goes to nearest, or its rounded result scale moves every tie to one side.
+  const GemmContract& contract = gemm.contract;
+  if (contract.out == Dtype::f32 || gemm.result_scale_rounds() ||
+      (contract.truncates() && contract.partials != Dtype::f32)) {
+    return all;
+  }
+  std::vector<std::optional<Rounding>> roundings{{}, Rounding::nearest_away, Rounding::toward_zero};
+  if (contract.truncates()) roundings = {{}, Rounding::nearest_even};
+  vary(all, &S::rounding, roundings, std::not_fn(split));
   return all;
 }
 
@@ -156,9 +164,10 @@ struct ScheduleSearch::Arithmetic : ElementArithmetic {
 };
 
 ScheduleSearch::ScheduleSearch(const GemmOutput& output) : output_(output) {
-  std::vector<int64_t> indices = size_of(output.out.dtype()) == 2
-                                     ? smallest_of<uint16_t>(output.out)
-                                     : smallest_of<uint32_t>(output.out);
+  const int size = size_of(output.out.dtype());
+  std::vector<int64_t> indices = size == 1   ? smallest_of<uint8_t>(output.out)
+                                 : size == 2 ? smallest_of<uint16_t>(output.out)
+                                             : smallest_of<uint32_t>(output.out);
   Random random(0);
   for (size_t i = 0; i < kTriedFirst && output.out.size() > 0; ++i) {
     const auto index = static_cast<int64_t>(random.bits() % output.out.size());
@@ -189,7 +198,7 @@ double ScheduleSearch::distance(const Schedule& schedule, int64_t index, float s
 std::vector<int64_t> ScheduleSearch::unlike(const Schedule& schedule, const fast::Tile& tile,
                                             std::span<const float> sums) const {
   std::vector<int64_t> found;
-  if (schedule.rounding != Rounding::nearest_even) {
+  if (schedule.rounding) {
     for (int64_t i = 0; i < tile.size(); ++i) {
       if (distance(schedule, output_.index(tile, i), sums[i]) != 0) found.push_back(i);
     }

@@ -40,14 +40,28 @@ std::optional<Case> dequantizing_otherwise(Case whole) {
   return whole;
 }
 
+// The case with each square matrix of `b` transposed. A product that has dequantized `b` by channel
+// cannot show that, since it no longer has the scales.
+std::optional<Case> with_b_transposed(Case whole) {
+  const Tensor b = whole.tensors.at("b");
+  Shape strides = b.strides();
+  if (b.shape().back() != b.shape().end()[-2]) return std::nullopt;
+  std::swap(strides.back(), strides.end()[-2]);
+  whole.tensors["b"] = b.view(b.dtype(), b.shape(), 0, strides).contiguous();
+  return whole;
+}
+
+constexpr const char* kTransposedWeights = "'b' is transposed: it must be given as [N,K]";
+
 struct LinearKernel {
   GemmKernel product;
   std::optional<QuantHooks> quantizer{};
   bool dequantizes_otherwise = false;
+  bool transposes = false;
 
   void run(Case& filled) const {
-    const Case seen =
-        dequantizes_otherwise ? dequantizing_otherwise(filled).value_or(filled) : filled;
+    Case seen = dequantizes_otherwise ? dequantizing_otherwise(filled).value_or(filled) : filled;
+    if (transposes) seen = with_b_transposed(seen).value_or(seen);
     product.run(lowered(seen, quantizer ? &*quantizer : nullptr).front());
   }
 };
@@ -69,16 +83,25 @@ Faults<LinearKernel> linear_faults(const FaultSite& site) {
     faults.emplace_back(FaultKind::skip_intermediate_round, "dequantize", "it does not dequantize",
                         &LinearKernel::dequantizes_otherwise, true, kExactProduct);
   }
+  if (dequantizes(contract) && site.shape.back() == site.shape.end()[-2]) {
+    faults.emplace_back(FaultKind::operand_layout, "transposed.codes", kTransposedWeights,
+                        &LinearKernel::transposes, true, kExactProduct | kCertainElements);
+  }
   return faults;
 }
 
 std::vector<MutantConfig> linear_configs(const std::string& operation) {
   const Keys dequantizing{{"dequantize", "bf16"}};
+  const Keys truncating{{"out_rounding", "toward-zero"}};
+  const Names roundings{"not-truncated", "double-round", "k-tail-dropped"};
   if (operation == "bmm") {
     return {
         gemm_config("sm_90", {{2, 6, 24, 168}}, {{"b_scale_per", "channel"}}),
         gemm_config("gfx942", {{2, 5, 24, 168}}, dequantizing,
-                    {"k-tail-dropped", "operand-layout", "ties-away", "truncation", "dequantize"})};
+                    {"k-tail-dropped", "operand-layout", "ties-away", "truncation", "dequantize"}),
+        gemm_config("gfx950", {{2, 5, 24, 168}}, truncating, roundings),
+        gemm_config("sm_90", {{2, 5, 40, 40}}, {{"dequantize", "bf16"}, {"b_scale_per", "channel"}},
+                    {"transposed"})};
   }
   const Names kinds{"scale-ignored",  "scale-rounded-late",     "scale-layout",
                     "k-tail-dropped", "bias-misplaced",         "flush-subnormal",
@@ -87,7 +110,9 @@ std::vector<MutantConfig> linear_configs(const std::string& operation) {
   return {gemm_config("sm_90", {{18, 40, 168}}, {{"bias", "true"}}, kinds),
           gemm_config("gfx950", {{5, 24, 168}}, dequantizing, {"k-tail-dropped", "dequantize"}),
           {"sm_90", {{"recipe", "vllm-cuda"}}, {{18, 40, 168}}, {"quantizer"}, {}, tile},
-          {"gfx942", {{"quant", "static"}}, {{6, 40, 96}}, {"quantizer"}, {}, tile}};
+          {"gfx942", {{"quant", "static"}}, {{6, 40, 96}}, {"quantizer"}, {}, tile},
+          gemm_config("gfx950", {{5, 24, 168}}, truncating, roundings),
+          gemm_config("sm_90", {{5, 40, 40}}, {}, {"transposed"})};
 }
 
 LinearKernel base_linear(const FaultSite& site, Needs needs, Random random) {
@@ -138,6 +163,13 @@ void diagnose_operands(const Case& failed, Verdict& verdict) {
            "the contract is dequantize=" + other->keys.at("dequantize")},
           judge_lowered(*other).verdict);
   }
+  // Dequantizing rounds to nearest, so on some probes it looks like an output that does.
+  if (!candidates.empty() && key_is(failed, "out_rounding", "toward-zero")) {
+    Case nearest = failed;
+    nearest.keys.erase("out_rounding");
+    weigh({FaultKind::not_truncated, "the output is rounded to nearest even"},
+          judge_lowered(nearest).verdict);
+  }
   for (const Fault<QuantHooks>& fault : quantizer_faults(failed)) {
     const QuantHooks hooks = fault.applied_to({});
     weigh({fault.kind, fault.description + ", in the quantizer"},
@@ -155,6 +187,12 @@ void diagnose_linear(const Case& failed, Verdict& verdict) {
   const std::vector<Case> gemms = lowered(failed);
   const Case gemm = gemms.size() == 1 ? gemms.front() : judge_lowered(failed).product;
   const Operation& product = find_operation(gemm.kernel);
+  if (const auto other = dequantizes(failed) ? with_b_transposed(failed) : std::nullopt;
+      other && judge_lowered(*other).verdict.status == Status::pass) {
+    rank_candidates({{FaultKind::operand_layout, kTransposedWeights}}, wrong_codes(failed, verdict),
+                    verdict);
+    if (!verdict.confirmed.empty()) return;
+  }
   product.faults().diagnose(gemm, verdict);
   if (product.multiply_adds(gemm) <= kMostMultiplyAdds) diagnose_operands(failed, verdict);
 }

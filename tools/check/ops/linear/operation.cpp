@@ -86,14 +86,20 @@ class Bmm : public Operation {
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = a8w8().keys(arch);
+    // FMS has no FP8 output.
+    std::erase_if(
+        all, [](const Key& key) { return std::ranges::count(fp8_output_keys(), key.name) > 0; });
     for (Key& key : all) {
       std::erase(key.choices, "int8");
+      if (key.name == "out_dtype") key.choices = {"bf16", "f16", "f32"};
       if (key.name.ends_with("_layout")) key.choices = {"row-major"};
       if (key.name == "a_scale_per") key.choices = {"tensor", "token"};
       if (key.name == "b_scale_per") key.choices = {"tensor", "channel"};
       if (key.name == "batched") key.choices = {"true", "false"};
     }
-    all.push_back({"dequantize", {"none", "bf16", "f16"}});
+    all.push_back({.name = "dequantize",
+                   .choices = {"none", "bf16", "f16"},
+                   .freedoms = {"none", "f16", "bf16"}});
     return all;
   }
 
@@ -113,6 +119,8 @@ class Bmm : public Operation {
     }
     a8w8().check_keys(gemm);
     Signature declared = a8w8().declare(contract);
+    std::erase_if(declared.tensors,
+                  [](const auto& tensor) { return tensor.name == "result_scale"; });
     if (dequantizes(contract)) declared.units = UnitUse::bounded;
     return declared;
   }
@@ -143,9 +151,12 @@ class Linear final : public Bmm {
         all, [](const Key& key) { return key.name == "batched" || key.name == "a_scale_per"; });
     std::ranges::find(all, "b_scale_per", &Key::name)->choices = {"channel", "tensor"};
     all.push_back({"x_dtype", {"bf16", "f16", "f32"}, "x"});
-    all.push_back({"quant", {"token", "tensor", "static", "none"}});
+    all.push_back({.name = "quant",
+                   .choices = {"token", "tensor", "static", "none"},
+                   .freedoms = {"token", "tensor"}});
     // The codes are never seen, so a recipe must leave none of them open.
-    all.push_back({"recipe", {"fms-linear", "vllm-cuda"}});
+    const Names recipes{"fms-linear", "vllm-cuda"};
+    all.push_back({.name = "recipe", .choices = recipes, .freedoms = recipes});
     return all;
   }
 

@@ -91,6 +91,32 @@ int64_t with_k_swapped(int64_t row, int64_t k, int64_t length) {
   return row * length + ((k ^ kFlipped) < length ? k ^ kFlipped : k);
 }
 
+// A square operand has the right shape either way round, and so have its scales if they are square.
+void add_transposition_faults(FaultList& list) {
+  const Gemm& site = list.gemm;
+  for (const size_t side : {1, 0}) {
+    const Operand& operand = side == 0 ? site.a : site.b;
+    if (operand.codes.shape()[0] != site.k() || site.k() == 1) continue;
+    const bool square_scales = operand.groups > 1 && operand.rows_per_scale == site.group;
+    for (const bool with_scales : {false, true}) {
+      const char* const name = side == 0 ? "a" : "b";
+      list.add(
+          !with_scales || square_scales,
+          {operand_layout, fmt::format("transposed.{}{}", name, with_scales ? "-and-scales" : ""),
+           fmt::format("'{}' {} transposed: it must be given as {}", name,
+                       with_scales ? "and its scales are" : "is", side == 0 ? "[M,K]" : "[N,K]"),
+           side == 0 ? kInputA : 0},
+          [=](GemmKernel& kernel) {
+            const auto mirrored = [](At at) {
+              return OperandElement{at.gemm, at.operand, at.k, at.row};
+            };
+            kernel.hooks.code[side] = [=](At at) { return mirrored(at).value(); };
+            if (with_scales) kernel.hooks.scale[side] = [=](At at) { return mirrored(at).scale(); };
+          });
+    }
+  }
+}
+
 void add_code_address_faults(FaultList& list) {
   const Gemm& site = list.gemm;
   const auto add = [&](std::array<bool, 2> applies, const char* id, const char* description,
@@ -251,6 +277,13 @@ void add_scale_address_faults(FaultList& list) {
       {scale_layout, "last-rows", "the last rows of {} take the scales before theirs",
        kCertainElements},
       [](const Place& at) { return std::min(at.row, at.rows - 2) * at.groups + at.group; });
+  add_misreading(list, &GemmHooks::scale, {a_rows && site.a.rows_per_scale > 1, false},
+                 {scale_layout, "block-edge", "each block of rows of {} starts one row late",
+                  kCertainElements},
+                 [](At at) {
+                   return at.operand.scale(std::max<int64_t>(at.row - 1, 0),
+                                           at.gemm.group_at(at.k));
+                 });
   const std::array along_k{groups > 1, groups > 1};
   add(along_k,
       {scale_layout, "block-before", "each block of {} takes the scale of the block before"},
@@ -311,6 +344,7 @@ void add_index_faults(FaultList& list) {
 void add_code_faults(FaultList& list) {
   add_decoding_faults(list);
   add_code_address_faults(list);
+  add_transposition_faults(list);
 }
 
 void add_scale_faults(FaultList& list) {

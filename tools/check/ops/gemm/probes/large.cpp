@@ -68,7 +68,9 @@ int farthest_exponent(const std::vector<float>& values) {
 
 // What each operand may be scaled by, with every bit of every sum still a normal f32.
 int room_for_shifts(const Gemm& core) {
-  if (core.contract.out == Dtype::f16 || core.contract.partials == Dtype::f16) return 0;
+  const GemmContract& contract = core.contract;
+  if (is_fp8(contract.out) || contract.out == Dtype::f16 || contract.partials == Dtype::f16)
+    return 0;
   const auto range_of = [](const Operand& operand) {
     const Dtype dtype = operand.codes.dtype();
     return farthest_exponent(operand.scales) +
@@ -129,9 +131,11 @@ void fill_from_core(const GemmOperation& operation, const Shape& shape, Data dat
   const Shape small = core_shape(shape, blocks, data);
   Gemm core = operation.blank(made, small);
   fill(core, random);
+  fit_to_fp8_output(core, operation.storage(made), data, random);
   if (small == shape) return operation.store(core, shape, made);
 
   Gemm whole = operation.blank(made, shape);
+  whole.result_scale = core.result_scale;
   const int64_t matrices = shape.size() > 3 ? shape[0] : 1;
   const int room =
       data == Data::exact && blocks.kind != ScaleKind::none ? room_for_shifts(core) : 0;

@@ -69,6 +69,18 @@ std::vector<uint32_t> exact_codes(Dtype dtype, const GemmContract& contract, Cod
   return codes;
 }
 
+// For an FP8 output. It brings some code of a column near 4, and so those around it into range. An
+// odd factor carries their low bits upward.
+double factor_for_fp8(const Gemm& gemm, const Tensor& codes, int64_t k, Dtype picker,
+                      Random& random) {
+  if (is_integer(picker)) return random.between(1, 127);
+  const double some = codes.value(random.below(codes.shape()[0]) * gemm.k() + k);
+  const Format& format = format_of(picker);
+  const int odd = gemm.contract.partials == Dtype::f32 ? 1 + 2 * random.between(0, 3) : 1;
+  return odd * pow2(std::clamp((some == 0 ? 0 : 2 - exponent_of(some)) - exponent_of(odd),
+                               format.min_exponent(), format.bias - 3));
+}
+
 // What to multiply one column of an operand's codes by.
 double picking_factor(const Gemm& gemm, const Tensor& codes, int64_t k, Random& random) {
   const GemmContract& contract = gemm.contract;
@@ -104,6 +116,7 @@ void codes(Gemm& gemm, const ProbeSetting& setting, Random random) {
       if (scales != ScaleKind::none) scale = static_cast<float>(pow2(exponent));
     }
   }
+  const bool fp8_output = is_fp8(gemm.contract.out);
   const Tensor& dense = (gemm.*kDense).codes;
   const std::vector<uint32_t> all = exact_codes(dense.dtype(), gemm.contract, kWhich);
   const int64_t rows = rows_of(setting, kDense);
@@ -126,8 +139,10 @@ void codes(Gemm& gemm, const ProbeSetting& setting, Random random) {
   for_each_line(gemm.*kPicker, random, [&](const Line& line, Random& own) {
     const int64_t k = picked[line.row % picks];
     const double sign = own.sign();
-    line.set(k, sign * picking_factor(gemm, dense, k, own));
+    line.set(k, sign * (fp8_output ? factor_for_fp8(gemm, dense, k, line.dtype(), own)
+                                   : picking_factor(gemm, dense, k, own)));
   });
+  if (fp8_output && !is_integer(dense.dtype())) gemm.result_scale = 4;
 }
 
 // Each row holds codes of one exponent, at every position: the subnormals, the largest, and so on
@@ -167,8 +182,8 @@ void largest_sums(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
 
 // Over a long K, a sum of random signs can pass 2^8, and bf16 then hides one term. That matters
 // where each element of `many` reaches few outputs. So its signs are turned until its sums with the
-// other operand's first row are small.
-void steer(Gemm& gemm, const ProbeSetting& setting, Side many) {
+// other operand's first row are at most `most`. An FP8 output needs this at any K.
+void steer(Gemm& gemm, const ProbeSetting& setting, Side many, int64_t most) {
   const auto few = other_side(many);
   Tensor& own = (gemm.*many).codes;
   const Tensor& other = (gemm.*few).codes;
@@ -183,7 +198,7 @@ void steer(Gemm& gemm, const ProbeSetting& setting, Side many) {
     };
     int64_t sum = 0;
     for (int64_t k = 0; k < gemm.k(); ++k) sum += sign_at(k);
-    for (int64_t k = 0; std::abs(sum) > 120; ++k) {
+    for (int64_t k = 0; std::abs(sum) > most; ++k) {
       if (sign_at(k) * sum <= 0) continue;
       sum -= 2 * sign_at(k);
       own.set_value(row * gemm.k() + k, -own.value(row * gemm.k() + k));
@@ -192,6 +207,7 @@ void steer(Gemm& gemm, const ProbeSetting& setting, Side many) {
 }
 
 int64_t room_for_bias(const GemmContract& contract) {
+  if (is_fp8(contract.out)) return int64_t{1} << (format_of(contract.out).fraction_bits - 1);
   return std::min<int64_t>(most_terms(contract) / 4, 127);
 }
 
@@ -318,8 +334,13 @@ void positions(Gemm& gemm, const ProbeSetting& setting, Random random) {
       codes->set_value(k, std::abs(codes->value(k)));
   }
   thin(gemm, most_terms(gemm.contract) - most_bias, setting.case_index * setting.m);
-  if (std::min(setting.m, setting.n) < 4 && gemm.k() > 1024) {
-    steer(gemm, setting, setting.m > setting.n ? kA : kB);
+  const Side many = setting.m > setting.n ? kA : kB;
+  if (is_fp8(gemm.contract.out)) {
+    // The sum stays a code with the bias, and with one sign turned.
+    const int64_t whole_numbers = int64_t{2} << format_of(gemm.contract.out).fraction_bits;
+    steer(gemm, setting, many, whole_numbers - most_bias - 2);
+  } else if (std::min(setting.m, setting.n) < 4 && gemm.k() > 1024) {
+    steer(gemm, setting, many, 120);
   }
 }
 

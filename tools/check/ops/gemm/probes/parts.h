@@ -26,9 +26,16 @@ struct ProbeList {
 void add_operand_probes(const ProbeSetting& setting, ProbeList& list);
 void add_scale_probes(const ProbeSetting& setting, ProbeList& list);
 void add_rounding_probes(const ProbeSetting& setting, ProbeList& list);
+void add_fp8_output_probes(const ProbeSetting& setting, ProbeList& list);
 
 // The first of the operand probes, which others start from.
 void positions(Gemm& gemm, const ProbeSetting& setting, Random random);
+
+// A fraction of `bits` bits that lies where the output's rounding changes, or one bit from there.
+int64_t near_tie(const GemmContract& contract, int bits, int64_t sort, Random& random);
+
+// Each row of the picker has one +-1, in a block of its own, and the other operand is all +-1.
+void pick_scales(Gemm& gemm, Side picker, int64_t first, Random& random);
 
 inline int64_t rows_of(const ProbeSetting& setting, Side operand) {
   return operand == kA ? setting.m : setting.n;
@@ -62,6 +69,7 @@ inline int sum_bits(const GemmContract& contract) {
 
 // How far each operand's scales may move the output, in powers of two.
 inline int exponent_room(const GemmContract& contract) {
+  if (is_fp8(contract.out)) return 1;
   return contract.out == Dtype::f16 || contract.partials == Dtype::f16 ? 2 : 20;
 }
 

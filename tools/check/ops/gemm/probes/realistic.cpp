@@ -62,7 +62,7 @@ void fill_realistically(Gemm& gemm, ScaleKind scales, const Weight* weight, Rand
     quantize_into(gemm, scales, gemm.b, weight->dequantized(gemm.n(), gemm.k()));
   }
   for (float& bias : gemm.bias) {
-    bias = static_cast<float>(round_to(gemm.contract.out, random.normal()));
+    bias = static_cast<float>(round_to(bias_dtype(gemm.contract), random.normal()));
   }
 }
 

@@ -12,35 +12,9 @@ int dropped_bits(const GemmContract& contract, int bits) {
   return bits - format_of(contract.out).fraction_bits;
 }
 
-// A fraction of `bits` bits that lies on a tie of the output's format, or one bit to the side that
-// the tie would not round to. After the plain sorts, each dropped bit in turn is that one.
-int64_t near_tie(const GemmContract& contract, int bits, int64_t sort, Random& random) {
-  const int dropped = dropped_bits(contract, bits);
-  const int64_t ones = (int64_t{1} << bits) - 1;
-  // Each bit that stays is set in one plain sort, and clear in another.
-  const int64_t fraction = sort == 1 || sort == 3 ? ones : sort == 2 ? 0 : random.below(ones + 1);
-  if (dropped <= 0) return fraction;
-  const auto tie = [&](int64_t odd) {
-    return ((fraction >> dropped & ~1) * 2 + odd * 2 + 1) << (dropped - 1);
-  };
-  sort %= 2 * dropped;
-  if (sort < kPlainSorts) return std::array{tie(0), tie(0) + 1, tie(1) - 1, tie(1)}[sort];
-  const int64_t bit = sort - kPlainSorts + 1;
-  return bit < dropped - 1 ? tie(0) + (1 << bit) : tie(1) - (1 << (bit - dropped + 2));
-}
-
 // The groups of K that each case shows.
 int64_t groups_shown(const ProbeSetting& setting, Side picker) {
   return std::min(rows_of(setting, picker), setting.groups);
-}
-
-// Each row of the picker has one +-1, in a block of its own.
-void pick_scales(Gemm& gemm, Side picker, int64_t first, Random& random) {
-  fill_with_one_sign(gemm, gemm.*other_side(picker), random);
-  for_each_line(gemm.*picker, random, [&](const Line& line, Random& own) {
-    const int64_t k = somewhere_in(gemm, from_the_ends(first + line.row, count_blocks(gemm)), own);
-    line.set(k, line.row % 4 < 2 ? own.sign() : line.row % 4 == 2 ? 1 : -1);
-  });
 }
 
 // Each output is one scale, on or beside a tie. That shows the rounding mode and any second
@@ -63,13 +37,29 @@ void ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
 // Every output lies on a tie, which rounds down in the first case and up in the second. So any one
 // element shows its rounding, and the least error in its scales.
 void all_ties(Gemm& gemm, const ProbeSetting& setting, Random random) {
+  const int dropped = dropped_bits(gemm.contract, 23);
   for (float& scale : gemm.b.scales) {
     const int64_t tie = near_tie(gemm.contract, 23, 0, random);
-    const int dropped = dropped_bits(gemm.contract, 23);
-    scale = scale_with(dropped > 0 ? tie | setting.case_index << dropped : tie);
+    // Under truncation, each lies just under a code, and then on one.
+    const int64_t next = gemm.contract.truncates()
+                             ? tie + setting.case_index
+                             : tie | setting.case_index << std::max(dropped, 0);
+    scale = scale_with(dropped > 0 ? next : tie);
   }
   Random same_signs(0);
   pick_scales(gemm, kA, 0, same_signs);
+}
+
+// Truncation hides the low bits that a lone scale loses. So each scale is a third, rounded up to 22
+// bits, and each output is three times that, which is just over a power of two.
+template <Side kScaled>
+void thirds(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
+  std::ranges::fill((gemm.*kScaled).scales, 0x1.555558p-2F);
+  pick_scales(gemm, other_side(kScaled), 0, random);
+  Tensor& picker = (gemm.*other_side(kScaled)).codes;
+  for (int64_t i = 0; i < picker.size(); ++i) {
+    if (picker.code(i) != 0) picker.set_value(i, 3 * picker.value(i));
+  }
 }
 
 // Ties with no help from scales. Each row of `b` holds numbers of up to 14 bits as octal
@@ -230,11 +220,40 @@ void integer_precision(Gemm& gemm, const ProbeSetting& /*setting*/, Random rando
 
 }  // namespace
 
+// A tie of the output's format, or one bit to the side that the tie would not round to. After the
+// plain sorts, each dropped bit in turn is that one. Truncation changes at the codes themselves.
+int64_t near_tie(const GemmContract& contract, int bits, int64_t sort, Random& random) {
+  const int dropped = dropped_bits(contract, bits);
+  const int64_t ones = (int64_t{1} << bits) - 1;
+  // Each bit that stays is set in one plain sort, and clear in another.
+  const int64_t fraction = sort == 1 || sort == 3 ? ones : sort == 2 ? 0 : random.below(ones + 1);
+  if (dropped <= 0) return fraction;
+  const int64_t rest = (int64_t{1} << dropped) - 1;
+  if (contract.truncates()) return sort % 2 == 0 ? fraction | rest : fraction & ~rest;
+  const auto tie = [&](int64_t odd) {
+    return ((fraction >> dropped & ~1) * 2 + odd * 2 + 1) << (dropped - 1);
+  };
+  sort %= 2 * dropped;
+  if (sort < kPlainSorts) return std::array{tie(0), tie(0) + 1, tie(1) - 1, tie(1)}[sort];
+  const int64_t bit = sort - kPlainSorts + 1;
+  return bit < dropped - 1 ? tie(0) + (1 << bit) : tie(1) - (1 << (bit - dropped + 2));
+}
+
+void pick_scales(Gemm& gemm, Side picker, int64_t first, Random& random) {
+  fill_with_one_sign(gemm, gemm.*other_side(picker), random);
+  for_each_line(gemm.*picker, random, [&](const Line& line, Random& own) {
+    const int64_t k = somewhere_in(gemm, from_the_ends(first + line.row, count_blocks(gemm)), own);
+    line.set(k, line.row % 4 < 2 ? own.sign() : line.row % 4 == 2 ? 1 : -1);
+  });
+}
+
 void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
   const bool whole = keeps_whole_scales(setting);
   // With several scales along K, their differences show the bits.
+  const bool truncates = setting.contract.truncates();
   const int64_t sorts =
-      kPlainSorts + (setting.groups > 1 ? 0 : std::max(dropped_bits(setting.contract, 23) - 2, 0));
+      kPlainSorts +
+      (setting.groups > 1 || truncates ? 0 : std::max(dropped_bits(setting.contract, 23) - 2, 0));
   const auto add_ties = [&](const char* kind, Side scaled, auto fill) {
     const int64_t shown =
         scale_rows_of(setting, scaled) * groups_shown(setting, other_side(scaled));
@@ -243,16 +262,19 @@ void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
   add_ties("ties-a", kA, ties<kA>);
   add_ties("ties-b", kB, ties<kB>);
   list.add(whole, "ties-all", all_ties, 2, 2);
+  list.add(whole && truncates, "thirds-a", thirds<kA>);
+  list.add(whole && truncates, "thirds-b", thirds<kB>);
   const bool digits = !is_integer(setting.operands) && setting.k >= kDigits;
   list.add(digits, "ties-sum", sum_ties, ceil_div(kPlainSorts, setting.n));
   list.add(digits && setting.blocks == 1 && setting.scales == ScaleKind::any &&
                sum_bits(setting.contract) == 24,
            "result-precision", tripled_sum_ties, ceil_div(kPlainSorts, setting.n));
-  list.add(whole, "output-range", output_range,
+  const bool fp8_output = is_fp8(setting.contract.out);
+  list.add(whole && !fp8_output, "output-range", output_range,
            setting.a_scale_rows == 1 ? 4
            : setting.groups == 1     ? 2
                                      : 1);
-  list.add(setting.f32_subnormals && setting.contract.out != Dtype::f16 &&
+  list.add(setting.f32_subnormals && setting.contract.out != Dtype::f16 && !fp8_output &&
                setting.operands != Dtype::f16,
            "subnormal-outputs", subnormal_outputs);
 

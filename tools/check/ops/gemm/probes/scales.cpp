@@ -4,22 +4,30 @@
 namespace fp8check::gemm_probes {
 namespace {
 
+// How many bits of a scale one output shows, and how many such digits a scale has.
+int digit_bits(const GemmContract& contract) { return is_fp8(contract.out) ? 3 : 8; }
+int count_digits(const GemmContract& contract) { return 24 / digit_bits(contract); }
+
 // The scales of two neighbouring blocks differ in each bit of one byte of their mantissa, and the
 // output is their difference. So each bit of a scale decides a bit of even a bf16 output. In three
-// cases, each pair differs in each byte.
+// cases, each pair differs in each byte. An FP8 output has eight cases, each for three bits.
 template <Side kScaled, Side kPicker = other_side(kScaled)>
 void scale_bits(Gemm& gemm, const ProbeSetting& setting, Random random) {
   Operand& scaled = gemm.*kScaled;
+  const int bits = digit_bits(gemm.contract);
+  const int digits = count_digits(gemm.contract);
   for (int64_t row = 0; row < std::ssize(scaled.scales) / scaled.groups; ++row) {
     int64_t fraction = random.below(1 << 23);
     for (int64_t group = 0; group < scaled.groups; ++group) {
       scaled.scales[row * scaled.groups + group] = scale_with(fraction);
-      fraction ^= 0xFF << std::min<int64_t>((setting.case_index + row + group) % 3 * 8, 15);
+      // An FP8 output lacks the range for different digits in one case.
+      const int64_t digit = setting.case_index + (is_fp8(gemm.contract.out) ? 0 : row + group);
+      fraction ^= ((1 << bits) - 1) << std::min<int64_t>(digit % digits * bits, 23 - bits);
     }
   }
   for (float& scale : (gemm.*kPicker).scales) scale = 0x1p10;  // keeps an f16 output normal
   fill_with_one_sign(gemm, scaled, random);
-  const int64_t first = setting.case_index / 3 * rows_of(setting, kPicker);
+  const int64_t first = setting.case_index / digits * rows_of(setting, kPicker);
   for_each_line(gemm.*kPicker, random, [&](const Line& line, Random& own) {
     const int64_t group = from_the_ends(first + line.row, scaled.groups - 1);
     line.set(somewhere_in(gemm, group, own), 1);
@@ -115,6 +123,10 @@ void scale_ends(Gemm& gemm, const ProbeSetting& setting, Random random) {
   const int least = setting.scales == ScaleKind::e8m0 ? -127 : -126;
   // Integers cannot be small, so their scales stop short.
   const bool integers = is_integer(setting.operands);
+  // A result scale could take such scales out of range, so the codes fit an FP8 output without one.
+  const bool fp8_output = is_fp8(gemm.contract.out);
+  if (fp8_output) gemm.result_scale = 1;
+  const double large = fp8_output ? 16 : 4;
   // A row of the longer operand has codes under just one of the four sorts of block.
   const Operand* const sparse = gemm.m() > gemm.n() ? &gemm.a : &gemm.b;
   const int64_t sorts = std::min<int64_t>(gemm.a.groups, 4);
@@ -131,7 +143,7 @@ void scale_ends(Gemm& gemm, const ProbeSetting& setting, Random random) {
       for (int64_t k = 0; k < gemm.k(); k += gemm.block()) {
         if (operand == sparse && gemm.group_at(k) % 4 != line.row % sorts) continue;
         const int64_t sort = (gemm.group_at(k) + setting.case_index) % 4;
-        const double magnitude = sort < 2 ? 4 : integers ? 1 : 0x1p-4;
+        const double magnitude = sort < 2 ? large : integers ? 1 : 0x1p-4;
         line.fill_with_signs(k, std::min(k + gemm.block(), gemm.k()), magnitude, own);
       }
     });
@@ -148,7 +160,9 @@ void add_scale_bit_probes(const char* kind, const ProbeSetting& setting, ProbeLi
   // With few rows to pick pairs, the first and the last pair still get cases of their own.
   const bool one_pair = pickers == 1 && setting.groups > 2;
   const bool few = rows < 3 && (pickers < 4 || setting.groups < 4);
-  list.add(whole && setting.groups > 1, kind, scale_bits<kScaled>, one_pair ? 6 : 3, few ? 3 : 1);
+  const int digits = count_digits(setting.contract);
+  list.add(whole && setting.groups > 1, kind, scale_bits<kScaled>, one_pair ? 2 * digits : digits,
+           few || is_fp8(setting.contract.out) ? digits : 1);
   list.add(whole && setting.groups <= 1, kind, scale_multiples<kScaled>);
   list.add(setting.scales == ScaleKind::any && !whole, kind, short_scales<kScaled>,
            ceil_div(8, rows * std::min(pickers, setting.groups)));
