@@ -229,12 +229,6 @@ double flooring_allowance(const GemmOutput& output) {
   return may_floor ? std::max(1.0, std::sqrt(static_cast<double>(output.gemm.k())) / 2) : 1;
 }
 
-// Whether an output says how large its sum was. The largest value may stand for any overflow.
-bool shows_its_sum(const GemmContract& contract, double got) {
-  const bool absorbs = contract.saturates() || contract.truncates();
-  return std::isfinite(got) && !(absorbs && std::abs(got) == largest(contract.out));
-}
-
 ErrorSample error_of(const BoundedElement& element, double downward_allowance) {
   const Gemm& gemm = element.gemm;
   const Dtype out = gemm.contract.out;

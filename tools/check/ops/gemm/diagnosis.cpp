@@ -85,12 +85,14 @@ class FaultMatcher {
     const Gemm& gemm = borrowed ? *borrowed : failed_.output.gemm;
 
     // A fault can spoil a probe's exactness, and the schedule then moves a few elements.
-    size_t spare = failed_.exact ? sample_.wrong.size() / 8 : sample_.wrong.size() / 2;
+    // An FP8 output is too coarse for most schedules to show, so there too the bits must agree.
+    const bool by_bits = failed_.exact || is_fp8(gemm.contract.out);
+    size_t spare = by_bits ? sample_.wrong.size() / 8 : sample_.wrong.size() / 2;
     for (size_t i = 0; i < sample_.wrong.size(); ++i) {
       const Match match = match_at(kernel, gemm, sample_.wrong[i]);
       const bool discriminating = !(std::abs(match.got - right_[i]) <= 4 * match.noise);
       if (!match.near) return std::nullopt;
-      if (!discriminating && !(failed_.exact && match.same) && spare-- == 0) return std::nullopt;
+      if (!discriminating && !(by_bits && match.same) && spare-- == 0) return std::nullopt;
     }
     const auto reproduces = [&](const std::vector<int64_t>& right) {
       size_t moved = right.size() / 16;
@@ -140,11 +142,12 @@ void name_fault(const FailedMatrix& failed, const MatrixSample& sample, Verdict&
   // Too many faults give nothing but zeros.
   if (sample.elsewhere.empty() && std::ranges::all_of(sample.wrong, is_zero)) return;
   // Signs are random in most probes. A repeated value adds no evidence where all is wrong, nor
-  // if it is NaN or Inf, since the schedule decides which of those an overflow gives.
+  // if it is NaN, Inf or saturated, since many faults and schedules overflow alike.
   std::vector<uint64_t> codes;
   for (const int64_t index : sample.wrong) {
     const uint64_t size = out.code(index) & (format_of(out.dtype()).sign_bit() - 1);
-    const bool counts = !sample.elsewhere.empty() && std::isfinite(out.value(index));
+    const bool counts =
+        !sample.elsewhere.empty() && shows_its_sum(failed.output.gemm.contract, out.value(index));
     if (counts || std::ranges::count(codes, size) == 0) codes.push_back(size);
   }
 

@@ -71,6 +71,7 @@ void in_order(GemmKernel& kernel, int64_t run) {
   kernel.bias_first = false;
   kernel.run_length = run;
   kernel.splits = 1;
+  kernel.rounds_alike = false;
   kernel.result = GemmKernel::Result::last;
 }
 

@@ -22,6 +22,12 @@ inline double output_value(const Gemm& gemm, int64_t column, double sum) {
   return std::isnan(value) && is_fp8(gemm.contract.out) ? sum * INFINITY : value;
 }
 
+// Whether an output says how large its sum was. The largest value may stand for any overflow.
+inline bool shows_its_sum(const GemmContract& contract, double got) {
+  const bool absorbs = contract.saturates() || contract.truncates();
+  return std::isfinite(got) && !(absorbs && std::abs(got) == largest(contract.out));
+}
+
 // The code that an element which holds `got` must have for this sum. Saturating casts differ on an
 // infinite sum, which may become the largest value or what it would without saturation.
 inline uint32_t demanded_code(const Gemm& gemm, int64_t column, double sum, uint64_t got) {
