@@ -112,14 +112,6 @@ inline Epilogue unsplit_epilogue(const Call& call, const Matrix& out) {
   return epilogue;
 }
 
-// The same for the sums of a library, which may have rounded them to the output's format.
-inline Epilogue epilogue_of(const Call& call, const Matrix& out) {
-  const Epilogue epilogue = unsplit_epilogue(call, out);
-  if (epilogue.truncates) unsupported("this kernel lacks out_rounding=toward-zero");
-  if (is_fp8(out.format)) unsupported("this kernel's out must be f32, bf16 or f16");
-  return epilogue;
-}
-
 // Calls multiply(epilogue), which launches a kernel that delivers every slice of every element of
 // `out`, and then adds the slices.
 template <class Launch>

@@ -158,7 +158,8 @@ const Operation& find_operation(std::string_view name) {
 double Operation::relative_error(const Case& filled) const {
   Case plain = filled;
   for (const Key& key : keys(arch_of(filled))) {
-    if (!key.freedoms.empty()) plain.keys.erase(key.name);
+    const auto is_set = [&](const std::string& value) { return key_is(filled, key.name, value); };
+    if (std::ranges::any_of(key.freedoms, is_set)) plain.keys.erase(key.name);
   }
   Case wide = contract_like(plain, plain.kernel, plain.keys);
   wide.arch = "cpu";

@@ -81,8 +81,10 @@ std::vector<Keys> single_choices(const KeptCase& failure) {
   std::vector<Keys> choices = failure.verdict.suggested_keys;
   const Case& judged = failure.judged;
   for (const Key& key : find_operation(judged.kernel).keys(arch_of(judged))) {
+    const auto set = judged.keys.find(key.name);
     for (const std::string& value : key.freedoms) {
-      if (!key_is(judged, key.name, value)) choices.push_back({{key.name, value}});
+      if (value != (set == judged.keys.end() ? key.choices.front() : set->second))
+        choices.push_back({{key.name, value}});
     }
   }
   return choices;
