@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/plan.h"
+#include "core/supports.h"
 #include "fast/parallel.h"
 #include "faults/diagnosis.h"
 #include "io/checksum.h"
@@ -29,10 +30,11 @@ std::vector<PlannedCase> plan_quick(Request request, uint64_t seed) {
 // Which baselines reject `got`, taking `expected` for the truth. DeepGEMM's tests ask for a
 // similarity within 10^-3 of one. aiter's checkAllclose has rtol and atol of 10^-2, and lets 5% of
 // the elements exceed them.
-Rejections baselines_reject(const Case& got, const Case& expected) {
+Rejections baselines_reject(Case got, const Case& expected) {
   constexpr double kMostDissimilar = 1e-3;
   constexpr double kTolerance = 1e-2;
   constexpr double kAllowance = 0.05;
+  find_operation(got.kernel).reset_padding(got);
   Rejections rejected{};
   for (const auto& [name, truth] : expected.tensors) {
     if (!is_output(name)) continue;
@@ -144,10 +146,10 @@ std::string flags_of(const Request& request) {
   std::string text = fmt::format("--kernel {} --arch {}", request.kernel, request.arch);
   for (const std::string& shape : request.shapes) text += " --shape " + shape;
   for (const auto& [key, value] : request.keys) text += fmt::format(" --set {}={}", key, value);
-  for (const auto& [name, range] : request.supports.dimensions) {
-    text += fmt::format(" --supports {}={}..{}/{}", name, range.min, range.max, range.multiple);
+  for (const auto& [name, limit] : limits_of(request.supports)) {
+    text += fmt::format(" --supports {}={}", name, limit);
   }
-  return text + (request.supports.nan ? "" : " --supports nan=false");
+  return text;
 }
 
 void RightKernelScore::add(const RightKernelScore& part) {
