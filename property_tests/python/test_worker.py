@@ -116,6 +116,27 @@ def test_a_hang_costs_its_own_case_alone(shell, kernel):
     assert not is_running(Path("pid").read_text())
 
 
+COMPILES = """
+import functools, os, shutil, subprocess
+from numpy_kernels import gemm_into
+
+@functools.cache
+def wait_for(program):
+    os.symlink(shutil.which("sleep"), program)
+    subprocess.run(["sleep", "2"], executable=f"./{program}", check=True)
+
+def compiles(a, b, a_scale, b_scale, out):
+    wait_for("ninja" if len(a) == 1 else "other")
+    gemm_into(a, b, a_scale, b_scale, out)
+"""
+
+
+def test_the_time_in_which_a_compiler_runs_does_not_count(shell):
+    Path("jit.py").write_text(COMPILES)
+    _, compiled, waited = outcome(shell(f"{TWO} --impl jit:compiles --timeout 1"))
+    assert compiled["verdict"] == "pass" and "timed out" in waited["notes"][0]
+
+
 def test_timeout_from_python():
     options = {"kernel": "blockscale", "arch": "cpu", "shapes": [(1, 16, 200)], "timeout": 0.2}
     assert "timed out" in str(fp8check.cases("kernels:hangs", **options)[0].check())

@@ -13,6 +13,8 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <sstream>
 #include <thread>
 #include <utility>
@@ -28,6 +30,8 @@ using Clock = std::chrono::steady_clock;
 constexpr double kSecondsToDie = 30;
 constexpr double kSecondsToExit = 5;
 constexpr double kSecondsToSpin = 50e-6;
+constexpr double kSecondsBetweenLooks = 1;  // for a compiler
+constexpr double kMostSecondsToCompile = 4 * 3600;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -43,6 +47,26 @@ void await_end(pid_t id, double seconds) {
   for (const auto start = Clock::now(); !has_ended(id) && seconds_since(start) < seconds;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
+}
+
+// Whether a build tool runs in this session. At their first call, aiter and other libraries
+// compile for many minutes.
+bool is_compiling(pid_t session) {
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
+       entry.increment(error)) {
+    std::ifstream stat(entry->path() / "stat");
+    std::string name;
+    char state = 0;
+    pid_t ignored = 0;
+    pid_t own_session = 0;
+    stat >> ignored >> name >> state >> ignored >> ignored >> own_session;
+    if (stat && own_session == session && state != 'Z' &&
+        (name == "(ninja)" || name == "(hipcc)" || name == "(nvcc)")) {
+      return true;
+    }
+  }
+  return false;
 }
 
 // Moves a descriptor out of the way of the one that the worker is given.
@@ -206,8 +230,19 @@ void WorkerProcess::send(const WorkerRequest& request) const {
 // Also true if it has died. Its own children may keep the socket open.
 bool WorkerProcess::has_reply_within(double seconds, const std::function<void()>& poll) const {
   spin_for_message(socket_);
+  double looked = 0;
+  double compiled = 0;
   for (const auto start = Clock::now();;) {
-    const double left = std::clamp(seconds - seconds_since(start), 0.0, 0.1);
+    const double now = seconds_since(start);
+    if (now - looked >= kSecondsBetweenLooks || now - compiled >= seconds) {
+      if (is_compiling(id_)) compiled += now - looked;
+      looked = now;
+    }
+    if (compiled > kMostSecondsToCompile) {
+      throw PluginError(FP8CHECK_UNAVAILABLE,
+                        fmt::format("the kernel was still being compiled after {:.0f} s", now));
+    }
+    const double left = std::clamp(seconds + compiled - now, 0.0, 0.1);
     pollfd watched{socket_, POLLIN, 0};
     if (::poll(&watched, 1, static_cast<int>(left * 1000) + 1) > 0 || has_ended(id_)) return true;
     if (left == 0) return false;
