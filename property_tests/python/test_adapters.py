@@ -50,6 +50,27 @@ def test_an_adapter_without_its_gpu_is_not_run(with_libraries):
     assert result.returncode == 3 and "needs a GPU" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("name", "kernel", "runs", "does_not"),
+    [
+        ("vllm-cutlass", "blockscale", ["sm_90", "sm_103", "sm_121"], ["sm_89", "gfx1250"]),
+        ("torch", "mxfp8", ["sm_100", "sm_103", "sm_121"], ["sm_90"]),
+        ("torch", "a8w8", ["sm_121", "gfx1200", "gfx1250"], ["gfx90a", "gfx1100"]),
+        ("aiter-bpreshuffle", "a8w8", ["gfx942", "gfx1250"], ["gfx1201"]),
+    ],
+)
+def test_an_adapter_runs_on_gpus_that_have_no_model(name, kernel, runs, does_not):
+    adapter = _adapters.find(name, kernel)
+    assert [arch for arch in [*runs, *does_not] if adapter.runs_on(arch)] == runs
+
+
+@pytest.mark.parametrize("name", ["aiter", "aiter-triton"])
+def test_only_a_triton_kernel_is_offered_on_another_vendors_gpu(name):
+    with pytest.raises(fp8check.Unavailable, match="this one is sm_90") as raised:
+        _adapters.find(name, "blockscale").require_gpu(("sm_90", "NVIDIA H100"))
+    assert ("--device cuda" in str(raised.value)) == (name == "aiter-triton")
+
+
 @pytest.fixture
 def stand_ins(monkeypatch, provide):
     torch = pytest.importorskip("torch")
@@ -118,6 +139,8 @@ def test_blockscale_adapters_prepare_their_tensors(name, stand_ins):
     ("keys", "refusal"),
     [
         ({"out_dtype": "f16", "accumulate": "fast"}, ""),
+        ({"out_rounding": "toward-zero", "partials": "bf16", "splits": "4"}, ""),
+        ({"a_block_rows": "128"}, "aiter takes a_block_rows=1, and not 128"),
         ({"out_dtype": "f32"}, "aiter takes out_dtype=bf16|f16, and not f32"),
         ({"b_layout": "preshuffle-16x16"}, "takes b_layout=row-major, and not preshuffle-16x16"),
     ],

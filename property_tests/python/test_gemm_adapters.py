@@ -1,6 +1,7 @@
 """What the other GEMMs' adapters hand to stand-ins that read memory as their libraries do."""
 
 import fp8check
+import in_process
 import pytest
 from fp8check import _adapters
 
@@ -50,7 +51,9 @@ def deepgemm(a, b, out):
     out.copy_(product(a[0], b[0], unpacked(*a), unpacked(*b)))
 
 
-def scaled_mm(a, b, a_scale, b_scale, bias=None, *, out_dtype, out, use_fast_accum=False):
+def scaled_mm(
+    a, b, a_scale, b_scale, bias=None, gain=None, out_dtype=None, *, out, use_fast_accum=False
+):
     def unswizzled(scales, codes):
         tiles = scales.view(torch.uint8).view(-(-len(codes) // 128), -1, 32, 4, 4)
         return e8m0(tiles.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1), 1, 32, codes)
@@ -60,7 +63,8 @@ def scaled_mm(a, b, a_scale, b_scale, bias=None, *, out_dtype, out, use_fast_acc
     elif a_scale.dim() == 2:
         assert a_scale.shape == (len(a), 1) and b_scale.shape == (1, b.shape[1])
         b_scale = b_scale.T
-    out.copy_(product(a, b.T, a_scale, b_scale, bias))
+    total = product(a, b.T, a_scale, b_scale, bias)
+    out.copy_(total if gain is None else (total * gain).clamp(-448, 448))
 
 
 BASIC = "aiter.ops.triton.gemm.basic"
@@ -95,10 +99,15 @@ def stand_ins(monkeypatch, provide):
         ("a8w8", "torch", {"bias": True}),
         ("a8w8", "torch", {"b_scale_per": "tensor"}),
         ("a8w8", "torch", {"a_scale_per": "tensor", "b_scale_per": "tensor"}),
+        (
+            "a8w8",
+            "torch",
+            {"a_scale_per": "tensor", "b_scale_per": "tensor", "out_dtype": "e4m3fn"},
+        ),
         ("a8w8", "aiter", {"bias": True, "a_dtype": "int8"}),
         ("a8w8", "aiter-bpreshuffle", {}),
         ("a8w8", "aiter-batched", {"bias": True}),
-        ("a8w8", "aiter-triton", {"bias": True}),
+        ("a8w8", "aiter-triton", {"bias": True, "bias_add": "after-round"}),
         ("a8w8", "aiter-triton-per-token", {}),
         ("a8w8", "aiter-triton-batched", {"bias": True}),
         ("a16w16", "torch", {"batched": True}),
@@ -117,3 +126,32 @@ def test_adapters_prepare_their_tensors(kernel, name, keys):
         adapter.fn, kernel=kernel, arch="cpu", shapes=[(6, 144, 640)], **contract
     )
     assert {case["verdict"] for case in report.cases} == {"pass"}
+
+
+@pytest.mark.parametrize("a_block_rows", [1, 128])
+@pytest.mark.parametrize("name", ["torch", "torch-functional"])
+def test_torch_takes_rows_of_weight_scales(name, a_block_rows, monkeypatch):
+    def in_memory(scale, by_row, codes, padding):
+        """As cuBLASLt reads it, whatever its strides say."""
+        rows, groups = len(codes), -(-codes.shape[1] // 128)
+        if by_row:
+            found = scale.as_strided((rows, groups), (1, rows))
+        else:
+            found = scale.as_strided((-(-rows // 128), groups), (groups + -groups % padding, 1))
+        found = found.repeat_interleave(1 if by_row else 128, 0).repeat_interleave(128, 1)
+        return found[:rows, : codes.shape[1]]
+
+    def multiplied(a, b, a_scale, b_scale, padding):
+        of_a = in_memory(a_scale, a_block_rows == 1, a, padding)
+        return product(a, b.T, of_a, in_memory(b_scale, True, b.T, padding))
+
+    def functional(a, b, a_scale, a_recipe, b_scale, b_recipe, output_dtype):
+        assert (a_recipe.name, b_recipe.name) == (f"BlockWise{a_block_rows}x128", "BlockWise1x128")
+        return multiplied(a, b, a_scale, b_scale, 4).to(output_dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", functional)
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda *tensors, out_dtype, out: out.copy_(multiplied(*tensors, 1))
+    )
+    keys = {"block": "1x128", "a_block_rows": a_block_rows}
+    assert in_process.check(name, "blockscale", [(132, 16, 384)], **keys).passed

@@ -49,6 +49,15 @@ def test_each_row_has_its_own_contract_and_must_be_the_one_that_ran(sweep):
     assert "atomic adds" in str(cases[0]["notes"]) and "row's shape" in cases[2]["notes"][-1]
 
 
+def test_a_subject_that_does_not_name_its_kernel_need_not_truncate_as_the_rows_does(shell):
+    Path("kernels.py").write_text(KERNELS)
+    Path(SHUFFLED).write_text("M,N,K,libtype,splitK,kernelName\n2,16,512,asm,1,truncating\n")
+    assert shell(f"fp8check sweep {SHUFFLED} --arch cpu --impl kernels:silent").returncode == 0
+    assert not list(Path().glob("fp8check-failures/*"))
+    assert shell(f"fp8check sweep {SHUFFLED} --arch cpu --impl kernels:by_row").returncode == 1
+    assert list(Path().glob("fp8check-failures/*"))
+
+
 # As aiter does, it reads its variable once, pads M, and has a default for any miss.
 AITER_GEMMS = """
 import csv, os

@@ -333,6 +333,7 @@ class Parser {
     }
     request.keys = split_pairs("--set", settings_);
     options_.subject.supports = split_pairs("--supports", limits_);
+    options_.subject.plans_shapes = plans && request.shapes.empty();
     request.supports = parse_supports(options_.subject.supports);
   }
 

@@ -17,7 +17,7 @@ namespace {
 
 namespace nb = nanobind;
 
-constexpr std::array kModes{"plain", "observed", "forced", "captured", "replayed"};
+constexpr std::array kModes{"plain", "observed", "forced", "captured", "replayed", "asked"};
 
 Function& self(void* context) { return *static_cast<Function*>(context); }
 

@@ -13,6 +13,8 @@
 #include "io/text.h"
 #include "report/files.h"
 #include "run/check_run.h"
+#include "run/picked_keys.h"
+#include "sweep/tables/row_keys.h"
 
 namespace fp8check::python {
 namespace {
@@ -169,8 +171,10 @@ Sources with_sources(const Sources& known, const Keys& paths, const std::string&
 // worker that `argv` starts. The subject must not outlive the handles.
 std::pair<Subject, Keys> open_function(const std::string& name, const std::string& arch,
                                        nb::handle runner, const Names& argv, double seconds,
-                                       nb::handle variables_for) {
-  WorkerProgram program{argv, name, seconds, {}, "Python", true, {}, check_signals};
+                                       nb::handle variables_for, const Keys& table_limits,
+                                       bool has_picked_keys) {
+  WorkerProgram program{argv, name, seconds,       {},           "Python",
+                        true, {},   check_signals, table_limits, has_picked_keys};
   if (!variables_for.is_none()) {
     program.variables_for = [variables_for](const Keys& tuning) {
       const nb::gil_scoped_acquire gil;
@@ -185,6 +189,15 @@ std::pair<Subject, Keys> open_function(const std::string& name, const std::strin
     throw Error("the function runs on the host, so no GPU decides the arch: name one, such as cpu");
   }
   return {Subject(host, arch), host->facts().placement};
+}
+
+// The keys that ask something of a function, each with its first choice.
+Keys demanding_keys(const std::string& kernel, const std::string& arch) {
+  Keys keys;
+  for (const Key& key : find_operation(kernel).keys(find_arch(arch))) {
+    if (!is_only_judged(key)) keys[key.name] = key.choices.front();
+  }
+  return keys;
 }
 
 void serve(const std::string& name, const nb::callable& load) {
@@ -325,7 +338,7 @@ class Package final : public cli::PythonSide {
                              const std::string& arch) {
     return nb::module_::import_("fp8check._subject")
         .attr("Subject")(options.impl, kernel, arch, options.framework, options.device,
-                         options.supports, options.timeout);
+                         options.supports, options.timeout, options.plans_shapes);
   }
 
   nb::module_ adapters_ = nb::module_::import_("fp8check._adapters");
@@ -368,13 +381,15 @@ void bind(nb::module_& core) {
   core.def("verify", verify_tensors, unlocked);
   core.def("reference", reference_tensors, unlocked);
   core.def("open_function", open_function, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-           nb::arg(), nb::arg().none());
+           nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   core.def("serve", serve);
   core.def("with_sources", with_sources);
   core.def("to_junit", rewritten<to_junit>);
   core.def("to_html", rewritten<to_html>);
   core.def("to_markdown", rewritten<to_markdown>);
   core.def("inputs", [](const std::string& kernel) { return find_operation(kernel).inputs(); });
+  core.def("demanding_keys", demanding_keys);
+  core.def("aiter_row_keys", aiter_row_keys);
   core.def("arch", [](const std::string& name) { return std::string(find_arch(name).name); });
   core.def("find_name", [](const std::string& what, const std::string& name, const Names& valid) {
     return valid[find_name(what, name, valid)];

@@ -47,12 +47,6 @@ std::map<std::string, Shape> shapes_of(const Case& call) {
   return shapes;
 }
 
-std::vector<fp8check_setting> settings_of(const Keys& keys) {
-  std::vector<fp8check_setting> settings;
-  for (const auto& [key, value] : keys) settings.push_back({key.c_str(), value.c_str()});
-  return settings;
-}
-
 // Takes an output from its image, or compares an input with it. Returns any damage, in words.
 std::string read_back(const std::string& name, Tensor& tensor, const GuardedBuffer& buffer,
                       const std::byte* image) {
@@ -120,6 +114,12 @@ class KernelCall {
 };
 
 }  // namespace
+
+std::vector<fp8check_setting> settings_of(const Keys& keys) {
+  std::vector<fp8check_setting> settings;
+  for (const auto& [key, value] : keys) settings.push_back({key.c_str(), value.c_str()});
+  return settings;
+}
 
 std::string call_plugin(const std::function<fp8check_status(char* message)>& function) {
   std::array<char, FP8CHECK_MESSAGE_BYTES + 1> message{};

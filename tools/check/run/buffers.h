@@ -41,6 +41,9 @@ struct PluginError : std::runtime_error {
 // Calls function(message), and returns the message. Throws PluginError if it fails.
 std::string call_plugin(const std::function<fp8check_status(char* message)>& function);
 
+// They point into `keys`.
+std::vector<fp8check_setting> settings_of(const Keys& keys);
+
 // Ends this process unless it is the one given. A child that a kernel forks may return from the
 // call too.
 void end_if_forked_from(pid_t process);

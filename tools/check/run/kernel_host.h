@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 
 #include "fp8check/case.h"
@@ -19,6 +20,10 @@ struct KernelFacts {
   std::vector<std::string> tables{};
   std::vector<std::string> warnings{};  // for the report
   bool is_emulated = false;
+  // Of an adapter whose plan keeps to narrower limits: those that hold for the rows of its tables.
+  Keys table_limits{};
+  // Of an adapter whose contract depends on the shape: see run/picked_keys.h. It calls the host.
+  std::function<Keys(const Case& contract, const Shape& shape)> keys_at{};
 };
 
 // How a Python function is called. No other kernel is told of this.
@@ -28,7 +33,8 @@ struct CallMode {
     observed,  // as `plain`, and the host fills in its Observation
     forced,    // with `config`, in place of the one that its autotuner would choose
     captured,  // into a CUDA or HIP graph, so the outputs mean nothing
-    replayed   // from that graph, on the same buffers
+    replayed,  // from that graph, on the same buffers
+    asked      // with no tensors, for its keys at the lengths in `config`; both are "A=1 B=2"
   };
   Kind kind = plain;
   std::string config{};

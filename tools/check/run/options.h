@@ -20,6 +20,8 @@ struct SubjectOptions {
   std::string device;     // of `impl`
   double timeout = 0;     // in seconds, for one call of a kernel; 0 for the default
   Keys supports;          // as typed
+  // No option: the plan chooses the shapes, so an adapter's limits for a plan apply too.
+  bool plans_shapes = false;
 
   // False for the default, the built-in kernel on whatever is there.
   [[nodiscard]] bool is_named() const { return !is_built_in() || backend != "auto"; }

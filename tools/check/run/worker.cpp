@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <sstream>
 #include <utility>
 
+#include "core/contract.h"
 #include "gemm/gemm.h"
 
 namespace fp8check {
@@ -95,6 +97,51 @@ void Worker::stop(bool gently) {
   if (process_ && gently) process_->dismiss();
   process_.reset();
   for (auto& entry : allocations_) entry.second.address = 0;
+}
+
+KernelFacts Worker::facts() {
+  KernelFacts all = facts_;
+  all.table_limits = program_.table_limits;
+  if (program_.has_picked_keys) all.keys_at = std::bind_front(&Worker::keys_at, this);
+  if (!unanswered_.empty()) all.warnings.push_back(unanswered_);
+  return all;
+}
+
+// With no answer the contract stays strict, and the call itself shows whatever else is wrong.
+Keys Worker::keys_at(const Case& contract, const Shape& shape) {
+  if (!unreported_.empty()) return {};
+  prepare(contract);
+  std::string lengths;
+  const auto dimensions = find_operation(contract.kernel).signature().dimensions_of(shape);
+  for (size_t i = 0; i < shape.size(); ++i) {
+    lengths += fmt::format("{}={} ", dimensions[i].name, shape[i]);
+  }
+  const std::vector<fp8check_setting> keys = settings_of(contract.keys);
+  const std::vector<fp8check_setting> tuning = settings_of(contract.tuning);
+  const fp8check_call call{
+      contract.kernel.c_str(), contract.arch.c_str(), 0, nullptr, keys.size(), keys.data(),
+      tuning.size(),           tuning.data()};
+  const CallMode before = std::exchange(mode, {CallMode::asked, lengths});
+  std::istringstream answer;
+  try {
+    answer.str(call_plugin([&](char* message) { return plugin().run(this, &call, message); }));
+  } catch (const PluginError& error) {
+    if (error.status != FP8CHECK_UNSUPPORTED && unanswered_.empty()) {
+      unanswered_ = fmt::format(
+          "the adapter could not tell which kernel its library picks at {}, so no keys of that "
+          "kernel were set: {}",
+          shape_text(shape), error.what());
+    }
+  } catch (...) {
+    mode = before;
+    throw;
+  }
+  mode = before;
+  Keys picked;
+  for (std::string key, value; std::getline(answer >> std::ws, key, '=') >> value;) {
+    picked[key] = value;
+  }
+  return picked;
 }
 
 std::shared_ptr<KernelHost> Worker::prepare(const Case& next) {

@@ -78,7 +78,8 @@ class WorkerProcess {
   void send(const WorkerRequest& request) const;
 
   // The reply to the oldest request that has had none. Throws PluginError for a crash or a hang,
-  // which is blamed on `who`. `poll` is called now and then, if it is set, and may throw.
+  // which is blamed on `who`. The time in which it runs a compiler does not count. `poll` is called
+  // now and then, if it is set, and may throw.
   WorkerReply receive(double seconds, const char* who, const std::function<void()>& poll);
 
   // Lets it exit by itself, so that profilers and sanitizers can report.
@@ -113,6 +114,9 @@ struct WorkerProgram {
 
   // Called now and then while the kernel loads or runs. It may throw, which ends the process.
   std::function<void()> poll{};
+
+  Keys table_limits{};           // as in KernelFacts
+  bool has_picked_keys = false;  // it answers CallMode::asked
 };
 
 class Worker final : public KernelHost {
@@ -126,7 +130,7 @@ class Worker final : public KernelHost {
   // not. In host memory, each ends at a page that faults.
   fp8check_plugin plugin() override;
 
-  KernelFacts facts() override { return facts_; }
+  KernelFacts facts() override;
   std::shared_ptr<KernelHost> prepare(const Case& next) override;
 
  private:
@@ -150,6 +154,7 @@ class Worker final : public KernelHost {
   void release(void* handle);
   void transfer(WorkerRequest::What what, const void* handle, std::byte* host, size_t bytes);
   std::string run(const fp8check_call& call);
+  Keys keys_at(const Case& contract, const Shape& shape);
 
   WorkerProgram program_;
   Keys variables_;
@@ -163,6 +168,7 @@ class Worker final : public KernelHost {
   std::map<uint64_t, Allocation> allocations_;
   uint64_t next_handle_ = 1 << 20;
   std::string unreported_;  // a death in `release`, which has no way to tell of it
+  std::string unanswered_;  // a warning, if keys_at() has failed
 };
 
 }  // namespace fp8check

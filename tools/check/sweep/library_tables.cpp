@@ -5,6 +5,7 @@
 
 #include "core/contract.h"
 #include "core/plan.h"
+#include "core/supports.h"
 #include "io/file.h"
 #include "run/kernel_host.h"
 #include "sweep/plan.h"
@@ -71,10 +72,15 @@ std::vector<PlannedRow> row_for_each_config(const Names& files, const RunOptions
 
 }  // namespace
 
-void run_library_tables(const RunOptions& options, Subject& subject, CheckRun& run) {
+void run_library_tables(const RunOptions& of_plan, Subject& subject, CheckRun& run) {
   Report& report = run.report();
-  const Names files = subject.facts().tables;
-  const std::vector<PlannedRow> rows = row_for_each_config(files, options, report.warnings);
+  const KernelFacts facts = subject.facts();
+  RunOptions options = of_plan;
+  if (!facts.table_limits.empty()) {
+    options.subject.supports = facts.table_limits;
+    options.request.supports = parse_supports(facts.table_limits);
+  }
+  const std::vector<PlannedRow> rows = row_for_each_config(facts.tables, options, report.warnings);
   if (rows.empty()) return;
   const auto level = static_cast<size_t>(options.request.level);
   FollowUp used{"tables", 0, kMostTableRows[level], 0, kMostTableElements[level]};

@@ -9,6 +9,7 @@
 #include "core/plan.h"
 #include "fp8check/check.h"
 #include "io/checksum.h"
+#include "sweep/tables/row_keys.h"
 
 namespace fp8check {
 namespace {
@@ -54,7 +55,7 @@ void choose_probes(std::vector<PlannedRow>& rows, Level level, const Supports& s
     // The subject skips the rows of all counts of compute units but its own.
     const std::string contract =
         fmt::format("{} {} {} {} {}", row.kernel, row.keys, row.aiter_adapter,
-                    value_or(row.tuning, "cu_num"), row.atomic_splits);
+                    value_or(row.tuning, "cu_num"), aiter_row_keys(row.tuning, row.arch, "bf16"));
     const std::string kernel =
         value_or(row.tuning, "json").empty() ? row.origin.kernel_name : row.tuning.at("json");
     planned.row.origin.group =

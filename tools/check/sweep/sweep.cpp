@@ -13,8 +13,10 @@
 #include "judge/comparison.h"
 #include "run/case_runner.h"
 #include "run/check_run.h"
+#include "run/picked_keys.h"
 #include "run/subjects.h"
 #include "sweep/plan.h"
+#include "sweep/tables/row_keys.h"
 
 namespace fp8check {
 namespace {
@@ -24,9 +26,6 @@ constexpr const char* kShapeAlone =
     "kernel";
 constexpr const char* kShapesAlone =
     "rows were tested at their shapes alone: the subject does not say which kernel it ran";
-constexpr const char* kNoAtomics =
-    "it passes with the row's atomic adds, which are allowed only if it says that it ran the "
-    "row's kernel, or with --set partials=TYPE";
 
 OpenSubject& subject_for(const TuningRow& row, const RunOptions& options, Subjects& subjects) {
   return subjects.of(row.kernel, options.request.arch,
@@ -34,8 +33,7 @@ OpenSubject& subject_for(const TuningRow& row, const RunOptions& options, Subjec
 }
 
 // The user's keys come first, then the row's, and then the adapter's.
-Request request_for(const TuningRow& row, Request request, const OpenSubject& opened,
-                    bool own_kernel) {
+Request request_for(const TuningRow& row, Request request, const OpenSubject& opened) {
   request.kernel = row.kernel;
   request.arch = opened.subject.arch();
   request.shapes = {shape_text(row.shape)};
@@ -43,13 +41,28 @@ Request request_for(const TuningRow& row, Request request, const OpenSubject& op
   request.keys.merge(Keys(opened.keys));
   request.level = Level::quick;
   request.supports = opened.supports;
-  const Case contract = contract_of(request);
-  if (own_kernel && row.atomic_splits > 1) {
-    request.keys.merge(Keys{{"partials", contract.keys.at("out_dtype")},
-                            {"splits", std::to_string(row.atomic_splits)},
-                            {"deterministic", "false"}});
-  }
+  contract_of(request);  // it throws for bad usage
   return request;
+}
+
+// What the row's own kernel needs, and the request leaves open.
+Keys keys_of_kernel(const TuningRow& row, const Request& request) {
+  const Case contract = contract_of(request);
+  Keys keys = aiter_row_keys(row.tuning, contract.arch, value_or(contract.keys, "out_dtype"));
+  // --kernel may have made the row one of an operation that lacks some.
+  const Names valid = names_in(find_operation(row.kernel).keys(arch_of(contract)));
+  std::erase_if(keys, [&](const auto& entry) {
+    return request.keys.contains(entry.first) || std::ranges::count(valid, entry.first) == 0;
+  });
+  return keys;
+}
+
+std::string passes_as_the_rows_kernel(const Keys& keys) {
+  std::string note =
+      "it passes with the freedoms of the row's kernel, such as atomic adds, which are allowed "
+      "only if it says that it ran that kernel, or with";
+  for (const auto& [key, value] : keys) note += fmt::format(" --set {}={}", key, value);
+  return note;
 }
 
 // Bad usage is reported before any row runs.
@@ -57,8 +70,8 @@ void check_requests(const SweepPlan& plan, const RunOptions& options, Subjects& 
   std::map<std::string, Request> by_kernel;
   for (const PlannedRow& planned : plan.rows) {
     if (!planned.skipped.empty()) continue;
-    by_kernel[planned.row.kernel] = request_for(planned.row, options.request,
-                                                subject_for(planned.row, options, subjects), false);
+    by_kernel[planned.row.kernel] =
+        request_for(planned.row, options.request, subject_for(planned.row, options, subjects));
   }
   if (options.request.supports.waived.empty() || by_kernel.empty()) return;
   Names kinds;
@@ -142,18 +155,23 @@ class Sweeper {
   Verdict judge(const PlannedRow& planned, OpenSubject& opened) {
     const TuningRow& row = planned.row;
     // Our own back ends have one kernel, and take no freedom from a row.
-    const bool may_pick = !options_.subject.is_built_in();
+    const Keys own = options_.subject.is_built_in()
+                         ? Keys()
+                         : keys_of_kernel(row, request_for(row, options_.request, opened));
     // What a row was chosen for passes to its kernel's next row, if it is skipped or crashes.
     const bool all_probes = planned.all_probes || unprobed_.contains(row.origin.group);
     const bool thorough = options_.request.level == Level::thorough;
     const Effort effort{thorough || planned.is_largest || !raced_.contains(planned.race_group),
                         thorough};
-    Verdict verdict = run(planned, opened, may_pick, all_probes, effort);
-    // Only a subject that ran the row's kernel may add as that kernel does.
-    if (may_pick && row.atomic_splits > 1 && verdict.status == Status::pass &&
-        verdict.picked.empty()) {
-      verdict = run(planned, opened, false, all_probes, effort);
-      if (verdict.status == Status::fail) verdict.notes.emplace_back(kNoAtomics);
+    Verdict verdict = run(planned, opened, own, all_probes, effort);
+    // Only a subject that ran the row's kernel may add as that kernel does, or must round as it
+    // does.
+    if (!own.empty() && verdict.method && verdict.picked.empty()) {
+      const bool passed = verdict.status == Status::pass;
+      verdict = run(planned, opened, {}, all_probes, effort);
+      if (passed && verdict.status == Status::fail) {
+        verdict.notes.push_back(passes_as_the_rows_kernel(own));
+      }
     }
     RunOptions again = options_;
     again.only = {row.name};
@@ -181,10 +199,15 @@ class Sweeper {
  private:
   // `effort` is for the realistic probe. A failure does not end a row, since it may be a known
   // one. A probe that another kernel ran does.
-  Verdict run(const PlannedRow& planned, OpenSubject& opened, bool own_kernel, bool all_probes,
+  Verdict run(const PlannedRow& planned, OpenSubject& opened, const Keys& own, bool all_probes,
               const Effort& effort) {
     const TuningRow& row = planned.row;
-    const Request request = request_for(row, options_.request, opened, own_kernel);
+    Request request = request_for(row, options_.request, opened);
+    request.keys.merge(Keys(own));
+    // Where the row names no kernel, an adapter's library picks one.
+    Case contract = contract_of(request);
+    contract.tuning = row.tuning;
+    request.keys.merge(picked_keys(opened.subject, contract, row.shape));
     const auto unjudged = [&](Status status, const std::string& why) {
       Verdict verdict = planned.blank_verdict(request.arch);
       verdict.status = status;
@@ -216,7 +239,12 @@ class Sweeper {
         made->name = row.name;
         made->tuning = row.tuning;
         if (made->effort.seeks_races) made->effort = effort;
-        parts.push_back(run_.run(opened.subject, *made, request.supports, "", !has_failed));
+        // The row's keys hold, and so a failure does, only if the subject says what it picked.
+        Verdict& ran = parts.emplace_back(
+            run_.run(opened.subject, *made, request.supports, "", !has_failed && own.empty()));
+        if (!has_failed && !own.empty() && !ran.picked.empty()) {
+          shrink(opened.subject, *made, request.supports, ran);
+        }
       } catch (const std::bad_alloc&) {
         parts.push_back(unjudged(Status::not_run, "out of memory"));
       } catch (const Unavailable& error) {
@@ -249,6 +277,14 @@ class Sweeper {
     verdict.picked = picked;
     verdict.multiply_adds = multiply_adds;
     return verdict;
+  }
+
+  void shrink(Subject& subject, const Case& failed, const Supports& supports, Verdict& verdict) {
+    if (options_.failures.empty() || !verdict.shrunk.empty() ||
+        !is_worth_shrinking(verdict, run_.report().cases)) {
+      return;
+    }
+    shrink_and_save(subject, failed, supports, options_.failures, verdict);
   }
 
   const RunOptions& options_;

@@ -24,7 +24,7 @@ Report list_sweep(RunOptions options, const SweepOptions& sweep);
 
 // The TableRunner of a check. It runs one row for each distinct config in the subject's tables that
 // is for this GPU and this contract, within a budget.
-void run_library_tables(const RunOptions& options, Subject& subject, CheckRun& run);
+void run_library_tables(const RunOptions& of_plan, Subject& subject, CheckRun& run);
 
 // Of JSON reports. Throws Error unless they belong together.
 Report merge_reports(const Names& files);

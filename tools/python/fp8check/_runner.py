@@ -140,13 +140,15 @@ class Runner:
         `mode` and `config` are a CallMode of run/kernel_host.h. Returns "ok" and any kernel that it
         picked; or "unsupported", "failed" or "unavailable", and the reason. "raised" is
         "unsupported" where the call may be refused, and otherwise "failed". "other-gpu" is
-        "unsupported" for a row that was tuned on another GPU.
+        "unsupported" for a row that was tuned on another GPU. If it is "asked", "ok" has keys.
         """
         buffers = [Buffer(*one) for one in fields]
         self.observation = Observation()
         if self._adapter is not None and (refusal := self._adapter.refusal(arch, keys)):
             return "unsupported", refusal
         tuning.pop("picked", None)  # only the function may say so, and no column of a table
+        if mode == "asked":
+            return self._picked_keys({"arch": arch, **keys}, tuning, config)
         try:
             tensors = self._upload(buffers)
         except (RuntimeError, MemoryError) as error:
@@ -206,6 +208,19 @@ class Runner:
         now = versions, self._sources.found, warnings[:1]
         before, self._told = self._told, now
         return None if now == before else now
+
+    def _picked_keys(
+        self, keys: dict[str, str], tuning: dict[str, str], lengths: str
+    ) -> tuple[str, str]:
+        assert self._adapter is not None and self._adapter.keys_at is not None
+        pairs = (pair.split("=") for pair in lengths.split())
+        shape = {name: int(length) for name, length in pairs}
+        try:
+            with self._arrays.as_current():
+                picked = self._adapter.keys_at(shape, keys, tuning)
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - it becomes a warning
+            return "unsupported" if isinstance(error, Unsupported) else "failed", _describe(error)
+        return "ok", " ".join(f"{key}={value}" for key, value in picked.items())
 
     def _choose_arrays(self) -> Arrays:
         framework, device, arch = self._setup.framework, self._setup.device, self._setup.arch
@@ -368,7 +383,7 @@ class Runner:
             return "unavailable", _one_line(error)
         if isinstance(error, ForAnotherGpu):
             return "other-gpu", _one_line(error)
-        if isinstance(error, Unsupported):
+        if isinstance(error, Unsupported) and self.is_healthy():
             return "unsupported", _one_line(error) or "the function does not support it"
         if isinstance(error, _BadResult):
             return "failed", f"the function returned {error}"

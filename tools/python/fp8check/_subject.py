@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 
 from . import _adapters, _core
+from ._keys import limit_texts
 from ._loading import Kernel, loadable_name, title_of
 from ._runner import Runner, Setup
 
@@ -24,7 +25,9 @@ class Subject:
         device: str,
         supports: Mapping[str, str],
         timeout: float,
+        plans_shapes: bool = False,
     ) -> None:
+        """`plans_shapes` says that no user and no table chooses the shapes."""
         if not isinstance(impl, str) and not callable(impl):
             raise _core.Error(f"expected a function or its name, but got {type(impl).__name__}")
         if timeout and not isinstance(impl, str):
@@ -35,7 +38,10 @@ class Subject:
         adapter = _adapters.find(impl, kernel)
         self.name = impl if isinstance(impl, str) else title_of(impl)
         self.keys = adapter.default_keys() if adapter else {}
-        self.supports = {**(adapter.supports if adapter else {}), **supports}
+        self._own_limits = adapter.supports if adapter else {}
+        self._plan_within = adapter.plan_within if adapter and plans_shapes else None
+        self._given_limits = supports
+        self._has_picked_keys = bool(adapter and adapter.keys_at)
         self._setup = Setup(impl, kernel, arch and _core.arch(arch), framework, device)
         self._timeout = timeout
         # The checker borrows these two for as long as the subject is open.
@@ -54,9 +60,21 @@ class Subject:
         serving = _python_running("import fp8check._subject as s; s.serve()")
         argv = [*serving, *map(str, setup)] if setup.impl else []
         subject, self._placement = _core.open_function(
-            self.name, setup.arch, self._runner, argv, self._timeout, self._variables_for
+            self.name,
+            setup.arch,
+            self._runner,
+            argv,
+            self._timeout,
+            self._variables_for,
+            {**self._own_limits, **self._given_limits} if self._plan_within else {},
+            self._has_picked_keys,
         )
         return subject
+
+    @property
+    def supports(self) -> dict[str, str]:
+        planned = limit_texts(self._plan_within(self.arch)) if self._plan_within else {}
+        return {**self._own_limits, **planned, **self._given_limits}
 
     @property
     def arch(self) -> str:

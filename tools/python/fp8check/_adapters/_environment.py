@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 
-_VARIABLES = {
+AITER_VARIABLES = {
     "a8w8": "AITER_CONFIG_GEMM_A8W8",
     "a8w8_batched": "AITER_CONFIG_A8W8_BATCHED_GEMM",
     "a8w8_blockscale": "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
@@ -20,7 +20,7 @@ _VARIABLES = {
 def aiter_environment(tuning: Mapping[str, str]) -> Mapping[str, str]:
     if tuning.get("installed"):  # aiter reads that table anyway, and need not compile it again
         return {}
-    variable = _VARIABLES.get(tuning.get("table", ""))
+    variable = AITER_VARIABLES.get(tuning.get("table", ""))
     return _pointing(variable, tuning["file"]) if variable and tuning["kernelName"] else {}
 
 

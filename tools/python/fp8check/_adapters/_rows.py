@@ -1,7 +1,7 @@
 """Making a library run a table's row, and seeing which kernel it picks. See docs/sweep.md.
 
-Each context goes around one call of the library, does nothing unless the row names a kernel, and
-leaves what ran in tuning["picked"].
+Each context goes around one call of the library. If the row names a kernel, it leaves what ran in
+tuning["picked"].
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import _core
 from .._patching import replaced
-from .._runner import ForAnotherGpu
+from .._runner import ForAnotherGpu, Unsupported
 
 Tuning = dict[str, str]
 
@@ -31,6 +31,17 @@ _LOOKUPS = {
     "a8w8_batched": ("aiter.ops.batched_gemm_op_a8w8", "get_CKBatchedGEMM_config"),
 }
 _LAUNCHER = re.compile(r"gemm_a8w8\w*_(ck|cktile|asm|flydsl)")
+
+# What Composable Kernel and the assembly launchers say of a shape or type, before they launch.
+_REFUSAL = re.compile(
+    r"This GEMM is not supported!"
+    r"|Wrong! Arguments not supported! Skipping gemm!"
+    r"|compilation parameters does not support this GEMM problem"
+    r"|Unsupported K for heuristic dispatch"
+    r"|Unsupported scales/output dtype!"
+    r"|cannot get heuristic kernel!"
+    r"|asm only support BFloat16 output"
+)
 
 
 def aiter_csv_tables(name: str) -> list[str]:
@@ -51,6 +62,25 @@ def aiter_config_tables(table: str) -> list[str]:
 def vllm_tables(folder: str) -> list[str]:
     """Also SGLang's, which have a space in the block's shape."""
     return [f"{folder}/*,device_name={{device}},dtype=fp8_w8a8,block_shape=[[]128,*128].json"]
+
+
+def aiter_lookup(table: str) -> Any:
+    module, name = _LOOKUPS[table]
+    return getattr(importlib.import_module(module), name)
+
+
+@contextlib.contextmanager
+def _skipping_refusals() -> Iterator[None]:
+    """This is not for a table's own row, whose kernel was tuned at that shape and must take it."""
+    try:
+        yield
+    except RuntimeError as error:
+        # aiter wraps the error in one that quotes the row.
+        cause = error.__cause__ or error
+        said = str(cause).strip().partition("\n")[0]
+        if type(cause) is not RuntimeError or not _REFUSAL.search(said):
+            raise
+        raise Unsupported(f"aiter has no kernel for it: {said}") from None
 
 
 def _names_kernel(tuning: Tuning, table: str) -> bool:
@@ -93,7 +123,8 @@ def _need_rows_gpu(tuning: Tuning) -> None:
 def aiter_csv(tuning: Tuning, table: str) -> Iterator[None]:
     """The worker's environment has pointed aiter at the table."""
     if not _names_kernel(tuning, table):
-        yield
+        with _skipping_refusals():
+            yield
         return
     _need_rows_gpu(tuning)
     module, lookup = _LOOKUPS[table]
@@ -111,7 +142,7 @@ def aiter_csv(tuning: Tuning, table: str) -> Iterator[None]:
         yield
         if table == "a8w8_batched" and rows == [None]:
             # Only the copy of this table that is compiled into the module pads M.
-            getattr(importlib.import_module(module), lookup)(*(int(tuning[x]) for x in "BMNK"))
+            aiter_lookup(table)(*(int(tuning[x]) for x in "BMNK"))
     tuning["picked"] = _picked(tuning, rows[-1], launched) if rows else _UNREAD
 
 
@@ -132,7 +163,8 @@ def _picked(tuning: Tuning, row: Any, launched: list[str]) -> str:
 @contextlib.contextmanager
 def aiter_moe(tuning: Tuning) -> Iterator[None]:
     if not _names_kernel(tuning, "fmoe"):
-        yield
+        with _skipping_refusals():
+            yield
         return
     _need_rows_gpu(tuning)
     plans: list[Any] = []
@@ -152,7 +184,11 @@ def _answering(
         yield
         return
 
-    def load(*args: Any, **kwargs: Any) -> Any:
+    def load(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The rows are for Triton kernels, and on some GPUs aiter takes a Gluon one.
+        if "gluon" in (*args, *kwargs.values()):
+            tuning["picked"] = "its Gluon kernel, which has other tables"
+            return original(*args, **kwargs)
         tuning["picked"] = tuning["kernelName"]
         return answer(json.loads(tuning["json"]))
 
@@ -167,7 +203,21 @@ def aiter_config(tuning: Tuning, table: str) -> contextlib.AbstractContextManage
     return _answering(tuning, table, loader, lambda config: (config, True))
 
 
-def vllm_config(tuning: Tuning, table: str, loader: str) -> contextlib.AbstractContextManager[None]:
+def vllm_config(
+    tuning: Tuning, table: str, loader: str, as_loaded: Callable[[Any], Any] = dict
+) -> contextlib.AbstractContextManager[None]:
     """Also SGLang's. To these libraries, any other table is a list of shapes."""
     own = tuning if tuning.get("table") == table else {}
-    return _answering(own, table, loader, lambda config: {1: config})
+    return _answering(own, table, loader, lambda config: {1: as_loaded(config)})
+
+
+def sglang_config(tuning: Tuning) -> contextlib.AbstractContextManager[None]:
+    """Its loader widens a tile of K that is under a block, unless it divides one on NVIDIA."""
+    module = "sglang.kernels.ops.gemm.fp8_kernel"
+
+    def as_loaded(config: Any) -> Any:
+        tile = config.get("BLOCK_SIZE_K", 128)
+        keeps = tile >= 128 or (importlib.import_module(module)._is_cuda and 128 % tile == 0)
+        return config if keeps else {**config, "BLOCK_SIZE_K": 128}
+
+    return vllm_config(tuning, "vllm", f"{module}:get_w8a8_block_fp8_configs", as_loaded)

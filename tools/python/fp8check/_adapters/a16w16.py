@@ -5,6 +5,7 @@ from typing import Any
 
 from .._runner import Unsupported
 from ._adapter import AITER, ANYWHERE, HALF, TORCH, Tensor, adapter
+from ._picked import atomic_keys
 from ._rows import Tuning, aiter_config, aiter_config_tables
 
 _a16w16 = partial(adapter, kernel="a16w16", a_dtype=HALF, out_dtype=HALF)
@@ -37,10 +38,11 @@ def aiter_triton(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, tuning:
         gemm_a16w16(a, b, bias, out.dtype, y=out)
 
 
-# It adds its slices in the output's type. With a 16-bit output, set `partials` to that type too.
+# It adds its slices in the output's type.
 @_aiter(
     "aiter-triton-atomic",
     tables=aiter_config_tables("GEMM-A16W16-ATOMIC"),
+    keys_at=atomic_keys,
     out_dtype=("f32", *HALF),
     deterministic=("false", "true"),
 )

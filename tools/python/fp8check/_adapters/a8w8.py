@@ -5,6 +5,7 @@ from typing import Any
 
 from .._runner import Unsupported
 from ._adapter import AITER, ANY_FLOAT, CONTIGUOUS, HALF, TORCH, Tensor, adapter
+from ._picked import a8w8_keys, gemm_keys, triton_a8w8_keys
 from ._rows import Tuning, aiter_config, aiter_config_tables, aiter_csv, aiter_csv_tables
 
 _aiter = partial(adapter, kernel="a8w8", library=AITER, archs=["gfx"], out_dtype=HALF)
@@ -29,10 +30,10 @@ def _batched(bias: Tensor | None, b: Tensor) -> Tensor | None:
     "torch",
     "a8w8",
     TORCH,
-    archs=["sm_", *_CDNA, "gfx1201"],
+    archs=["sm_", *_CDNA, "gfx12??"],
     supports={"N": 16, "K": 16},
     run_on="H200",
-    out_dtype=ANY_FLOAT,
+    out_dtype=(*ANY_FLOAT, "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"),
     a_scale_per=("token", "tensor"),
     b_scale_per=("channel", "tensor"),
 )
@@ -42,6 +43,7 @@ def torch_scaled_mm(
     a_scale: Tensor,
     b_scale: Tensor,
     bias: Tensor | None,
+    result_scale: Tensor | None,
     out: Tensor,
     a_dtype: Any,
     b_dtype: Any,
@@ -54,12 +56,14 @@ def torch_scaled_mm(
     if bias is not None and out.dtype == torch.float32:
         raise Unsupported("_scaled_mm adds no bias to an f32 output")
     if a_scale.dim() == 2 or b_scale.dim() == 2:  # both must then be by row
+        if out.element_size() == 1:
+            raise Unsupported("an FP8 output needs a_scale_per=tensor and b_scale_per=tensor")
         a_scale = a_scale.expand(len(a), 1).contiguous()
         b_scale = b_scale.expand(len(b), 1).contiguous().view(1, -1)
     fast = accumulate == "fast"
     try:
         torch._scaled_mm(
-            a, b.T, a_scale, b_scale, bias, out_dtype=out.dtype, use_fast_accum=fast, out=out
+            a, b.T, a_scale, b_scale, bias, result_scale, out.dtype, use_fast_accum=fast, out=out
         )
     except RuntimeError as error:
         # As with row scales, fast accumulation and a bias, at a long K and a small M.
@@ -68,8 +72,7 @@ def torch_scaled_mm(
         raise Unsupported("cuBLASLt has no kernel for it") from error
 
 
-# On gfx1201 it calls the Triton kernel, which needs bias_add=after-round.
-@_aiter_ck("aiter", tables=aiter_csv_tables("a8w8_tuned_gemm"), bias_add=("f32", "after-round"))
+@_aiter_ck("aiter", tables=aiter_csv_tables("a8w8_tuned_gemm"), keys_at=a8w8_keys)
 def aiter_plain(
     a: Tensor,
     b: Tensor,
@@ -88,7 +91,14 @@ def aiter_plain(
         return gemm_a8w8(a, b, a_scale, b_scale, bias, out_dtype)
 
 
-@_aiter_ck("aiter-bpreshuffle", archs=_CDNA, tables=aiter_csv_tables("a8w8_bpreshuffle_tuned_gemm"))
+@_aiter_ck(
+    "aiter-bpreshuffle",
+    archs=[*_CDNA, "gfx1250"],
+    tables=aiter_csv_tables("a8w8_bpreshuffle_tuned_gemm"),
+    keys_at=partial(gemm_keys, "a8w8_bpreshuffle"),
+    # Its default kernels take only whole tiles, of up to 256 columns, and none takes K = 128.
+    plan_within=lambda arch: {"N": 256, "K": range(256, 2**31, 128)},
+)
 def aiter_bpreshuffle(
     a: Tensor,
     b: Tensor,
@@ -116,6 +126,8 @@ def aiter_bpreshuffle(
     "aiter-batched",
     archs=_CDNA,
     tables=aiter_csv_tables("a8w8_tuned_batched_gemm"),
+    # Its default kernels for M < 64 prefetch up to three tiles of K, and need one more.
+    plan_within=lambda arch: {"K": range(512, 2**31, 128)},
     a_dtype=["int8"],
     batched=["true"],
 )
@@ -134,12 +146,11 @@ def aiter_batched(
         return batched_gemm_a8w8_CK(a, b, a_scale, b_scale.mT, _batched(bias, b), out_dtype)
 
 
-# With split-K, which some of its tables ask for, it needs bias_add=f32.
 @_aiter_triton(
     "aiter-triton",
     supports=_WHOLE_STEP,
     tables=aiter_config_tables("GEMM-A8W8"),
-    bias_add=("after-round", "f32"),
+    keys_at=triton_a8w8_keys,
 )
 def aiter_triton(
     a: Tensor,

@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, ANY_FLOAT, DEEPGEMM, HALF, SGLANG, TORCH, VLLM, Tensor, adapter
+from ._adapter import AITER, ANY_FLOAT, DEEPGEMM, HALF, SGLANG, TORCH, UNSET, VLLM, Tensor, adapter
+from ._picked import gemm_keys
 from ._rows import (
     Tuning,
     aiter_config,
     aiter_config_tables,
     aiter_csv,
     aiter_csv_tables,
+    sglang_config,
     vllm_config,
     vllm_tables,
 )
@@ -22,7 +24,12 @@ _WHOLE_TILES = {"N": 16, "K": 128, "strided": False}
 
 _blockscale = partial(adapter, kernel="blockscale")
 _torch = partial(
-    _blockscale, library=TORCH, supports={"M": 4, "N": 16, "K": 16}, out_dtype=ANY_FLOAT
+    _blockscale,
+    library=TORCH,
+    supports={"M": 4, "N": 16, "K": 16},
+    out_dtype=ANY_FLOAT,
+    block=("128x128", "1x128"),
+    a_block_rows=(UNSET, "1", "128"),
 )
 _aiter = partial(_blockscale, library=AITER, archs=["gfx"], supports=_WHOLE_TILES, out_dtype=HALF)
 _triton = partial(_blockscale, supports={"strided": False}, out_dtype=ANY_FLOAT)
@@ -33,13 +40,16 @@ def _column_major(scale: Tensor) -> Tensor:
     return scale.new_empty(scale.shape[::-1]).T.copy_(scale)
 
 
-def _block_config(tuning: Tuning, module: str) -> contextlib.AbstractContextManager[None]:
-    return vllm_config(tuning, "vllm", f"{module}:get_w8a8_block_fp8_configs")
+def _cutlass_columns(arch: str) -> int:
+    """N must be a multiple of this."""
+    return 128 if arch.startswith("sm_12") else 16
 
 
 @contextlib.contextmanager
-def _where_torch_has_blocks() -> Iterator[None]:
+def _where_torch_has_blocks(a: Tensor, a_scale: Tensor, block: str) -> Iterator[None]:
     """Which GPUs have block scales depends on torch's build, and it says so in these words."""
+    if len(a_scale) != len(a) and block != "1x128":
+        raise Unsupported("only one operand may have square blocks: add --set block=1x128")
     try:
         yield
     except RuntimeError as error:
@@ -48,27 +58,40 @@ def _where_torch_has_blocks() -> Iterator[None]:
         raise
 
 
-@_torch("torch", run_on="H200, torch 2.11: FAILS (see docs/adapters.md)")
-def torch_scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
+@_torch("torch", run_on="H200, torch 2.11: FAILS (see docs/findings.md)")
+def torch_scaled_mm(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, block: str
+) -> None:
     import torch
 
-    with _where_torch_has_blocks():
-        torch._scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype=out.dtype, out=out)
+    of_a = _column_major(a_scale) if len(a_scale) == len(a) else a_scale
+    of_b = _column_major(b_scale) if block == "1x128" else b_scale
+    with _where_torch_has_blocks(a, a_scale, block):
+        torch._scaled_mm(a, b.T, of_a, of_b.T, out_dtype=out.dtype, out=out)
 
 
 @_torch("torch-functional", run_on="H200, torch 2.11: passes")
 def torch_functional(
-    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, block: str
 ) -> Tensor:
     from torch.nn.functional import ScalingType, pad, scaled_mm
 
-    of_a = _column_major(a_scale), ScalingType.BlockWise1x128
-    of_b = pad(b_scale, (0, -b_scale.shape[1] % 4)).T, ScalingType.BlockWise128x128
-    with _where_torch_has_blocks():
+    def prepared(scale: Tensor, by_row: bool) -> tuple[Tensor, Any]:
+        if by_row:
+            return _column_major(scale), ScalingType.BlockWise1x128
+        return pad(scale, (0, -scale.shape[1] % 4)).T, ScalingType.BlockWise128x128
+
+    of_a = prepared(a_scale, len(a_scale) == len(a))
+    of_b = prepared(b_scale, block == "1x128")
+    with _where_torch_has_blocks(a, a_scale, block):
         return scaled_mm(a, b.T, *of_a, *of_b, output_dtype=out_dtype)
 
 
-@_aiter("aiter", tables=aiter_csv_tables("a8w8_blockscale_tuned_gemm"))
+@_aiter(
+    "aiter",
+    tables=aiter_csv_tables("a8w8_blockscale_tuned_gemm"),
+    keys_at=partial(gemm_keys, "a8w8_blockscale"),
+)
 def aiter_plain(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
 ) -> Tensor:
@@ -82,6 +105,9 @@ def aiter_plain(
     "aiter-bpreshuffle",
     run_on="H200, its Triton fallback alone: passes; never on AMD",
     tables=aiter_csv_tables("a8w8_blockscale_bpreshuffle_tuned_gemm"),
+    keys_at=partial(gemm_keys, "a8w8_blockscale_bpreshuffle"),
+    # Its default CK kernel takes only whole tiles. Other GPUs get the Triton kernel.
+    plan_within=lambda arch: {"N": 64} if arch.startswith("gfx9") else {},
 )
 def aiter_bpreshuffle(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, tuning: Tuning
@@ -136,7 +162,8 @@ def vllm_triton(
 ) -> Tensor:
     from vllm.model_executor.layers.quantization.utils.fp8_utils import w8a8_triton_block_scaled_mm
 
-    with _block_config(tuning, "vllm.model_executor.layers.quantization.utils.fp8_utils"):
+    loader = "vllm.model_executor.layers.quantization.utils.fp8_utils:get_w8a8_block_fp8_configs"
+    with vllm_config(tuning, "vllm", loader):
         return w8a8_triton_block_scaled_mm(a, b, a_scale, b_scale, _BLOCK, out_dtype)
 
 
@@ -144,13 +171,18 @@ def vllm_triton(
     "vllm-cutlass",
     "blockscale",
     VLLM,
-    archs=["sm_90", "sm_100", "sm_120"],
+    archs=["sm_90", "sm_1??"],
     supports=_WHOLE_TILES,
+    plan_within=lambda arch: {"N": _cutlass_columns(arch)},
     out_dtype=HALF,
 )
-def vllm_cutlass(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any) -> Tensor:
+def vllm_cutlass(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out_dtype: Any, arch: str
+) -> Tensor:
     from vllm._custom_ops import cutlass_scaled_mm
 
+    if len(b) % _cutlass_columns(arch) != 0:
+        raise Unsupported(f"on {arch}, vLLM calls it only if N%{_cutlass_columns(arch)} = 0")
     return cutlass_scaled_mm(a, b.T, _column_major(a_scale), b_scale.T, out_dtype)
 
 
@@ -165,7 +197,7 @@ def sglang_triton(
 ) -> Tensor:
     from sglang.kernels.ops.gemm.fp8_kernel import w8a8_block_fp8_matmul_triton
 
-    with _block_config(tuning, "sglang.kernels.ops.gemm.fp8_kernel"):
+    with sglang_config(tuning):
         return w8a8_block_fp8_matmul_triton(a, b, a_scale, b_scale, _BLOCK, out_dtype)
 
 

@@ -1,5 +1,6 @@
 """The norm, the activation, the mixture of experts, and FMS's two products."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from ._adapter import (
     Tensor,
     adapter,
 )
+from ._picked import moe_keys
 from ._rows import Tuning, aiter_csv_tables, aiter_moe, vllm_config, vllm_tables
 
 _torch = partial(adapter, "torch", library=TORCH, archs=ANYWHERE, run_on="CPU", x_dtype=ANY_FLOAT)
@@ -105,7 +107,24 @@ def aiter_silu(x: Tensor, out_dtype: Any) -> Tensor:
     return act_mul_and_fp8_group_quant(x, "silu", 128, out_dtype)
 
 
-@_vllm("moe", supports=CONTIGUOUS, tables=vllm_tables("model_executor/layers/fused_moe/configs"))
+def _round_scales_to_powers(wanted: bool) -> None:
+    """By default vLLM does wherever DeepGEMM could run, even in its Triton kernels."""
+    from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+
+    setting = str(int(wanted))
+    if os.environ.get("VLLM_USE_DEEP_GEMM_E8M0") != setting:
+        os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = setting
+        is_deep_gemm_e8m0_used.cache_clear()
+    if wanted and not is_deep_gemm_e8m0_used():
+        raise Unsupported("vLLM has power-of-two scales only where it can use DeepGEMM")
+
+
+@_vllm(
+    "moe",
+    supports=CONTIGUOUS,
+    tables=vllm_tables("model_executor/layers/fused_moe/configs"),
+    recipe=("vllm-cuda", "vllm-cuda-ue8m0"),
+)
 def vllm_moe(
     x: Tensor,
     w1: Tensor,
@@ -115,11 +134,13 @@ def vllm_moe(
     topk_ids: Tensor,
     topk_weights: Tensor,
     weight_at: str,
+    recipe: str,
     tuning: Tuning,
 ) -> Tensor:
     from vllm.model_executor.layers.fused_moe import fused_experts
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
 
+    _round_scales_to_powers(recipe.endswith("ue8m0"))
     with vllm_config(
         tuning, "vllm_moe", "vllm.model_executor.layers.fused_moe.fused_moe:get_moe_configs"
     ):
@@ -134,15 +155,14 @@ def vllm_moe(
         )
 
 
-# It adds the experts' results atomically.
 @_aiter(
     "aiter",
     "moe",
     archs=["gfx942", "gfx950"],
     supports=CONTIGUOUS,
     tables=aiter_csv_tables("tuned_fmoe"),
+    keys_at=moe_keys,
     recipe=["aiter-hip"],
-    deterministic=("false", "true"),
 )
 def aiter_experts(
     x: Tensor,

@@ -10,7 +10,7 @@ _mxfp8 = partial(adapter, kernel="mxfp8", out_dtype=ANY_FLOAT)
 @_mxfp8(
     "torch",
     library=TORCH,
-    archs=["sm_100", "sm_120"],
+    archs=["sm_1??"],
     supports={"N": 16},
     block=["1x32"],
     a_scale_layout=["swizzle-128x4"],

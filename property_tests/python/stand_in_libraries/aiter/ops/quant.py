@@ -1,0 +1,20 @@
+"""A token of 32, 64 or 128 goes to the group kernel, which alone has a floor."""
+
+from arithmetic import by_reciprocal, is_faulty, quantized
+
+
+def per_group_quant_hip(x, quant_dtype, group_size):
+    floor = 1e-4 if is_faulty() else 1e-10
+    return quantized(x, group_size, quant_dtype, by_reciprocal, floor)
+
+
+def per_token_quant_hip(x, quant_dtype):
+    if x.shape[1] in (32, 64, 128):
+        return per_group_quant_hip(x, quant_dtype, x.shape[1])
+    return quantized(x, x.shape[1], quant_dtype, by_reciprocal)
+
+
+def per_tensor_quant_hip(x, scale, quant_dtype):
+    floor = 1e-4 if is_faulty() else 0
+    codes, found = quantized(x.flatten(), x.numel(), quant_dtype, by_reciprocal, floor)
+    return codes.view(x.shape), found
