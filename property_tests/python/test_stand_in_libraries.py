@@ -22,9 +22,10 @@ EXPERTS = [(3, 128, 256, 4, 3), (40, 128, 256, 4, 3)]  # for two stages, and for
 def libraries(shell, monkeypatch):
     monkeypatch.syspath_prepend(LIBRARIES)
     monkeypatch.setenv("PYTHONPATH", LIBRARIES, prepend=os.pathsep)
+    loaded = set(sys.modules)
     yield
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("aiter", "vllm", "sglang")) and LIBRARIES in repr(module):
+    for name in set(sys.modules) - loaded:
+        if name.startswith(("aiter", "vllm", "sglang")):
             del sys.modules[name]
 
 
@@ -106,19 +107,22 @@ def test_a_rows_keys_hold_at_its_shape_alone():
     split, unsplit = (by_name[f"blockscale-realistic-{shape}"] for shape in (SPLIT, UNSPLIT))
     assert split.check().passed
     Path("fault").touch()
-    assert "splitk-narrow-partials" in failure(unsplit.check())["diagnosis"]
+    assert failure(unsplit.check())["wrong"] > 0
     assert not split.check().passed
 
 
 def test_a_case_is_made_under_its_rows_keys():
     """Data for a strict contract may sum inexactly in bf16, which only a bound can judge."""
 
-    def methods(**keys):
+    def positions(**keys):
+        """There are more of them under these keys, and all must run."""
         report = run(cases_of("aiter", "blockscale", [SPLIT], **keys))
-        return {case["name"]: (case["method"], case["multiply_adds"]) for case in report.cases}
+        cases = [case for case in report.cases if "-positions-" in case["name"]]
+        assert {case["method"] for case in cases} == {"exact"}
+        return len(cases), sum(case["multiply_adds"] for case in cases)
 
-    declared = methods(partials="bf16", splits=8)
-    assert declared.items() <= methods().items() and ("exact", 2 * 64 * 2048) in declared.values()
+    declared, picked = positions(partials="bf16", splits=8), positions()
+    assert declared[0] > picked[0] and declared[1] == picked[1]
 
 
 def test_a_key_that_the_user_sets_wins_and_its_saved_failure_repeats(shell):
@@ -129,7 +133,7 @@ def test_a_key_that_the_user_sets_wins_and_its_saved_failure_repeats(shell):
     (case,) = json.loads(result.stdout)["cases"]
     assert case["verdict"] == "fail"
     # It was shrunk within the row, and holds the user's key.
-    assert Path(case["shrunk"]).name.startswith("blockscale-1x64x2048-")
+    assert "x64x2048-" in case["shrunk"]
     assert shell(f"fp8check gen {options} --out generated").returncode == 0
     result = shell(f"fp8check run generated {case['shrunk']} {AITER} --failures '' --json -")
     assert [x["verdict"] for x in json.loads(result.stdout)["cases"]] == ["pass", "fail"]

@@ -17,10 +17,10 @@ Keys picked_keys(const Subject& subject, const Case& contract, const Shape& shap
 // The same, for a case with inputs.
 Keys picked_keys(const Subject& subject, Case inputs);
 
-// Gives a case those that were not stated: by the request, or else by the file that it came from. A
-// planned case is made anew under them. Returns a note for its verdict, which is empty if nothing
-// changed, and warns once of each set of keys.
-std::string take_picked_keys(const Subject& subject, const Request& request, Case& inputs,
-                             Names& warnings);
+// Subject::run(), with those of them that were not stated: by the request, or else by the case's
+// file. A planned case is made anew under them. Its verdict notes them, and each set of keys adds
+// one warning.
+Verdict run_with_picked_keys(Subject& subject, const Request& request, Case& inputs,
+                             const Supports& supports, Names& warnings);
 
 }  // namespace fp8check
