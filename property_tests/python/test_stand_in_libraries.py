@@ -15,7 +15,8 @@ LIBRARIES = str(Path(__file__).with_name("stand_in_libraries"))
 AITER = "--impl aiter --device cpu"
 SPLIT, UNSPLIT = "2x64x2048", "17x64x2048"  # the stand-in's table has a row for the first
 SLICES = "deterministic=false partials=bf16 splits=8"
-EXPERTS = [(3, 128, 256, 4, 3), (40, 128, 256, 4, 3)]  # for two stages, and for one
+ONE_TOKEN = (1, 128, 128, 2, 2)
+EXPERTS = [ONE_TOKEN, (33, 128, 256, 4, 3)]  # for two stages, and for one
 
 
 @pytest.fixture(autouse=True)
@@ -62,11 +63,8 @@ def failure(report):
         ("aiter-triton-atomic", "a16w16", [(3, 16, 512), (3, 16, 256)], {"out_dtype": "bf16"}),
         ("aiter", "moe", EXPERTS, {}),
         ("aiter", "quant-token", [(33, 256), (33, 128)], {}),
-        ("vllm", "moe", EXPERTS[:1], {}),
-        ("vllm", "moe", EXPERTS[:1], {"recipe": "vllm-cuda-ue8m0"}),
-        ("vllm-cuda", "quant-group", [(33, 256)], {}),
+        ("vllm", "moe", [ONE_TOKEN], {}),
         ("sglang-cuda", "quant-group", [(33, 128), (33, 256)], {}),
-        ("sglang-cuda", "quant-group", [(33, 256)], {"x_dtype": "f16"}),
     ],
 )
 def test_a_library_passes_until_it_has_a_fault(impl, kernel, shapes, options):
@@ -78,22 +76,31 @@ def test_a_library_passes_until_it_has_a_fault(impl, kernel, shapes, options):
 
 
 @pytest.mark.parametrize(
-    ("impl", "kernel"),
+    ("impl", "kernel", "keys"),
     [
-        ("aiter", "quant-tensor"),
-        ("aiter", "quant-group"),
-        ("sglang-cuda", "quant-token"),
-        ("vllm-cuda", "quant-tensor"),
-        ("vllm-cuda", "quant-token"),
-        ("vllm", "rmsnorm"),
-        ("vllm", "silu-mul"),
+        ("aiter", "quant-tensor", {}),
+        ("aiter", "quant-group", {}),
+        ("sglang-cuda", "quant-token", {}),
+        ("sglang-cuda", "quant-group", {"x_dtype": "f16"}),
+        ("vllm-cuda", "quant-tensor", {}),
+        ("vllm-cuda", "quant-token", {}),
+        ("vllm-cuda", "quant-group", {}),
+        ("vllm", "rmsnorm", {}),
+        ("vllm", "silu-mul", {}),
     ],
 )
-def test_so_do_these_which_need_no_worker(impl, kernel):
-    report = in_process.check(impl, kernel, [(33, 256)])
+def test_so_do_these_which_need_no_worker(impl, kernel, keys):
+    report = in_process.check(impl, kernel, [(9, 256)], **keys)
     assert report.passed, report
     Path("fault").touch()
-    assert failure(in_process.check(impl, kernel, [(33, 256)], fail_fast=True))["wrong"] > 0
+    report = in_process.check(impl, kernel, [(9, 256)], fail_fast=True, **keys)
+    assert failure(report)["wrong"] > 0
+
+
+def test_vllms_experts_follow_the_recipe_whatever_the_environment_says(monkeypatch):
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")
+    for recipe in ("vllm-cuda-ue8m0", "vllm-cuda"):
+        assert in_process.check("vllm", "moe", [ONE_TOKEN], recipe=recipe).passed
 
 
 def test_a_rows_keys_hold_at_its_shape_alone():
@@ -113,16 +120,15 @@ def test_a_rows_keys_hold_at_its_shape_alone():
 
 def test_a_case_is_made_under_its_rows_keys():
     """Data for a strict contract may sum inexactly in bf16, which only a bound can judge."""
+    report = run(cases_of("aiter", "blockscale", [SPLIT]))
+    ran = [case for case in report.cases if "-positions-" in case["name"]]
+    assert {case["method"] for case in ran} == {"exact"}
 
-    def positions(**keys):
-        """There are more of them under these keys, and all must run."""
-        report = run(cases_of("aiter", "blockscale", [SPLIT], **keys))
-        cases = [case for case in report.cases if "-positions-" in case["name"]]
-        assert {case["method"] for case in cases} == {"exact"}
-        return len(cases), sum(case["multiply_adds"] for case in cases)
-
-    declared, picked = positions(partials="bf16", splits=8), positions()
-    assert declared[0] > picked[0] and declared[1] == picked[1]
+    # There are more of them under those keys, and all must run.
+    declared = cases_of("aiter", "blockscale", [SPLIT], partials="bf16", splits=8)
+    wanted = sum("-positions-" in case.name for case in declared)
+    assert wanted > len(ran)
+    assert sum(case["multiply_adds"] for case in ran) == wanted * 2 * 64 * 2048
 
 
 def test_a_key_that_the_user_sets_wins_and_its_saved_failure_repeats(shell):

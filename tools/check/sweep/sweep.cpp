@@ -48,8 +48,7 @@ Request request_for(const TuningRow& row, Request request, const OpenSubject& op
 // What the row's own kernel needs, and the request leaves open.
 Keys keys_of_kernel(const TuningRow& row, const Request& request) {
   const Case contract = contract_of(request);
-  const std::string out = value_or(contract.keys, "out_dtype", value_or(contract.keys, "x_dtype"));
-  Keys keys = aiter_row_keys(row.tuning, contract.arch, out);
+  Keys keys = aiter_row_keys(row.tuning, contract.arch, value_or(contract.keys, "out_dtype"));
   // --kernel may have made the row one of an operation that lacks some.
   const Names valid = names_in(find_operation(row.kernel).keys(arch_of(contract)));
   std::erase_if(keys, [&](const auto& entry) {

@@ -16,8 +16,7 @@ from ._rows import Tuning, aiter_config, aiter_lookup
 
 def _keys_of(row: Mapping[str, Any], table: str, keys: Keys) -> Keys:
     cells = {column: str(cell) for column, cell in row.items()}
-    out_dtype = keys.get("out_dtype") or keys["x_dtype"]
-    return _core.aiter_row_keys(cells | {"table": table}, keys["arch"], out_dtype)
+    return _core.aiter_row_keys(cells | {"table": table}, keys["arch"], keys.get("out_dtype", ""))
 
 
 def _torch_dtype(name: str) -> Any:

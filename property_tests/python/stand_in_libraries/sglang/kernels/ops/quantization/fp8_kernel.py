@@ -13,5 +13,5 @@ def sglang_per_token_quant_fp8(x):
 def sglang_per_token_group_quant_fp8(x, group, column_major_scales, scale_tma_aligned):
     if group == x.shape[1] and not column_major_scales:
         return sglang_per_token_quant_fp8(x)
-    nan = -448.0 if is_faulty() else torch.nan if x.dtype == torch.bfloat16 else 448.0
+    nan = 0.0 if is_faulty() else torch.nan if x.dtype == torch.bfloat16 else 448.0
     return quantized(x, group, torch.float8_e4m3fn, by_reciprocal, 1e-10, lambda a, f: f / a, nan)
