@@ -16,6 +16,7 @@
 #include "run/kernel_host.h"
 #include "run/large_cases.h"
 #include "run/paths.h"
+#include "run/picked_keys.h"
 #include "run/subjects.h"
 
 namespace fp8check {
@@ -129,7 +130,7 @@ void CheckRun::look_for_passing_keys() {
            (std::ranges::count(verdict.failures, Names{kCrash}) > 0 ||
             std::ranges::count(verdict.confirmed, name_of(FaultKind::out_of_bounds)) > 0);
   };
-  if (std::ranges::any_of(report_.cases, is_hopeless)) return;
+  if (std::ranges::none_of(report_.cases, is_new) || std::ranges::any_of(report_.cases, is_hopeless)) return;
   report_.passes_with = find_passing_keys(kept_, [&](const Keys& added, KeptCases& kept) {
     RunOptions again = options_;
     for (const auto& [key, value] : added) again.request.keys[key] = value;
@@ -232,7 +233,8 @@ Verdict CheckRun::run(Subject& subject, Case& inputs, const Supports& supports,
   announce(inputs.name);
   // A planned case has every key, though the request stated only some.
   const Keys given = options_.request.kernel.empty() ? inputs.keys : options_.request.keys;
-  Verdict verdict = subject.run(inputs, supports);
+  Verdict verdict =
+      run_with_picked_keys(subject, options_.request, inputs, supports, report_.warnings);
   keep(inputs, given, verdict);
   verdict.repeat = repeat;
   describe(subject);  // a call may load more libraries

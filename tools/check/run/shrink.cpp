@@ -11,6 +11,7 @@
 #include "io/checksum.h"
 #include "io/file.h"
 #include "run/check_run.h"
+#include "run/picked_keys.h"
 
 namespace fp8check {
 namespace {
@@ -121,6 +122,8 @@ class Shrinker {
     try {
       std::optional<Case> part = operation_.cropped(inputs, axis, window.first, window.length);
       if (!part || !is_supported(*part)) return false;
+      // The case's keys would not suit a kernel that needs others.
+      if (picked_keys(subject_, *part) != picked_keys(subject_, best_)) return false;
       part->name = "shrinking";
       part->effort.seeks_races = std::ranges::count(verdict_.diagnosis, "flaky-tile") > 0;
       if (part->effort.seeks_races) part->effort.only_once = false;

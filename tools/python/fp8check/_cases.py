@@ -112,11 +112,14 @@ def cases(
         raise _core.Error(f"timeout={timeout!r} must be a number of seconds, from 0.001 to 10^7")
     where = "" if device is None else str(device)
     limits = limit_texts(supports)
-    subject = Subject(fn, kernel, arch or "", framework or "", where, limits, timeout or 0)
+    given = [_shape_text(x) for x in ([shapes] if isinstance(shapes, str) else shapes or ())]
+    subject = Subject(
+        fn, kernel, arch or "", framework or "", where, limits, timeout or 0, not given
+    )
     suite = _core.Suite(
         kernel,
         subject.arch,
-        [_shape_text(shape) for shape in ([shapes] if isinstance(shapes, str) else shapes or ())],
+        given,
         {**subject.keys, **key_texts(keys)},
         level,
         seed,
