@@ -125,8 +125,12 @@ def stand_ins(monkeypatch, provide):
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", functional)
 
 
+OTHER_LAYOUTS = ("deepgemm-ue8m0", "flashinfer")  # these are tested with their own stand-ins
+
+
 @pytest.mark.parametrize(
-    "name", [name for name, of in _adapters._all() if of == "blockscale" and "ue8m0" not in name]
+    "name",
+    [name for name, of in _adapters._all() if of == "blockscale" and name not in OTHER_LAYOUTS],
 )
 def test_blockscale_adapters_prepare_their_tensors(name, stand_ins):
     fn = _adapters.find(name, "blockscale").fn

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from .._runner import Unsupported
-from ._adapter import AITER, ANY_FLOAT, DEEPGEMM, HALF, SGLANG, TORCH, UNSET, VLLM, Tensor, adapter
+from ._adapter import AITER, ANY_FLOAT, HALF, SGLANG, TORCH, UNSET, VLLM, Tensor, adapter
 from ._picked import gemm_keys
 from ._rows import (
     Tuning,
@@ -199,27 +199,3 @@ def sglang_triton(
 
     with sglang_config(tuning):
         return w8a8_block_fp8_matmul_triton(a, b, a_scale, b_scale, _BLOCK, out_dtype)
-
-
-# On sm_100 it keeps only the exponent of each scale, which is another contract.
-@adapter("deepgemm", "blockscale", DEEPGEMM, archs=["sm_90"], supports={"N": 8, "K": 16})
-def deepgemm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
-    from deep_gemm import fp8_gemm_nt
-
-    fp8_gemm_nt((a, a_scale), (b, b_scale), out)
-
-
-@adapter(
-    "deepgemm-ue8m0",
-    "blockscale",
-    DEEPGEMM,
-    archs=["sm_100"],
-    supports={"N": 8, "K": 16},
-    block=["1x128"],
-    a_scale_layout=["packed-ue8m0"],
-    b_scale_layout=["packed-ue8m0"],
-)
-def deepgemm_packed(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> None:
-    from deep_gemm import fp8_gemm_nt
-
-    fp8_gemm_nt((a, a_scale.T[: len(a)]), (b, b_scale.T[: len(b)]), out)

@@ -28,7 +28,7 @@ def deepgemm(
 
 @_deepgemm(
     "deepgemm-ue8m0",
-    archs=["sm_100"],
+    archs=["sm_10?"],
     block=["1x128"],
     a_scale_layout=["packed-ue8m0"],
     b_scale_layout=["packed-ue8m0"],
