@@ -9,6 +9,8 @@
 namespace fp8check::device {
 namespace {
 
+constexpr uint32_t kAnyFraction = 0x7FFFFF;
+
 // By name, or by "name/scope" where a library's kernel for that scope differs.
 std::map<std::string, Quantizer> make_recipes() {
   using enum Quantizer::Step;
@@ -16,15 +18,20 @@ std::map<std::string, Quantizer> make_recipes() {
   constexpr uint32_t kAiter = times_inverse | by_reciprocal;
   constexpr uint32_t kTorchao = by_exponent | normal_divisor | nan_spreads;
   constexpr uint32_t kFinite = round_up | no_infinite_s;
-  constexpr uint32_t kAnyFraction = 0x7FFFFF;
   return {
       // steps, least amax, least scale, carry, range
       {"vllm-cuda", {range_224 | nan_to_low, 1e-10F}},
       {"vllm-cuda/token", {range_224 | nan_to_high, 1.0F / 512}},
       {"vllm-cuda/tensor", {range_224 | nan_to_high | by_reciprocal}},
-      {"vllm-cuda-ue8m0", {range_224 | nan_to_low | round_up | by_log, 1e-10F, 1e-10F}},
+      {"vllm-cuda-ue8m0", {range_224 | nan_to_low | round_up | by_log, 0, 1e-10F}},
       {"vllm-triton", {kTriton, 1e-10F}},
       {"vllm-triton-ue8m0", {kTriton | round_up | by_log, 1e-10F}},
+      {"vllm-cuda-fused", {range_224 | nan_to_high, 1.0F / 512}},
+      {"vllm-silu-packed", {range_224 | round_up | by_log, 0, 1e-10F}},
+      {"vllm-native", {range_224, 1.0F / 512}},
+      {"vllm-native/token", {range_224 | by_reciprocal | nan_spreads, 1.0F / 512}},
+      {"vllm-native/tensor", {range_224 | by_reciprocal | nan_spreads, 1.0F / 512}},
+      {"vllm-native-ue8m0", {range_224 | round_up | by_log, 1.0F / 512}},
       {"sglang-triton", {kTriton | by_reciprocal, 1e-10F}},
       {"sglang-triton-column", {kTriton, 1e-10F}},
       {"sglang-triton-ue8m0", {kTriton | round_up | by_log, 1e-10F}},
@@ -37,31 +44,76 @@ std::map<std::string, Quantizer> make_recipes() {
       {"aiter-hip/token", {kAiter}},
       {"aiter-hip/tensor", {kAiter}},
       {"aiter-hip-ue8m0", {kAiter | round_up, 1e-10F}},
-      {"aiter-triton", {kAiter}},
+      {"aiter-triton", {kAiter | no_clamp}},
       {"aiter-triton-fused", {kAiter, 1e-10F}},
-      {"aiter-triton-mxfp8", {by_exponent | no_infinite_s | by_reciprocal, 0, 0, 0x200000}},
-      {"aiter-torch", {nan_spreads | zero_s_is_1}},
-      {"aiter-torch/tensor", {nan_spreads}},
-      {"deepgemm", {by_reciprocal | nan_spreads, 1e-4F}},
-      {"deepgemm-ue8m0", {by_reciprocal | kFinite, 1e-4F}},
-      {"deepseek-v3", {times_inverse}},
-      {"deepseek-v3.1", {times_inverse, 1e-4F}},
-      {"deepseek-v3.1-ue8m0", {times_inverse | round_up | by_log, 1e-4F}},
+      {"aiter-triton-mxfp8",
+       {by_exponent | no_infinite_s | by_reciprocal | no_clamp, 0, 0, 0x200000}},
+      {"aiter-torch", {nan_spreads | zero_s_is_1 | no_clamp}},
+      {"aiter-torch/tensor", {nan_spreads | no_clamp}},
+      {"deepgemm", {by_reciprocal | nan_spreads | no_clamp, 1e-4F}},
+      {"deepgemm-ue8m0", {by_reciprocal | kFinite | no_clamp, 1e-4F}},
+      {"deepseek-v3", {times_inverse | no_clamp}},
+      {"deepseek-v3.1", {times_inverse | no_clamp, 1e-4F}},
+      {"deepseek-v3.1-ue8m0", {times_inverse | round_up | by_log | no_clamp, 1e-4F}},
       {"transformer-engine", {from_factor | by_factor}},
       {"transformer-engine-pow2", {from_factor | by_factor | round_up}},
-      {"transformer-engine-mxfp8", {times_inverse | kFinite | by_reciprocal | byte_0_keeps_x}},
-      {"fms-key", {narrow_scale | nan_spreads, 0, 1e-5F, 0, 200}},
-      {"fms-value", {narrow_scale | nan_spreads, 0, 1e-5F, 0, 100}},
+      {"transformer-engine-mxfp8", {times_inverse | kFinite | by_reciprocal | zero_s_keeps_x}},
+      {"fms-key", {narrow_scale | nan_spreads | no_clamp, 0, 1e-5F, 0, 200}},
+      {"fms-value", {narrow_scale | nan_spreads | no_clamp, 0, 1e-5F, 0, 100}},
       {"fms-linear", {narrow_scale | nan_spreads, 0, 0x1p-23F}},
       {"torchao-floor", {kTorchao}},
       {"torchao-ceil", {kTorchao, 0, 0, kAnyFraction}},
       {"torchao-even", {kTorchao, 0, 0, Quantizer::kHalfCode}},
-      {"torchao-rceil", {kFinite | by_log | by_reciprocal | byte_0_keeps_x | nan_spreads}},
+      {"torchao-rceil", {kFinite | by_log | by_reciprocal | zero_s_keeps_x | nan_spreads}},
       {"mx-floor", {by_exponent}},
       {"mx-ceil", {by_exponent, 0, 0, kAnyFraction}},
       {"mx-even", {by_exponent, 0, 0, Quantizer::kHalfCode}},
       {"mx-rceil", {kFinite}},
   };
+}
+
+// The steps that each value of a key takes. It takes none of those of the key's other values.
+std::map<std::string, std::map<std::string, uint32_t>> make_steps_of_keys() {
+  using enum Quantizer::Step;
+  return {
+      {"scale_by",
+       {{"divide", 0},
+        {"either", 0},
+        {"reciprocal", times_inverse},
+        {"inverse", plain_factor},
+        {"guarded-inverse", from_factor}}},
+      {"cast_by",
+       {{"divide", 0}, {"either", 0}, {"reciprocal", by_reciprocal}, {"inverse", by_factor}}},
+      {"clamp", {{"true", 0}, {"false", no_clamp}}},
+      {"nan_amax", {{"any", 0}, {"ignored", 0}, {"spreads", nan_spreads}}},
+      {"nan_code",
+       {{"any", 0},
+        {"nan", 0},
+        {"highest", nan_to_high},
+        {"lowest", nan_to_low},
+        {"zero", nan_to_zero}}},
+      {"inf_code", {{"computed", 0}, {"any", 0}, {"nan", inf_to_nan}, {"saturated", inf_to_end}}},
+      {"power_of_two",
+       {{"none", 0},
+        {"floor", by_exponent},
+        {"ceil", by_exponent},
+        {"even", by_exponent},
+        {"from-1.75", by_exponent},
+        {"rceil", round_up},
+        {"rceil-by-log", round_up | by_log}}},
+      {"inf_scale", {{"computed", 0}, {"largest", no_infinite_s}}},
+      {"zero_scale",
+       {{"used", 0},
+        {"becomes-one", zero_s_is_1},
+        {"times-zero", zero_s_zeroes},
+        {"times-one", zero_s_keeps_x},
+        {"least-normal", normal_divisor}}},
+      {"scale_precision", {{"f32", 0}, {"input", narrow_scale}}}};
+}
+
+// Zero for a word, such as "none".
+float number_in(const Call& call, const char* key) {
+  return static_cast<float>(std::strtod(call.key(key).c_str(), nullptr));
 }
 
 }  // namespace
@@ -125,7 +177,37 @@ struct CastStatic {
   }
 };
 
-Quantizer find_quantizer(std::string_view recipe, std::string_view scope, Format in, Format out) {
+Quantizer with_stated_keys(const Call& call, Quantizer quantizer) {
+  static const auto steps_of_keys = make_steps_of_keys();
+  for (const auto& [key, values] : steps_of_keys) {
+    if (!call.has_key(key)) continue;
+    const auto stated = values.find(call.key(key));
+    if (stated == values.end()) unsupported("this kernel lacks " + key + '=' + call.key(key));
+    for (const auto& value : values) quantizer.steps &= ~value.second;
+    quantizer.steps |= stated->second;
+  }
+  if (call.has_key("power_of_two")) {
+    const std::string mode = call.key("power_of_two");
+    quantizer.carry = mode == "ceil"        ? kAnyFraction
+                      : mode == "even"      ? Quantizer::kHalfCode
+                      : mode == "from-1.75" ? 0x200000
+                                            : 0;
+  }
+  if (call.has_key("fp8_max")) {
+    quantizer.steps &= ~uint32_t{Quantizer::range_224};
+    quantizer.range = number_in(call, "fp8_max");
+  }
+  const float least = call.has_key("floor") ? number_in(call, "floor")
+                                            : quantizer.least_amax + quantizer.least_scale;
+  const bool on_scale =
+      call.has_key("floor_on") ? call.key("floor_on") == "scale" : quantizer.least_scale > 0;
+  quantizer.least_amax = on_scale ? 0 : least;
+  quantizer.least_scale = on_scale ? least : 0;
+  return quantizer;
+}
+
+Quantizer find_quantizer(const Call& call, std::string_view recipe, std::string_view scope,
+                         Format in, Format out) {
   static const std::map<std::string, Quantizer> recipes = make_recipes();
   auto found = recipes.find(std::string(recipe) + '/' + std::string(scope));
   if (found == recipes.end()) found = recipes.find(std::string(recipe));
@@ -134,7 +216,7 @@ Quantizer find_quantizer(std::string_view recipe, std::string_view scope, Format
   Quantizer quantizer = found->second;
   quantizer.in = in;
   quantizer.out = out;
-  return quantizer;
+  return with_stated_keys(call, quantizer);
 }
 
 void quantize_blocks(const Call& call, const Quantizer& quantizer, const Matrix& x,
@@ -164,13 +246,16 @@ void run_quant(const Call& call) {
 
   const bool bytes = !call.has("scale") && call.key("out_scale_dtype") != "f32";
   std::string recipe = call.has_key("recipe") ? call.key("recipe") : "any";
-  if (recipe == "any") recipe = kind == "mx" ? "mx-floor" : bytes ? "mx-rceil" : "vllm-cuda";
-  Quantizer quantizer = find_quantizer(recipe, kind, x.format, out.format);
+  // By tensor, vllm-cuda has no floor, and so gives a block of zeros the code of NaN.
+  const char* const floats =
+      kind == "tensor" && call.has_key("nan_code") ? "vllm-native" : "vllm-cuda";
+  if (recipe == "any") recipe = kind == "mx" ? "mx-floor" : bytes ? "mx-rceil" : floats;
+  Quantizer quantizer = find_quantizer(call, recipe, kind, x.format, out.format);
   if (call.has("scale")) {
     return for_each(call, x.rows, CastStatic{quantizer, x, call.floats("scale"), out});
   }
   if (call.has_key("scale_ub") && call.key("scale_ub") != "none") {
-    quantizer.most_amax = static_cast<float>(std::strtod(call.key("scale_ub").c_str(), nullptr));
+    quantizer.most_amax = number_in(call, "scale_ub");
   }
 
   const int64_t width =

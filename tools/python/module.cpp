@@ -11,6 +11,7 @@
 #include "identify/profile_json.h"
 #include "io/sources.h"
 #include "io/text.h"
+#include "judge/one_recipe.h"
 #include "report/files.h"
 #include "run/check_run.h"
 
@@ -242,6 +243,7 @@ class Suite {
       if (verdict.status != Status::fail && early_failures_.contains(made.name)) {
         verdict = early_failures_.at(made.name);
       }
+      if (index && RecipeSoFar::concerns(verdict)) recipe_so_far(subject).hold(verdict);
     };
     return CheckRun(options).run_check(subject, index ? std::vector{planned_[*index]} : planned_,
                                        run_library_tables, recall);
@@ -263,8 +265,32 @@ class Suite {
   }
 
  private:
+  // A test may run alone, or in one of several processes. So each process first runs the same few
+  // cases, which show a quantizer's floor, its divisions and a fused kernel's roundings.
+  RecipeSoFar& recipe_so_far(Subject& subject) {
+    if (recipe_) return *recipe_;
+    std::vector<Verdict> verdicts;
+    for (const char* probe : {"recipes", "magnitudes", "scale-range", "realistic"}) {
+      std::vector<PlannedCase> cases = planned_;
+      std::erase_if(cases, [&](const PlannedCase& one) { return one.probe != probe; });
+      CheckRun run(options_);
+      size_t next = 0;
+      bool has_judged = false;
+      // It stops after the first shape that the kernel takes.
+      run.run_plan(subject, cases, [&](const Case& made, const Verdict& verdict) {
+        if (verdict.status == Status::fail) early_failures_[made.name] = verdict;
+        verdicts.push_back(verdict);
+        has_judged = has_judged || verdict.status != Status::skipped;
+        const bool ends_shape = ++next < cases.size() && cases[next].shape != cases[next - 1].shape;
+        if (has_judged && ends_shape) run.skip_the_rest();
+      });
+    }
+    return recipe_.emplace(verdicts);
+  }
+
   RunOptions options_;
   std::vector<PlannedCase> planned_;
+  std::optional<RecipeSoFar> recipe_;
   // A case that fails ahead of its own test may not fail again, as if only first calls do.
   std::map<std::string, Verdict> early_failures_;
 };

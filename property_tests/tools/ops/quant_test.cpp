@@ -8,7 +8,7 @@
 
 #include "core/contract.h"
 #include "numerics/format_traits.h"
-#include "ops/quant/judge.h"
+#include "ops/quant/faults.h"
 #include "support/property.h"
 #include "tools/subjects.h"
 
@@ -92,7 +92,7 @@ class FaultyQuantizer {
     }
     if (fault_ == "unguarded-amax") return amax / top();
     if (fault_ == "unguarded-amax/zero") return (amax == 0 ? 1e-10F : amax) / top();
-    if (fault_ == "unguarded-amax/scale") return std::max(amax / top(), 1e-10F);
+    if (fault_ == "floor-wrong") return std::max(amax / top(), 1e-10F);
     return std::max(amax, 1e-10F) / top();
   }
 
@@ -174,10 +174,10 @@ TEST(QuantProbes, CatchAndNameCastFaultsEvenUnderAnApproximateRecipe) {
 
 TEST(QuantProbes, CatchAndNameScaleFaultsAtAnyShape) {
   for (const Names& shapes : {Names{}, Names{"3x256"}}) {
-    expect_named("quant-group", shapes, {{"recipe", "vllm-cuda"}},
-                 {"", "unguarded-amax", "unguarded-amax/zero", "unguarded-amax/scale",
-                  "reciprocal-multiply", "reciprocal-multiply/scale", "amax-wrong-set/lane",
-                  "amax-wrong-set/nan", "scale-rounded-late", "scale-layout", "fn-fnuz-swap"});
+    expect_named("quant-group", shapes, {{"recipe", "vllm-cuda"}, {"cast_by", "divide"}},
+                 {"", "unguarded-amax", "unguarded-amax/zero", "floor-wrong", "reciprocal-multiply",
+                  "reciprocal-multiply/scale", "amax-wrong-set/lane", "amax-wrong-set/nan",
+                  "scale-rounded-late", "scale-layout", "fn-fnuz-swap"});
   }
   expect_named("quant-group", {}, {{"recipe", "vllm-cuda"}, {"out_dtype", "e4m3fnuz"}},
                {"fnuz-negative-zero"});
@@ -252,6 +252,59 @@ TEST(QuantRunner, HasTheReferencesBitsForEveryRecipe) {
       return "";
     });
   }
+}
+
+// The runner has its own table of keys too.
+TEST(QuantRunner, HasTheReferencesBitsUnderStatedKeys) {
+  Subject subject = Subject::backend("emulated", "cpu");
+  for (int seed = 0; seed < 150; ++seed) {
+    Random random(seed);
+    Case made = random_quantizer_contract(seed % 2 == 0 ? "quant-token" : "quant-mx", random);
+    made.arch = "cpu";
+    made.keys["out_scale_layout"] = "row-major";
+    if (key_is(made, "out_scale_dtype", "int32")) made.keys["out_scale_dtype"] = "e8m0";
+    Tensor& x = made.tensors["x"] = Tensor(dtype_key(made, "x_dtype"), {64, 32});
+    for (int64_t i = 0; i < x.size(); ++i) {
+      x.set_value(i, random.normal() * pow2(static_cast<int>(i / 32) * 4 - 152));
+    }
+    x.set_value(40 * 32, NAN);
+    x.set_value(41 * 32, -INFINITY);
+    const Case expected = reference(made);
+    const Verdict verdict = subject.run(made);
+    EXPECT_EQ(verdict.status, Status::pass) << text_of(verdict);
+    for (const char* name : {"out", "out_scale"}) {
+      const Tensor& right = expected.tensors.at(name);
+      int64_t differing = 0;
+      for (int64_t i = 0; i < right.size(); ++i) {
+        differing += same_code(right.dtype(), right.code(i), made.tensors.at(name).code(i)) ? 0 : 1;
+      }
+      EXPECT_EQ(differing, 0) << name << ' ' << ::testing::PrintToString(made.keys);
+    }
+  }
+}
+
+TEST(QuantJudge, SuggestsTheFloorAndTheLargestCodeThatItFinds) {
+  for (const char* kernel : {"quant-group", "silu-mul"}) {
+    const bool is_fused = kernel == std::string("silu-mul");
+    for (const Keys& own :
+         {Keys{{"floor", "0.0001"}, {"floor_on", "scale"}}, Keys{{"fp8_max", "256"}}}) {
+      Keys keys = own;
+      if (is_fused) keys["quant"] = "group";
+      const Request request = request_for(kernel, "cpu", {"16x256"}, keys);
+      const char* const tiny = is_fused ? "range" : "magnitudes";
+      Case filled = reference(case_of_kind(request, own.contains("floor") ? tiny : "realistic"));
+      for (const auto& key : own) filled.keys.erase(key.first);
+      EXPECT_THAT(verify(filled).suggested_keys, Contains(own)) << kernel;
+    }
+  }
+}
+
+// Under a scale of 1, 17 is a tie that goes to 16.
+TEST(QuantJudge, TheRelativeErrorIsThatOfTheCodes) {
+  const Case filled = reference(
+      {"", "quant-token", "cpu", {}, {{"x", tensor_with(Dtype::f32, {1, 2}, {448, 17})}}, {}});
+  EXPECT_DOUBLE_EQ(find_operation("quant-token").relative_error(filled),
+                   1 / std::sqrt(448.0 * 448 + 17 * 17));
 }
 
 TEST(QuantJudge, OneWrongBitFails) {

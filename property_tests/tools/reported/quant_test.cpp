@@ -223,7 +223,7 @@ TEST(Reported, Row10_TheFloorIsOnAmaxAndNotOnTheScale) {
   const Quantize triton{.scale = [=](float a) { return power(std::max(a, 1e-10F) / 448); }};
   EXPECT_EQ(cuda.scale(0), 0x1p-33F);
   EXPECT_EQ(triton.scale(0), 0x1p-42F);
-  expect_named(groups_under("vllm-cuda-ue8m0"), "unguarded-amax", cuda, triton);
+  expect_named(groups_under("vllm-cuda-ue8m0"), "floor-wrong", cuda, triton);
 }
 
 // meta-pytorch/MSLK#224

@@ -1,6 +1,7 @@
 #include "fast/quantizer.h"
 
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "fast/memory.h"
@@ -114,6 +115,11 @@ void codes_of(const Tensor& x, const Quantizer& quantizer, const Blocks& blocks,
     };
     for_each_vector<kDtype>(from + left * kSize<kDtype>,
                             std::min(blocks.width, blocks.columns - left), store);
+    if (!quantizer.recipe().fixes_inf()) continue;
+    for (int64_t j = left; j < std::min(left + blocks.width, blocks.columns); ++j) {
+      const auto value = static_cast<float>(x.value(row * blocks.columns + j));
+      if (std::isinf(value)) codes[j] = static_cast<uint8_t>(quantizer.code(value, scaling));
+    }
   }
 }
 

@@ -35,13 +35,11 @@ bool LegalCodes::contains(Dtype dtype, uint64_t code) const {
   return decode(dtype, low) < value && value < decode(dtype, high);
 }
 
-Quantizer::Quantizer(const Recipe& recipe, Dtype in, Dtype out, float amax_limit)
-    : recipe_(recipe),
-      in_(in),
-      out_(out),
-      amax_limit_(amax_limit),
-      limit_(recipe.fnuz_224 && out == Dtype::e4m3fnuz ? 224 : narrow(largest(out))) {
-  range_ = recipe.range > 0 ? recipe.range : limit_;
+Quantizer::Quantizer(const Recipe& recipe, Dtype in, Dtype out, float amax_limit, bool e8m0)
+    : recipe_(recipe), in_(in), out_(out), e8m0_(e8m0), amax_limit_(amax_limit) {
+  const float most = narrow(largest(out));
+  range_ = recipe.range > 0 ? recipe.range : recipe.fnuz_224 && out == Dtype::e4m3fnuz ? 224 : most;
+  limit_ = recipe.clamps ? range_ : most;
 }
 
 // std::min and std::max keep a NaN in their first argument.
@@ -50,9 +48,10 @@ float Quantizer::floored(float amax) const {
 }
 
 float Quantizer::quotient(float amax) const {
-  const float scale =
-      std::max(recipe_.form == Recipe::Form::divide ? amax / range_ : amax * (1 / range_),
-               recipe_.scale_floor);
+  const float plain = recipe_.form == Recipe::Form::divide         ? amax / range_
+                      : recipe_.form == Recipe::Form::plain_invert ? 1 / (range_ / amax)
+                                                                   : amax * (1 / range_);
+  const float scale = std::max(plain, recipe_.scale_floor);
   return recipe_.scale_in_x_dtype ? narrow(round_to(in_, scale)) : scale;
 }
 
@@ -78,14 +77,20 @@ Scaling Quantizer::inverted(float amax) const {
   float factor = amax > 0 && amax < kInf ? range_ / amax : 1;
   if (std::isinf(factor)) factor = narrow(largest(in_));
   if (recipe_.power != Power::none) factor = narrow(pow2(exponent_of(factor)));
-  return {1 / factor, factor, false};
+  return recipe_.cast == Recipe::Cast::inverse ? Scaling{1 / factor, factor, false}
+                                               : given(1 / factor);
 }
 
 Scaling Quantizer::scaling(Amax amax) const {
   const bool spreads = amax.nan && recipe_.nan_amax == Recipe::NanAmax::spreads;
   const float a = floored(spreads ? kNan : amax.value);
   if (recipe_.form == Recipe::Form::invert) return inverted(a);
-  const float scale = recipe_.power == Power::none ? quotient(a) : power_of_two(a);
+  float scale = recipe_.power == Power::none ? quotient(a) : power_of_two(a);
+  // The modes that take amax's exponent have no quotient to put a floor under.
+  if (recipe_.power != Power::none && recipe_.power < Power::up && scale < recipe_.scale_floor) {
+    const float least = recipe_.scale_floor;
+    scale = e8m0_power(exponent_of(least) + (significand_of(least) > 1 ? 1 : 0));
+  }
   if (recipe_.cast == Recipe::Cast::inverse) return {scale, range_ / a, false};
   const bool least = scale == (recipe_.power == Power::none ? 0 : e8m0_power(-127));
   if (least && recipe_.least == Least::scale_is_one) return given(1);
@@ -103,6 +108,7 @@ Scaling Quantizer::given(float scale) const {
 uint32_t Quantizer::nan_code() const {
   if (recipe_.nan_code == Recipe::NanCode::highest) return cast(limit_);
   if (recipe_.nan_code == Recipe::NanCode::lowest) return cast(-limit_);
+  if (recipe_.nan_code == Recipe::NanCode::zero) return cast(0);
   return format_of(out_).nan_code;
 }
 
@@ -113,6 +119,9 @@ uint32_t Quantizer::cast(float scaled) const {
 }
 
 uint32_t Quantizer::code(float x, const Scaling& scaling) const {
+  if (recipe_.fixes_inf() && std::isinf(x) && !std::isnan(scaling.scale)) {
+    return recipe_.inf_code == Recipe::InfCode::nan ? format_of(out_).nan_code : cast(x);
+  }
   const float scaled = scaling.apply(x);
   return std::isnan(scaled) ? nan_code() : cast(scaled);
 }
@@ -134,7 +143,11 @@ std::vector<Scaling> Quantizer::legal_scalings(Amax amax) const {
     if (recipe_.form == Recipe::Form::invert) {
       legal.push_back(inverted(kNan));
     } else {
-      for (const float ruined : {kNan, kInf, e8m0_power(127)}) any_codes(ruined);
+      // Under a scale that is stored as NaN, no code stands for a saturated Inf.
+      const bool may_be_nan = amax.nan || recipe_.inf_code != Recipe::InfCode::saturated;
+      if (may_be_nan) any_codes(kNan);
+      if (may_be_nan || !e8m0_) any_codes(kInf);
+      any_codes(e8m0_power(127));
     }
   }
   return legal;
@@ -145,9 +158,14 @@ LegalCodes Quantizer::legal_codes(float x, const Scaling& scaling) const {
   const float scaled = scaling.apply(x);
   // A flushed input is zero, which a scale of zero turns into NaN.
   const bool may_be_nan = recipe_.flushes && is_subnormal(x) && std::isnan(scaling.apply(0));
-  // Under an e8m0 NaN, every element is NaN whatever its code.
-  if (scaling.any_codes || may_be_nan ||
-      (std::isnan(scaling.scale) && recipe_.power != Power::none) ||
+  // Under an e8m0 NaN, every element is NaN whatever its code. An infinite scale gets that byte
+  // too.
+  const bool stored_nan = std::isnan(scaling.scale) || (e8m0_ && std::isinf(scaling.scale));
+  if (std::isinf(x) && recipe_.fixes_inf() && !stored_nan) {
+    return {expected, expected, expected, false};
+  }
+  if (scaling.any_codes || may_be_nan || (stored_nan && recipe_.power != Power::none) ||
+      (std::isinf(x) && recipe_.inf_code == Recipe::InfCode::unspecified) ||
       (std::isnan(scaled) && recipe_.nan_code == Recipe::NanCode::unspecified) ||
       (recipe_.flushes && is_subnormal(scaling.scale))) {
     const bool infinite = format_of(out_).specials == Specials::ieee;

@@ -38,9 +38,14 @@ struct LegalCodes {
 // A recipe, for one pair of formats. `out` is FP8 or int8.
 class Quantizer {
  public:
-  // `amax_limit` caps amax, as vLLM's scale_ub does.
+  // `amax_limit` caps amax, as vLLM's scale_ub does. `e8m0` says that scales are stored as bytes.
   Quantizer(const Recipe& recipe, Dtype in, Dtype out,
-            float amax_limit = std::numeric_limits<float>::infinity());
+            float amax_limit = std::numeric_limits<float>::infinity(), bool e8m0 = false);
+
+  // The same formats under another recipe.
+  [[nodiscard]] Quantizer with(const Recipe& other) const {
+    return {other, in_, out_, amax_limit_, e8m0_};
+  }
 
   [[nodiscard]] const Recipe& recipe() const { return recipe_; }
   [[nodiscard]] Dtype out() const { return out_; }
@@ -67,6 +72,7 @@ class Quantizer {
 
   Recipe recipe_;
   Dtype in_, out_;
+  bool e8m0_;
   float amax_limit_, range_, limit_;
 };
 

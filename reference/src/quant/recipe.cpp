@@ -13,6 +13,7 @@ using Least = Recipe::Least;
 using NanAmax = Recipe::NanAmax;
 using NanCode = Recipe::NanCode;
 using Groups = Recipe::Groups;
+using When = Recipe::When;
 
 std::vector<Recipe> make_recipes() {
   using enum Scope;
@@ -21,6 +22,10 @@ std::vector<Recipe> make_recipes() {
   return {
       {.name = "vllm-cuda", .fnuz_224 = true, .amax_floor = 1e-10F, .nan_amax = NanAmax::ignored,
        .nan_code = NanCode::lowest, .groups = Groups::whole},
+      // As in vLLM 0.36.0.
+      {.name = "vllm-cuda", .fnuz_224 = true, .amax_floor = 1e-10F, .cast = Cast::reciprocal,
+       .nan_amax = NanAmax::ignored, .nan_code = NanCode::lowest, .groups = Groups::whole,
+       .searched = false},
       // Its floor of 1/(512 F) on the scale is this floor on amax.
       {.name = "vllm-cuda", .scope = token, .fnuz_224 = true, .amax_floor = 0x1p-9F,
        .nan_amax = NanAmax::ignored, .nan_code = NanCode::highest},
@@ -33,6 +38,31 @@ std::vector<Recipe> make_recipes() {
        .form = Form::multiply, .approximate = 1, .groups = Groups::whole},
       {.name = "vllm-triton-ue8m0", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 1e-10F,
        .form = Form::multiply, .power = Power::up_by_log, .groups = Groups::whole},
+      {.name = "vllm-cuda-fused", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 0x1p-9F,
+       .nan_amax = NanAmax::ignored, .nan_code = NanCode::highest, .groups = Groups::whole,
+       .searched = false},
+      {.name = "vllm-silu-packed", .evidence = kMeasured, .fnuz_224 = true, .either_form = true,
+       .scale_floor = 1e-10F, .power = Power::up_by_log, .groups = Groups::whole,
+       .searched = false},
+      // Inductor's divisions are approximate. A group's amax ignores NaN only on NVIDIA GPUs.
+      {.name = "vllm-native", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 0x1p-9F,
+       .either_form = true, .approximate = 1, .nan_amax = NanAmax::ignored,
+       .nan_code = NanCode::nan, .searched = false},
+      {.name = "vllm-native", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 0x1p-9F,
+       .either_form = true, .approximate = 1, .nan_amax = NanAmax::spreads,
+       .nan_code = NanCode::nan, .searched = false},
+      {.name = "vllm-native", .scope = token, .evidence = kMeasured, .fnuz_224 = true,
+       .amax_floor = 0x1p-9F, .either_form = true, .cast = Cast::reciprocal, .approximate = 1,
+       .nan_amax = NanAmax::spreads, .nan_code = NanCode::nan, .searched = false},
+      {.name = "vllm-native", .scope = tensor, .evidence = kMeasured, .fnuz_224 = true,
+       .amax_floor = 0x1p-9F, .either_form = true, .cast = Cast::reciprocal, .approximate = 1,
+       .nan_amax = NanAmax::spreads, .nan_code = NanCode::nan, .searched = false},
+      {.name = "vllm-native-ue8m0", .fnuz_224 = true, .amax_floor = 0x1p-9F, .either_form = true,
+       .power = Power::up_by_log, .nan_amax = NanAmax::ignored, .nan_code = NanCode::nan,
+       .searched = false},
+      {.name = "vllm-native-ue8m0", .fnuz_224 = true, .amax_floor = 0x1p-9F, .either_form = true,
+       .power = Power::up_by_log, .nan_amax = NanAmax::spreads, .nan_code = NanCode::nan,
+       .searched = false},
 
       // Row-major scales take x * (1/s) and column-major ones x / s, both approximately.
       {.name = "sglang-triton", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 1e-10F,
@@ -47,6 +77,23 @@ std::vector<Recipe> make_recipes() {
       {.name = "sglang-cuda", .fnuz_224 = true, .amax_floor = 1e-10F, .form = Form::multiply,
        .cast = Cast::inverse, .approximate = 2, .nan_amax = NanAmax::ignored,
        .nan_code = NanCode::lowest, .groups = Groups::whole},
+      // SGLang 1.0.1 has another group kernel, and sends rows of one group to its token kernel.
+      {.name = "sglang-cuda", .fnuz_224 = true, .amax_floor = 1e-10F, .form = Form::multiply,
+       .cast = Cast::inverse, .approximate = 2, .nan_amax = NanAmax::ignored,
+       .nan_code = NanCode::nan, .groups = Groups::whole, .when = When::bf16_input,
+       .searched = false},
+      {.name = "sglang-cuda", .fnuz_224 = true, .amax_floor = 1e-10F, .form = Form::multiply,
+       .cast = Cast::inverse, .approximate = 2, .nan_amax = NanAmax::ignored,
+       .nan_code = NanCode::highest, .groups = Groups::whole, .when = When::other_input,
+       .searched = false},
+      {.name = "sglang-cuda", .fnuz_224 = true, .either_form = true,
+       .least = Least::factor_is_zero, .cast = Cast::reciprocal, .approximate = 1, .flushes = true,
+       .nan_amax = NanAmax::ignored, .nan_code = NanCode::highest, .groups = Groups::whole,
+       .when = When::one_group, .searched = false},
+      {.name = "sglang-cuda", .fnuz_224 = true, .either_form = true, .cast = Cast::reciprocal,
+       .approximate = 1, .flushes = true, .nan_amax = NanAmax::ignored,
+       .nan_code = NanCode::highest, .groups = Groups::whole, .when = When::one_group,
+       .searched = false},
       // Large batches guard the reciprocal of a zero scale, and small ones do not.
       {.name = "sglang-cuda", .scope = token, .fnuz_224 = true, .either_form = true,
        .least = Least::factor_is_zero, .cast = Cast::reciprocal, .approximate = 1, .flushes = true,
@@ -57,6 +104,14 @@ std::vector<Recipe> make_recipes() {
       {.name = "sglang-cuda-ue8m0", .fnuz_224 = true, .amax_floor = 1e-10F, .form = Form::multiply,
        .power = Power::up, .cast = Cast::reciprocal, .nan_amax = NanAmax::ignored,
        .nan_code = NanCode::lowest, .groups = Groups::whole},
+      {.name = "sglang-cuda-ue8m0", .fnuz_224 = true, .amax_floor = 1e-10F, .form = Form::multiply,
+       .power = Power::up, .cast = Cast::reciprocal, .nan_amax = NanAmax::ignored,
+       .nan_code = NanCode::nan, .groups = Groups::whole, .when = When::bf16_input,
+       .searched = false},
+      {.name = "sglang-cuda-ue8m0", .fnuz_224 = true, .amax_floor = 1e-10F, .form = Form::multiply,
+       .power = Power::up, .cast = Cast::reciprocal, .nan_amax = NanAmax::ignored,
+       .nan_code = NanCode::highest, .groups = Groups::whole, .when = When::other_input,
+       .searched = false},
       {.name = "sglang-mxfp8", .evidence = Evidence::assumed, .amax_floor = 1e-10F,
        .form = Form::multiply, .power = Power::up, .finite_power = true, .cast = Cast::reciprocal,
        .groups = Groups::whole_32},
@@ -65,6 +120,10 @@ std::vector<Recipe> make_recipes() {
        .nan_amax = NanAmax::ignored, .groups = Groups::whole_32_to_128},
       {.name = "aiter-hip", .scope = token, .form = Form::multiply, .cast = Cast::reciprocal,
        .approximate = 1, .flushes = true, .nan_amax = NanAmax::ignored},
+      // Short tokens go to the group kernel.
+      {.name = "aiter-hip", .scope = token, .amax_floor = 1e-10F, .form = Form::multiply,
+       .cast = Cast::reciprocal, .nan_amax = NanAmax::ignored, .when = When::short_rows,
+       .searched = false},
       {.name = "aiter-hip", .scope = tensor, .form = Form::multiply, .cast = Cast::reciprocal,
        .approximate = 1, .flushes = true, .nan_amax = NanAmax::ignored},
       {.name = "aiter-hip-ue8m0", .amax_floor = 1e-10F, .form = Form::multiply, .power = Power::up,

@@ -18,7 +18,8 @@ struct Recipe {
   enum class Form : uint8_t {
     divide,    // a / F
     multiply,  // a * (1/F)
-    invert     // 1 / (F/a), with F/a = 1 if a is 0, Inf or NaN, and x's largest value if it is Inf
+    invert,    // 1 / (F/a), with F/a = 1 if a is 0, Inf or NaN, and x's largest value if it is Inf
+    plain_invert  // 1 / (F/a)
   };
   // Rounding the scale to a power of two. With amax = f * 2^p and F = g * 2^E, for f, g in [1, 2):
   enum class Power : uint8_t {
@@ -45,8 +46,18 @@ struct Recipe {
   };
   enum class NanAmax : uint8_t { unspecified, ignored, spreads };
   // The code for a NaN, whether it is an input or comes from 0/0, 0*Inf or Inf/Inf.
-  enum class NanCode : uint8_t { unspecified, nan, highest, lowest };
+  enum class NanCode : uint8_t { unspecified, nan, highest, lowest, zero };
+  // The code for an infinite input. A computed one is whatever its scaling makes of it.
+  enum class InfCode : uint8_t { computed, unspecified, nan, saturated };
   enum class Groups : uint8_t { any, whole, whole_32_to_128, whole_32 };
+  // The calls on which a library takes this row.
+  enum class When : uint8_t {
+    always,
+    bf16_input,
+    other_input,
+    one_group,  // each row of x is one group
+    short_rows  // K is 32, 64 or 128
+  };
 
   std::string_view name;
   Scope scope = Scope::group;
@@ -69,8 +80,18 @@ struct Recipe {
   bool clamps = true;    // to +-F; without that, overflow may saturate or not
   NanAmax nan_amax = NanAmax::unspecified;
   NanCode nan_code = NanCode::unspecified;
+  InfCode inf_code = InfCode::computed;
 
   Groups groups = Groups::any;  // "whole": K is a multiple of the group
+  When when = When::always;
+  // Whether the probe `recipes` searches for inputs that tell it from the others. Each row in that
+  // search may rename the probe's cases, so one that its inputs tell apart anyway stays out.
+  bool searched = true;
+
+  bool operator==(const Recipe&) const = default;
+
+  // Whether an infinite input gets one code under any scale but NaN.
+  [[nodiscard]] bool fixes_inf() const { return inf_code >= InfCode::nan; }
 };
 
 Names recipe_names();

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/contract.h"
+#include "core/recipe_keys.h"
 #include "core/tensors.h"
 
 namespace fp8check {
@@ -25,6 +26,7 @@ std::optional<std::string> declared_recipe(const Case& partial) {
 QuantContract::QuantContract(const Case& complete)
     : in(dtype_key(complete, "x_dtype")),
       out(dtype_key(complete, "out_dtype")),
+      source(in),
       scope(complete.kernel == "quant-tensor"  ? Scope::tensor
             : complete.kernel == "quant-token" ? Scope::token
                                                : Scope::group),
@@ -36,7 +38,12 @@ QuantContract::QuantContract(const Case& complete)
   const Keys& keys = complete.keys;
   const bool mx = complete.kernel == "quant-mx";
   powers_only = mx || scale_dtype != Dtype::f32;
-  usual = declared.value_or(mx ? "mx-floor" : powers_only ? "mx-rceil" : "vllm-cuda");
+  stated_.keys = stated_recipe_keys(complete);
+  // By tensor, vllm-cuda has no floor, and so gives a block of zeros the code of NaN.
+  const char* const floats =
+      scope == Scope::tensor && states("nan_code") ? "vllm-native" : "vllm-cuda";
+  usual = declared.value_or(mx ? "mx-floor" : powers_only ? "mx-rceil" : floats);
+  if (const Shape x = given_shape(complete, "x").value_or(Shape{}); x.size() == 2) columns_ = x[1];
   if (scope == Scope::group) {
     const std::string& group = keys.at("group");
     const char* end = group.data() + group.size();
@@ -57,9 +64,13 @@ QuantContract::QuantContract(const Case& complete)
   if (keys.contains("scale_ub"))
     amax_limit = static_cast<float>(number_key(complete, "scale_ub").value_or(INFINITY));
   if (is_static && powers_only) throw Error("a static scale is f32");
-  if (!declared) return;
-  if (const std::string why = objection(find_recipe(*declared, scope).front()); !why.empty()) {
-    throw Error(fmt::format("recipe={} {}", *declared, why));
+  if (!declared && states("floor_on") && !states("floor")) {
+    throw Error("floor_on needs a floor, or a recipe whose floor it moves");
+  }
+  const Recipe first = with_stated_keys(stated_, find_recipe(usual, scope), out).front();
+  if (const std::string why = objection(first); !why.empty()) {
+    throw Error(fmt::format("{}{} {}", stated_.keys.empty() ? "" : "with these keys, ",
+                            declared ? "recipe=" + usual : "the recipe", why));
   }
 }
 
@@ -72,13 +83,24 @@ std::string QuantContract::objection(const Recipe& recipe) const {
       width != 128) {
     return "takes only group=32, 64 or 128";
   }
-  return "";
+  return contradiction_in(recipe);
+}
+
+bool QuantContract::is_taken_for_this_call(const Recipe& recipe) const {
+  if (recipe.when == Recipe::When::short_rows) {
+    return columns_ == 32 || columns_ == 64 || columns_ == 128;
+  }
+  if (recipe.when == Recipe::When::one_group) {
+    return height == 1 && columns_ == width && layout == Layout::row_major;
+  }
+  return is_for_any_shape_of(recipe, source);
 }
 
 std::vector<Quantizer> QuantContract::variants_of(const std::string& recipe) const {
   std::vector<Quantizer> variants;
-  for (const Recipe& row : find_recipe(recipe, scope)) {
-    if (objection(row).empty()) variants.emplace_back(row, in, out, amax_limit);
+  for (const Recipe& row : with_stated_keys(stated_, find_recipe(recipe, scope), out)) {
+    if (!is_taken_for_this_call(row) || !objection(row).empty()) continue;
+    variants.emplace_back(row, in, out, amax_limit, scale_dtype != Dtype::f32);
   }
   return variants;
 }
@@ -91,13 +113,29 @@ std::vector<Quantizer> QuantContract::all() const {
   return all;
 }
 
+std::vector<Quantizer> QuantContract::allowed() const {
+  if (declared) return variants_of(*declared);
+  std::vector<Quantizer> open = all();
+  std::erase_if(open, [&](const Quantizer& one) {
+    return states("floor") && !takes_any_floor(one.recipe());
+  });
+  return open;
+}
+
+QuantContract QuantContract::with_presets_only() const {
+  QuantContract plain = *this;
+  plain.stated_.keys.clear();
+  plain.columns_ = 0;
+  return plain;
+}
+
 bool QuantContract::needs_whole_groups() const {
-  return declared && !optional_ && !promises_partial_groups();
+  return settles_groups() && !optional_ && !promises_partial_groups();
 }
 
 bool QuantContract::promises_partial_groups() const {
   return height != 1 || width == 0 ||
-         (declared && find_recipe(*declared, scope).front().groups == Recipe::Groups::any);
+         (settles_groups() && variants_of(usual).front().recipe().groups == Recipe::Groups::any);
 }
 
 TensorDeclaration static_scale(const Case& complete, KeyValue only_if) {
@@ -110,8 +148,8 @@ void QuantContract::declare_outputs(const Case& complete, Signature& signature) 
   const Axis rows(signature.dimensions[0].name);
   const Axis columns(signature.dimensions[1].name);
   if (needs_whole_groups()) {
-    signature.dimensions[1].demand_multiple(width,
-                                            fmt::format("recipe={} with group={}", usual, width));
+    const std::string cause = states("partial_groups") ? "partial_groups=false" : "recipe=" + usual;
+    signature.dimensions[1].demand_multiple(width, fmt::format("{} with group={}", cause, width));
   }
   if (!promises_partial_groups()) signature.dimensions[1].kept_multiple = width;
   signature.tensors.push_back({"out", {out}, {rows, columns}});

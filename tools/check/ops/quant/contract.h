@@ -19,6 +19,7 @@ struct QuantContract {
   explicit QuantContract(const Case& complete);
 
   Dtype in, out;
+  Dtype source;  // of the kernel's own input, which a fused kernel widens to `in`
   Scope scope;
   int64_t height, width = 0;  // of a block; 0 for the whole dimension
   bool is_static;
@@ -29,15 +30,26 @@ struct QuantContract {
   std::optional<std::string> declared;
   std::string usual;  // the declared recipe, or else the reference's
 
+  // Whether one of the keys of core/recipe_keys.h is set.
+  [[nodiscard]] bool states(const char* key) const { return stated_.keys.contains(key); }
+
+  // These have the parameters that keys state.
   [[nodiscard]] std::vector<Quantizer> variants_of(const std::string& recipe) const;
   // The variants of each recipe that could be declared.
   [[nodiscard]] std::vector<Quantizer> all() const;
-  [[nodiscard]] std::vector<Quantizer> allowed() const {
-    return declared ? variants_of(*declared) : all();
+  [[nodiscard]] std::vector<Quantizer> allowed() const;
+
+  // A scale in x's type is a fault in most kernels. With no recipe, it is allowed only under the
+  // floor of a recipe that has one, or if a key states it.
+  [[nodiscard]] bool takes_any_floor(const Recipe& recipe) const {
+    return !recipe.scale_in_x_dtype || states("scale_precision");
   }
 
+  // The same contract with no parameter stated, and no shape.
+  [[nodiscard]] QuantContract with_presets_only() const;
+
   // Whether K must be a multiple of the group, and whether a kernel must take one that is not. With
-  // no recipe, neither holds.
+  // neither `recipe` nor `partial_groups`, neither holds.
   [[nodiscard]] bool needs_whole_groups() const;
   [[nodiscard]] bool promises_partial_groups() const;
 
@@ -53,7 +65,11 @@ struct QuantContract {
  private:
   // Why the recipe cannot be declared; empty if it can.
   [[nodiscard]] std::string objection(const Recipe& recipe) const;
+  [[nodiscard]] bool is_taken_for_this_call(const Recipe& recipe) const;
+  [[nodiscard]] bool settles_groups() const { return declared || states("partial_groups"); }
 
+  Case stated_;          // holds only the keys that state parameters
+  int64_t columns_ = 0;  // of `x`, if the case has it
   bool optional_;  // the case was made with no recipe, and may be ragged whichever is named later
 };
 

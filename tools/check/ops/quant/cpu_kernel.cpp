@@ -17,7 +17,7 @@ float QuantCall::floored(int64_t block) const {
 Scaling QuantCall::edited(int64_t block, const std::function<void(Recipe&)>& edit) const {
   Recipe recipe = quantizer.recipe();
   edit(recipe);
-  return QuantCall{data, {recipe, data.in, quantizer.out(), data.amax_limit}}.scaling(block);
+  return QuantCall{data, quantizer.with(recipe)}.scaling(block);
 }
 
 Scaling QuantCall::unrounded(int64_t block) const {

@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "judge/one_recipe.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -112,6 +113,15 @@ class Replay {
   Tensor scales_;
 };
 
+// Whether no scale is under this one, and every block of zeros has it.
+bool is_guarded_at(const QuantOutputs& data, float scale) {
+  for (int64_t block = 0; block < data.scales.size(); ++block) {
+    const bool is_zero = data.is_finite(block) && data.amaxes[block].value == 0;
+    if (is_zero && data.scales.value(block) != scale) return false;
+  }
+  return scale > 0 && least_scale_in(data.scales) == scale;
+}
+
 FaultParams params_in(const QuantOutputs& data, const std::vector<int64_t>& wrong_scales) {
   FaultParams params;
   if (wrong_scales.empty()) return params;
@@ -119,8 +129,13 @@ FaultParams params_in(const QuantOutputs& data, const std::vector<int64_t>& wron
   const auto got = [&](int64_t block) { return static_cast<float>(data.scales.value(block)); };
   const auto [least, most] = std::ranges::minmax(wrong_scales, {}, amax);
   // Any one small scale could be a floor.
-  const bool is_floor = amax(most) < kTiny && (amax(least) == 0 || wrong_scales.size() > 1);
-  if (is_floor && got(least) > 0 && got(least) < kTiny) params.least_scale = got(least);
+  const bool is_floor = (amax(most) < kTiny || got(most) == got(least)) &&
+                        (amax(least) == 0 || wrong_scales.size() > 1);
+  if (is_floor && is_guarded_at(data, got(least)) && got(least) < kTiny)
+    params.least_scale = got(least);
+  if (amax(least) == 0 && got(least) < kTiny && got(least) > least_scale_in(data.scales)) {
+    params.scale_of_zeros = got(least);
+  }
   // One scale is amax / F for some F, whatever is wrong with it; but seldom for a whole number.
   const float range = amax(most) / got(most);
   if (range >= 1 && std::abs(range / std::round(range) - 1) < 0x1p-22F && wrong_scales.size() > 1) {
@@ -166,14 +181,11 @@ bool from_another(const QuantCall& call, int64_t block) {
 void add_hypotheses(const QuantCall& call, const Mismatches& mismatches, Verdict& verdict) {
   const std::vector<int64_t>& scales = mismatches.scales;
   if (scales.size() < 2) return;
-  const auto amax = [&](int64_t block) { return call.data.amaxes[block].value; };
-  const auto [least, most] = std::ranges::minmax(scales, {}, amax);
   if (mismatches.codes.empty() && only_misplaced(call)) {
     add_fault(verdict, FaultKind::scale_layout,
               "every right scale is stored, but some in other places");
-  } else if (amax(least) == 0 && amax(most) < kTiny && scales.size() < call.data.amaxes.size()) {
-    add_fault(verdict, FaultKind::unguarded_amax, "only zero and tiny blocks have wrong scales");
-  } else if (call.quantizer.recipe().power == Recipe::Power::none &&
+  } else if (!blame_guard(call.data, scales, verdict) &&
+             call.quantizer.recipe().power == Recipe::Power::none &&
              std::ranges::all_of(spread(std::ssize(scales), 64),
                                  [&](int64_t i) { return from_another(call, scales[i]); })) {
     add_fault(verdict, FaultKind::amax_wrong_set,
@@ -198,7 +210,7 @@ std::vector<Candidate> quantizer_candidates(const QuantContract& contract,
                                             const Mismatches& mismatches) {
   const FaultParams params = outputs.given ? FaultParams{} : params_in(outputs, mismatches.scales);
   std::vector<Candidate> candidates;
-  for (const Quantizer& quantizer : by_nearness(outputs, contract.allowed())) {
+  for (const Quantizer& quantizer : by_nearness(outputs, likely_quantizers(contract, outputs))) {
     const QuantCall call{outputs, quantizer};
     for (const Fault<QuantHooks>& fault : quant_faults(contract, quantizer, params)) {
       // Where a scale may be off anyway, only these would explain it.
@@ -213,22 +225,94 @@ std::vector<Candidate> quantizer_candidates(const QuantContract& contract,
   return candidates;
 }
 
+bool blame_guard(const QuantOutputs& outputs, const std::vector<int64_t>& wrong_scales,
+                 Verdict& verdict) {
+  if (wrong_scales.size() < 2 || wrong_scales.size() == outputs.amaxes.size()) return false;
+  const auto amax = [&](int64_t block) { return outputs.amaxes[block].value; };
+  const auto [least, most] = std::ranges::minmax(wrong_scales, {}, amax);
+  if (amax(least) > 0 || amax(most) >= kTiny) return false;
+  // With no floor, or one for zeros alone, some scale lies under that of every block of zeros.
+  const float smallest = least_scale_in(outputs.scales);
+  bool is_guarded = false;
+  for (int64_t block = 0; block < outputs.scales.size(); ++block) {
+    is_guarded = is_guarded || (amax(block) == 0 && outputs.scales.value(block) == smallest);
+  }
+  add_fault(verdict,
+            is_guarded && smallest > 0x1p-127F ? FaultKind::floor_wrong : FaultKind::unguarded_amax,
+            "only zero and tiny blocks have wrong scales");
+  return true;
+}
+
+void suggest_recipe_keys(const Case& failed, const QuantContract& contract,
+                         const QuantOutputs& outputs, Verdict& verdict) {
+  const std::vector<int64_t> wrong = wrong_in(verdict, "out_scale", 64);
+  if (wrong.empty() || outputs.given) return;
+  const auto suggest = [&](const Keys& keys) {
+    Case changed = failed;
+    for (const auto& [key, value] : keys) changed.keys[key] = value;
+    try {
+      changed = with_complete_contract(changed);
+    } catch (const Error&) {
+      return false;  // the number is out of range
+    }
+    if (find_operation(failed.kernel).judge(changed).status == Status::fail) return false;
+    verdict.suggested_keys.push_back(keys);
+    return true;
+  };
+  const float least = least_scale_in(outputs.scales);
+  const auto is_least = [&](int64_t block) { return outputs.scales.value(block) == least; };
+  // Without and then with the floor that the least scale may be.
+  const auto suggest_under = [&](const Quantizer& quantizer, const Keys& keys) {
+    if (!keys.empty() && suggest(keys)) return true;
+    const auto floored = with_floor_giving(quantizer, least);
+    if (!floored || std::ranges::none_of(wrong, is_least)) return false;
+    Keys both = keys_of(floored->choice);
+    both.insert(keys.begin(), keys.end());
+    return suggest(both);
+  };
+  const Quantizer nearest = by_nearness(outputs, contract.allowed()).front();
+  if (std::ranges::all_of(wrong, is_least) && suggest_under(nearest, {})) return;
+
+  const int64_t top = std::ranges::max(wrong, {}, [&](int64_t block) {
+    return outputs.is_finite(block) ? outputs.amaxes[block].value : 0;
+  });
+  const double ratio = outputs.amaxes[top].value / outputs.scales.value(top);
+  // A fused kernel's amax is known only roughly, but F is mostly the value of a code.
+  const double code = decode(contract.out, nearest_code(contract.out, ratio));
+  Recipe ranged = nearest.recipe();
+  for (const double range : {std::round(ratio), code}) {
+    if (!(std::abs(range / ratio - 1) < 0x1p-7) || range == nearest.range() ||
+        range == ranged.range)
+      continue;
+    ranged.range = static_cast<float>(range);
+    if (suggest_under(nearest.with(ranged), {{"fp8_max", fmt::to_string(range)}})) return;
+  }
+}
+
 void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   const QuantContract contract(failed);
   const QuantOutputs outputs(contract, failed);
   const Mismatches mismatches(verdict);
   std::vector<Candidate> candidates = quantizer_candidates(contract, outputs, mismatches);
+  suggest_recipe_keys(failed, contract, outputs, verdict);
+  const auto is_inf = [&](int64_t index) { return std::isinf(outputs.input(index)); };
+  if (contract.states("inf_code") && mismatches.scales.empty() && !mismatches.codes.empty() &&
+      std::ranges::all_of(mismatches.codes, is_inf)) {
+    add_fault(verdict, FaultKind::nan_miscast, "every wrong code is that of an Inf");
+  }
   if (const auto& declared = contract.declared) {
     const Names others = names_of(fitting(outputs, contract.all()));
     if (!others.empty())
       candidates.push_back({FaultKind::other_recipe, "it follows recipe " + others.front()});
+    for (const std::string& other : others) verdict.suggested_keys.push_back({{"recipe", other}});
     add_failure(verdict, others.empty() ? "no other recipe fits either"
                                         : fmt::format("it matches recipe {}, not the declared {}",
                                                       fmt::join(others, " or "), *declared));
   }
   rank_candidates(candidates, mismatches.held_in(outputs.codes, outputs.scales), verdict);
   if (!candidates.empty()) return;
-  add_hypotheses({outputs, by_nearness(outputs, contract.allowed()).front()}, mismatches, verdict);
+  add_hypotheses({outputs, by_nearness(outputs, likely_quantizers(contract, outputs)).front()},
+                 mismatches, verdict);
 }
 
 }  // namespace fp8check

@@ -39,6 +39,17 @@ void add_element_faults(QuantFaultList& list) {
   add_nan("zero", "NaN becomes 0", quantizer.code(0, kUnscaled));
   add_nan("highest", "NaN becomes F", quantizer.code(1e9, kUnscaled));
   add_nan("lowest", "NaN becomes -F", quantizer.code(-1e9, kUnscaled));
+  if (recipe.fixes_inf()) {
+    const bool saturates = recipe.inf_code == Recipe::InfCode::saturated;
+    const auto miscast = [=](const QuantCall& call, int64_t index, const Scaling& scaling) {
+      const float x = call.data.input(index);
+      if (!std::isinf(x)) return call.code(index, scaling);
+      return saturates ? format_of(out).nan_code
+                       : call.quantizer.code(std::copysign(1e9F, x), kUnscaled);
+    };
+    list.coding(nan_miscast, "inf", saturates ? "Inf becomes NaN" : "Inf saturates", miscast,
+                kCertainElements);
+  }
 
   // A fault in the arithmetic of one element.
   const auto add = [&](FaultKind kind, const std::string& id, const std::string& description,

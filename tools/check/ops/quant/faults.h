@@ -14,6 +14,7 @@ constexpr Needs kRaggedRows = own_need(1);   // rows that end in a partial vecto
 struct FaultParams {
   int64_t column = 29;             // of a block, which amax misses
   float least_scale = 0x1.4p-49F;  // a floor that is not the recipe's
+  float scale_of_zeros = 0;        // if some lesser scale shows that it is no floor
   float range = 440;               // an F that is not the recipe's
 };
 
@@ -48,12 +49,13 @@ void add_scale_faults(QuantFaultList& list);
 // product. They hold for any recipe. Each has the id KIND.quantizer.
 Faults<QuantHooks> activation_faults(Dtype out, bool is_static);
 
-// A contract of this quantizer with a recipe declared, and whichever other keys go with it.
+// A contract of this quantizer with a recipe declared, and whichever other keys go with it. Some
+// state parameters.
 Case random_quantizer_contract(const std::string& operation, Random& random);
 
 // A quantizer that takes a random set of the freedoms that its recipe gives. It adds them to the
 // description of `kernel`, and a shape to its request. Some keep finite input finite, and for them
-// the recipe is taken out of the request.
+// the recipe is taken out of the request; those may take another floor and other divisions.
 QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuKernel& kernel);
 
 const FaultModel& quant_fault_model();
@@ -76,6 +78,14 @@ struct Mismatches {
 std::vector<Candidate> quantizer_candidates(const QuantContract& contract,
                                             const QuantOutputs& outputs,
                                             const Mismatches& mismatches);
+
+// Names the guard against a small amax, if only zero and tiny blocks have wrong scales.
+bool blame_guard(const QuantOutputs& outputs, const std::vector<int64_t>& wrong_scales,
+                 Verdict& verdict);
+
+// Adds the floor and the largest code that wrong scales point to, if the case passes with them.
+void suggest_recipe_keys(const Case& failed, const QuantContract& contract,
+                         const QuantOutputs& outputs, Verdict& verdict);
 
 void diagnose_quantizer(const Case& failed, Verdict& verdict);
 

@@ -66,12 +66,13 @@ uint32_t scale_code(Dtype dtype, float scale) {
   return dtype == Dtype::f32 ? std::bit_cast<uint32_t>(scale) : nearest_code(Dtype::e8m0, scale);
 }
 
-RecipeFit::RecipeFit(const QuantOutputs& outputs, const Quantizer& tried, bool to_the_end)
-    : quantizer(tried) {
+RecipeFit::RecipeFit(const QuantOutputs& outputs, const Quantizer& tried, bool to_the_end,
+                     bool skips_non_finite)
+    : quantizer(tried), only_finite(skips_non_finite) {
   scalings.reserve(outputs.amaxes.size());
   for (int64_t block = 0; block < outputs.blocks.count() && (to_the_end || fits()); ++block) {
     const auto [scaling, legal] = shown_scaling(outputs, quantizer, block);
-    if (!legal) wrong_scales.push_back(block);
+    if (!legal && (!only_finite || outputs.is_finite(block))) wrong_scales.push_back(block);
     scalings.push_back(scaling);
   }
 }
@@ -90,8 +91,12 @@ void RecipeFit::compare_codes(const QuantOutputs& outputs, bool to_the_end) {
     for (int64_t j = 0; j < blocks.columns && !stop; ++j) {
       if (got[j] == expected[j]) continue;
       const int64_t index = row * blocks.columns + j;
-      const LegalCodes legal =
-          quantizer.legal_codes(outputs.input(index), scalings[blocks.block_of(index)]);
+      const int64_t block = blocks.block_of(index);
+      if (only_finite && !outputs.is_finite(block)) {
+        j = (j / blocks.width + 1) * blocks.width - 1;
+        continue;
+      }
+      const LegalCodes legal = quantizer.legal_codes(outputs.input(index), scalings[block]);
       if (!legal.contains(quantizer.out(), got[j])) {
         wrong[row].push_back(index);
         if (!to_the_end) stop = true;
@@ -120,6 +125,48 @@ Names names_of(const std::vector<RecipeFit>& fits) {
   Names names;
   for (const RecipeFit& fit : fits) names.emplace_back(fit.quantizer.recipe().name);
   return names;
+}
+
+std::vector<FiniteFit> fitting_finite_blocks(const QuantOutputs& outputs,
+                                             const std::vector<TriedRecipe>& tried) {
+  float least = outputs.amax_limit;
+  for (int64_t block = 0; block < outputs.blocks.count(); ++block) {
+    if (outputs.is_finite(block)) least = std::min(least, outputs.amaxes[block].value);
+  }
+  // Most of them differ only in what these blocks cannot show.
+  std::vector<std::pair<Recipe, std::optional<int64_t>>> known;
+  std::vector<FiniteFit> fits;
+  for (const TriedRecipe& one : tried) {
+    const Recipe part =
+        finite_part_of(one.quantizer, outputs.given ? is_usable(*outputs.given)
+                                                    : is_above_guards(one.quantizer, least));
+    auto found = std::ranges::find(
+        known, part, [](const auto& entry) -> auto& { return entry.first; });
+    if (found == known.end()) {
+      RecipeFit fit(outputs, one.quantizer, false, true);
+      if (fit.fits()) fit.compare_codes(outputs, false);
+      found = known.emplace(known.end(), part,
+                            fit.fits() ? std::optional(fit.free_codes) : std::nullopt);
+    }
+    if (const std::optional<int64_t>& free_codes = found->second)
+      fits.push_back({&one, *free_codes});
+  }
+  return fits;
+}
+
+std::vector<Quantizer> likely_quantizers(const QuantContract& contract,
+                                         const QuantOutputs& outputs) {
+  std::vector<Quantizer> likely = contract.allowed();
+  if (contract.declared) return likely;
+  // A floor that no scale shows would only hide a missing one.
+  std::vector<Quantizer> all;
+  for (const auto& [quantizer, choice] : recipes_to_try(contract, outputs.scales)) {
+    if (choice.least_floor == choice.most_floor && !choice.all_floored) all.push_back(quantizer);
+  }
+  const Quantizer nearest = by_nearness(outputs, all).front();
+  const auto is_nearest = [&](const Quantizer& one) { return one.recipe() == nearest.recipe(); };
+  if (std::ranges::none_of(likely, is_nearest)) likely.push_back(nearest);
+  return likely;
 }
 
 std::vector<Quantizer> by_nearness(const QuantOutputs& outputs,

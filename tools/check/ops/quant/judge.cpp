@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "judge/one_recipe.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -38,8 +39,6 @@ std::string origin_at(const QuantOutputs& outputs, int64_t index) {
                      index % outputs.blocks.columns, cause);
 }
 
-bool is_finite(const Amax& amax) { return !amax.nan && std::isfinite(amax.value); }
-
 // A static scale is an input too, and nothing can be divided by zero. Under one, each element
 // stands alone.
 bool has_finite_inputs(const QuantOutputs& outputs, int64_t index) {
@@ -47,7 +46,11 @@ bool has_finite_inputs(const QuantOutputs& outputs, int64_t index) {
     return std::isfinite(outputs.input(index)) && std::isfinite(*outputs.given) &&
            *outputs.given != 0;
   }
-  return is_finite(outputs.amaxes[outputs.blocks.block_of(index)]);
+  return outputs.is_finite(outputs.blocks.block_of(index));
+}
+
+bool has_useless_scale(const QuantOutputs& outputs, int64_t index) {
+  return !outputs.given && !std::isnormal(static_cast<float>(scale_at(outputs, index)));
 }
 
 Verdict verdict_under(const QuantOutputs& outputs, const RecipeFit& fit) {
@@ -88,32 +91,81 @@ Verdict verdict_under(const QuantOutputs& outputs, const RecipeFit& fit) {
   return verdict;
 }
 
-Verdict judge_codes(const QuantContract& contract, const QuantOutputs& outputs,
-                    const std::vector<RecipeFit>& fits) {
-  if (!fits.empty()) {
-    const RecipeFit& closest = *std::ranges::min_element(fits, {}, &RecipeFit::free_codes);
-    Verdict verdict = verdict_under(outputs, closest);
-    verdict.schedule =
-        fmt::format("recipe{} {}", fits.size() == 1 ? "" : "s", fmt::join(names_of(fits), ", "));
-    // NaN and Inf are held to a recipe only if it is declared.
-    if (!contract.declared && std::ranges::all_of(outputs.amaxes, is_finite))
-      verdict.recipes = names_of(fits);
-    if (closest.free_codes > 0) {
-      verdict.notes.push_back(
-          fmt::format("{} codes are not the reference's, where the recipe allows more than one",
-                      closest.free_codes));
-    }
-    return verdict;
+Verdict passing_verdict(const QuantOutputs& outputs, const RecipeFit& closest,
+                        const Names& labels) {
+  Verdict verdict = verdict_under(outputs, closest);
+  verdict.schedule =
+      fmt::format("recipe{} {}", labels.size() == 1 ? "" : "s", fmt::join(labels, ", "));
+  if (closest.free_codes > 0) {
+    verdict.notes.push_back(
+        fmt::format("{} codes are not the reference's, where the recipe allows more than one",
+                    closest.free_codes));
   }
+  return verdict;
+}
 
-  RecipeFit fit(outputs, by_nearness(outputs, contract.allowed()).front(), true);
+std::optional<Verdict> under_declared_recipe(const QuantContract& contract,
+                                             const QuantOutputs& outputs) {
+  const std::vector<RecipeFit> fits = fitting(outputs, contract.allowed());
+  if (fits.empty()) return std::nullopt;
+  return passing_verdict(outputs, fits.front(), names_of(fits));
+}
+
+// Those of `fits` that blocks with NaN or Inf follow too: the named ones, or else the first.
+std::vector<FiniteFit> fitting_every_block(const QuantOutputs& outputs,
+                                           const std::vector<FiniteFit>& fits, bool is_finite) {
+  std::vector<FiniteFit> whole;
+  for (const auto& [recipe, free_codes] : fits) {
+    if (!whole.empty() && !is_named(recipe->choice)) break;
+    if (!whole.empty() && whole.back().recipe->choice.recipe == recipe->choice.recipe) continue;
+    if (is_finite) {
+      whole.push_back({recipe, free_codes});
+      continue;
+    }
+    const std::vector<RecipeFit> fit = fitting(outputs, {recipe->quantizer});
+    if (!fit.empty()) whole.push_back({recipe, fit.front().free_codes});
+  }
+  return whole;
+}
+
+// NaN and Inf may follow another recipe than the finite blocks of the run do.
+std::optional<Verdict> under_any_recipe(const QuantContract& contract,
+                                        const QuantOutputs& outputs) {
+  const std::vector<TriedRecipe> tried = recipes_to_try(contract, outputs.scales);
+  const std::vector<FiniteFit> finite_fits = fitting_finite_blocks(outputs, tried);
+  bool is_finite = true;
+  for (int64_t i = 0; i < outputs.blocks.count(); ++i)
+    is_finite = is_finite && outputs.is_finite(i);
+  const std::vector<FiniteFit> fits = fitting_every_block(outputs, finite_fits, is_finite);
+  if (fits.empty()) return std::nullopt;
+  std::vector<RecipeChoice> choices;
+  Names labels;
+  for (const FiniteFit& fit : fits)
+    labels.push_back(label_of(choices.emplace_back(fit.recipe->choice)));
+  if (auto failure = finite_input_failure(contract, outputs, choices)) return failure;
+
+  const FiniteFit& best = *std::ranges::min_element(fits, {}, &FiniteFit::free_codes);
+  RecipeFit closest(outputs, best.recipe->quantizer, true);
+  closest.free_codes = best.free_codes;
+  Verdict verdict = passing_verdict(outputs, closest, labels);
+  if (is_finite && is_named(choices.front())) verdict.recipes = labels;
+  for (const FiniteFit& fit : finite_fits) add_choice(verdict.choices, fit.recipe->choice);
+  return verdict;
+}
+
+Verdict under_nearest_recipe(const QuantContract& contract, const QuantOutputs& outputs) {
+  RecipeFit fit(outputs, by_nearness(outputs, likely_quantizers(contract, outputs)).front(), true);
   fit.compare_codes(outputs, true);
   Verdict verdict = verdict_under(outputs, fit);
-  verdict.notes = {fmt::format("{} finds {} wrong scales and {} wrong codes",
-                               contract.declared ? "recipe " + *contract.declared
-                                                 : fmt::format("no recipe fits; the nearest, {},",
-                                                               fit.quantizer.recipe().name),
-                               fit.wrong_scales.size(), fit.wrong_codes.size())};
+  const Recipe& nearest = fit.quantizer.recipe();
+  const bool is_fitted = std::ranges::count(contract.variants_of(std::string(nearest.name)),
+                                            nearest, &Quantizer::recipe) == 0;
+  verdict.notes = {fmt::format(
+      "{} finds {} wrong scales and {} wrong codes",
+      contract.declared ? "recipe " + *contract.declared
+                        : fmt::format("no recipe fits; the nearest, {}{},", nearest.name,
+                                      is_fitted ? " with a fitted floor or division" : ""),
+      fit.wrong_scales.size(), fit.wrong_codes.size())};
   return verdict;
 }
 
@@ -121,14 +173,19 @@ Verdict judge_codes(const QuantContract& contract, const QuantOutputs& outputs,
 
 bool has_non_finite(const Tensor& codes) { return first_non_finite(codes) < codes.size(); }
 
-std::optional<Verdict> finite_input_failure(const QuantOutputs& outputs,
-                                            const std::function<Names()>& recipes) {
+std::optional<Verdict> finite_input_failure(const QuantContract& contract,
+                                            const QuantOutputs& outputs,
+                                            const std::vector<RecipeChoice>& choices) {
+  const bool may_lack_guard = contract.states("floor") || contract.states("scale_precision");
+  const bool may_overflow =
+      contract.states("clamp") && !contract.variants_of(contract.usual).front().recipe().clamps;
   const Tensor& codes = outputs.codes;
   const double most = largest(codes.dtype());
   Comparison comparison("out", codes);
   std::optional<int64_t> first;
   for (int64_t i = first_non_finite(codes); i < codes.size(); ++i) {
     if (std::isfinite(codes.value(i)) || !has_finite_inputs(outputs, i)) continue;
+    if (has_useless_scale(outputs, i) ? may_lack_guard : may_overflow) continue;
     if (!first) first = i;
     const double x = outputs.input(i);
     const double saturated = x == 0 ? x : std::clamp(x / scale_at(outputs, i), -most, most);
@@ -137,25 +194,42 @@ std::optional<Verdict> finite_input_failure(const QuantOutputs& outputs,
   if (!first) return std::nullopt;
   comparison.add_matches(codes.size() + outputs.scales.size() - comparison.wrong());
   Verdict verdict = comparison.verdict(Method::exact);
-  const bool unguarded =
-      !outputs.given && !std::isnormal(static_cast<float>(scale_at(outputs, *first)));
+  const bool unguarded = has_useless_scale(outputs, *first);
   add_fault(verdict, unguarded ? FaultKind::unguarded_amax : FaultKind::no_saturate,
-            "finite input gave NaN or Inf, which only a declared recipe can allow");
+            "finite input gave NaN or Inf, which only a declared recipe or key can allow");
   verdict.notes.push_back(origin_at(outputs, *first));
-  verdict.notes.push_back(fmt::format("if that is meant, declare it: this case follows recipe={}",
-                                      fmt::join(recipes(), " or recipe=")));
+  Names followed;
+  for (const RecipeChoice& choice : choices) {
+    if (!followed.empty() && !is_named(choice)) break;
+    const std::string label = is_named(choice) ? "recipe=" + choice.recipe : label_of(choice);
+    if (std::ranges::count(followed, label) == 0) followed.push_back(label);
+  }
+  verdict.notes.push_back(fmt::format("this case follows {}", fmt::join(followed, " or ")));
+  verdict.suggested_keys = {unguarded ? Keys{{"floor", "none"}} : Keys{{"clamp", "false"}},
+                            keys_of(choices.front())};
   return verdict;
+}
+
+double quantization_error(const QuantOutputs& outputs) {
+  double errors = 0;
+  double squares = 0;
+  for (int64_t i = 0; i < outputs.x.size(); ++i) {
+    const double x = outputs.input(i);
+    const double error = outputs.codes.value(i) * scale_at(outputs, i) - x;
+    if (!std::isfinite(x)) continue;
+    errors += error * error;
+    squares += x * x;
+  }
+  return errors == 0 ? 0 : std::sqrt(errors / squares);
 }
 
 Verdict judge_quantizer(const Case& judged) {
   const QuantContract contract(judged);
   const QuantOutputs outputs(contract, judged);
-  const std::vector<RecipeFit> fits = fitting(outputs, contract.allowed());
-  if (!contract.declared && !fits.empty()) {
-    if (auto failure = finite_input_failure(outputs, [&] { return names_of(fits); }))
-      return *failure;
-  }
-  Verdict verdict = judge_codes(contract, outputs, fits);
+  const std::optional<Verdict> fit = contract.declared ? under_declared_recipe(contract, outputs)
+                                                       : under_any_recipe(contract, outputs);
+  if (fit && fit->status == Status::fail) return *fit;
+  Verdict verdict = fit ? *fit : under_nearest_recipe(contract, outputs);
   if (const int64_t first = first_non_finite(outputs.codes); first < outputs.codes.size()) {
     verdict.notes.push_back(origin_at(outputs, first));
   }

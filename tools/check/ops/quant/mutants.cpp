@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "core/random_data.h"
+#include "core/recipe_keys.h"
 #include "ops/quant/faults.h"
 
 namespace fp8check {
@@ -60,14 +61,39 @@ std::vector<MutantConfig> quant_configs(const std::string& operation) {
                                   {"reciprocal-multiply", "amax-wrong-set.nan-taken",
                                    "unguarded-amax.one", "double-round.8-bits"},
                                   "with no recipe declared, these are some library's own"};
+    const Names floors{"floor-wrong.swapped", "floor-wrong.other-floor"};
+    const Exclusion fitted{equivalent, floors, "a floor that the whole run shares is fitted"};
+    const Keys stated{{"floor", "0.01"},       {"floor_on", "amax"},  {"fp8_max", "240"},
+                      {"scale_by", "inverse"}, {"cast_by", "divide"}, {"nan_amax", "ignored"},
+                      {"nan_code", "zero"},    {"inf_code", "nan"},   {"division_ulps", "0"}};
+    const Keys loose{{"division_ulps", "2"},
+                     {"flush", "true"},
+                     {"clamp", "false"},
+                     {"nan_code", "any"},
+                     {"inf_code", "any"}};
     const Keys transposed{{"group", "64"}, {"out_scale_layout", "transposed"}};
     const Keys aligned{{"out_scale_layout", "tma-aligned"}, {"x_dtype", "f16"}};
     const Keys e5m2{{"out_dtype", "e5m2"}, {"x_dtype", "f32"}};
     const Names fnuz{"fnuz-negative-zero", "fn-fnuz-swap", "range-wrong"};
     return {
         {"sm_90", vllm, {}, {}, {no_overflow}, quant_triggers(true)},
-        following("aiter-hip",
-                  {"gfx950", {}, {}, {}, {no_overflow, other_recipes}, quant_triggers(true)}),
+        following(
+            "aiter-hip",
+            {"gfx950", {}, {}, {}, {no_overflow, other_recipes, fitted}, quant_triggers(true)}),
+        following(
+            "aiter-hip",
+            {"gfx950", {}, {}, floors, {}, quant_triggers(true), MutantConfig::Forms::triggered}),
+        following("aiter-hip", {"gfx950", {{"floor", "1e-10"}, {"floor_on", "amax"}}, {}, floors}),
+        following("vllm-cuda",
+                  {"sm_90",
+                   stated,
+                   {{6, 384}},
+                   floored + Names{"floor-wrong", "range-wrong", "nan-miscast", "nan-taken",
+                                   "scale-divide", "reciprocal-multiply.reciprocal"}}),
+        {"sm_90",
+         with_recipe("vllm-cuda", loose),
+         {{6, 384}},
+         floored + Names{"floor-wrong", "nan-taken"}},
         {"sm_90", vllm, {{6, 384}}, {}, {no_overflow}},
         {"sm_90",
          with_recipe("vllm-triton", f32),
@@ -112,6 +138,11 @@ std::vector<MutantConfig> quant_configs(const std::string& operation) {
              {"scale-pack-spill", "amax-wrong-set.nan-missed", "no-saturate"},
              {},
              quant_triggers(false)},
+            following("mx-rceil", {"sm_100",
+                                   {{"inf_code", "saturated"}},
+                                   {{8, 256}},
+                                   {"nan-miscast.inf", "ties-away", "floor-wrong.high",
+                                    "floor-wrong.flat", "odd-rows"}}),
             following("aiter-hip-ue8m0", {"gfx950",
                                           {{"out_scale_layout", "aiter-shuffle"}},
                                           {},
@@ -161,12 +192,20 @@ QuantKernel base_quantizer(const FaultSite& site, Needs /*needs*/, Random /*rand
   return {contract.variants_of(contract.declared.value_or(site.recipe)).front()};
 }
 
+bool casts_both_ways(const QuantContract& contract) {
+  const std::vector<Quantizer> variants = contract.variants_of(contract.usual);
+  return contract.declared && variants.front().recipe().cast != variants.back().recipe().cast;
+}
+
 // The diagnosis tries every recipe, and so needs no fault for another one.
 Faults<QuantKernel> tested_quant_faults(const FaultSite& site) {
   const QuantContract contract(site.contract);
   Faults<QuantKernel> faults;
   for (const auto& fault : quant_faults(contract, base_quantizer(site, 0, Random(0)).quantizer)) {
     faults.push_back(fault.within<QuantKernel>(&QuantKernel::hooks));
+    if (fault.id == "reciprocal-multiply.reciprocal" && casts_both_ways(contract)) {
+      faults.back().keys = {{"cast_by", "divide"}};
+    }
   }
   if (!contract.declared || contract.powers_only || contract.is_static) return faults;
   const std::vector<Quantizer> others = contract.variants_of("deepgemm-ue8m0");
@@ -223,6 +262,8 @@ uint32_t code_with(const Freedoms& takes, const QuantCall& call, int64_t index,
   const Quantizer& quantizer = call.quantizer;
   const float x = call.data.input(index);
   const Recipe& recipe = quantizer.recipe();
+  if (std::isinf(x) && recipe.inf_code == Recipe::InfCode::unspecified) return takes.any_code;
+  if (std::isinf(x) && recipe.fixes_inf()) return quantizer.code(x, scaling);
   const float y = scaled_with(takes, recipe, takes.flushes ? flushed(x) : x, scaling);
   if (!std::isnan(y)) {
     const float limit = takes.overflows ? INFINITY : quantizer.limit();
@@ -233,11 +274,56 @@ uint32_t code_with(const Freedoms& takes, const QuantCall& call, int64_t index,
          (recipe.nan_code == Recipe::NanCode::nan ? takes.any_code & 0x80 : 0);
 }
 
-// Whether it divides a block of zeros by a scale of zero, and keeps the NaN.
-bool makes_nan_of_zeros(const Recipe& recipe) {
-  return recipe.nan_code == Recipe::NanCode::nan && recipe.amax_floor + recipe.scale_floor == 0 &&
-         recipe.power == Recipe::Power::none && recipe.form != Recipe::Form::invert &&
-         recipe.least == Recipe::Least::nothing;
+// Whether it divides a block by a scale of zero, or by one with no reciprocal, and keeps the NaN.
+bool makes_nan_of_tiny_blocks(const Quantizer& quantizer) {
+  const auto gives_nan = [&](float amax) {
+    const Scaling scaling = quantizer.scaling({amax});
+    const bool flushes = quantizer.recipe().flushes && !std::isnormal(scaling.scale);
+    return flushes || std::isnan(scaling.apply(0));
+  };
+  return quantizer.recipe().nan_code == Recipe::NanCode::nan &&
+         std::ranges::any_of(std::array{0.0F, 1e-44F, 1e-40F, 1e-37F}, gives_nan);
+}
+
+// False if the other keys make no sense without it.
+bool drop_recipe(Request& request) {
+  Request open = request;
+  open.keys.erase("recipe");
+  try {
+    contract_of(open);
+  } catch (const Error&) {
+    return false;
+  }
+  request = open;
+  return true;
+}
+
+// With a floor and divisions that need no key.
+Quantizer with_fitted_parts(const QuantContract& contract, const Quantizer& named, Random& random,
+                            std::string& description) {
+  Recipe recipe = named.recipe();
+  const auto draws = [&](const char* key) { return !contract.states(key) && random.below(2) == 0; };
+  if (draws("scale_by") && recipe.form != Recipe::Form::invert) {
+    recipe.form = one_of(random, {Recipe::Form::divide, Recipe::Form::multiply});
+  }
+  if (draws("cast_by") && recipe.cast != Recipe::Cast::inverse &&
+      recipe.power == Recipe::Power::none) {
+    recipe.cast = one_of(random, {Recipe::Cast::divide, Recipe::Cast::reciprocal});
+  }
+  if (!contract.states("floor") && !contract.states("zero_scale") && !recipe.scale_in_x_dtype) {
+    const auto floor = static_cast<float>((1 + random.uniform()) * pow2(random.between(-60, -12)));
+    recipe.least = Recipe::Least::nothing;
+    recipe.amax_floor = 0;
+    recipe.scale_floor = floor / named.range();
+    if (random.below(2) == 0 || !contradiction_in(recipe).empty()) {
+      recipe.amax_floor = floor;
+      recipe.scale_floor = 0;
+    }
+  }
+  description +=
+      fmt::format("floors of {} on amax and {} on the scale, forms {} and {}, ", recipe.amax_floor,
+                  recipe.scale_floor, static_cast<int>(recipe.form), static_cast<int>(recipe.cast));
+  return makes_nan_of_tiny_blocks(named.with(recipe)) ? named : named.with(recipe);
 }
 
 CpuKernel right_quantizer(const Operation& operation, Random random) {
@@ -250,10 +336,14 @@ CpuKernel right_quantizer(const Operation& operation, Random random) {
 }  // namespace
 
 QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuKernel& kernel) {
-  const Quantizer quantizer = one_of(random, contract.allowed());
+  const Quantizer named = one_of(random, contract.allowed());
+  const bool declares = random.below(2) == 0 || makes_nan_of_tiny_blocks(named) ||
+                        (contract.states("floor") && !contract.takes_any_floor(named.recipe())) ||
+                        !drop_recipe(kernel.request);
+  const Quantizer quantizer = declares || random.below(3) == 0
+                                  ? named
+                                  : with_fitted_parts(contract, named, random, kernel.description);
   const Recipe& recipe = quantizer.recipe();
-  const bool declares = random.below(3) > 0 || makes_nan_of_zeros(recipe);
-  if (!declares) kernel.request.keys.erase("recipe");
   const auto maybe = [&](bool allowed) { return random.below(2) == 0 && allowed; };
   const Freedoms takes{
       static_cast<Freedoms::Division>(recipe.approximate > 0 ? random.below(3) : 0),
@@ -277,11 +367,17 @@ QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuK
 Case random_quantizer_contract(const std::string& operation, Random& random) {
   const Arch arch = one_of(random, all_archs());
   const std::vector<Key> keys = find_operation(operation).keys(arch);
+  const bool states = random.below(2) == 0;
   while (true) {
     Case contract{"", operation, arch.name, {{"recipe", one_of(random, recipe_names())}}, {}, {}};
     for (const Key& key : keys) {
-      if (key.name == "recipe" || random.below(2) == 0) continue;
-      contract.keys[key.name] = key.name == "scale_ub" ? "37.5" : one_of(random, key.choices);
+      const bool is_parameter = key.optional && key.name != "scale_ub";
+      const bool is_drawn = is_parameter ? states && random.below(5) == 0 : random.below(2) == 0;
+      if (key.name == "recipe" || !is_drawn) continue;
+      Names values = key.name == "scale_ub" ? Names{"37.5"} : key.choices;
+      if (key.name == "floor") values = values + Names{"1e-30", "1e-12", "3e-6", "0.001", "0.05"};
+      if (key.name == "fp8_max") values = values + Names{"127", "200", "224", "240"};
+      contract.keys[key.name] = one_of(random, values);
     }
     try {
       return with_complete_contract(contract);

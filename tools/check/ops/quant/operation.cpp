@@ -1,6 +1,7 @@
 // The quantizers: x [M,K] becomes FP8 codes, with one scale for each tensor, token, group or block.
 #include <fmt/format.h>
 
+#include "core/recipe_keys.h"
 #include "fast/quantizer.h"
 #include "ops/quant/faults.h"
 #include "ops/quant/probes.h"
@@ -19,13 +20,15 @@ class Quant final : public Operation {
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Dtype> scales{Dtype::f32, Dtype::e8m0, Dtype::uint8};
     if (has_layout()) scales.push_back(Dtype::int32);
-    return {recipe_key(),
-            {"x_dtype", {"bf16", "f16", "f32"}, "x"},
-            {"out_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "out"},
-            {"out_scale_dtype",
-             dtype_choices(name() == "quant-mx" ? Dtype::e8m0 : Dtype::f32, scales), "out_scale"},
-            own_,
-            {"out_scale_layout", has_layout() ? scale_layouts() : Names{"row-major"}}};
+    return with_recipe_keys(
+        RecipeUse::quantizer,
+        {recipe_key(),
+         {"x_dtype", {"bf16", "f16", "f32"}, "x"},
+         {"out_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "out"},
+         {"out_scale_dtype", dtype_choices(name() == "quant-mx" ? Dtype::e8m0 : Dtype::f32, scales),
+          "out_scale"},
+         own_,
+         {"out_scale_layout", has_layout() ? scale_layouts() : Names{"row-major"}}});
   }
 
   void infer_keys(Case& partial) const override {
@@ -75,6 +78,10 @@ class Quant final : public Operation {
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override { return judge_quantizer(judged); }
+
+  [[nodiscard]] double relative_error(const Case& filled) const override {
+    return quantization_error({QuantContract(filled), filled});
+  }
 
   // Each block's amax is scaled to within a factor of two of F, and each code is the
   // rounded quotient, give or take the roundings of a reciprocal.

@@ -113,9 +113,9 @@ class ScaleFaults {
     if (floor > 0) {
       list_.scaling(kind, "only-zero", "only an amax of zero is guarded",
                     unfloored([floor](float amax) { return amax == 0 ? floor : amax; }));
-      list_.scaling(kind, "added", "the floor is added to amax",
+      list_.scaling(floor_wrong, "added", "the floor is added to amax",
                     unfloored([floor](float amax) { return amax + floor; }));
-      editing(kind, "swapped",
+      editing(floor_wrong, "swapped",
               recipe_.amax_floor > 0 ? "the floor is on the scale, and not on amax"
                                      : "the floor is on amax, and not on the scale",
               [](Recipe& recipe) { std::swap(recipe.amax_floor, recipe.scale_floor); });
@@ -133,21 +133,58 @@ class ScaleFaults {
         recipe.least = Recipe::Least::scale_is_one;
       });
     }
+    const auto plain = unfloored([](float amax) { return amax; });
+    if (const float own = list_.params.scale_of_zeros; own > 0) {
+      list_.scaling(kind, "zeros",
+                    fmt::format("only a block of zeros is guarded, by the scale {:g}", own),
+                    [own, plain](const QuantCall& call, int64_t block) {
+                      return call.data.amaxes[block].value == 0 ? call.quantizer.given(own)
+                                                                : plain(call, block);
+                    });
+    }
     const float least = list_.params.least_scale;
-    list_.scaling(kind, "other-floor", fmt::format("the least scale is {:g}", least),
-                  [least, plain = unfloored([](float amax) { return amax; })](const QuantCall& call,
-                                                                              int64_t block) {
+    list_.scaling(floor_wrong, "other-floor", fmt::format("the least scale is {:g}", least),
+                  [least, plain](const QuantCall& call, int64_t block) {
                     const Scaling scaling = plain(call, block);
                     const bool floored =
                         scaling.scale < least || call.data.amaxes[block].value == 0;
                     return floored ? call.quantizer.given(least) : scaling;
                   });
+    add_unfittable_floors();
     if (std::isinf(contract_.amax_limit)) return;
     list_.scaling(scale_ignored, "scale-ub", "scale_ub is ignored",
                   [](const QuantCall& call, int64_t block) {
                     return Quantizer(call.quantizer.recipe(), call.data.in, call.quantizer.out())
                         .scaling(call.data.amaxes[block]);
                   });
+  }
+
+  // No fitted floor may pass for one of these.
+  void add_unfittable_floors() {
+    const auto floor_of = [](float floor) {
+      return [floor](Recipe& recipe) {
+        recipe.amax_floor = floor;
+        recipe.scale_floor = 0;
+      };
+    };
+    constexpr float kTooHigh = 2 * kMostFittedFloor;
+    editing(floor_wrong, "high", fmt::format("amax is at least {}", kTooHigh), floor_of(kTooHigh));
+    list_.scaling(floor_wrong, "flat", "every amax under 1e-3 is taken as 1e-6",
+                  [](const QuantCall& call, int64_t block) {
+                    const Amax amax = call.data.amaxes[block];
+                    Recipe bare = call.quantizer.recipe();
+                    bare.amax_floor = bare.scale_floor = 0;
+                    return amax.value < 1e-3F ? call.quantizer.with(bare).scaling({1e-6F, amax.nan})
+                                              : call.scaling(block);
+                  });
+    if (contract_.scope == Scope::tensor) return;
+    list_.scaling(
+        floor_wrong, "odd-rows", "in every other row, amax is at least 1e-6",
+        [floor_of](const QuantCall& call, int64_t block) {
+          const bool is_odd = block / call.data.blocks.across % 2 == 1;
+          return is_odd ? call.edited(block, floor_of(1e-6F)) : call.scaling(block);
+        },
+        kSeveralRows);
   }
 
   void add_ranges() {

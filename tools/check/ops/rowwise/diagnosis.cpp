@@ -150,11 +150,19 @@ void diagnose_rows(const Case& failed, Verdict& verdict) {
   if (judge.quant && judge.quant->declared) {
     if (const auto other = judge.first_fit(forms, recipe_names())) {
       candidates.push_back({FaultKind::other_recipe, "it has " + other->schedule});
+      const std::string& schedule = other->schedule;
+      verdict.suggested_keys.push_back({{"recipe", schedule.substr(schedule.rfind('=') + 1)}});
       add_failure(verdict, fmt::format("it matches {}, not the declared recipe {}", other->schedule,
                                        *judge.quant->declared));
     }
   }
   rank_candidates(candidates, Mismatches(verdict).held_in(judge.out, judge.scales), verdict);
+  if (!judge.quant) return;
+  const Tensor x =
+      judge.values(forms.front(), Dtype::f32, [](int64_t, const Interval& y) { return y.value; });
+  const QuantOutputs outputs(*judge.quant, quantizer_case(failed, x));
+  suggest_recipe_keys(failed, *judge.quant, outputs, verdict);
+  if (candidates.empty()) blame_guard(outputs, wrong_in(verdict, "out_scale"), verdict);
 }
 
 }  // namespace fp8check

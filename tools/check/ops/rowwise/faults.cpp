@@ -128,6 +128,20 @@ Faults<RowKernel> norm_faults(const RowCase& contract) {
         {.lanes = lanes, .sums = Dtype::bf16});
   }
 
+  if (contract.weight_dtype == Dtype::f32 && contract.dtype != Dtype::f32) {
+    add(kind, "weight-as-x", "the weight is rounded to the type of x",
+        {.weight = [dtype = contract.dtype](const auto& w, size_t k) {
+          return rounded_in(dtype, static_cast<float>(w[k]));
+        }});
+    for (const int bits : {11, 16}) {
+      add(kind, fmt::format("weight-{}-bits", bits),
+          fmt::format("the weight is cut to {} bits", bits),
+          {.weight = [bits](const auto& w, size_t k) {
+            return std::bit_cast<float>(std::bit_cast<uint32_t>(static_cast<float>(w[k])) &
+                                        ~0U << (24 - bits));
+          }});
+    }
+  }
   if (contract.dtype != Dtype::f16) {
     add(kind, "weight-f16", "the weight is f16", {.weight = [](const auto& w, size_t k) {
           return rounded_in(Dtype::f16, static_cast<float>(w[k]));

@@ -8,35 +8,11 @@
 #include <utility>
 
 #include "judge/compare_rows.h"
+#include "judge/one_recipe.h"
 #include "ops/quant/judge.h"
 
 namespace fp8check {
 namespace {
-
-// Judges a group's scale, and gives the scalings that its codes may then follow.
-std::vector<Scaling> scalings_of(const RowJudge& judge, const RowForm& form,
-                                 const Quantizer& quantizer, int64_t block,
-                                 std::span<const Interval> group, const RowJudge::Sink& of_scale) {
-  const Tensor& scales = judge.scales;
-  const Dtype dtype = scales.dtype();
-  if (judge.quant_contract().is_static) {
-    const auto given = static_cast<float>(judge.tensor("scale").value(0));
-    if (block == 0 && scales.size() > 0) of_scale(0, {scale_code(dtype, given)});
-    return {quantizer.given(given)};
-  }
-  const AmaxInterval amax(group);
-  const auto got = static_cast<uint32_t>(scales.code(block));
-  if (amax.open) return {{1, 1, false, true}};
-  std::vector<Scaling> legal =
-      scalings_within(quantizer, amax, form.rounds == Rounds::none ? Dtype::f32 : form.dtype,
-                      static_cast<float>(scales.value(block)));
-  const Scaling expected = legal.front();
-  std::erase_if(legal, [&](const Scaling& scaling) {
-    return ulp_distance(dtype, scale_code(dtype, scaling.scale), got) > 0;
-  });
-  of_scale(block, {legal.empty() ? scale_code(dtype, expected.scale) : got});
-  return legal.empty() ? std::vector{expected} : legal;
-}
 
 // What the quantizer is given. A value that any legal kernel can hold as NaN or Inf is Inf here, so
 // a product that overflows counts as an infinite input.
@@ -49,6 +25,45 @@ Tensor quantizer_input(const RowCase& judged) {
     });
   }
   return x;
+}
+
+// The verdict under the first pair of a form and a recipe that fits, with all that the run may
+// still choose from.
+std::optional<Verdict> under_any_choice(const RowJudge& rows) {
+  const QuantContract& contract = rows.quant_contract();
+  const std::vector<TriedRecipe> tried = recipes_to_try(contract, rows.scales);
+  std::vector<std::vector<bool>> fits;
+  for (const RowForm& form : rows.forms) fits.push_back(rows.fitting_finite_groups(form, tried));
+  std::vector<RecipeChoice> choices;
+  std::vector<std::pair<Variant, RecipeChoice>> pairs;
+  for (size_t i = 0; i < tried.size(); ++i) {
+    for (size_t form = 0; form < fits.size(); ++form) {
+      if (!fits[form][i]) continue;
+      RecipeChoice choice = tried[i].choice;
+      choice.roundings = rows.describe(rows.forms[form]);
+      std::erase(choice.roundings, ',');
+      pairs.emplace_back(Variant{rows.forms[form], tried[i].quantizer}, choice);
+      add_choice(choices, choice);
+    }
+  }
+  std::ranges::stable_partition(pairs, [&](const auto& pair) {
+    return is_named(pair.second) && pair.second.recipe == contract.usual;
+  });
+  for (const auto& [variant, choice] : pairs) {
+    Verdict verdict = rows.verdict_under(variant, false);
+    if (verdict.status == Status::fail) continue;
+    if (!is_named(choice)) verdict.schedule = label_of(choice);
+    if (!contract.declared && has_non_finite(rows.out)) {
+      const QuantOutputs outputs(contract, quantizer_case(rows.whole, quantizer_input(rows)));
+      if (auto failure = finite_input_failure(contract, outputs, choices)) {
+        failure->method = Method::bound;
+        return failure;
+      }
+    }
+    verdict.choices = std::move(choices);
+    return verdict;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -73,6 +88,27 @@ std::vector<Variant> RowJudge::variants(const std::vector<RowForm>& tried,
   return all;
 }
 
+std::pair<std::vector<Scaling>, bool> RowJudge::scalings_of(const Variant& variant, int64_t block,
+                                                            const AmaxInterval& amax) const {
+  const Quantizer& quantizer = variant.quantizer.value();
+  const Dtype stored = scales.dtype();
+  const auto is_wrong = [&](const Scaling& scaling) {
+    return ulp_distance(stored, scale_code(stored, scaling.scale), scales.code(block)) > 0;
+  };
+  if (!has_row_scales) {
+    const Scaling given = quantizer.given(static_cast<float>(tensor("scale").value(0)));
+    return {{given}, block >= scales.size() || !is_wrong(given)};
+  }
+  if (amax.open) return {{{1, 1, false, true}}, true};
+  std::vector<Scaling> legal =
+      scalings_within(quantizer, amax, variant.form.rounds == Rounds::none ? Dtype::f32 : dtype,
+                      static_cast<float>(scales.value(block)));
+  const Scaling expected = legal.front();
+  std::erase_if(legal, is_wrong);
+  if (legal.empty()) return {{expected}, false};
+  return {legal, true};
+}
+
 void RowJudge::visit(const Variant& variant, int64_t row, std::span<const Interval> values,
                      const Sink& of_code, const Sink& of_scale) const {
   const int64_t length = std::ssize(values);
@@ -84,8 +120,12 @@ void RowJudge::visit(const Variant& variant, int64_t row, std::span<const Interv
   const int64_t width = quant_contract().blocks(out.shape()).width;
   for (int64_t k = 0, block = row * ceil_div(length, width); k < length; k += width, ++block) {
     const auto group = values.subspan(k, std::min(width, length - k));
-    const std::vector<Scaling> scalings =
-        scalings_of(*this, variant.form, *variant.quantizer, block, group, of_scale);
+    const AmaxInterval amax(has_row_scales ? group : group.first(0));
+    const auto [scalings, is_legal] = scalings_of(variant, block, amax);
+    if (block < scales.size() && !amax.open) {
+      of_scale(block, {is_legal ? static_cast<uint32_t>(scales.code(block))
+                                : scale_code(scales.dtype(), scalings.front().scale)});
+    }
     for (const Interval& y : group) {
       const LegalCodes legal = codes_within(*variant.quantizer, y, scalings);
       of_code(index++, {legal.expected, legal.low, legal.high, legal.nan});
@@ -129,21 +169,9 @@ std::optional<Verdict> RowJudge::first_fit(const std::vector<RowForm>& tried,
 
 Verdict RowOperation::judge(const Case& judged) const {
   const RowJudge rows(judged);
-  const bool any_recipe = rows.quant && !rows.quant->declared;
-  std::optional<Verdict> fit = rows.first_fit(rows.forms, rows.usual());
-  if (!fit && any_recipe) fit = rows.first_fit(rows.forms, recipe_names());
-  if (fit && any_recipe && has_non_finite(rows.out)) {
-    const auto fitting_recipes = [&] {
-      Names names = recipe_names();
-      std::erase_if(names, [&](const auto& name) { return !rows.first_fit(rows.forms, {name}); });
-      return names;
-    };
-    const QuantOutputs outputs(*rows.quant, quantizer_case(judged, quantizer_input(rows)));
-    if (auto failure = finite_input_failure(outputs, fitting_recipes)) {
-      failure->method = Method::bound;
-      return *failure;
-    }
-  }
+  const bool is_open = rows.quant && (!rows.quant->declared || rows.forms.size() > 1);
+  const std::optional<Verdict> fit =
+      is_open ? under_any_choice(rows) : rows.first_fit(rows.forms, rows.usual());
   if (fit) return *fit;
 
   std::vector<Verdict> failures;

@@ -1,6 +1,7 @@
 // The codes and scales that a row of values may be stored as, and the verdict that follows.
 #pragma once
 
+#include "ops/quant/open_recipe.h"
 #include "ops/rowwise/operation.h"
 
 namespace fp8check {
@@ -35,6 +36,15 @@ struct RowJudge : RowCase {
 
   // Unless `to_the_end`, it stops at the first row that is wrong.
   [[nodiscard]] Verdict verdict_under(const Variant& variant, bool to_the_end) const;
+
+  // The scalings that a group's stored scale shows. If it shows none, the expected one and false.
+  [[nodiscard]] std::pair<std::vector<Scaling>, bool> scalings_of(const Variant& variant,
+                                                                  int64_t block,
+                                                                  const AmaxInterval& amax) const;
+
+  // For each of `tried`, whether every finite group keeps to it under this form.
+  [[nodiscard]] std::vector<bool> fitting_finite_groups(
+      const RowForm& form, const std::vector<TriedRecipe>& tried) const;
 
   // The verdict under the first of those variants that every element keeps to.
   [[nodiscard]] std::optional<Verdict> first_fit(const std::vector<RowForm>& tried,

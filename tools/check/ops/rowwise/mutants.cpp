@@ -30,18 +30,35 @@ std::vector<MutantConfig> row_configs(const std::string& operation) {
   const Keys transposed{{"recipe", "aiter-triton-fused"}, {"out_scale_layout", "transposed"}};
   const Keys fixed{{"recipe", "vllm-cuda"}, {"quant", "static"}};
   const Keys groups{{"recipe", "vllm-cuda"}, {"quant", "group"}};
-  return {{"sm_90", {}, {}, {}, {no_ties}, triggers},
-          {"gfx950", with({{"rounds", "each"}, {"x_dtype", "f16"}}), {{5, 1000}}},
-          {"sm_90", with({{"recipe", "vllm-cuda"}}), {}, few_and({"ties-away.all"}), {}, triggers},
-          {"gfx942", with(transposed), {{6, 512}}, few_and({"fnuz-negative-zero", "scale-layout"})},
-          {"sm_90",
-           with(fixed),
-           {{4, 1024}},
-           {"skip-intermediate-round", "no-saturate.all", "scale-inverted", "ties-away.all",
-            "scale-sanitized"}},
-          {"sm_90", {{"quant", "static"}}, {{4, 1024}}, {"no-saturate.all"}},
-          {"sm_90", with(groups), {{2, 256}}, {"ties-away", "column", "negative-column"}},
-          {"sm_90", groups, {{9, 256}}, {"only-zero", "unguarded-amax.swapped", "other-floor"}}};
+  const Keys open{{"quant", "group"}};
+  const Keys stated{
+      {"quant", "token"}, {"floor", "0.001"}, {"floor_on", "scale"}, {"fp8_max", "240"}};
+  const Names floors{"floor-wrong.high", "floor-wrong.flat", "floor-wrong.odd-rows"};
+  std::vector<MutantConfig> all{
+      {"sm_90", {}, {}, {}, {no_ties}, triggers},
+      {"gfx950", with({{"rounds", "each"}, {"x_dtype", "f16"}}), {{5, 1000}}},
+      {"sm_90", with({{"recipe", "vllm-cuda"}}), {}, few_and({"ties-away.all"}), {}, triggers},
+      {"gfx942", with(transposed), {{6, 512}}, few_and({"fnuz-negative-zero", "scale-layout"})},
+      {"sm_90",
+       with(fixed),
+       {{4, 1024}},
+       {"skip-intermediate-round", "no-saturate.all", "scale-inverted", "ties-away.all",
+        "scale-sanitized"}},
+      {"sm_90", {{"quant", "static"}}, {{4, 1024}}, {"no-saturate.all"}},
+      {"sm_90", with(groups), {{2, 256}}, {"ties-away", "column", "negative-column"}},
+      {"sm_90", groups, {{9, 256}}, {"only-zero", "floor-wrong.swapped", "other-floor"}},
+      {"sm_90", open, {{9, 256}}, floors},
+      {"sm_90",
+       stated,
+       {{9, 256}},
+       {"floor-wrong.swapped", "range-wrong.other", "truncation.all", "amax-wrong-set.last"}}};
+  if (!norm) return all;
+  all.push_back({"sm_90", {{"weight_dtype", "f32"}}, {{5, 1000}}, {}, {no_ties}});
+  all.push_back({"gfx950",
+                 {{"weight_dtype", "f32"}, {"x_dtype", "f16"}, {"quant", "token"}},
+                 {{5, 1000}},
+                 {"weight-as-x"}});
+  return all;
 }
 
 RowKernel base_rows(const FaultSite& site, Needs needs, Random random) {
@@ -84,7 +101,8 @@ CpuKernel right_rows(const Operation& operation, Random random) {
   }
   contract.keys["quant"] = quant;
   for (const Key& key : operation.keys(arch_of(contract))) {
-    if (key.optional || key.name == "quant" || key.name == "out_dtype") continue;
+    const bool is_drawn = key.name == "weight_dtype" ? random.below(2) == 0 : !key.optional;
+    if (!is_drawn || key.name == "quant" || key.name == "out_dtype") continue;
     contract.keys[key.name] = key.name == "eps"
                                   ? one_of<std::string>(random, {"1e-06", "1e-05", "1e-12"})
                                   : one_of(random, key.choices);

@@ -2,9 +2,11 @@
 
 #include <fmt/format.h>
 
+#include "core/recipe_keys.h"
 #include "core/tensors.h"
 #include "fast/parallel.h"
 #include "numerics/format_traits.h"
+#include "ops/quant/judge.h"
 #include "oracle/oracle.h"
 
 namespace fp8check {
@@ -38,11 +40,12 @@ RowCase::RowCase(const Case& complete)
     : whole(complete),
       operation(dynamic_cast<const RowOperation&>(find_operation(whole.kernel))),
       dtype(dtype_key(whole, "x_dtype")),
+      weight_dtype(whole.keys.contains("weight_dtype") ? dtype_key(whole, "weight_dtype") : dtype),
       is_norm(whole.kernel == "rmsnorm"),
       has_residual(flag_key(whole, "residual")),
       may_use_tanh(key_is(whole, "sigmoid", "tanh")),
       eps(is_norm ? number_key(whole, "eps").value_or(0) : 0) {
-  if (is_quantized(whole)) quant.emplace(quantizer_case(whole));
+  if (is_quantized(whole)) quant.emplace(quantizer_case(whole)).source = dtype;
   const auto allows = [&](const char* key, const std::string& value) {
     return key_is(whole, key, "any") || key_is(whole, key, value);
   };
@@ -102,10 +105,11 @@ Tensor RowCase::values(const RowForm& form, Dtype type, const Convert& convert) 
 std::vector<Key> RowOperation::keys(const Arch& arch) const {
   std::vector<Dtype> outs = fp8_dtypes();
   outs.insert(outs.begin(), {Dtype::f16, Dtype::f32});
-  std::vector<Key> all{{"x_dtype", {"bf16", "f16", "f32"}, "x"},
-                       {"out_dtype", dtype_choices(Dtype::bf16, outs), "out"},
-                       {"rounds", {"any", "last", "each", "none"}},
-                       {"quant", {"none", "static", "token", "group"}}};
+  std::vector<Key> all{
+      {"x_dtype", {"bf16", "f16", "f32"}, "x"},
+      {"out_dtype", dtype_choices(Dtype::bf16, outs), "out"},
+      {.name = "rounds", .choices = {"any", "last", "each", "none"}, .freedoms = rounds_names()},
+      {"quant", {"none", "static", "token", "group"}}};
   for (const char* quantizer : {"quant-group", "quant-token"}) {
     for (Key key : find_operation(quantizer).keys(arch)) {
       key.optional = true;
@@ -123,6 +127,9 @@ void RowOperation::infer_keys(Case& partial) const {
                    is_quantized(partial) ? name_of(arch_of(partial).e4m3) : keys.at("x_dtype"));
   // A library's fused kernel has its own roundings.
   const std::string recipe = declared_recipe(partial).value_or("");
+  if (recipe == "vllm-cuda-fused" && partial.kernel == "silu-mul")
+    keys.try_emplace("rounds", "none");
+  if (recipe == "vllm-silu-packed") keys.try_emplace("rounds", "last");
   if (recipe.starts_with("vllm-cuda") || recipe.starts_with("sglang-cuda")) {
     keys.try_emplace("rounds", "each");
   }
@@ -152,13 +159,18 @@ Signature RowOperation::declare(const RowCase& contract, const char* columns,
   for (const char* key : {"group", "out_scale_layout", "out_scale_dtype", "scale_ub"}) {
     if (keys.contains(key)) throw Error(fmt::format("the key {} needs quant=token or group", key));
   }
+  if (const Keys stated = stated_recipe_keys(contract.whole); !stated.empty()) {
+    throw Error(
+        fmt::format("the key {} needs quant=static, token or group", stated.begin()->first));
+  }
   declared.tensors.push_back({"out", {contract.dtype}, {"M", columns}});
   return declared;
 }
 
 Case quantizer_case(const Case& whole, const Tensor& values) {
   const std::string& quant = whole.keys.at("quant");
-  Case part = contract_like(whole, quant == "static" ? "quant-tensor" : "quant-" + quant, {});
+  Case part = contract_like(whole, quant == "static" ? "quant-tensor" : "quant-" + quant,
+                            stated_recipe_keys(whole));
   for (const char* key :
        {"recipe", "out_dtype", "group", "out_scale_layout", "out_scale_dtype", "scale_ub"}) {
     if (whole.keys.contains(key)) part.keys[key] = whole.keys.at(key);
@@ -197,6 +209,14 @@ void RowOperation::store(Case& filled, const Tensor& values,
   for (const auto& [name, tensor] : part.tensors) {
     if (is_output(name)) filled.tensors[name] = tensor;
   }
+}
+
+double RowOperation::relative_error(const Case& filled) const {
+  const RowCase inputs(filled);
+  if (!inputs.quant) return Operation::relative_error(filled);
+  const Tensor exact = inputs.values({inputs.dtype, Rounds::none}, Dtype::f32,
+                                     [](int64_t, const Interval& y) { return y.value; });
+  return quantization_error({*inputs.quant, quantizer_case(filled, exact)});
 }
 
 // The quantizer has its own golden files, so it is trusted with the oracle's values.

@@ -19,7 +19,8 @@ struct RowCase {
 
   const Case& whole;
   const RowOperation& operation;
-  Dtype dtype;  // of `x`
+  Dtype dtype;         // of `x`
+  Dtype weight_dtype;  // of the second factor
   bool is_norm, has_residual, may_use_tanh;
   double eps;  // 0 unless it is a norm
   std::optional<QuantContract> quant;
@@ -72,6 +73,7 @@ class RowOperation : public Operation {
   std::string reference(Case& filled) const override;
   [[nodiscard]] Verdict judge(const Case& judged) const override;
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
+  [[nodiscard]] double relative_error(const Case& filled) const override;
 
   // The values of one row, before any quantizer.
   [[nodiscard]] virtual std::vector<Interval> row(const RowCase& inputs, const RowForm& form,
@@ -87,7 +89,7 @@ class RowOperation : public Operation {
     bool has_nan = false;
     int64_t least_rows = 1, least_columns = 1;  // under which all its values may be zero
   };
-  [[nodiscard]] virtual std::vector<Kind> kinds() const = 0;
+  [[nodiscard]] virtual std::vector<Kind> kinds(const RowCase& contract) const = 0;
 
   // Gives a case inputs whose values are about 2^(of_all + of_row(row)). A norm takes a
   // positive of_row to its input alone.

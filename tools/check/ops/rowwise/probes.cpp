@@ -77,7 +77,7 @@ Probes RowOperation::range_probes(const RowCase& blank, const Shape& shape) cons
                      if (is_static) add_clipping_scale(made, of_all, random);
                    }});
   };
-  const bool is_short = blank.dtype == Dtype::f16;
+  const bool is_short = blank.dtype == Dtype::f16 || blank.weight_dtype == Dtype::f16;
   add(is_short ? 12 : 122, {0});
   // A static scale stays normal. Without one, F / amax overflows.
   const int least = is_static ? exponent_of(largest(blank.quant->out)) - 126 : -122;
@@ -97,7 +97,7 @@ Probes RowOperation::probes_at(const Plan& plan, const Shape& whole, bool is_cov
   const RowCase blank(plan.blank);
   const bool is_static = blank.quant && blank.quant->is_static;
   Probes all;
-  for (const Kind& kind : kinds()) {
+  for (const Kind& kind : kinds(blank)) {
     if (is_covering && (shape[0] < kind.least_rows || shape[1] < kind.least_columns)) continue;
     const auto fill = [shape, kind, is_static](Case& made, Random random) {
       kind.fill(made, shape, random);

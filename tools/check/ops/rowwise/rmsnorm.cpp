@@ -30,7 +30,7 @@ void fill(Case& made, const Shape& shape, Random& random, Exponent exponent, Int
   }
   made.tensors["x"] = x;
   if (contract.has_residual) made.tensors["residual"] = residual;
-  made.tensors["weight"] = random_factors(contract.dtype, {shape[1]}, random);
+  made.tensors["weight"] = random_factors(contract.weight_dtype, {shape[1]}, random);
 }
 
 // Integers as varied as they can be while their squares add up exactly in f32.
@@ -90,13 +90,29 @@ void specials(Case& made, const Shape& shape, Random& random) {
   }
 }
 
+// The norm of each row is +-1, and each weight is a tie of T but for one low bit. A kernel that
+// drops the bit rounds to even.
+void weight_bits(Case& made, const Shape& shape, Random& random) {
+  const auto constant = [](auto...) { return 4; };
+  fill(made, shape, random, constant, constant);
+  const Dtype dtype = dtype_key(made, "x_dtype");
+  const int low_bits = 22 - format_of(dtype).fraction_bits;
+  Tensor& weight = made.tensors.at("weight");
+  for (int64_t k = 0; k < weight.size(); ++k) {
+    const double code = round_to(dtype, weight.value(k));
+    weight.set_value(k, code + std::copysign(ulp_at(dtype, code) / 2, code));
+    const int64_t bit = int64_t{1} << random.below(low_bits);
+    weight.set_code(k, weight.code(k) + (random.below(2) == 0 ? bit : -bit));
+  }
+}
+
 void realistic(Case& made, const Shape& shape, Random& random) {
   const Dtype dtype = dtype_key(made, "x_dtype");
   made.tensors["x"] = random_activations(dtype, shape[0], shape[1], random.fork(0));
   if (RowCase(made).has_residual) {
     made.tensors["residual"] = random_activations(dtype, shape[0], shape[1], random.fork(1));
   }
-  made.tensors["weight"] = random_factors(dtype, {shape[1]}, random);
+  made.tensors["weight"] = random_factors(RowCase(made).weight_dtype, {shape[1]}, random);
 }
 
 class Rmsnorm final : public RowOperation {
@@ -107,14 +123,20 @@ class Rmsnorm final : public RowOperation {
     std::vector<Key> all = RowOperation::keys(arch);
     all.push_back({"eps", {"1e-06"}, "", true});
     all.push_back({"residual", {"false", "true"}});
-    all.push_back({"residual_sum", {"any", "f32", "rounded"}});
+    all.push_back({.name = "residual_sum",
+                   .choices = {"any", "f32", "rounded"},
+                   .freedoms = {"f32", "rounded"}});
+    all.push_back({"weight_dtype", {"bf16", "f16", "f32"}, "weight", false, true});
     return all;
   }
 
   void infer_keys(Case& partial) const override {
     RowOperation::infer_keys(partial);
+    if (key_is(partial, "weight_dtype", partial.keys.at("x_dtype")))
+      partial.keys.erase("weight_dtype");
     const auto recipe = declared_recipe(partial);
-    if (recipe != "vllm-cuda" && recipe != "aiter-triton-fused") return;
+    if (recipe != "vllm-cuda" && recipe != "vllm-cuda-fused" && recipe != "aiter-triton-fused")
+      return;
     const bool stored = key_is(partial, "quant", "none") || key_is(partial, "quant", "static");
     partial.keys.try_emplace("residual_sum", recipe == "vllm-cuda" && stored ? "rounded" : "f32");
   }
@@ -127,7 +149,7 @@ class Rmsnorm final : public RowOperation {
     const KeyValue added{"residual", "true"};
     return declare(contract, "K",
                    {{"x", {contract.dtype}, {"M", "K"}, kStrided},
-                    {"weight", {Dtype::bf16, Dtype::f16, Dtype::f32}, {"K"}},
+                    {"weight", {contract.weight_dtype}, {"K"}},
                     {"residual", {contract.dtype}, {"M", "K"}, false, added},
                     {"out_residual", {contract.dtype}, {"M", "K"}, false, added}});
   }
@@ -168,14 +190,17 @@ class Rmsnorm final : public RowOperation {
     });
   }
 
-  [[nodiscard]] std::vector<Kind> kinds() const override {
-    return {{"integers", integers},
-            {"spikes", spikes},
-            {"eps", near_eps},
-            {"range", far},
-            {"zeros", specials<false>, false, 2},
-            {"specials", specials<true>, true},
-            {"realistic", realistic}};
+  [[nodiscard]] std::vector<Kind> kinds(const RowCase& contract) const override {
+    std::vector<Kind> all{{"integers", integers},
+                          {"spikes", spikes},
+                          {"eps", near_eps},
+                          {"range", far},
+                          {"zeros", specials<false>, false, 2},
+                          {"specials", specials<true>, true},
+                          {"realistic", realistic}};
+    if (size_of(contract.weight_dtype) > size_of(contract.dtype))
+      all.push_back({"weight-bits", weight_bits});
+    return all;
   }
 
   // The weight sets the size of all rows, and a row that is far under the root of eps stays small.

@@ -70,7 +70,7 @@ class SiluMul final : public RowOperation {
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Key> all = RowOperation::keys(arch);
-    all.push_back({"sigmoid", {"exp", "tanh"}});
+    all.push_back({.name = "sigmoid", .choices = {"exp", "tanh"}, .freedoms = {"tanh"}});
     return all;
   }
 
@@ -90,7 +90,7 @@ class SiluMul final : public RowOperation {
   }
 
  private:
-  [[nodiscard]] std::vector<Kind> kinds() const override {
+  [[nodiscard]] std::vector<Kind> kinds(const RowCase& /*contract*/) const override {
     return {{"gates", gates},
             {"curve", curve},
             {"spikes", spiked_gates},

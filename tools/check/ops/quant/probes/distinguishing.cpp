@@ -80,7 +80,8 @@ uint64_t disagreements(Dtype out, float x, float amax, float range) {
 }  // namespace
 
 BlockPatterns distinguishing_inputs(const QuantContract& contract) {
-  const std::vector<Quantizer> all = contract.all();
+  std::vector<Quantizer> all = contract.with_presets_only().all();
+  std::erase_if(all, [](const Quantizer& quantizer) { return !quantizer.recipe().searched; });
   BlockPatterns pool = exponents(contract);
   pool.resize(std::min<size_t>(pool.size(), 48));
   // A recipe with an F of its own shows in any scale, and only a static one can overflow.

@@ -132,6 +132,13 @@ BlockPatterns magnitudes(const QuantContract& contract) {
     if (std::ranges::count(patterns, amax, &BlockPattern::amax) == 0)
       patterns.push_back(plain(contract, amax));
   }
+  if (contract.states("floor")) {
+    const Quantizer usual = contract.variants_of(contract.usual).front();
+    const double floor = usual.recipe().amax_floor + usual.recipe().scale_floor * usual.range();
+    for (const double share : {0.4, 0.98, 1.02, 2.5}) {
+      patterns.push_back(plain(contract, nudged(contract.in, floor * share, 0)));
+    }
+  }
   for (int steps = -1; steps <= 1 && std::isfinite(contract.amax_limit); ++steps) {
     patterns.push_back(plain(contract, nudged(contract.in, contract.amax_limit, steps)));
   }
