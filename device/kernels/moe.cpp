@@ -155,8 +155,8 @@ Quantizer moe_quantizer(const Call& call, const std::string& weights) {
   const Format out = call.batch(weights).first.format;
   const std::string own =
       weights == "w2" && call.has_key("second_recipe") ? call.key("second_recipe") : "same";
-  if (own == "same") return find_quantizer(call.key("recipe"), "group", in, out);
-  if (own == "vllm-fused") return find_quantizer("vllm-cuda", "token", in, out);
+  if (own == "same")
+    return with_stated_keys(call, find_quantizer(call.key("recipe"), "group", in, out));
   if (own != "aiter-asm") return find_quantizer(own, "group", in, out);
   Quantizer by_factor = find_quantizer("transformer-engine", "group", in, out);
   by_factor.least_amax = 1e-6F;

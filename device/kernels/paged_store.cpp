@@ -2,6 +2,7 @@
 #include "arch/fp8.h"
 #include "kernels/cache.h"
 #include "kernels/for_each.h"
+#include "kernels/quantizer.h"
 
 namespace fp8check::device {
 
@@ -24,7 +25,8 @@ struct StoreTokens {
   PagedCodes cache;
   Integers slots;
   HeadScales scales;
-  Format quotient;
+  Quantizer quantizer;
+  bool rounds_twice;
 
   FP8CHECK_DEVICE void operator()(int64_t index) const {
     const int64_t head = index % cache.heads;
@@ -35,8 +37,12 @@ struct StoreTokens {
     const Matrix values = x[token];
     uint8_t* target = cache.token(slot / cache.page, slot % cache.page, head);
     for (int64_t d = 0; d < cache.size; ++d) {
-      const float scaled = rounded(quotient, values.load(head, d) / scales(sequence, head));
-      target[cache.element(d)] = to_fp8(cache.format, scaled, true);
+      const Quantizer::Scale scale = quantizer.given(scales(sequence, head));
+      const float value = values.load(head, d);
+      target[cache.element(d)] =
+          rounds_twice
+              ? quantizer.code(rounded(values.format, scale.apply(value)), quantizer.given(1))
+              : quantizer.code(value, scale);
     }
   }
 };
@@ -49,13 +55,16 @@ void run_paged_store(const Call& call) {
     const Batch x = call.batch(name);
     require(x.first.rows == cache.heads && x.first.columns == cache.size,
             "tokens that fit the cache");
+    Quantizer cast{rounds_twice ? uint32_t{Quantizer::no_clamp} : 0};
+    cast.out = cache.format;
     for_each(call, cache.blocks * cache.page * cache.heads, CopyCache{old, cache});
     for_each(call, x.count * cache.heads,
              StoreTokens{x,
                          cache,
                          {call, "slots", -1},
                          {call, name + "_scale", cache.heads},
-                         rounds_twice ? x.first.format : Format::f32});
+                         with_stated_keys(call, cast),
+                         rounds_twice});
   }
 }
 

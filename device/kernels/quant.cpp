@@ -206,8 +206,7 @@ Quantizer with_stated_keys(const Call& call, Quantizer quantizer) {
   return quantizer;
 }
 
-Quantizer find_quantizer(const Call& call, std::string_view recipe, std::string_view scope,
-                         Format in, Format out) {
+Quantizer find_quantizer(std::string_view recipe, std::string_view scope, Format in, Format out) {
   static const std::map<std::string, Quantizer> recipes = make_recipes();
   auto found = recipes.find(std::string(recipe) + '/' + std::string(scope));
   if (found == recipes.end()) found = recipes.find(std::string(recipe));
@@ -216,7 +215,7 @@ Quantizer find_quantizer(const Call& call, std::string_view recipe, std::string_
   Quantizer quantizer = found->second;
   quantizer.in = in;
   quantizer.out = out;
-  return with_stated_keys(call, quantizer);
+  return quantizer;
 }
 
 void quantize_blocks(const Call& call, const Quantizer& quantizer, const Matrix& x,
@@ -250,7 +249,7 @@ void run_quant(const Call& call) {
   const char* const floats =
       kind == "tensor" && call.has_key("nan_code") ? "vllm-native" : "vllm-cuda";
   if (recipe == "any") recipe = kind == "mx" ? "mx-floor" : bytes ? "mx-rceil" : floats;
-  Quantizer quantizer = find_quantizer(call, recipe, kind, x.format, out.format);
+  Quantizer quantizer = with_stated_keys(call, find_quantizer(recipe, kind, x.format, out.format));
   if (call.has("scale")) {
     return for_each(call, x.rows, CastStatic{quantizer, x, call.floats("scale"), out});
   }

@@ -142,8 +142,7 @@ struct Quantizer {
 Quantizer with_stated_keys(const Call& call, Quantizer quantizer);
 
 // That of a named recipe, for scales that each cover a "group", a "token" or a "tensor".
-Quantizer find_quantizer(const Call& call, std::string_view recipe, std::string_view scope,
-                         Format in, Format out);
+Quantizer find_quantizer(std::string_view recipe, std::string_view scope, Format in, Format out);
 
 // Quantizes `x` with one scale for each block of `height` x `width`. A length of 0 stands for the
 // whole of that dimension.

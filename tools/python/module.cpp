@@ -94,7 +94,7 @@ std::shared_ptr<const Profile> profile_in(const std::string& file) {
 Report verify_tensors(Case judged, const std::string& profile) {
   RunOptions options;
   judged.profile = options.request.profile = profile_in(profile);
-  return CheckRun(options).judge_each(1, Suites::shared, [&](size_t) { return verify(judged); });
+  return verify_case(options, judged);
 }
 
 Case reference_tensors(Case inputs, const std::string& profile) {

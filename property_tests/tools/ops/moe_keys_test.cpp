@@ -46,10 +46,11 @@ Case answered(const Case& judged, const Keys& own) {
 bool fails(const Case& judged) { return verify(judged, Depth::verdict).status == Status::fail; }
 
 TEST(MoeKeys, EachValueDemandsWhatItNames) {
-  const std::map<std::string, Names> values{{"gate_up", {"rounded", "f32"}},
-                                            {"rounds", {"each", "last", "none"}},
-                                            {"second_recipe", {"same", "vllm-fused", "aiter-asm"}},
-                                            {"result_rounds", {"last", "each", "first", "none"}}};
+  const std::map<std::string, Names> values{
+      {"gate_up", {"rounded", "f32"}},
+      {"rounds", {"each", "last", "none"}},
+      {"second_recipe", {"same", "vllm-cuda-fused", "aiter-asm"}},
+      {"result_rounds", {"last", "each", "first", "none"}}};
   for (const auto& [key, choices] : values) {
     for (const std::string& declared : choices) {
       const Keys keys{{key, declared}};

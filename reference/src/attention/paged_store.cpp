@@ -23,11 +23,12 @@ float scale_of(const Store& store, int64_t row) {
 
 Tensor rounded_quotients(const Store& store) {
   Tensor quotients(store.x.dtype(), store.x.shape());
+  const Quantizer quantizer(store.recipe.cast, store.x.dtype(), store.cache.dtype());
   const int64_t size = store.cache.size().d;
   for (int64_t row = 0; row * size < quotients.size(); ++row) {
-    const float scale = scale_of(store, row);
+    const Scaling scaling = quantizer.given(scale_of(store, row));
     for (int64_t i = row * size; i < (row + 1) * size; ++i)
-      quotients.set_value(i, static_cast<float>(store.x.value(i)) / scale);
+      quotients.set_value(i, scaling.apply(static_cast<float>(store.x.value(i))));
   }
   return quotients;
 }
@@ -53,8 +54,9 @@ void Store::for_each(const std::function<void(const StoredElement&)>& visit) con
       const auto value = static_cast<float>(x.value(row * size + d));
       const LegalCodes codes =
           recipe.rounds_twice
-              ? quantizer.legal_codes(static_cast<float>(round_to(x.dtype(), value / scale)),
-                                      quantizer.given(1))
+              ? quantizer.legal_codes(
+                    static_cast<float>(round_to(x.dtype(), quantizer.given(scale).apply(value))),
+                    quantizer.given(1))
               : quantizer.legal_codes(value, quantizer.given(scale));
       visit({start + cache.place_of(d), value, scale, codes});
     }

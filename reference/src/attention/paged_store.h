@@ -32,7 +32,7 @@ struct Store {
   std::vector<int64_t> slots;  // of each token
   int64_t sequence_length;
   std::vector<float> scales;  // [sequences, heads]
-  const StoreRecipe& recipe;
+  StoreRecipe recipe;
 
   void for_each(const std::function<void(const StoredElement&)>& visit) const;
 

@@ -11,6 +11,7 @@
   carry_lost, coarse_exp, codes_misplaced, decode_as_normal, descale_wrong_slot, divisor_wrong, \
   double_round, e8m0_end_codes, e8m0_exponent_off, edge_misplaced, element_misplaced, \
   empty_sequence_nan, eps_misplaced, exp_overflow, expert_dropped, finite_maximum, flaky_tile, \
+  floor_wrong, \
   flush_subnormal, fn_fnuz_swap, fnuz_negative_zero, halves_misplaced, head_map, index_wrap_32, \
   k_tail_dropped, key_dropped, mask_edge, mean_subtracted, nan_dropped, nan_lost, nan_miscast, \
   narrow_accumulator, narrow_intermediate, narrow_logits, narrow_scale, narrow_sum, \

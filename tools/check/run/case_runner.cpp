@@ -8,6 +8,7 @@
 
 #include "core/contract.h"
 #include "judge/comparison.h"
+#include "judge/one_recipe.h"
 #include "run/repeated_calls.h"
 #include "run/verify.h"
 
@@ -41,6 +42,7 @@ void widen(Verdict& verdict, const Verdict& other) {
   verdict.passing_gain = std::max(verdict.passing_gain, other.passing_gain);
   if (other.method > verdict.method) verdict.schedule.clear();
   verdict.method = std::max(verdict.method, other.method);
+  hold_calls_to_one_recipe(verdict, other);
 }
 
 // The latest verdicts on one case's inputs. Most of an autotuner's configs give the same bits, and

@@ -130,7 +130,9 @@ void CheckRun::look_for_passing_keys() {
            (std::ranges::count(verdict.failures, Names{kCrash}) > 0 ||
             std::ranges::count(verdict.confirmed, name_of(FaultKind::out_of_bounds)) > 0);
   };
-  if (std::ranges::none_of(report_.cases, is_new) || std::ranges::any_of(report_.cases, is_hopeless)) return;
+  if (std::ranges::none_of(report_.cases, is_new) ||
+      std::ranges::any_of(report_.cases, is_hopeless))
+    return;
   report_.passes_with = find_passing_keys(kept_, [&](const Keys& added, KeptCases& kept) {
     RunOptions again = options_;
     for (const auto& [key, value] : added) again.request.keys[key] = value;
@@ -335,6 +337,19 @@ Report check_planned(RunOptions options, const Environment& environment,
   Subject& subject = subjects.completing(options.request);
   if (!plans_first) cases = chosen_cases(options);
   return CheckRun(options, environment.observer).run_check(subject, cases, tables);
+}
+
+Report verify_case(const RunOptions& options, Case judged) {
+  for (const auto& [key, value] : options.request.keys) judged.keys[key] = value;
+  CheckRun run(options);
+  run.run_again = [&](const RunOptions& again, const RunObserver&) {
+    return verify_case(again, judged);
+  };
+  return run.judge_each(1, Suites::shared, [&](size_t) {
+    Verdict verdict = verify(judged);
+    run.keep(judged, judged.keys, verdict);
+    return verdict;
+  });
 }
 
 Report list_planned(const RunOptions& options) {

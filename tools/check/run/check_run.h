@@ -102,6 +102,9 @@ std::vector<PlannedCase> chosen_cases(const RunOptions& options);
 Report check_planned(RunOptions options, const Environment& environment,
                      const TableRunner& tables = {});
 
+// The report of one case that holds its outputs. The request's keys override the case's.
+Report verify_case(const RunOptions& options, Case judged);
+
 // The plan's cases with no outcome.
 Report list_planned(const RunOptions& options);
 

@@ -17,6 +17,7 @@ namespace {
 constexpr size_t kMostKept = 6;
 constexpr double kMostWorkOfAKeptCase = 0x1p27;  // but for the only one
 constexpr double kMostWorkForPairs = 0x1p24;
+constexpr size_t kMostChoicesInPairs = 14;  // a recipe's many parameters come after these
 constexpr int kMostRunsWithKeys = 4;
 constexpr int kMostSetsOfKeys = 16;
 
@@ -153,7 +154,7 @@ class KeySearch {
     const std::vector<Keys> choices = single_choices(failure);
     std::ranges::for_each(choices, weigh);
     const bool tries_pairs = by_strength.empty() && failure.work <= kMostWorkForPairs;
-    for (size_t i = 0; tries_pairs && i < choices.size(); ++i) {
+    for (size_t i = 0; tries_pairs && i < std::min(choices.size(), kMostChoicesInPairs); ++i) {
       for (size_t j = 0; j < i; ++j) {
         const Keys both = merged_keys(choices[i], choices[j]);
         if (both != choices[j]) weigh(both);

@@ -11,6 +11,7 @@
 #include "io/sources.h"
 #include "io/text.h"
 #include "judge/comparison.h"
+#include "judge/one_recipe.h"
 #include "run/case_runner.h"
 #include "run/check_run.h"
 #include "run/picked_keys.h"
@@ -106,6 +107,7 @@ std::vector<PlannedCase> probes_of(const TuningRow& row, Request request, bool a
 
 // The one verdict of a row. It shows the first probe that failed, and keeps the faults of them all.
 Verdict row_verdict(std::vector<Verdict> parts) {
+  hold_to_one_recipe(parts);
   std::set<std::string> judged;
   std::vector<Refused> refused;
   std::vector<Names> failures;
@@ -343,6 +345,14 @@ Report run_sweep(RunOptions options, const SweepOptions& sweep, const Environmen
     for (const auto& entry : subjects.opened()) {
       report.sources.merge(entry.second.subject.new_report().sources);
     }
+  };
+  run.repeats_all = false;
+  run.run_again = [&](const RunOptions& again, const RunObserver& observer) {
+    Environment observed = environment;
+    observed.observer = observer;
+    SweepOptions unsharded = sweep;
+    unsharded.shard.reset();
+    return run_sweep(again, unsharded, observed);
   };
   Sweeper sweeper(options, sweep, run);
   return run.judge_each(plan.rows.size(), Suites::one_for_each_case, [&](size_t i) {

@@ -30,6 +30,8 @@ def place_for(value: Any, output: Any, layout: object) -> Any:
 
     Scales of [rows, groups] keep a column-major layout only if their strides are that layout's.
     """
+    if not arrays_of(value):
+        return output
     if layout in _COLUMN_MAJOR and value.ndim == output.ndim == 2:
         (rows, groups), (down, across) = value.shape, _strides(value)
         is_stored_so = (rows == 1 or down == 1) and (groups == 1 or across == output.shape[1])

@@ -20,6 +20,7 @@ from . import _adapters, _core
 from ._allocations import StrayWrite, guarding_allocations
 from ._arrays import Arrays, Numpy, Torch, arrays_of, dtype_name, import_torch
 from ._dynamo import ALWAYS_COMPILING
+from ._forms import place_for
 from ._framework import framework_of
 from ._graph import Graph
 from ._kernel_names import path_name
@@ -115,6 +116,7 @@ class Runner:
         product = self.gpu[1] if self.gpu else ""
         self.tables = self._adapter.own_tables(arch, product) if self._adapter else []
         self.observation = Observation()  # of the last call
+        self._keys: dict[str, str] = {}  # of the last call
         self._first_path = ""  # of the last observed call
         self._first_symbols: set[str] = set()  # its kernels, other than Triton's
         self._tuners: TunerStates = weakref.WeakKeyDictionary()
@@ -143,7 +145,7 @@ class Runner:
         "unsupported" for a row that was tuned on another GPU. If it is "asked", "ok" has keys.
         """
         buffers = [Buffer(*one) for one in fields]
-        self.observation = Observation()
+        self.observation, self._keys = Observation(), keys
         if self._adapter is not None and (refusal := self._adapter.refusal(arch, keys)):
             return "unsupported", refusal
         tuning.pop("picked", None)  # only the function may say so, and no column of a table
@@ -352,12 +354,13 @@ class Runner:
         self._arrays.wait()  # for work on any other stream
         names = outputs if len(results) == len(outputs) else returned
         for name, value in zip(names, results, strict=True):
+            place = place_for(value, tensors[name], self._keys.get(f"{name}_layout"))
             if name in returned:
-                self._arrays.assign(tensors[name], self._as_output(name, value, tensors[name]))
+                self._arrays.assign(place, self._as_output(name, value, place))
             elif value is not tensors[name] and arrays_of(value) and self._adapter is None:
                 # Callers use what it returns, so that must be what was judged.
-                given = self._arrays.to_bytes(self._as_output(name, value, tensors[name]))
-                if not np.array_equal(given, self._arrays.to_bytes(tensors[name])):
+                given = self._arrays.to_bytes(self._as_output(name, value, place))
+                if not np.array_equal(given, self._arrays.to_bytes(place)):
                     raise _BadResult(f"other values than it wrote into its parameter '{name}'")
 
     def _as_output(self, name: str, value: Any, target: Any) -> Any:

@@ -62,6 +62,17 @@ struct PathRun {
   bool failed = false;
 };
 
+/// One way to settle what a quantizer's contract leaves open. Its keys are words KEY=VALUE.
+struct RecipeChoice {
+  std::string recipe{};     ///< The named one that it starts from; empty if one is declared.
+  std::string roundings{};  ///< The keys of a fused kernel's own.
+  std::string fitted{};     ///< The keys in which it departs from the recipe, but for a floor.
+  /// A fitted floor gives a block of zeros a scale within these two, which are otherwise 0.
+  float least_floor = 0, most_floor = 0;
+  std::string floor{};       ///< Its keys, if the outputs show it.
+  bool all_floored = false;  ///< No scale lies above it.
+};
+
 struct Verdict {
   std::string name;
   std::string kernel;
@@ -108,6 +119,8 @@ struct Verdict {
   std::vector<PathRun> paths{};
   /// Sets of keys that the wrong outputs point to, the likeliest first. None has been confirmed.
   std::vector<std::map<std::string, std::string>> suggested_keys{};
+  /// What a quantizer's finite blocks fit, until its run is held to one choice. No report has them.
+  std::vector<RecipeChoice> choices{};
 };
 
 /// One of several runs that share a list of cases.

@@ -82,9 +82,6 @@ std::map<std::string, Range> ordinary_gemm_lengths();
 // keyed, and one with more output tiles than any GPU has processors. Then those for `thorough`.
 std::vector<ShapeList> model_layers(const Plan& plan);
 
-// The variants of the contract's `recipe` from x_dtype to this format, the reference's first.
-std::vector<Quantizer> recipe_variants(const Case& contract, Scope scope, Dtype codes);
-
 // Activations that show a quantizer's faults. Divided by kTieScale, they lie on or beside ties of
 // the codes. The element at `anchor` in each `group` of a row makes that the scale. Its reciprocal
 // is far from an f32.

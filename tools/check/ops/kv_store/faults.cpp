@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/random_data.h"
+#include "core/recipe_keys.h"
 #include "faults/cast_faults.h"
 #include "faults/diagnosis.h"
 #include "faults/model.h"
@@ -26,11 +27,18 @@ struct StoreKernel {
 
   [[nodiscard]] uint32_t code_of(const Store& store, float x, float scale) const {
     const Dtype format = store.cache.dtype();
-    const double quotient =
+    const Recipe& recipe = store.recipe.cast;
+    const double limit = recipe.clamps && recipe.range > 0 ? recipe.range : largest(format);
+    double quotient =
         round_to(through.value_or(store.recipe.rounds_twice ? store.x.dtype() : Dtype::f32),
-                 multiplies ? x * (1 / scale) : x / scale);
-    return cast ? cast(quotient, largest(format))
-                : encode(format, quotient, Rounding::nearest_even, Overflow::saturate);
+                 multiplies || recipe.cast != Recipe::Cast::divide ? x * (1 / scale) : x / scale);
+    if (recipe.fixes_inf() && std::isinf(store.recipe.rounds_twice ? quotient : x)) {
+      quotient = recipe.inf_code == Recipe::InfCode::nan ? NAN : std::copysign(limit, quotient);
+    } else if (std::isnan(quotient)) {
+      quotient =
+          std::array<double, 5>{NAN, NAN, limit, -limit, 0}[static_cast<size_t>(recipe.nan_code)];
+    }
+    return cast ? cast(quotient, limit) : nearest_code(format, std::clamp(quotient, -limit, limit));
   }
 
   void run(Case& filled) const {
@@ -151,10 +159,13 @@ std::vector<MutantConfig> store_configs(const std::string& /*operation*/) {
 
 CpuKernel right_store(const Operation& operation, Random random) {
   Request request = draw_request(operation, random, 1);
+  for (const Key& key : with_recipe_keys(RecipeUse::static_scale)) {
+    if (random.below(4) > 0) request.keys.erase(key.name);
+  }
   request.shapes = {shape_text({random.between(1, 3), random.between(1, 40), random.between(1, 3),
                                 one_of(random, {16, 64, 80, 128}), one_of(random, {1, 16, 32})})};
   const Case contract = contract_of(request);
-  const Recipe& recipe = store_recipe(contract).cast;
+  const Recipe recipe = store_recipe(contract).cast;
   const bool takes_freedom = random.below(2) == 0;
   if (takes_freedom && recipe.approximate > 0) {
     return {"it multiplies by 1/scale", request, runner_of(StoreKernel{.multiplies = true})};

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/recipe_keys.h"
 #include "core/tensors.h"
 #include "fast/memory.h"
 #include "judge/comparison.h"
@@ -85,14 +86,16 @@ class PagedStore final : public Operation {
                    kv_store_fault_model}) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
-    return {{"x_dtype", {"bf16", "f16", "f32"}, "k"},
-            {"cache_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "k_cache"},
-            {"recipe", store_recipe_names()},
-            cache_layout_key(),
-            scales_key()};
+    return with_recipe_keys(RecipeUse::static_scale,
+                            {{"x_dtype", {"bf16", "f16", "f32"}, "k"},
+                             {"cache_dtype", dtype_choices(arch.e4m3, fp8_dtypes()), "k_cache"},
+                             {"recipe", store_recipe_names()},
+                             cache_layout_key(),
+                             scales_key()});
   }
 
   [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    store_recipe(contract);  // it throws for keys that make no sense
     // The tokens may also be one flat list, which then counts as one sequence.
     const bool flat = given_shape(contract, "k").value_or(Shape{}).size() == 3;
     const std::vector<Axis> tokens = flat ? std::vector<Axis>{"S"} : std::vector<Axis>{"B", "S"};
@@ -168,8 +171,14 @@ class PagedStore final : public Operation {
 
 }  // namespace
 
-const StoreRecipe& store_recipe(const Case& contract) {
-  return find_store_recipe(contract.keys.at("recipe"));
+StoreRecipe store_recipe(const Case& contract) {
+  StoreRecipe recipe = find_store_recipe(contract.keys.at("recipe"));
+  recipe.cast =
+      with_stated_keys(contract, {recipe.cast}, dtype_key(contract, "cache_dtype")).front();
+  if (recipe.rounds_twice && recipe.cast.approximate > 0) {
+    throw Error(fmt::format("recipe={} takes no division_ulps", recipe.name));
+  }
+  return recipe;
 }
 
 std::map<std::string, Store> read_stores(const Case& from) {

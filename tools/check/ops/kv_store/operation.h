@@ -8,7 +8,7 @@
 
 namespace fp8check {
 
-const StoreRecipe& store_recipe(const Case& contract);
+StoreRecipe store_recipe(const Case& contract);
 
 // The stores of "k" and of "v".
 std::map<std::string, Store> read_stores(const Case& from);

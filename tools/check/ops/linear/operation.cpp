@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include "core/recipe_keys.h"
 #include "fast/parallel.h"
 #include "fast/quantizer.h"
 #include "io/file.h"
@@ -157,7 +158,7 @@ class Linear final : public Bmm {
     // The codes are never seen, so a recipe must leave none of them open.
     const Names recipes{"fms-linear", "vllm-cuda"};
     all.push_back({.name = "recipe", .choices = recipes, .freedoms = recipes});
-    return all;
+    return with_recipe_keys(RecipeUse::exact_product, all);
   }
 
   void infer_keys(Case& partial) const override {
@@ -175,6 +176,7 @@ class Linear final : public Bmm {
     if (!has_codes(contract) && !dequantizes(contract)) {
       throw Error("quant=none multiplies x by dequantized weights: set dequantize=bf16 or f16");
     }
+    quantizers_of(contract);  // it throws for keys that make no sense
     Signature declared = Bmm::signature_for(with_product_keys(contract));
     declared.dimensions.erase(declared.dimensions.begin());
     declared.tensors = {{"x", {dtype_key(contract, "x_dtype")}, {"M", "K"}, kStrided},
@@ -217,7 +219,7 @@ Case with_product_keys(Case linear) {
 
 std::vector<Quantizer> quantizers_of(const Case& linear) {
   const Scope scope = key_is(linear, "quant", "token") ? Scope::token : Scope::tensor;
-  return recipe_variants(linear, scope, dtype_key(linear, "a_dtype"));
+  return stated_quantizers(linear, scope, dtype_key(linear, "a_dtype"));
 }
 
 Case product_contract(Case whole) {

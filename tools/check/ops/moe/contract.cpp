@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "ops/gemm/probes.h"
+#include "core/recipe_keys.h"
 
 namespace fp8check {
 namespace {
@@ -24,19 +24,21 @@ Names moe_recipes() {
 }
 
 std::vector<Key> moe_keys(const Arch& arch) {
-  Key second = key_of_freedoms("second_recipe", {"same", "vllm-fused", "aiter-asm"});
+  Key second = key_of_freedoms("second_recipe", {"same", "vllm-cuda-fused", "aiter-asm"});
   std::ranges::copy(moe_recipes(), std::back_inserter(second.choices));
-  return {{"x_dtype", {"bf16", "f16"}, "x"},
-          {"w_dtype", dtype_choices(arch.e4m3, {Dtype::e4m3fn, Dtype::e4m3fnuz}), "w1"},
-          {"recipe", moe_recipes()},
-          {"weight_at", {"output", "input"}},
-          key_of_freedoms("gate_up", {"rounded", "f32"}),
-          key_of_freedoms("rounds", {"each", "last", "none"}),
-          second,
-          key_of_freedoms("result_rounds", {"last", "none", "first", "each"}),
-          key_of_freedoms("sum", {"f32", "atomic", "atomic-slices"}),
-          {"unit", {"any"}},
-          {.name = "deterministic", .choices = {"true", "false"}, .freedoms = {"false"}}};
+  return with_recipe_keys(
+      RecipeUse::bounded_product,
+      {{"x_dtype", {"bf16", "f16"}, "x"},
+       {"w_dtype", dtype_choices(arch.e4m3, {Dtype::e4m3fn, Dtype::e4m3fnuz}), "w1"},
+       {"recipe", moe_recipes()},
+       {"weight_at", {"output", "input"}},
+       key_of_freedoms("gate_up", {"rounded", "f32"}),
+       key_of_freedoms("rounds", {"each", "last", "none"}),
+       second,
+       key_of_freedoms("result_rounds", {"last", "none", "first", "each"}),
+       key_of_freedoms("sum", {"f32", "atomic", "atomic-slices"}),
+       {"unit", {"any"}},
+       {.name = "deterministic", .choices = {"true", "false"}, .freedoms = {"false"}}});
 }
 
 MoeRoundings moe_roundings(const Case& contract) {
@@ -60,7 +62,7 @@ MoeRoundings moe_roundings(const Case& contract) {
 }
 
 std::vector<Quantizer> moe_quantizers(const Case& contract) {
-  return recipe_variants(contract, Scope::group, dtype_key(contract, "w_dtype"));
+  return stated_quantizers(contract, Scope::group, dtype_key(contract, "w_dtype"));
 }
 
 MoeQuantizer second_quantizer(const Case& contract) {
@@ -70,18 +72,17 @@ MoeQuantizer second_quantizer(const Case& contract) {
   const std::string& name = contract.keys.at("second_recipe");
   MoeQuantizer second;
   std::vector<Recipe> recipes;
-  if (name == "vllm-fused") {
-    recipes = find_recipe("vllm-cuda", Scope::token);
-  } else if (name == "aiter-asm") {
+  if (name == "aiter-asm") {
     // F * rcp(amax), and the rcp of that, lose 5 roundoffs at most, and an IEEE division 1.
     recipes = {{.name = "aiter-asm", .amax_floor = 1e-6F, .cast = Recipe::Cast::inverse}};
     second.error = 8 * kRoundoff;
   } else {
     recipes = find_recipe(name, Scope::group);
   }
+  const Dtype in = dtype_key(contract, "x_dtype");
   for (const Recipe& recipe : recipes) {
-    second.variants.emplace_back(recipe, dtype_key(contract, "x_dtype"),
-                                 dtype_key(contract, "w_dtype"));
+    if (!is_for_any_shape_of(recipe, in)) continue;
+    second.variants.emplace_back(recipe, in, dtype_key(contract, "w_dtype"));
   }
   return second;
 }

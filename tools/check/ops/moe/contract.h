@@ -21,7 +21,7 @@ MoeQuantizer second_quantizer(const Case& contract);
 
 // The sets of keys that kernels in libraries need together.
 struct MoeLibraries {
-  Keys vllm_fused{{"rounds", "none"}, {"second_recipe", "vllm-fused"}};
+  Keys vllm_fused{{"rounds", "none"}, {"second_recipe", "vllm-cuda-fused"}};
   Keys vllm_deepgemm{{"rounds", "last"}, {"result_rounds", "first"}};
   Keys aiter_ck{{"gate_up", "f32"}, {"rounds", "last"}, {"sum", "atomic"}};
   Keys aiter_two_stages{

@@ -193,6 +193,8 @@ void add_product_faults(Faults<MoeKernel>& faults, const Case& contract, size_t 
     faults.emplace_back(fault.kind, weights + "-quantizer",
                         fault.description + ", in the quantizer before " + weights,
                         [=](MoeKernel& kernel) { fault.inject(kernel.quantizers[stage]); });
+    // The default recipe allows both.
+    if (fault.kind == reciprocal_multiply) faults.back().keys = {{"cast_by", "divide"}};
   }
   for (const Fault<QuantHooks>& fault : floor_faults(weights + "-")) {
     faults.push_back(fault.within<MoeKernel>(

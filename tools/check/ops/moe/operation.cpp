@@ -153,6 +153,7 @@ class MoeOperation final : public Operation {
   }
 
   [[nodiscard]] Signature signature_for(const Case& contract) const override {
+    moe_quantizers(contract);  // it throws for keys that make no sense
     const Dtype x = dtype_key(contract, "x_dtype");
     const Dtype w = dtype_key(contract, "w_dtype");
     const Axis h_blocks = Axis("H") / kMoeBlock;

@@ -82,14 +82,6 @@ void fill_to_show_the_unit(Gemm& gemm, ScaleKind scales, Random random) {
   }
 }
 
-std::vector<Quantizer> recipe_variants(const Case& contract, Scope scope, Dtype codes) {
-  std::vector<Quantizer> variants;
-  for (const Recipe& recipe : find_recipe(contract.keys.at("recipe"), scope)) {
-    variants.emplace_back(recipe, dtype_key(contract, "x_dtype"), codes);
-  }
-  return variants;
-}
-
 Tensor tied_activations(Dtype dtype, const Quantizer& quantizer, const Shape& shape, int64_t group,
                         int64_t anchor, Random random) {
   const Dtype out = quantizer.out();
