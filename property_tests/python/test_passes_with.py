@@ -58,9 +58,10 @@ def test_a_key_that_explains_every_failure_must_suit_the_other_cases_too():
     def kernel(a, b, a_scale, b_scale, out):
         (kernels.truncates_output if len(a) > 8 else kernels.gemm_into)(a, b, a_scale, b_scale, out)
 
-    report = fp8check.check(kernel, **{**OPTIONS, "shapes": [(24, 64, 128), (8, 64, 128)]})
-    found = passes_with(report)
-    assert found is None or "out_rounding" not in found["keys"]
+    options = {**OPTIONS, "shapes": [(24, 64, 128), (8, 64, 128)]}
+    assert not fp8check.check(kernel, **options, **TRUNCATES).passed
+    found = passes_with(fp8check.check(kernel, **options))
+    assert found is None or fp8check.check(kernel, **options, **found["keys"]).passed
 
 
 def test_a_single_case_is_run_again_alone():
@@ -85,5 +86,5 @@ def test_a_dump_is_judged_again(shape):
     assert (
         passes_with(fp8check.verify(kernel="blockscale", arch="cpu", **dump))["keys"] == TRUNCATES
     )
-    dump["out"][-1, -1] *= 3
+    dump["out"][-1, -1] += 64
     assert passes_with(fp8check.verify(kernel="blockscale", arch="cpu", **dump)) is None

@@ -388,7 +388,10 @@ std::string Report::to_text() const {
   if (const std::string faults = likeliest_of(*this); !faults.empty()) {
     lines.add("likeliest faults: {}", faults);
   }
-  if (passes_with) lines.add("passes with {}", passing_keys_of(*this));
+  if (passes_with) {
+    lines.add("passes with {}", passing_keys_of(*this));
+    lines.add("  Declare that only if the kernel is meant to work so.");
+  }
   if (!versions.empty()) lines.add("versions: {}", versions_line(*this));
   for (const auto& [label, text] : scope_lines(*this)) lines.add("{}: {}", label, text);
   lines.add("{}", totals_of(*this));
