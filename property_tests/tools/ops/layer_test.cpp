@@ -502,8 +502,8 @@ TEST(LayerInput, ThatIsBadIsRefusedByName) {
   refuses(moe, "topk_ids[2,1] is 4, but there are 4 experts");
   moe.tensors.at("topk_ids").set_value(2, -1);
   refuses(moe, "topk_ids[1,0] is -1");
-  moe.tensors.at("w2_scale") = Tensor(Dtype::f32, {4});
-  refuses(moe, "'w2_scale' has shape [4]");
+  moe.tensors.at("w2_scale") = Tensor(Dtype::f32, {2, 2});
+  refuses(moe, "'w2_scale' has shape [2,2]");
 
   Case rows = case_of_kind(request_for("rmsnorm", "sm_90", {"2x9"}), "realistic");
   rows.tensors.at("weight") = Tensor(Dtype::bf16, {8});
