@@ -127,6 +127,68 @@ def test_no_floor_is_not_a_small_floor():
     assert check(bare, floor="none").passed
 
 
+@pytest.mark.parametrize(
+    "keys", [{"scale_precision": "f32"}, {"scale_precision": "input"}, {"clamp": False}]
+)
+def test_only_the_floor_declares_that_zeros_become_nan(keys):
+    keys = {"x_dtype": "f32", "nan_code": "nan", **keys}
+    assert fails(lambda x: quantize(x, floor=0), **keys)
+    assert check(lambda x: quantize(x, floor=0), floor="none", **keys).passed
+
+
+@pytest.mark.parametrize("keys", [{}, {"floor": 1e-6}])
+def test_a_scales_precision_declares_no_largest_code(keys):
+    keys = {"scale_precision": "f32", "division_ulps": 1, **keys}
+    assert fails(lambda x: quantize(x, fp8_max=100), **keys)
+    assert check(lambda x: quantize(x, fp8_max=100), fp8_max=100, **keys).passed
+
+
+def test_a_floor_is_fitted_where_a_zero_scale_is_used_as_it_is():
+    assert check(quantize, zero_scale="used").passed
+
+
+@both_kernels
+def test_a_declared_nan_code_holds_under_a_scale_of_nan_or_inf(kernel):
+    def spreading(x, of_nan, of_inf):
+        codes, scales = quantize(x, nan_code=0)
+        x = x.astype(F32)
+        has_nan = np.isnan(x).reshape(len(x), -1, 128).any(axis=2)
+        codes[has_nan.repeat(128, axis=1)] = of_nan
+        codes[np.isinf(x) & ~has_nan.repeat(128, axis=1)] = of_inf
+        return codes, np.where(has_nan, F32(np.nan), scales)
+
+    assert check(lambda x: spreading(x, 0, 0), kernel, nan_code="zero").passed
+    assert fails(lambda x: spreading(x, np.nan, 0), kernel, nan_code="zero")
+    assert fails(lambda x: spreading(x, 0, np.nan), kernel, nan_code="zero")
+
+
+@pytest.mark.parametrize(("inf_scale", "right"), [("largest", 254), ("computed", 255)])
+def test_a_declared_inf_scale_is_the_only_one(inf_scale, right):
+    x, out = np.zeros((1, 32), BF16), np.zeros((1, 32), E4M3)
+    x[0, 0], out[0, 0] = np.inf, 448
+
+    def verdict(byte, **keys):
+        tensors = {"x": x, "out": out, "out_scale": np.full((1, 1), byte, np.uint8)}
+        return fp8check.verify(kernel="quant-mx", arch="cpu", **tensors, **keys).verdict
+
+    for byte in [254, 255]:
+        assert verdict(byte) == "pass"
+        assert (verdict(byte, inf_scale=inf_scale) == "pass") == (byte == right)
+
+
+def check_static(limit, **keys):
+    def cast(x, scale):
+        return (x.astype(F32) / scale).clip(-limit, limit).astype(E4M3)
+
+    return fp8check.check(cast, kernel="quant-tensor", static=True, **SMALL, **keys)
+
+
+def test_a_static_quantizer_must_clamp_at_its_declared_largest_code():
+    assert check_static(240, fp8_max=240).passed
+    assert check_static(448, fp8_max=240).verdict == "fail"
+    assert check_static(448, fp8_max=240, clamp=False).passed
+
+
 @both_kernels
 @pytest.mark.parametrize(
     "floor_of",

@@ -139,7 +139,8 @@ std::vector<Scaling> Quantizer::legal_scalings(Amax amax) const {
     }
   }
   if (recipe_.flushes && is_subnormal(scale)) any_codes(0);
-  if (recipe_.nan_amax == Recipe::NanAmax::unspecified && (amax.nan || std::isinf(amax.value))) {
+  if (recipe_.nan_amax == Recipe::NanAmax::unspecified &&
+      (amax.nan || (std::isinf(amax.value) && recipe_.opens_inf))) {
     if (recipe_.form == Recipe::Form::invert) {
       legal.push_back(inverted(kNan));
     } else {
@@ -161,10 +162,12 @@ LegalCodes Quantizer::legal_codes(float x, const Scaling& scaling) const {
   // Under an e8m0 NaN, every element is NaN whatever its code. An infinite scale gets that byte
   // too.
   const bool stored_nan = std::isnan(scaling.scale) || (e8m0_ && std::isinf(scaling.scale));
-  if (std::isinf(x) && recipe_.fixes_inf() && !stored_nan) {
+  const bool hides_codes = stored_nan && recipe_.power != Power::none;
+  if ((std::isinf(x) && recipe_.fixes_inf() && !stored_nan) ||
+      (std::isnan(x) && recipe_.nan_code != Recipe::NanCode::unspecified && !hides_codes)) {
     return {expected, expected, expected, false};
   }
-  if (scaling.any_codes || may_be_nan || (stored_nan && recipe_.power != Power::none) ||
+  if (scaling.any_codes || may_be_nan || hides_codes ||
       (std::isinf(x) && recipe_.inf_code == Recipe::InfCode::unspecified) ||
       (std::isnan(scaled) && recipe_.nan_code == Recipe::NanCode::unspecified) ||
       (recipe_.flushes && is_subnormal(scaling.scale))) {

@@ -81,6 +81,7 @@ struct Recipe {
   NanAmax nan_amax = NanAmax::unspecified;
   NanCode nan_code = NanCode::unspecified;
   InfCode inf_code = InfCode::computed;
+  bool opens_inf = true;  // an unspecified `nan_amax` leaves open a block with an Inf too
 
   Groups groups = Groups::any;  // "whole": K is a multiple of the group
   When when = When::always;

@@ -142,6 +142,12 @@ std::vector<Recipe> with_stated_keys(const Case& partial, const std::vector<Reci
     }
     changed = std::move(distinct);
   }
+  // These keys say what becomes of a block with an Inf: its scale, or the code of Inf/Inf.
+  const bool fixes_nan = partial.keys.contains("nan_code") && !key_is(partial, "nan_code", "any");
+  for (Recipe& recipe : changed) {
+    if (partial.keys.contains("inf_scale") || (fixes_nan && recipe.power == Recipe::Power::none))
+      recipe.opens_inf = false;
+  }
   return changed;
 }
 

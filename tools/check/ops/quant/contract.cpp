@@ -116,10 +116,20 @@ std::vector<Quantizer> QuantContract::all() const {
 std::vector<Quantizer> QuantContract::allowed() const {
   if (declared) return variants_of(*declared);
   std::vector<Quantizer> open = all();
-  std::erase_if(open, [&](const Quantizer& one) {
-    return states("floor") && !takes_any_floor(one.recipe());
-  });
+  std::erase_if(open, [&](const Quantizer& one) { return !needs_no_name(one.recipe()); });
   return open;
+}
+
+bool QuantContract::needs_no_name(const Recipe& recipe) const {
+  // Under a static scale, F is nothing but the limit of the clamp.
+  if (is_static && states("fp8_max") && !states("clamp") && !recipe.clamps) return false;
+  return !states("floor") || takes_any_floor(recipe);
+}
+
+// A floor would take the place of what `zero_scale` asks for.
+bool QuantContract::fits_floor() const {
+  return !is_static && !states("floor") &&
+         (!states("zero_scale") || key_is(stated_, "zero_scale", "used"));
 }
 
 QuantContract QuantContract::with_presets_only() const {

@@ -39,11 +39,16 @@ struct QuantContract {
   [[nodiscard]] std::vector<Quantizer> all() const;
   [[nodiscard]] std::vector<Quantizer> allowed() const;
 
-  // A scale in x's type is a fault in most kernels. With no recipe, it is allowed only under the
-  // floor of a recipe that has one, or if a key states it.
+  // A scale in x's type, or an F such as 100, is a fault in most kernels. With no recipe, each is
+  // allowed only under the floor of a recipe that has it, or if a key states it.
   [[nodiscard]] bool takes_any_floor(const Recipe& recipe) const {
-    return !recipe.scale_in_x_dtype || states("scale_precision");
+    return (!recipe.scale_in_x_dtype || states("scale_precision")) &&
+           (recipe.range == 0 || states("fp8_max"));
   }
+  // Whether a kernel that follows this variant passes with no recipe declared.
+  [[nodiscard]] bool needs_no_name(const Recipe& recipe) const;
+  // Whether a floor is read off the kernel's scales.
+  [[nodiscard]] bool fits_floor() const;
 
   // The same contract with no parameter stated, and no shape.
   [[nodiscard]] QuantContract with_presets_only() const;

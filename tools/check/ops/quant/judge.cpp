@@ -176,9 +176,12 @@ bool has_non_finite(const Tensor& codes) { return first_non_finite(codes) < code
 std::optional<Verdict> finite_input_failure(const QuantContract& contract,
                                             const QuantOutputs& outputs,
                                             const std::vector<RecipeChoice>& choices) {
-  const bool may_lack_guard = contract.states("floor") || contract.states("scale_precision");
-  const bool may_overflow =
-      contract.states("clamp") && !contract.variants_of(contract.usual).front().recipe().clamps;
+  const Quantizer usual = contract.variants_of(contract.usual).front();
+  // A scale in f16 may round the reference's own floor to zero, and its 0/0 may be declared NaN.
+  const bool loses_floor = usual.recipe().scale_in_x_dtype && contract.states("nan_code") &&
+                           usual.scaling({}).scale == 0;
+  const bool may_lack_guard = contract.states("floor") || loses_floor;
+  const bool may_overflow = contract.states("clamp") && !usual.recipe().clamps;
   const Tensor& codes = outputs.codes;
   const double most = largest(codes.dtype());
   Comparison comparison("out", codes);

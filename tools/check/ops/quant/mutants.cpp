@@ -310,7 +310,7 @@ Quantizer with_fitted_parts(const QuantContract& contract, const Quantizer& name
       recipe.power == Recipe::Power::none) {
     recipe.cast = one_of(random, {Recipe::Cast::divide, Recipe::Cast::reciprocal});
   }
-  if (!contract.states("floor") && !contract.states("zero_scale") && !recipe.scale_in_x_dtype) {
+  if (contract.fits_floor() && contract.takes_any_floor(recipe)) {
     const auto floor = static_cast<float>((1 + random.uniform()) * pow2(random.between(-60, -12)));
     recipe.least = Recipe::Least::nothing;
     recipe.amax_floor = 0;
@@ -338,8 +338,7 @@ CpuKernel right_quantizer(const Operation& operation, Random random) {
 QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuKernel& kernel) {
   const Quantizer named = one_of(random, contract.allowed());
   const bool declares = random.below(2) == 0 || makes_nan_of_tiny_blocks(named) ||
-                        (contract.states("floor") && !contract.takes_any_floor(named.recipe())) ||
-                        !drop_recipe(kernel.request);
+                        !contract.needs_no_name(named.recipe()) || !drop_recipe(kernel.request);
   const Quantizer quantizer = declares || random.below(3) == 0
                                   ? named
                                   : with_fitted_parts(contract, named, random, kernel.description);

@@ -152,7 +152,7 @@ std::vector<TriedRecipe> recipes_to_try(const QuantContract& contract, const Ten
   for (const TriedRecipe& one : varied) {
     if (is_new(one.quantizer)) tried.push_back(one);
   }
-  if (contract.is_static || contract.states("floor") || contract.states("zero_scale")) return tried;
+  if (!contract.fits_floor()) return tried;
   FloorFitter floors(scales);
   seen.clear();
   for (const TriedRecipe& one : varied) {
