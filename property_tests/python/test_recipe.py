@@ -187,6 +187,29 @@ def test_a_static_quantizer_must_clamp_at_its_declared_largest_code():
     assert check_static(240, fp8_max=240).passed
     assert check_static(448, fp8_max=240).verdict == "fail"
     assert check_static(448, fp8_max=240, clamp=False).passed
+    assert "passes with --set fp8_max=240 (" in str(check_static(240))
+
+
+@both_kernels
+@pytest.mark.parametrize(
+    ("own", "keys", "advice"),
+    [
+        ({"floor": 1e-3}, {}, "floor=0.001"),
+        ({"fp8_max": 224}, {}, "fp8_max=224"),
+        ({"fp8_max": 200}, {}, "fp8_max=200"),
+        ({"floor": 1e-3, "fp8_max": 224}, {}, "floor=0.001 --set fp8_max=224"),
+        ({"floor": 0}, {}, "floor=none"),
+        (
+            {"floor": 1e-10, "floor_on": "amax", "nan_code": 0},
+            {"recipe": "vllm-cuda"},
+            "nan_code=zero",
+        ),
+    ],
+)
+def test_a_failure_names_just_the_keys_that_the_kernel_needs(kernel, own, keys, advice):
+    roundings = {"rounds": "last"} if kernel == "silu-mul" else {}
+    report = check(lambda x: quantize(x, **own), kernel, **keys, **roundings)
+    assert f"passes with --set {advice} (" in str(report)
 
 
 @both_kernels

@@ -193,6 +193,19 @@ void add_hypotheses(const QuantCall& call, const Mismatches& mismatches, Verdict
   }
 }
 
+// What would allow a wrong code under a right scale, if it is that of a NaN or of a clamp.
+Keys keys_for_code(const QuantOutputs& outputs, int64_t index) {
+  const double got = outputs.codes.value(index);
+  const float x = outputs.input(index);
+  if (outputs.given && std::abs(x / *outputs.given) > std::abs(got))
+    return {{"fp8_max", fmt::to_string(std::abs(got))}};
+  if (std::isfinite(x)) return {};
+  return {{"nan_code", std::isnan(got) ? "nan"
+                       : got == 0      ? "zero"
+                       : got > 0       ? "highest"
+                                       : "lowest"}};
+}
+
 }  // namespace
 
 Mismatches::Mismatches(const Verdict& verdict)
@@ -245,8 +258,6 @@ bool blame_guard(const QuantOutputs& outputs, const std::vector<int64_t>& wrong_
 
 void suggest_recipe_keys(const Case& failed, const QuantContract& contract,
                          const QuantOutputs& outputs, Verdict& verdict) {
-  const std::vector<int64_t> wrong = wrong_in(verdict, "out_scale", 64);
-  if (wrong.empty() || outputs.given) return;
   const auto suggest = [&](const Keys& keys) {
     Case changed = failed;
     for (const auto& [key, value] : keys) changed.keys[key] = value;
@@ -259,6 +270,13 @@ void suggest_recipe_keys(const Case& failed, const QuantContract& contract,
     verdict.suggested_keys.push_back(keys);
     return true;
   };
+  const std::vector<int64_t> wrong = wrong_in(verdict, "out_scale", 64);
+  if (wrong.empty() || outputs.given) {
+    const std::vector<int64_t> codes = wrong_in(verdict, "out", 1);
+    if (const Keys keys = codes.empty() ? Keys{} : keys_for_code(outputs, codes[0]); !keys.empty())
+      suggest(keys);
+    return;
+  }
   const float least = least_scale_in(outputs.scales);
   const auto is_least = [&](int64_t block) { return outputs.scales.value(block) == least; };
   // Without and then with the floor that the least scale may be.
@@ -270,9 +288,21 @@ void suggest_recipe_keys(const Case& failed, const QuantContract& contract,
     both.insert(keys.begin(), keys.end());
     return suggest(both);
   };
-  const Quantizer nearest = by_nearness(outputs, contract.allowed()).front();
-  if (std::ranges::all_of(wrong, is_least) && suggest_under(nearest, {})) return;
+  std::vector<Quantizer> bases = contract.allowed();
+  std::erase_if(bases, [&](const Quantizer& one) {
+    return !contract.declared && !contract.takes_any_floor(one.recipe());
+  });
+  if (bases.empty()) return;
+  if (std::ranges::all_of(wrong, is_least) &&
+      suggest_under(by_nearness(outputs, bases).front(), {})) {
+    return;
+  }
 
+  // A power of two does not show F.
+  std::erase_if(bases,
+                [](const Quantizer& one) { return one.recipe().power != Recipe::Power::none; });
+  if (bases.empty()) return;
+  const Quantizer nearest = by_nearness(outputs, bases).front();
   const int64_t top = std::ranges::max(wrong, {}, [&](int64_t block) {
     return outputs.is_finite(block) ? outputs.amaxes[block].value : 0;
   });

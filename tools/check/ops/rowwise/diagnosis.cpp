@@ -147,11 +147,12 @@ void diagnose_rows(const Case& failed, Verdict& verdict) {
       consider(fault.applied_to(plain), variant, {fault.kind, fault.description});
     }
   }
+  Keys other_recipe;
   if (judge.quant && judge.quant->declared) {
     if (const auto other = judge.first_fit(forms, recipe_names())) {
       candidates.push_back({FaultKind::other_recipe, "it has " + other->schedule});
       const std::string& schedule = other->schedule;
-      verdict.suggested_keys.push_back({{"recipe", schedule.substr(schedule.rfind('=') + 1)}});
+      other_recipe["recipe"] = schedule.substr(schedule.rfind('=') + 1);
       add_failure(verdict, fmt::format("it matches {}, not the declared recipe {}", other->schedule,
                                        *judge.quant->declared));
     }
@@ -162,6 +163,8 @@ void diagnose_rows(const Case& failed, Verdict& verdict) {
       judge.values(forms.front(), Dtype::f32, [](int64_t, const Interval& y) { return y.value; });
   const QuantOutputs outputs(*judge.quant, quantizer_case(failed, x));
   suggest_recipe_keys(failed, *judge.quant, outputs, verdict);
+  // It may loosen more than a key of the declared recipe does, and so comes last.
+  if (!other_recipe.empty()) verdict.suggested_keys.push_back(other_recipe);
   if (candidates.empty()) blame_guard(outputs, wrong_in(verdict, "out_scale"), verdict);
 }
 
