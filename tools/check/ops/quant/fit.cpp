@@ -135,21 +135,27 @@ std::vector<FiniteFit> fitting_finite_blocks(const QuantOutputs& outputs,
   }
   // Most of them differ only in what these blocks cannot show.
   std::vector<std::pair<Recipe, std::optional<int64_t>>> known;
+  const auto free_codes_under = [&](const Quantizer& quantizer) {
+    const Recipe part = finite_part_of(
+        quantizer, outputs.given ? is_usable(*outputs.given) : is_above_guards(quantizer, least));
+    const auto found = std::ranges::find(
+        known, part, [](const auto& entry) -> auto& { return entry.first; });
+    if (found != known.end()) return found->second;
+    RecipeFit fit(outputs, quantizer, false, true);
+    if (fit.fits()) fit.compare_codes(outputs, false);
+    return known.emplace_back(part, fit.fits() ? std::optional(fit.free_codes) : std::nullopt)
+        .second;
+  };
   std::vector<FiniteFit> fits;
   for (const TriedRecipe& one : tried) {
-    const Recipe part =
-        finite_part_of(one.quantizer, outputs.given ? is_usable(*outputs.given)
-                                                    : is_above_guards(one.quantizer, least));
-    auto found = std::ranges::find(
-        known, part, [](const auto& entry) -> auto& { return entry.first; });
-    if (found == known.end()) {
-      RecipeFit fit(outputs, one.quantizer, false, true);
-      if (fit.fits()) fit.compare_codes(outputs, false);
-      found = known.emplace(known.end(), part,
-                            fit.fits() ? std::optional(fit.free_codes) : std::nullopt);
-    }
-    if (const std::optional<int64_t>& free_codes = found->second)
-      fits.push_back({&one, *free_codes});
+    // What keeps to a recipe without its freedoms keeps to it with them, and many share the first.
+    Recipe strict = one.quantizer.recipe();
+    strict.approximate = 0;
+    strict.flushes = false;
+    strict.clamps = strict.clamps || one.quantizer.limit() == one.quantizer.range();
+    std::optional<int64_t> free_codes = free_codes_under(one.quantizer.with(strict));
+    if (!free_codes) free_codes = free_codes_under(one.quantizer);
+    if (free_codes) fits.push_back({&one, *free_codes});
   }
   return fits;
 }
