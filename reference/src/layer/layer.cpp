@@ -1,5 +1,6 @@
 #include "layer/layer.h"
 
+#include <bit>
 #include <cfloat>
 #include <numbers>
 
@@ -20,8 +21,16 @@ double exponential(double x) {
   return std::ldexp(series, static_cast<int>(whole));
 }
 
+// Gates of 16 bits repeat, and each is met again under every form that is tried.
+double remembered_exponential(double x) {
+  thread_local std::vector<std::pair<double, double>> known(4096, {0, 1});
+  auto& [argument, value] = known[(std::bit_cast<uint64_t>(x) * 0x9E3779B97F4A7C15) >> 52];
+  if (argument != x) value = exponential(argument = x);
+  return value;
+}
+
 Interval silu_at(const RowForm& form, double g) {
-  const double e = exponential(-g);
+  const double e = remembered_exponential(-g);
   const Interval exact{g / (1 + e)};
   if (!std::isfinite(g)) return exact;
   // The exponential's error grows with its argument, and counts by its share of 1 + e.
