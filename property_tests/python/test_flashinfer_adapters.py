@@ -86,3 +86,10 @@ def test_adapters_pass_what_flashinfer_expects(kernel, shape, keys):
     waived = ["nan"] if kernel == "paged-attention" else []
     report = check("flashinfer", kernel, [shape], waived, **keys)
     assert report.passed, report
+
+
+def test_attention_needs_its_key_for_a_late_v_scale():
+    shapes, keys = [(3, 1, 70, 4, 2, 128, 16)], {"partials": "f32", "fail_fast": True}
+    assert check("flashinfer", "paged-attention", shapes, ["nan"], **keys).passed
+    report = check("flashinfer", "paged-attention", shapes, ["nan"], v_scale_at="f32", **keys)
+    assert "passes with --set v_scale_at=after-round" in str(report)

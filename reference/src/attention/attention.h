@@ -44,6 +44,7 @@ struct AttentionContract {
   bool promoted = true;         // false: the sum over keys may stay in a narrow unit
   Dtype partials = Dtype::f32;  // the outputs of splits of the keys may be rounded to this
   Dtype out = Dtype::bf16;
+  bool late_v_scale = false;    // the output may be rounded before v_scale multiplies it, and again
   bool any_empty_rows = false;  // a row that sees no key may hold anything, and not just zeros
 };
 

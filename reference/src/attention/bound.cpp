@@ -271,6 +271,7 @@ class WeightLimits {
     // Every reference's weight is p_scale itself, and a few references hold most of a short row.
     weights.gain += rounding_ * std::min(4 / weights.total, 1.0);
     if (contract_.partials != Dtype::f32) weights.gain += roundoff(contract_.partials) / 2;
+    if (contract_.late_v_scale) weights.gain += roundoff(contract_.out) / 2;
   }
 
  private:
@@ -320,6 +321,22 @@ class WeightLimits {
   std::pair<double, double> residues_{};  // of any reference, if the weights snap
   double snapped_drift_ = 1;              // a factor
 };
+
+// Takes in a kernel that rounds its output to `out` before it multiplies that by `scale` in f32.
+// Each of those steps is monotonic, so the ends of the interval give its least and its most.
+void allow_late_scale(AttentionEstimate& element, Dtype out, double scale) {
+  if (scale == 0 || !std::isfinite(scale)) return;
+  const double low = element.low;
+  const double high = element.high;
+  for (const double end : {low, high}) {
+    const double product = round_to(out, end / scale) * scale;
+    const double in_f32 = round_to(Dtype::f32, product);
+    element.low = std::min({element.low, product, in_f32});
+    element.high = std::max({element.high, product, in_f32});
+  }
+  element.slack += ulp_at(out, std::max(-low, high) / scale) / 2 * std::abs(scale);
+  if (element.noise > 0) element.noise = std::hypot(element.noise, ulp_at(out, 0) / 2 * scale);
+}
 
 }  // namespace
 
@@ -533,7 +550,10 @@ RowEstimate finish_row(const Head& head, const HeadFacts& facts, const Query& qu
   // Any f32 operation may flush a subnormal, before v_scale is applied or after.
   double underflow = static_cast<double>(std::min(facts.most_in_a_column, query.keys.size()) + 2) *
                      FLT_MIN * (1 + std::abs(scale)) * std::max(1.0, 1 / contract.p_scale);
-  if (contract.partials != Dtype::f32) underflow += ulp_at(contract.partials, 0);
+  if (contract.partials != Dtype::f32) {
+    const double later = contract.late_v_scale ? std::max(std::abs(scale), 1.0) : 1;
+    underflow += ulp_at(contract.partials, 0) * later;
+  }
   for (size_t d = 0; d < sums.size(); ++d) {
     AttentionEstimate& element = row.elements[d];
     const std::vector<int64_t>& hazards = facts.non_finite[d];
@@ -560,6 +580,7 @@ RowEstimate finish_row(const Head& head, const HeadFacts& facts, const Query& qu
     if (weights.gain > 0) {
       element.noise = std::sqrt(sums[d].variance) * std::abs(scale) / weights.total;
     }
+    if (contract.late_v_scale) allow_late_scale(element, contract.out, scale);
   }
   return row;
 }

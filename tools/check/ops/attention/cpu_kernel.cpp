@@ -104,11 +104,18 @@ class HeadRun {
     }
     if (is(What::pads_total)) all.total += amount();
     const bool empty = all.total == 0 && !is(What::divides_by_zero);
-    const float factor = at(Point::inverse, 1 / at(Point::divisor, all.total)) * late(v_scale_);
+    const float factor = at(Point::inverse, 1 / at(Point::divisor, all.total)) * unrounded_scale();
     const float most = is(What::clamps_output) ? amount() : INFINITY;
     std::vector<uint32_t> codes;
     for (const float sum : all.sums) {
-      const float y = empty ? 0 : at('o', std::clamp(sum * factor, -most, most));
+      float y = sum * factor;
+      if (contract_.late_v_scale) {
+        const Rounding first = rounding_of(Point::unscaled);
+        y = static_cast<float>(
+            decode(contract_.out, encode(contract_.out, y, first, Overflow::ieee)));
+        y *= late(v_scale_);
+      }
+      y = empty ? 0 : at('o', std::clamp(y, -most, most));
       codes.push_back(encode(contract_.out, y, rounding_of('o'), Overflow::ieee));
     }
     return codes;
@@ -134,6 +141,10 @@ class HeadRun {
   }
   [[nodiscard]] bool dequantizes() const { return contract_.dequantize != Dtype::f32; }
   [[nodiscard]] float late(float scale) const { return dequantizes() ? 1 : scale; }
+  // What is applied of v_scale before any output is rounded.
+  [[nodiscard]] float unrounded_scale() const {
+    return contract_.late_v_scale ? 1 : late(v_scale_);
+  }
   [[nodiscard]] float per_natural() const {
     return schedule_.natural ? 1 : at(Point::log2e, std::numbers::log2e_v<float>);
   }
@@ -364,7 +375,7 @@ class HeadRun {
     const bool stored = contract_.partials != Dtype::f32 || is(What::rounds, Point::partials);
     const bool by_logs = schedule_.merges_logs || is(What::rounds, Point::log_total);
     if (schedule_.splits > 1 && (stored || by_logs)) {
-      const float scale = late(v_scale_);
+      const float scale = unrounded_scale();
       for (float& sum : part.sums) {
         sum = at(Point::partials, rounded(contract_.partials, sum / part.total * scale)) / scale;
         if (!by_logs) sum *= part.total;

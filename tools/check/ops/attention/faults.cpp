@@ -94,6 +94,16 @@ void add_casts(FlashFaults& list) {
         if (!is_fp8(x.contract.weights)) x.contract.dequantize = Dtype::bf16;
       },
       kBf16);
+  list.misread(
+      double_round, "v-scale",
+      "the output is rounded before v_scale, as with v_scale_at=after-round",
+      [](Attention& x) {
+        x.contract.late_v_scale =
+            !is_fp8(x.contract.weights) && x.contract.dequantize == Dtype::f32;
+      },
+      kBf16);
+  list.add(truncation, "unscaled", "the output is truncated before v_scale",
+           {truncates, Point::unscaled}, 0, {{"p_dtype", "bf16"}, {"v_scale_at", "after-round"}});
 }
 
 void add_scales(FlashFaults& list) {

@@ -36,7 +36,7 @@ struct FlashHooks {
     swaps_neighbours,  // columns `amount` and `amount` + 1
     // The value that `of` names is rounded to `format`; see Point.
     rounds,
-    // Of the weights 'p', or the output 'o'.
+    // Of the weights 'p', the output 'o', or Point::unscaled.
     truncates,
     moves_tie,  // weights just under the tie `amount`, or just over -`amount`, go to its other side
     clamps_output,  // at `amount`
@@ -83,7 +83,8 @@ struct FlashHooks {
     partials,
     log_total,
     divisor,
-    inverse
+    inverse,
+    unscaled  // the output before a late v_scale
   };
 
   What what = What::none;

@@ -44,6 +44,7 @@ Keys draw_attention_keys(const Arch& arch, bool paged, Random& random) {
   if (sometimes(8)) keys["partials"] = half;
   if (paged) keys["cache_layout"] = one_of(random, {"nhd", "hnd", "classic"});
   if (sometimes(4)) keys["empty_rows"] = "any";
+  if (keys.contains("p_dtype") && sometimes(2)) keys["v_scale_at"] = "after-round";
   return keys;
 }
 
@@ -177,6 +178,11 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
   const Names beside_empty_rows{"mask-edge",   "padding-consumed", "head-map",
                                 "key-dropped", "k-tail-dropped",   "empty-sequence-nan.hidden-tile",
                                 "truncation",  "sum-epsilon",      "output-unwritten.one-key"};
+  const Keys late_v_scale{{"p_dtype", "bf16"}, {"v_scale_at", "after-round"}};
+  const Names beside_late_v_scale{"truncation.out",       "double-round.out",   "narrow-scale.v",
+                                  "scale-rounded-late.v", "narrow-sum.divisor", "sums-bf16",
+                                  "products-bf16",        "output-bf16",        "double-round.qkv",
+                                  "narrow-weights",       "output-clamped",     "sum-epsilon"};
   using enum MutantConfig::Forms;
   return {{"sm_90", unscaled, {prefill}, {}, {other_heads}, parts},
           {"sm_90", unscaled, {prefill}, other_heads.faults, {}, {parts.back()}, triggered},
@@ -184,7 +190,8 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
           {"sm_90", unscaled, {decoding}, in_decoding, {}, one_query, triggered},
           {"gfx942", unscaled, {decoding}, in_fnuz, {}, one_query, triggered},
           {"sm_90", {}, {prefill}},
-          {"sm_90", any_empty, {prefill}, beside_empty_rows}};
+          {"sm_90", any_empty, {prefill}, beside_empty_rows},
+          {"sm_90", late_v_scale, {prefill}, beside_late_v_scale}};
 }
 
 CpuKernel right_attention(const Operation& operation, Random random) {

@@ -80,6 +80,10 @@ std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const st
           {.name = "prescale", .choices = kPrescale, .freedoms = {"q", "qk"}},
           {.name = "score_dtype", .choices = {"f32", "bf16", "f16"}, .freedoms = {"bf16", "f16"}},
           {.name = "accumulate", .choices = {"promoted", "fast"}, .freedoms = {"fast"}},
+          {.name = "v_scale_at",
+           .choices = {"f32", "after-round"},
+           .optional = true,
+           .freedoms = {"after-round"}},
           {.name = "partials", .choices = {"f32", "bf16", "f16"}, .freedoms = {"f16", "bf16"}},
           unit_key(),
           scales_key(),
@@ -131,6 +135,7 @@ AttentionContract attention_contract(const Case& from, int64_t d) {
   contract.promoted = from.keys.at("accumulate") == "promoted";
   contract.partials = dtype_key(from, "partials");
   contract.out = dtype_key(from, "out_dtype");
+  contract.late_v_scale = key_is(from, "v_scale_at", "after-round");
   contract.any_empty_rows = key_is(from, "empty_rows", "any");
 
   if (contract.dequantize == Dtype::f32) {
@@ -138,6 +143,9 @@ AttentionContract attention_contract(const Case& from, int64_t d) {
       throw Error("prescale=qk needs dequantize=bf16 or f16");
   } else if (is_fp8(contract.weights)) {
     throw Error("p_dtype=e4m3 needs dequantize=none, since the weights multiply FP8 values");
+  }
+  if (contract.late_v_scale && (is_fp8(contract.weights) || contract.dequantize != Dtype::f32)) {
+    throw Error("v_scale_at=after-round needs p_dtype=bf16 or f16, and dequantize=none");
   }
   if (contract.scores != Dtype::f32 &&
       (contract.scores != contract.dequantize || contract.prescale == Contract::Prescale::q)) {

@@ -1,7 +1,6 @@
 """FlashInfer's FP8 kernels for Hopper. It compiles each with nvcc when it is first called."""
 
 import functools
-import math
 from functools import partial
 from typing import Any
 
@@ -72,6 +71,7 @@ def _paged_wrapper(device: Any, layout: str) -> Any:
     q_dtype=["bf16"],
     p_dtype=["bf16"],
     partials=["bf16", "f32"],
+    v_scale_at=["after-round", "f32"],
     scales=["tensor"],
     causal=["true", "false"],
     cache_layout=["nhd", "hnd"],
@@ -92,8 +92,7 @@ def paged(
 ) -> None:
     """Its decode wrapper runs this same kernel when it uses tensor cores.
 
-    It rounds each split of the keys, then their sum, and then that times `v_scale`. The contract
-    allows two roundings, so it may split the keys only where the last product is exact.
+    It rounds each split of the keys, then their sum, and then that times `v_scale`.
     """
     import torch
 
@@ -117,6 +116,5 @@ def paged(
         sm_scale=softmax_scale,
         q_data_type=q.dtype,
         kv_data_type=k_cache.dtype,
-        disable_split_kv=math.frexp(scales["v_scale"])[0] != 0.5,
     )
     wrapper.run(q.flatten(0, 1), (k_cache, v_cache), out=out.flatten(0, 1), **scales)
