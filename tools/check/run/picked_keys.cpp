@@ -62,23 +62,27 @@ std::vector<PlannedCase> further_cases(const Request& before, const Request& aft
   return further;
 }
 
-// Until one fails. That one then takes the place of `inputs`, under its name.
+// Until one fails. That one then takes the place of `inputs`, under its name. So does the first
+// that passes, if `inputs` was skipped.
 void run_further_cases(Subject& subject, const std::vector<PlannedCase>& further,
                        const Supports& supports, Case& inputs, Verdict& verdict) {
   for (const PlannedCase& planned : further) {
-    if (verdict.status != Status::pass) return;
+    if (verdict.status != Status::pass && verdict.status != Status::skipped) return;
     std::optional<Case> made = read_as(planned.make);
     if (!made) continue;
     made->name = inputs.name;
     made->effort.seeks_races = false;
-    const Verdict other = subject.run(*made, supports);
-    if (other.status == Status::pass) {
+    Verdict other = subject.run(*made, supports);
+    if (other.status == Status::pass && verdict.status == Status::pass) {
       verdict.elements += other.elements;
       verdict.multiply_adds += other.multiply_adds;
     } else if (other.status != Status::skipped) {
       inputs = *made;
-      verdict = other;
+      std::swap(verdict, other);
       verdict.notes.push_back("this was on the data of " + planned.name);
+    }
+    if (other.status == Status::skipped) {
+      std::ranges::copy(other.refused, std::back_inserter(verdict.refused));
     }
   }
 }
