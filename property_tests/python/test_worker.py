@@ -121,13 +121,18 @@ import functools, os, shutil, subprocess
 from numpy_kernels import gemm_into
 
 @functools.cache
-def wait_for(program):
-    os.symlink(shutil.which("sleep"), program)
-    subprocess.run(["sleep", "2"], executable=f"./{program}", check=True)
+def wait_for(program, seconds, script="while :; do :; done"):
+    os.symlink(shutil.which("timeout"), program)
+    subprocess.run([f"./{program}", "--foreground", str(seconds), "sh", "-c", script])
 
 def compiles(a, b, a_scale, b_scale, out):
-    wait_for("ninja" if len(a) == 1 else "other")
+    wait_for("ninja" if len(a) == 1 else "other", 2)
     gemm_into(a, b, a_scale, b_scale, out)
+
+def never_ends(a, b, a_scale, b_scale, out):
+    if len(a) == 1:
+        wait_for("ninja", 100, "exec sleep 100")
+    wait_for("nvcc", 100)
 """
 
 
@@ -135,6 +140,13 @@ def test_the_time_in_which_a_compiler_runs_does_not_count(shell):
     Path("jit.py").write_text(COMPILES)
     _, compiled, waited = outcome(shell(f"{TWO} --impl jit:compiles --timeout 1"))
     assert compiled["verdict"] == "pass" and "timed out" in waited["notes"][0]
+
+
+def test_a_hang_beside_a_compiler_still_ends(shell):
+    Path("jit.py").write_text(COMPILES)
+    _, idle, busy = outcome(shell(f"{TWO} --impl jit:never_ends --timeout 0.2"))
+    assert idle["verdict"] == "fail" and "timed out" in idle["notes"][0]
+    assert busy["verdict"] == "not-run" and "a compiler was still running" in busy["notes"][0]
 
 
 def test_timeout_from_python():

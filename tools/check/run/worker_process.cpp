@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -32,6 +33,7 @@ constexpr double kSecondsToExit = 5;
 constexpr double kSecondsToSpin = 50e-6;
 constexpr double kSecondsBetweenLooks = 1;  // for a compiler
 constexpr double kMostSecondsToCompile = 4 * 3600;
+constexpr double kMostTimeoutsToCompile = 24;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -49,24 +51,30 @@ void await_end(pid_t id, double seconds) {
   }
 }
 
-// Whether a build tool runs in this session. At their first call, aiter and other libraries
-// compile for many minutes.
-bool is_compiling(pid_t session) {
+// The CPU time of the other processes in a worker's session, if one of them is a build tool, and
+// otherwise 0. At their first call, aiter and other libraries compile for many minutes.
+int64_t compiler_ticks(pid_t worker) {
+  // The fields of /proc/ID/stat after the name. The times are its own and its reaped children's.
+  constexpr int kSession = 3, kFirstTime = 11, kFields = 15;
+  bool has_build_tool = false;
+  int64_t ticks = 0;
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
        entry.increment(error)) {
     std::ifstream stat(entry->path() / "stat");
-    std::string name;
-    char state = 0;
-    pid_t ignored = 0;
-    pid_t own_session = 0;
-    stat >> ignored >> name >> state >> ignored >> ignored >> own_session;
-    if (stat && own_session == session && state != 'Z' &&
-        (name == "(ninja)" || name == "(hipcc)" || name == "(nvcc)")) {
-      return true;
-    }
+    pid_t id = 0;
+    std::string line;
+    if (!std::getline(stat >> id >> std::ws, line) || id == worker) continue;
+    const std::string name = line.substr(0, line.rfind(')') + 1);
+    std::istringstream rest(line.substr(name.size()));
+    std::array<std::string, kFields> fields;
+    for (std::string& field : fields) rest >> field;
+    if (fields[kSession] != std::to_string(worker)) continue;
+    has_build_tool |= name == "(ninja)" || name == "(hipcc)" || name == "(nvcc)";
+    for (int i = kFirstTime; i < kFields; ++i)
+      ticks += std::strtoll(fields[i].c_str(), nullptr, 10);
   }
-  return false;
+  return has_build_tool ? ticks : 0;
 }
 
 // Moves a descriptor out of the way of the one that the worker is given.
@@ -232,15 +240,19 @@ bool WorkerProcess::has_reply_within(double seconds, const std::function<void()>
   spin_for_message(socket_);
   double looked = 0;
   double compiled = 0;
+  int64_t ticks = 0;
   for (const auto start = Clock::now();;) {
     const double now = seconds_since(start);
     if (now - looked >= kSecondsBetweenLooks || now - compiled >= seconds) {
-      if (is_compiling(id_)) compiled += now - looked;
+      // A build tool that is idle excuses nothing.
+      const int64_t before = std::exchange(ticks, compiler_ticks(id_));
+      if (ticks != 0 && ticks != before) compiled += now - looked;
       looked = now;
     }
-    if (compiled > kMostSecondsToCompile) {
-      throw PluginError(FP8CHECK_UNAVAILABLE,
-                        fmt::format("the kernel was still being compiled after {:.0f} s", now));
+    if (compiled > std::min(kMostTimeoutsToCompile * seconds, kMostSecondsToCompile)) {
+      throw PluginError(
+          FP8CHECK_UNAVAILABLE,
+          fmt::format("a compiler was still running after {:.0f} s (see --timeout)", now));
     }
     const double left = std::clamp(seconds + compiled - now, 0.0, 0.1);
     pollfd watched{socket_, POLLIN, 0};
