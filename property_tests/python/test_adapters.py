@@ -152,3 +152,15 @@ def test_blockscale_adapters_prepare_their_tensors(name, stand_ins):
 def test_an_adapter_skips_a_contract_that_its_library_does_not_keep(keys, refusal):
     found = _adapters.find("aiter", "blockscale").refusal("gfx950", keys)
     assert found.endswith(refusal) and bool(found) == bool(refusal)
+
+
+@pytest.mark.parametrize(
+    ("name", "takes"),
+    [("vllm", False), ("flashinfer", False), ("torch", True), ("aiter-triton", True)],
+)
+@pytest.mark.parametrize(("x", "weight"), [("bf16", "f32"), ("bf16", "f16"), ("f16", "bf16")])
+def test_a_norm_gets_weights_of_another_type_only_if_it_reads_them(name, takes, x, weight):
+    found = _adapters.find(name, "rmsnorm").refusal("sm_90", {"x_dtype": x, "weight_dtype": weight})
+    assert found == (
+        "" if takes else f"{name} takes only the default weight_dtype, and not {weight}"
+    )

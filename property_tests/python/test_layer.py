@@ -26,6 +26,13 @@ def test_torch_keeps_the_contract(kernel, x_dtype):
     assert report.passed, report
 
 
+@pytest.mark.parametrize(("x_dtype", "weight_dtype"), [("bf16", "f32"), ("f16", "bf16")])
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_torch_takes_weights_of_another_type(x_dtype, weight_dtype):
+    report = check("torch", "rmsnorm", [(9, 256)], x_dtype=x_dtype, weight_dtype=weight_dtype)
+    assert report.passed, report
+
+
 NEED_F32_SCALES = ["realistic", "scale-bits-b", "special-scales", "ties-all", "ties-b"]
 
 

@@ -121,7 +121,9 @@ class Adapter:
         for key, value in keys.items():
             allowed = self.keys.get(key, [defaults[key]])
             if value not in allowed:
-                return f"{self.name} takes {key}={'|'.join(filter(None, allowed))}, and not {value}"
+                named = "|".join(filter(None, allowed))
+                taken = f"{key}={named}" if named else f"only the default {key}"
+                return f"{self.name} takes {taken}, and not {value}"
         return ""
 
 

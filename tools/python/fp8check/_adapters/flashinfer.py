@@ -4,7 +4,7 @@ import functools
 from functools import partial
 from typing import Any
 
-from ._adapter import CONTIGUOUS, HALF, Library, Tensor, adapter
+from ._adapter import CONTIGUOUS, HALF, UNSET, Library, Tensor, adapter
 
 FLASHINFER = Library("flashinfer", "pip install flashinfer-python")
 
@@ -40,7 +40,14 @@ def bmm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> 
     bmm_fp8(a, b.mT, a_scale, b_scale, out.dtype, out, backend="cublas")
 
 
-@_flashinfer("rmsnorm", x_dtype=HALF, quant=["static"], rounds=["none"], residual_sum=["f32"])
+@_flashinfer(
+    "rmsnorm",
+    x_dtype=HALF,
+    weight_dtype=[UNSET],  # its CUDA kernels read the weights as x's type, whatever they are
+    quant=["static"],
+    rounds=["none"],
+    residual_sum=["f32"],
+)
 def norm(
     x: Tensor, weight: Tensor, residual: Tensor | None, scale: Tensor, out: Tensor, eps: float
 ) -> list[Tensor]:

@@ -13,6 +13,7 @@ from ._adapter import (
     FMS,
     HALF,
     TORCH,
+    UNSET,
     VLLM,
     Tensor,
     adapter,
@@ -23,11 +24,17 @@ from ._rows import Tuning, aiter_csv_tables, aiter_moe, vllm_config, vllm_tables
 _torch = partial(adapter, "torch", library=TORCH, archs=ANYWHERE, run_on="CPU", x_dtype=ANY_FLOAT)
 _vllm = partial(adapter, "vllm", library=VLLM, x_dtype=HALF)
 _aiter = partial(adapter, library=AITER, archs=["gfx"], x_dtype=HALF)
-_aiter_triton = partial(_aiter, "aiter-triton", recipe=["aiter-triton-fused"], quant=["group"])
+_aiter_triton = partial(
+    _aiter,
+    "aiter-triton",
+    run_on="H100, its Triton files alone: passes; never on AMD",
+    recipe=["aiter-triton-fused"],
+    quant=["group"],
+)
 _fms = partial(adapter, "fms", library=FMS, archs=["cpu"], run_on="CPU", dequantize=(*HALF, "none"))
 
 
-@_torch("rmsnorm")
+@_torch("rmsnorm", weight_dtype=(UNSET, *ANY_FLOAT))
 def torch_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     import torch
 
@@ -47,6 +54,7 @@ def torch_silu(x: Tensor) -> Tensor:
     supports={"K": 8, **CONTIGUOUS},
     recipe=["vllm-cuda"],
     quant=("none", "static", "token"),
+    weight_dtype=[UNSET],  # its kernels take only weights of x's type
 )
 def vllm_norm(
     x: Tensor,
@@ -88,7 +96,7 @@ def vllm_silu(x: Tensor, scale: Tensor | None, out: Tensor) -> None:
         torch.ops._C.silu_and_mul_quant(out, x, scale)
 
 
-@_aiter_triton("rmsnorm")
+@_aiter_triton("rmsnorm", weight_dtype=(UNSET, *ANY_FLOAT))
 def aiter_norm(
     x: Tensor, weight: Tensor, residual: Tensor | None, eps: float, out_dtype: Any
 ) -> list[Tensor]:
@@ -122,6 +130,7 @@ def _round_scales_to_powers(wanted: bool) -> None:
 @_vllm(
     "moe",
     supports=CONTIGUOUS,
+    run_on="H200, its Triton files alone: passes",
     tables=vllm_tables("model_executor/layers/fused_moe/configs"),
     recipe=("vllm-cuda", "vllm-cuda-ue8m0"),
 )
