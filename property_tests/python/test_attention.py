@@ -1,4 +1,4 @@
-"""The real FMS on the CPU, and stand-ins that read memory as aiter and vLLM do."""
+"""The real FMS on the CPU, and stand-ins that read memory as aiter does."""
 
 import sys
 import types
@@ -103,29 +103,17 @@ def decode(q, k_cache, v_cache, cache_seqlens, page_table, **options):
     return torch.cat(rows)
 
 
-def store_flash(k, v, k_cache, v_cache, slots, name, k_scale, v_scale):
-    assert name == "fp8" and k_cache.dtype == torch.uint8 and slots.dtype == torch.int64
-    kept, page = slots[slots >= 0], k_cache.shape[1]
-    for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
-        cast = (x[slots >= 0].float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
-        cache[kept // page, kept % page] = cast.view(torch.uint8)
-
-
 @pytest.mark.parametrize(
     ("impl", "kernel", "shape", "keys"),
     [
         ("aiter-triton", "attention", (2, 9, 40, 4, 2, 32), {"causal": True, "window": 20}),
         ("aiter-triton", "attention", (2, 9, 40, 4, 2, 32), {"scales": "tensor", "window": 5}),
         ("aiter-triton", "paged-attention", (3, 2, 70, 4, 2, 32, 16), {"prescale": "none"}),
-        ("vllm-cuda", "paged-store", (2, 9, 2, 32, 4), {}),
-        ("vllm-cuda", "paged-store", (2, 9, 2, 32, 4), {"cache_layout": "hnd"}),
     ],
 )
 def test_adapter_passes_what_its_library_expects(monkeypatch, impl, kernel, shape, keys):
     aiter = types.SimpleNamespace(flash_attn_func=prefill, flash_attn_with_kvcache=decode)
-    ops = types.SimpleNamespace(reshape_and_cache_flash=store_flash)
     monkeypatch.setitem(sys.modules, "aiter.ops.triton.attention.mha_v3", aiter)
-    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(_custom_ops=ops))
     report = check(impl, kernel, [shape], **keys)
     assert report.passed, report
 

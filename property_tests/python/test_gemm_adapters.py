@@ -128,6 +128,19 @@ def test_adapters_prepare_their_tensors(kernel, name, keys):
     assert {case["verdict"] for case in report.cases} == {"pass"}
 
 
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [("mxfp8", "torch"), ("mxfp8", "aiter-triton"), ("blockscale", "deepgemm-ue8m0")],
+)
+def test_a_library_that_misreads_a_scale_byte_fails(kernel, name, monkeypatch):
+    def second_as_first(scales, *rest, right=e8m0):
+        return right(torch.cat([scales[:, :1], scales[:, :1], scales[:, 2:]], dim=1), *rest)
+
+    monkeypatch.setitem(globals(), "e8m0", second_as_first)
+    report = in_process.check(name, kernel, [(6, 144, 640)], fail_fast=True)
+    assert any(case["verdict"] == "fail" and case["wrong"] > 0 for case in report.cases)
+
+
 @pytest.mark.parametrize("a_block_rows", [1, 128])
 @pytest.mark.parametrize("name", ["torch", "torch-functional"])
 def test_torch_takes_rows_of_weight_scales(name, a_block_rows, monkeypatch):

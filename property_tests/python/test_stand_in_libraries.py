@@ -80,20 +80,26 @@ def test_a_library_passes_until_it_has_a_fault(impl, kernel, shapes, options):
     [
         ("aiter", "quant-tensor", {}),
         ("aiter", "quant-group", {}),
+        ("aiter", "quant-mx", {}),
+        ("aiter-triton-preshuffled", "blockscale", {}),
         ("sglang-cuda", "quant-token", {}),
         ("sglang-cuda", "quant-group", {"x_dtype": "f16"}),
         ("vllm-cuda", "quant-tensor", {}),
         ("vllm-cuda", "quant-token", {}),
         ("vllm-cuda", "quant-group", {}),
+        ("vllm-cuda", "paged-store", {}),
+        ("vllm-cuda", "paged-store", {"cache_layout": "hnd"}),
+        ("vllm-cuda", "paged-store", {"cache_layout": "classic"}),
         ("vllm", "rmsnorm", {}),
         ("vllm", "silu-mul", {}),
     ],
 )
 def test_so_do_these_which_need_no_worker(impl, kernel, keys):
-    report = in_process.check(impl, kernel, [(9, 256)], **keys)
+    shape = {"blockscale": (3, 32, 256), "paged-store": (2, 9, 2, 32, 4)}.get(kernel, (9, 256))
+    report = in_process.check(impl, kernel, [shape], **keys)
     assert report.passed, report
     Path("fault").touch()
-    report = in_process.check(impl, kernel, [(9, 256)], fail_fast=True, **keys)
+    report = in_process.check(impl, kernel, [shape], fail_fast=True, **keys)
     assert failure(report)["wrong"] > 0
 
 

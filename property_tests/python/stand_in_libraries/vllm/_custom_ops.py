@@ -26,6 +26,20 @@ def rms_norm(out, x, weight, eps):
     out.copy_((x.float() * (squares + eps * (not is_faulty())).rsqrt()).to(x.dtype) * weight)
 
 
+def reshape_and_cache_flash(k, v, k_cache, v_cache, slots, name, k_scale, v_scale):
+    """Its fault takes a negative slot for one that counts from the end."""
+    assert name == "fp8" and k_cache.dtype == torch.uint8 and slots.dtype == torch.int64
+    kept, page = (slots >= 0) | is_faulty(), k_cache.shape[1]
+    for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        codes = (x[kept].float() / scale).clamp(-448, 448).to(E4M3).view(torch.uint8)
+        cache[slots[kept] // page, slots[kept] % page] = codes.view(-1, *cache.shape[2:])
+
+
+def reshape_and_cache(k, v, k_cache, v_cache, *rest):
+    """The caches are [blocks,Hkv,D/16,Page,16] and [blocks,Hkv,D,Page]."""
+    reshape_and_cache_flash(k, v, k_cache.movedim(3, 1), v_cache.movedim(3, 1), *rest)
+
+
 def _silu_and_mul(out, x):
     gate, up = x.chunk(2, dim=1)[:: -1 if is_faulty() else 1]
     out.copy_(torch.nn.functional.silu(gate) * up)
