@@ -55,9 +55,11 @@ TEST(LateVScale, NeedsWeightsIn16BitsAndAScaleThatIsStillToApply) {
   }
 }
 
-TEST(LateVScale, HidesNoFaultThatIsCaughtWithoutIt) {
+TEST(LateVScale, HidesOnlyRoundingsToBf16BeforeTheScale) {
+  const std::set<std::string> hidden{"double-round.v-scale", "narrow-sum.products-bf16",
+                                     "splitk-narrow-partials.output-bf16"};
   for (const Fault<FlashKernel>& fault : attention_faults(false)) {
-    if (fault.id == "double-round.v-scale" || fault.keys.contains("p_scale")) continue;
+    if (hidden.contains(fault.id) || fault.keys.contains("p_scale")) continue;
     const FlashKernel kernel = fault.applied_to({schedules_for(fault).front()});
     const auto is_caught = [&](const char* at, const std::string& shape) {
       Keys keys = fault.keys;

@@ -183,6 +183,10 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
                                   "scale-rounded-late.v", "narrow-sum.divisor", "sums-bf16",
                                   "products-bf16",        "output-bf16",        "double-round.qkv",
                                   "narrow-weights",       "output-clamped",     "sum-epsilon"};
+  const Exclusion like_the_late_rounding{
+      Exclusion::Why::not_caught,
+      {"products-bf16", "output-bf16"},
+      "the probe that shows it sees one rounding before v_scale"};
   using enum MutantConfig::Forms;
   return {{"sm_90", unscaled, {prefill}, {}, {other_heads}, parts},
           {"sm_90", unscaled, {prefill}, other_heads.faults, {}, {parts.back()}, triggered},
@@ -191,7 +195,7 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
           {"gfx942", unscaled, {decoding}, in_fnuz, {}, one_query, triggered},
           {"sm_90", {}, {prefill}},
           {"sm_90", any_empty, {prefill}, beside_empty_rows},
-          {"sm_90", late_v_scale, {prefill}, beside_late_v_scale}};
+          {"sm_90", late_v_scale, {prefill}, beside_late_v_scale, {like_the_late_rounding}}};
 }
 
 CpuKernel right_attention(const Operation& operation, Random random) {
