@@ -1,11 +1,10 @@
 """FlashInfer's FP8 kernels for Hopper. It compiles each with nvcc when it is first called."""
 
 import functools
-import math
 from functools import partial
 from typing import Any
 
-from ._adapter import CONTIGUOUS, HALF, Library, Tensor, adapter
+from ._adapter import CONTIGUOUS, HALF, UNSET, Library, Tensor, adapter
 
 FLASHINFER = Library("flashinfer", "pip install flashinfer-python")
 
@@ -41,7 +40,14 @@ def bmm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor) -> 
     bmm_fp8(a, b.mT, a_scale, b_scale, out.dtype, out, backend="cublas")
 
 
-@_flashinfer("rmsnorm", x_dtype=HALF, quant=["static"], rounds=["none"], residual_sum=["f32"])
+@_flashinfer(
+    "rmsnorm",
+    x_dtype=HALF,
+    weight_dtype=[UNSET],  # its CUDA kernels read the weights as x's type, whatever they are
+    quant=["static"],
+    rounds=["none"],
+    residual_sum=["f32"],
+)
 def norm(
     x: Tensor, weight: Tensor, residual: Tensor | None, scale: Tensor, out: Tensor, eps: float
 ) -> list[Tensor]:
@@ -72,6 +78,7 @@ def _paged_wrapper(device: Any, layout: str) -> Any:
     q_dtype=["bf16"],
     p_dtype=["bf16"],
     partials=["bf16", "f32"],
+    v_scale_at=["after-round", "f32"],
     scales=["tensor"],
     causal=["true", "false"],
     cache_layout=["nhd", "hnd"],
@@ -92,8 +99,7 @@ def paged(
 ) -> None:
     """Its decode wrapper runs this same kernel when it uses tensor cores.
 
-    It rounds each split of the keys, then their sum, and then that times `v_scale`. The contract
-    allows two roundings, so it may split the keys only where the last product is exact.
+    It rounds each split of the keys, then their sum, and then that times `v_scale`.
     """
     import torch
 
@@ -117,6 +123,5 @@ def paged(
         sm_scale=softmax_scale,
         q_data_type=q.dtype,
         kv_data_type=k_cache.dtype,
-        disable_split_kv=math.frexp(scales["v_scale"])[0] != 0.5,
     )
     wrapper.run(q.flatten(0, 1), (k_cache, v_cache), out=out.flatten(0, 1), **scales)
