@@ -75,6 +75,12 @@ def test_a_quantizer_keeps_leading_axes():
     case = {"kernel": "quant-group", "arch": "cpu", "x": x}
     expect_judged({**case, "out": out, "out_scale": out_scale}, "out_scale")
     assert [x.shape for x in fp8check.reference(**case)] == [(2, 3, 256), (2, 3, 2)]
+    assert fp8check.reference(**{**case, "kernel": "quant-token"})[1].shape == (2, 3, 1)
+
+
+def test_blocks_never_run_on_through_a_stack_of_weights():
+    with pytest.raises(fp8check.Error, match=r"'x' must be \[M,K\]"):
+        fp8check.reference(kernel="quant-block", arch="cpu", x=scales(3, 200, 128).astype(BF16))
 
 
 @pytest.mark.parametrize("m", [1, 4, 6])
@@ -91,6 +97,37 @@ def test_scales_may_be_column_major(layout, m):
     expect_judged({"kernel": "blockscale", "arch": "cpu", **dump})
 
 
+def column_major(scale, rows_to):
+    memory = np.zeros((scale.shape[1], -(-len(scale) // rows_to) * rows_to), scale.dtype)
+    memory[:, : len(scale)] = scale.T
+    return memory.T[: len(scale)]
+
+
+@pytest.mark.parametrize(("layout", "rows_to"), [("transposed", 1), ("tma-aligned", 4)])
+@pytest.mark.parametrize("axes", [(6, 6), (2, 2, 4), (2, 3, 6), (2, 3, 3)])
+def test_scales_with_axes_of_equal_length_are_not_misread(axes, layout, rows_to):
+    m, groups = np.prod(axes[:-1]), axes[-1]
+    inputs = {"a": codes(m, 128 * groups), "b": codes(8, 128 * groups)}
+    inputs |= {"a_scale": scales(m, groups), "b_scale": scales(1, groups)}
+    dump = {**inputs, "out": kernels.gemm(**inputs, out_dtype=BF16), "a_scale_layout": layout}
+    dump["a"] = dump["a"].reshape(*axes[:-1], -1)
+    dump["a_scale"] = column_major(dump["a_scale"], rows_to).reshape(axes)
+    expect_judged({"kernel": "blockscale", "arch": "cpu", **dump})
+
+
+def test_packed_scales_of_each_row_give_the_block():
+    exponents = [RANDOM.integers(120, 130, (rows, 8), np.uint8) for rows in (6, 16)]
+    a, b = codes(6, 1024), codes(16, 1024)
+    x, w = (
+        code.astype(np.float64) * np.repeat(2.0 ** (byte - 127.0), 128, axis=1)
+        for code, byte in zip((a, b), exponents, strict=True)
+    )
+    dump = {"kernel": "blockscale", "arch": "cpu", "a": a, "b": b, "out": (x @ w.T).astype(BF16)}
+    for name, byte in zip(("a_scale", "b_scale"), exponents, strict=True):
+        dump |= {name: column_major(byte.view(np.int32), 4), f"{name}_layout": "packed-ue8m0"}
+    expect_judged(dump)
+
+
 @pytest.mark.parametrize(
     ("layout", "rows_to", "verdict"),
     [
@@ -103,11 +140,7 @@ def test_scales_may_be_column_major(layout, m):
 def test_a_function_may_return_column_major_scales(layout, rows_to, verdict):
     def function(x):
         out, scale = quantize(x)
-        if rows_to == 0:
-            return out, scale
-        memory = np.zeros((scale.shape[1], -(-len(x) // rows_to) * rows_to), np.float32)
-        memory[:, : len(x)] = scale.T
-        return out, memory.T[: len(x)]
+        return out, column_major(scale, rows_to) if rows_to else scale
 
     options = {"supports": {"nan": False}, "shapes": [(6, 256), (4, 512)], "level": "quick"}
     report = fp8check.check(
@@ -134,9 +167,24 @@ def test_a_transposed_weight_is_named():
 def test_watch_takes_them_as_a_model_has_them(tmp_path):
     dump = a8w8(b_scale=np.full((1, 1), 0.25, np.float32))
 
-    def layer(a, b, a_scale, b_scale, bias):
+    def layer(a, b, a_scale, b_scale, bias, output_scale):
         return dump["out"].reshape(2, 4, -1)
 
     watched = fp8check.watch(layer, kernel="a8w8", arch="cpu", judge=True, path=tmp_path / "nan")
-    watched(dump["a"].reshape(2, 4, -1), dump["b"], dump["a_scale"][:, 0], 0.25, dump["bias"][None])
+    a, a_scale = dump["a"].reshape(2, 4, -1), dump["a_scale"][:, 0]
+    watched(a, dump["b"], a_scale, 0.25, dump["bias"][None], output_scale=1.0)
+    assert watched.report().passed, watched.report()
+
+
+@pytest.mark.parametrize("axes", [(2, 3, 2), (2, 2, 4), (1, 4, 4)])
+def test_watch_takes_column_major_scales_with_leading_axes(axes, tmp_path):
+    def layer(x):
+        out, scale = quantize(x)
+        return out, column_major(scale.reshape(-1, axes[-1]), 1).reshape(axes)
+
+    options = {"kernel": "quant-group", "arch": "cpu", "judge": True, "path": tmp_path / "nan"}
+    watched = fp8check.watch(
+        layer, inputs=lambda x: {"x": x, "out_scale_layout": "transposed"}, **options
+    )
+    watched(scales(*axes[:-1], 128 * axes[-1]).astype(BF16))
     assert watched.report().passed, watched.report()

@@ -17,10 +17,17 @@ bool has_row_for_each_token(const TensorDeclaration& tensor) {
       tensor.axes, [](const Axis& axis) { return axis.dimension == "M" && axis.per == 1; });
 }
 
+bool has_blocks_of_tokens(const TensorDeclaration& tensor) {
+  return std::ranges::any_of(
+      tensor.axes, [](const Axis& axis) { return axis.dimension == "M" && axis.per > 1; });
+}
+
 // The leading axes of the activations, if there are several and they are no batch of products.
 Shape token_axes(const Signature& usual, const Case& given) {
   Shape leading = given_shape(given, usual.tensors.front().name).value_or(Shape{});
   if (leading.size() < 3 || !has_row_for_each_token(usual.tensors.front())) return {};
+  // Blocks of rows would run on from one matrix of a stack into the next.
+  if (std::ranges::any_of(usual.tensors, has_blocks_of_tokens)) return {};
   if (usual.dimensions.front().is_batch) {
     const TensorDeclaration& weights = usual.tensors.at(1);
     const bool are_shared = given_shape(given, weights.name).value_or(Shape{}).size() == 2;
@@ -50,7 +57,22 @@ bool is_column_major(Layout layout) {
          layout == Layout::packed_ue8m0;
 }
 
+int64_t groups_in_each(Layout layout) { return layout == Layout::packed_ue8m0 ? 4 : 1; }
+
 }  // namespace
+
+Layout given_layout(const Case& partial, const std::string& name) {
+  const auto named = partial.keys.find(name + "_layout");
+  return named == partial.keys.end() ? Layout::row_major : parse_layout(named->second);
+}
+
+bool holds_scales(const Case& partial, const std::string& name, int64_t rows, int64_t groups) {
+  const Layout layout = given_layout(partial, name);
+  const std::optional<Shape> shape = given_shape(partial, name);
+  return shape == stored_shape(layout, rows, groups) ||
+         (is_column_major(layout) &&
+          shape == Shape{rows, ceil_div(groups, groups_in_each(layout))});
+}
 
 void flatten_tokens(const Operation& operation, Case& partial) {
   if (partial.tensors.empty()) return;  // signature() is itself made from such a case
@@ -66,6 +88,12 @@ void flatten_tokens(const Operation& operation, Case& partial) {
     Shape flat(rest, tensor.shape().end());
     flat.insert(flat.begin(), elements_in(leading));
     tensor = tensor.view(tensor.dtype(), flat);
+    // Once they are flat, square scales could be taken for stored ones.
+    const Layout layout = given_layout(partial, name);
+    if (is_column_major(layout) && flat.size() == 2 && flat[0] == flat[1]) {
+      tensor =
+          column_major(tensor, stored_shape(layout, flat[0], flat[1] * groups_in_each(layout)));
+    }
   }
 }
 
@@ -92,7 +120,9 @@ void take_declared_shapes(const Signature& declared, Case& complete) {
 void restore_given_shapes(const Case& given, Case& filled) {
   const Operation& operation = find_operation(filled.kernel);
   const Shape leading = token_axes(operation.signature(), given);
-  for (const TensorDeclaration& declaration : operation.signature_for(filled).tensors) {
+  Case inputs = filled;  // an output that is there may be declared as it is given, without M
+  std::erase_if(inputs.tensors, [](const auto& entry) { return is_output(entry.first); });
+  for (const TensorDeclaration& declaration : operation.signature_for(inputs).tensors) {
     const auto found = filled.tensors.find(declaration.name);
     if (found == filled.tensors.end()) continue;
     Tensor& tensor = found->second;

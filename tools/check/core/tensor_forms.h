@@ -13,7 +13,15 @@ void flatten_tokens(const Operation& operation, Case& partial);
 // layout, it also stores scales that are given as [rows, groups]. Any other shape stays as it is.
 void take_declared_shapes(const Signature& declared, Case& complete);
 
-// Undoes both for a case that was made from `given`, and gives its outputs the same leading axes.
+// Whether an input holds so many rows of scales, as its layout stores them or in a form that
+// take_declared_shapes() takes as column-major. The keys may be incomplete.
+bool holds_scales(const Case& partial, const std::string& name, int64_t rows, int64_t groups);
+
+// The layout of a tensor, in a contract that may be incomplete.
+Layout given_layout(const Case& partial, const std::string& name);
+
+// Undoes the first two for a case that was made from `given`, and gives its outputs the same
+// leading axes.
 void restore_given_shapes(const Case& given, Case& filled);
 
 }  // namespace fp8check

@@ -18,10 +18,11 @@ def as_given_to_checker(name: str, value: Any, layout: object) -> Any:
     """A number as an array, and column-major scales of a square shape in the order of memory."""
     if is_scalar_scale(name, value):
         return np.array([value], np.float32)
-    if arrays_of(value) and layout in _COLUMN_MAJOR and value.ndim > 1:
-        rows, columns = value.shape[-2:]
-        if rows == columns and _strides(value)[-2] == 1:
-            return value.swapaxes(-1, -2)
+    if arrays_of(value) and layout in _COLUMN_MAJOR and value.ndim == 2:
+        rows, columns = value.shape
+        # Where the layout pads the rows, the shape already says which way round they are.
+        if rows == columns and rows % _row_multiple(layout) == 0 and _strides(value)[0] == 1:
+            return value.T
     return value
 
 
@@ -36,15 +37,15 @@ def place_for(value: Any, output: Any, layout: object) -> Any:
         (rows, groups), (down, across) = value.shape, _strides(value)
         is_stored_so = (rows == 1 or down == 1) and (groups == 1 or across == output.shape[1])
         padding = output.shape[1] - rows
-        if (
-            is_stored_so
-            and groups == len(output)
-            and 0 <= padding < (1 if layout == "transposed" else 4)
-        ):
+        if is_stored_so and groups == len(output) and 0 <= padding < _row_multiple(layout):
             return output.T[:rows]
     if value.shape != output.shape and _without_ones(value) == _without_ones(output):
         return output.squeeze()[tuple(None if x == 1 else slice(None) for x in value.shape) or ...]
     return output
+
+
+def _row_multiple(layout: object) -> int:
+    return 1 if layout == "transposed" else 4
 
 
 def _without_ones(array: Any) -> list[int]:

@@ -90,8 +90,8 @@ def _by_name(signature: inspect.Signature, inputs: list[str], /, *args: Any, **k
     return {
         name: value
         for name, value in named.items()
-        if (arrays_of(value) or is_scalar_scale(name, value))
-        and (name in inputs or name.startswith("out"))
+        if (arrays_of(value) and (name in inputs or name.startswith("out")))
+        or (name in inputs and is_scalar_scale(name, value))
     }
 
 
@@ -189,8 +189,8 @@ def _is_recording(values: Iterable[Any]) -> bool:
 
 def _reshaped(name: str, result: Any, shape: Any) -> Any:
     """Models keep batch dimensions that a kernel flattens."""
-    if name == "out_scale" and result.ndim <= 2:
-        return result  # the checker takes it as a vector too, or column-major
+    if name == "out_scale":  # the checker takes it as a vector too, or column-major
+        return result if result.ndim <= 2 else result.reshape(-1, result.shape[-1])
     if math.prod(result.shape) != math.prod(shape) or list(result.shape[-1:]) != shape[-1:]:
         raise _core.Error(f"'{name}' has shape {list(result.shape)}, but must have {shape}")
     return result.reshape(shape)

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/contract.h"
+#include "core/tensor_forms.h"
 #include "core/tensors.h"
 #include "numerics/format_traits.h"
 
@@ -32,12 +33,6 @@ Gemm gemm_of(const Case& contract, const ScaleBlocks& blocks, const Tensor& a, c
       operand(a, blocks.a_rows), operand(b, blocks.b_rows), blocks.k, {}, gemm_contract(contract)};
 }
 
-// The layout of a tensor of scales, in a contract that may be incomplete.
-Layout given_layout(const Case& partial, const std::string& scales) {
-  const auto named = partial.keys.find(scales + "_layout");
-  return named == partial.keys.end() ? Layout::row_major : parse_layout(named->second);
-}
-
 // The key `block` is ROWSxCOLUMNS of `b`, and `a` has as many columns.
 ScaleBlocks blocks_by_key(const Case& contract, ScaleKind kind) {
   const std::string& block = contract.keys.at("block");
@@ -52,8 +47,7 @@ void infer_row_blocks(Case& partial, int64_t k) {
   const Shape b = given_shape(partial, "b").value_or(Shape{});
   if (b.size() != 2) return;
   const auto fits = [&](int64_t rows) {
-    return given_shape(partial, "b_scale") ==
-           stored_shape(given_layout(partial, "b_scale"), rows, ceil_div(b[1], k));
+    return holds_scales(partial, "b_scale", rows, ceil_div(b[1], k));
   };
   if (fits(b[0]) && !fits(ceil_div(b[0], k))) {
     partial.keys.try_emplace("block", fmt::format("1x{}", k));
@@ -69,8 +63,7 @@ void infer_a_block_rows(Case& partial, int64_t k) {
     k = std::stoll(block->second.substr(block->second.find('x') + 1));
   }
   const auto fits = [&](int64_t rows) {
-    return given_shape(partial, "a_scale") ==
-           stored_shape(given_layout(partial, "a_scale"), ceil_div(a[0], rows), ceil_div(a[1], k));
+    return holds_scales(partial, "a_scale", ceil_div(a[0], rows), ceil_div(a[1], k));
   };
   std::vector<int64_t> heights{k, 32, 64, 128, 256};
   std::erase_if(heights, std::not_fn(fits));
