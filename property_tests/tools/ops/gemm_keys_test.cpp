@@ -7,6 +7,7 @@
 #include "core/contract.h"
 #include "faults/diagnosis.h"
 #include "ops/gemm/faults.h"
+#include "selftest/selftest.h"
 #include "tools/gemm_kernels.h"
 #include "tools/subjects.h"
 
@@ -72,6 +73,68 @@ TEST(OutRounding, TruncatedSlicesMayBeAddedInBf16) {
   }
 }
 
+TEST(NarrowPartials, HideNeitherTheRoundingNorTheBitsOfAScale) {
+  const Keys bf16{{"partials", "bf16"}};
+  const std::vector<std::pair<const char*, Keys>> contracts{
+      {"blockscale", bf16},
+      {"blockscale", {{"partials", "bf16"}, {"accumulate", "fast"}}},
+      {"blockscale", {{"partials", "f16"}, {"out_dtype", "f16"}}},
+      {"a8w8", bf16},
+      {"a8w8", {{"partials", "bf16"}, {"a_dtype", "int8"}}}};
+  for (auto [name, keys] : contracts) {
+    for (const bool truncates : {false, true}) {
+      if (truncates) keys.insert(kTruncating);
+      const Request request = request_for(name, "gfx942", {"12x40x384"}, keys);
+      const Dtype partials = dtype_key(contract_of(request), "partials");
+      const auto failure = [&](Rounding rounding, int64_t splits) {
+        const GemmKernel kernel{
+            .unit = exact_stand_in(), .partials = partials, .rounding = rounding, .splits = splits};
+        return first_failure(request, [&](const Case& made) { return filled_by(kernel, made); });
+      };
+      for (const int64_t splits : {1, 3}) {
+        SCOPED_TRACE(flags_of(request));
+        EXPECT_EQ(failure(Rounding::nearest_even, splits).status == Status::fail, truncates);
+        EXPECT_EQ(failure(Rounding::toward_zero, splits).status == Status::fail, !truncates);
+      }
+      const auto in_bf16 = [](const Tensor& scales, int64_t i) {
+        return round_to(Dtype::bf16, scales.value(i));
+      };
+      EXPECT_EQ(misreading(request, "a_scale", in_bf16).method, Method::exact) << flags_of(request);
+    }
+  }
+}
+
+// Each of these lets a right kernel round twice, so no one output can be demanded.
+TEST(NarrowPartials, AreExactForLoneProductsAlone) {
+  const Keys keys{{"partials", "bf16"}, {"bias", "true"}};
+  const Case made = case_of_kind(request_for("a8w8", "gfx950", {"6x24x96"}, keys), "multiples-a");
+  const auto method_with = [&](const std::string& name, double value, int64_t count) {
+    Case changed = made;
+    Tensor& tensor = changed.tensors[name] = clone(made.tensors.at(name));
+    for (int64_t i = 0; i < count; ++i) tensor.set_value(i, value);
+    return verify(reference(changed)).method;
+  };
+  EXPECT_EQ(method_with("b_scale", 2, 1), Method::exact);
+  EXPECT_NE(method_with("b_scale", 3, 1), Method::exact);
+  EXPECT_NE(method_with("bias", 1, 1), Method::exact);
+  Case twice = made;
+  Tensor& b = twice.tensors["b"] = Tensor(made.tensors.at("b").dtype(), {24, 96});
+  for (const int64_t k : {0, 95}) b.set_value(k, 1);
+  EXPECT_NE(verify(reference(twice)).method, Method::exact);
+}
+
+TEST(NarrowPartials, EachOfTheirMutantsIsCaughtAndNeverMisnamed) {
+  std::vector<Mutant> mutants = mutants_of(find_operation("blockscale"));
+  std::erase_if(mutants, [](const Mutant& mutant) {
+    return !mutant.kernel.request.keys.contains("partials") || !mutant.not_caught.empty();
+  });
+  const std::vector<MutantScore> scores = score(mutants, 1);
+  for (size_t i = 0; i < mutants.size(); ++i) {
+    EXPECT_TRUE(scores[i].caught) << mutants[i].id;
+    EXPECT_THAT(scores[i].wrong_confirmations, ::testing::IsEmpty()) << mutants[i].id;
+  }
+}
+
 TEST(OutRounding, ALateBiasMayBeRoundedEitherWayButNotBoth) {
   const Keys keys{kTruncating, {"bias", "true"}, {"bias_add", "after-round"}};
   const Case made = case_of_kind(request_for("a8w8", "gfx950", {"12x40x288"}, keys), "integers");
@@ -114,6 +177,8 @@ std::vector<Setting> settings() {
   return {
       {"blockscale", "gfx950", {kTruncating}},
       {"blockscale", "gfx942", {kTruncating, {"partials", "bf16"}}},
+      {"blockscale", "sm_90", {{"partials", "bf16"}, {"accumulate", "fast"}}},
+      {"a8w8", "sm_90", {{"partials", "f16"}, {"out_dtype", "f16"}, {"bias", "true"}}},
       {"a8w8",
        "sm_90",
        {kTruncating, {"out_dtype", "f16"}, {"bias", "true"}, {"bias_add", "after-round"}}},

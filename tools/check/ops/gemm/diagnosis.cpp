@@ -7,6 +7,7 @@
 
 #include "ops/gemm/faults.h"
 #include "ops/gemm/judge.h"
+#include "ops/gemm/lone_products.h"
 
 namespace fp8check {
 namespace {
@@ -70,6 +71,8 @@ class FaultMatcher {
   FaultMatcher(const FailedMatrix& failed, const MatrixSample& sample)
       : failed_(failed), sample_(sample) {
     const Gemm& gemm = failed.output.gemm;
+    may_undo_truncation_ = gemm.contract.truncates() && gemm.contract.partials != Dtype::f32 &&
+                           !rounds_lone_products(gemm);
     for (const int64_t index : sample.wrong) {
       const uint32_t code =
           GemmKernel{exact_stand_in()}.element(gemm, index / gemm.n(), index % gemm.n()).code;
@@ -114,8 +117,7 @@ class FaultMatcher {
   // Narrow slices are added to nearest, which undoes the truncation of a faint term.
   [[nodiscard]] Match match_at(const GemmKernel& kernel, const Gemm& gemm, int64_t index) const {
     const Match match = match_as_it_rounds(kernel, gemm, index);
-    if (match.same || !gemm.contract.truncates() || gemm.contract.partials == Dtype::f32)
-      return match;
+    if (match.same || !may_undo_truncation_) return match;
     GemmKernel to_nearest = kernel;
     to_nearest.rounding = Rounding::nearest_even;
     return match_as_it_rounds(to_nearest, gemm, index);
@@ -134,6 +136,7 @@ class FaultMatcher {
   const FailedMatrix& failed_;
   const MatrixSample& sample_;
   std::vector<double> right_;  // of sample_.wrong
+  bool may_undo_truncation_ = false;
 };
 
 void name_fault(const FailedMatrix& failed, const MatrixSample& sample, Verdict& verdict) {

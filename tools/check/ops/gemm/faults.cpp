@@ -1,6 +1,7 @@
 // The list of a GEMM's faults, and those of its arithmetic: covering K, the precision of the sums,
 // and the epilogue.
 #include "ops/gemm/faults/parts.h"
+#include "ops/gemm/lone_products.h"
 
 namespace fp8check {
 namespace gemm_fault {
@@ -183,11 +184,17 @@ void add_fp8_output_faults(FaultList& list) {
            [most = largest(contract.out)](double x) { return std::clamp(x, -most, most); });
 }
 
+// Narrow partials show the output's rounding only in sums of one product, by their scales.
+bool shows_rounding(const GemmSite& site) {
+  const GemmContract& contract = site.gemm.contract;
+  if (contract.partials == Dtype::f32) return contract.out != Dtype::f32;
+  return has_slices_like_output(contract) && site.scales == ScaleKind::any;
+}
+
 // Faults against out_rounding=toward-zero.
 void add_truncation_faults(FaultList& list) {
   const GemmContract& contract = list.gemm.contract;
-  if (!contract.truncates() || contract.partials != Dtype::f32 || contract.out == Dtype::f32)
-    return;
+  if (!contract.truncates() || !shows_rounding(list.site)) return;
   const auto add = [&](const char* id, const char* description, Rounding rounding) {
     list.add(true, {not_truncated, id, description},
              [rounding](GemmKernel& kernel) { kernel.rounding = rounding; });
@@ -195,7 +202,7 @@ void add_truncation_faults(FaultList& list) {
   add("nearest", "the output is rounded to nearest even", Rounding::nearest_even);
   add("ties-away", "the output is rounded to nearest, with ties away", Rounding::nearest_away);
   add("down", "the output is rounded toward minus infinity", Rounding::down);
-  list.add(contract.out == Dtype::f16,
+  list.add(contract.out == Dtype::f16 && contract.partials == Dtype::f32,
            {no_saturate, "truncated", "a finite sum overflows to Inf, where truncation gives 65504",
             tested_if(list.site.scales == ScaleKind::any, kCertainElements)},
            &GemmHooks::total, [](double x) { return std::abs(x) >= 0x1p16 ? x * INFINITY : x; });
@@ -227,7 +234,7 @@ void add_rounding_faults(FaultList& list) {
        tested_if(free_range || out != Dtype::f16, kCertainElements)},
       [out](double x) { return flushed(out, x); });
   add(true, nan_stored, without_nan);
-  const bool rounds = shown && out != Dtype::f32 && !truncates;
+  const bool rounds = shows_rounding(list.site) && !truncates;
   list.add(rounds, {ties_away, "out", "the output's ties go away from zero"},
            [](GemmKernel& kernel) { kernel.rounding = Rounding::nearest_away; });
   list.add(rounds, {truncation, "out", "the output is truncated"},

@@ -11,6 +11,7 @@
 #include "fast/outputs.h"
 #include "faults/diagnosis.h"
 #include "judge/comparison.h"
+#include "ops/gemm/lone_products.h"
 
 namespace fp8check {
 namespace {
@@ -281,6 +282,11 @@ Verdict judge_matrix(const Case& judged, const GemmOutput& output) {
 
 std::optional<Verdict> judge_if_exact(const GemmOutput& output,
                                       const std::optional<fast::Repeats>& repeats) {
+  if (rounds_lone_products(output.gemm)) {
+    Gemm unsplit = output.gemm;
+    unsplit.contract.partials = Dtype::f32;
+    return judge_if_exact({unsplit, output.out, output.units, output.demanded}, repeats);
+  }
   Comparison comparison("out", output.out);
   if (!(repeats ? compare_repeats(output, *repeats, comparison)
                 : compare_tiles(output, comparison))) {

@@ -119,25 +119,27 @@ std::vector<MutantConfig> gemm_configs(const std::string& operation) {
             gemm_config("sm_100", {{18, 40, 160}}, {e4m3_output}),
             gemm_config("sm_100", {{6, 64, 64}}, {}, transposed)};
   }
-  const Exclusion beyond_partials{
+  const Exclusion last_bit{
       Exclusion::Why::not_caught,
-      {"scale-precision", "operands-bf16"},
-      "partials=bf16 lets every sum lose as much, with either rounding"};
+      {"scale-precision.cut-23"},
+      "narrow partials show a scale only by itself, and truncation hides its last bit"};
   const Keys preshuffled{{"out_dtype", "f16"}, {"b_layout", "preshuffle-16x16"}};
-  return {gemm_config("gfx950", {{18, 136, 552}}),
-          gemm_config("sm_90", {{9, 40, 96}, {1, 144, 416}}),
-          gemm_config("gfx942", {{17, 144, 544}}, preshuffled),
-          gemm_config("sm_90", {{1, 40, 104}}),
-          gemm_config("sm_90", {{6, 40, 160}}, {{"f32_subnormals", "kept"}}, {"flush-subnormal"}),
-          gemm_config("sm_90", {{18, 160, 296}}, bias, {"bias-misplaced"}),
-          fallback,
-          gemm_config("gfx950", {{12, 136, 424}}, {truncating}),
-          gemm_config("gfx950", {{12, 40, 424}}, {truncating, {"partials", "bf16"}}, {},
-                      {beyond_partials}),
-          gemm_config("sm_90", {{40, 24, 296}}, {{"a_block_rows", "8"}, {"block", "1x128"}}),
-          gemm_config("gfx950", {{18, 136, 424}}, {e4m3_output}),
-          gemm_config("sm_90", {{9, 40, 96}, {1, 144, 416}}, {{"out_dtype", "e5m2"}}),
-          gemm_config("sm_90", {{6, 136, 136}}, {}, {"transposed", "as-transposed.b"})};
+  return {
+      gemm_config("gfx950", {{18, 136, 552}}),
+      gemm_config("sm_90", {{9, 40, 96}, {1, 144, 416}}),
+      gemm_config("gfx942", {{17, 144, 544}}, preshuffled),
+      gemm_config("sm_90", {{1, 40, 104}}),
+      gemm_config("sm_90", {{6, 40, 160}}, {{"f32_subnormals", "kept"}}, {"flush-subnormal"}),
+      gemm_config("sm_90", {{18, 160, 296}}, bias, {"bias-misplaced"}),
+      fallback,
+      gemm_config("gfx950", {{12, 136, 424}}, {truncating}),
+      gemm_config("gfx950", {{12, 40, 424}}, {truncating, {"partials", "bf16"}}, {}, {last_bit}),
+      gemm_config("gfx950", {{12, 40, 424}}, {{"partials", "bf16"}},
+                  {"ties-away", "truncation", "scale-precision"}),
+      gemm_config("sm_90", {{40, 24, 296}}, {{"a_block_rows", "8"}, {"block", "1x128"}}),
+      gemm_config("gfx950", {{18, 136, 424}}, {e4m3_output}),
+      gemm_config("sm_90", {{9, 40, 96}, {1, 144, 416}}, {{"out_dtype", "e5m2"}}),
+      gemm_config("sm_90", {{6, 136, 136}}, {}, {"transposed", "as-transposed.b"})};
 }
 
 // The judge itself names a unit that is not the demanded one, so no diagnosis tries that fault.

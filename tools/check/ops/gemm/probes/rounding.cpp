@@ -1,5 +1,6 @@
 // Probes of where a kernel rounds: the output's rounding and range, and how many bits each
 // intermediate sum keeps.
+#include "ops/gemm/lone_products.h"
 #include "ops/gemm/probes/parts.h"
 
 namespace fp8check::gemm_probes {
@@ -10,6 +11,12 @@ constexpr int64_t kPlainSorts = 4;
 
 int dropped_bits(const GemmContract& contract, int bits) {
   return bits - format_of(contract.out).fraction_bits;
+}
+
+// Whether a scale of 24 bits is rounded just once in an output of one product.
+bool keeps_lone_scales(ProbeSetting setting) {
+  if (has_slices_like_output(setting.contract)) setting.contract.partials = Dtype::f32;
+  return keeps_whole_scales(setting);
 }
 
 // The groups of K that each case shows.
@@ -59,6 +66,27 @@ void thirds(Gemm& gemm, const ProbeSetting& /*setting*/, Random random) {
   Tensor& picker = (gemm.*other_side(kScaled)).codes;
   for (int64_t i = 0; i < picker.size(); ++i) {
     if (picker.code(i) != 0) picker.set_value(i, 3 * picker.value(i));
+  }
+}
+
+// A scale that is rounded like the output shows only in its multiples. Each output is a scale times
+// two small integers, and has 24 bits, or 14 if the unit may hold it.
+template <Side kScaled>
+void multiples(Gemm& gemm, const ProbeSetting& setting, Random random) {
+  const bool is_long = keeps_lone_scales(setting);
+  const int bits = is_long ? 15 : 9;
+  for (float& scale : (gemm.*kScaled).scales) {
+    scale = scale_with((random.below(1 << bits) | 1) << (23 - bits));
+  }
+  pick_scales(gemm, other_side(kScaled), 0, random);
+  for (Operand* operand : {&gemm.a, &gemm.b}) {
+    if (!is_long && operand == &(gemm.*kScaled)) continue;
+    for_each_line(*operand, random, [&](const Line& line, Random& own) {
+      for (int64_t k = 0; k < gemm.k(); ++k) {
+        const double sign = operand->codes.value(line.row * gemm.k() + k);
+        if (sign != 0) line.set(k, sign * own.between(1, 15));
+      }
+    });
   }
 }
 
@@ -249,21 +277,27 @@ void pick_scales(Gemm& gemm, Side picker, int64_t first, Random& random) {
 
 void add_rounding_probes(const ProbeSetting& setting, ProbeList& list) {
   const bool whole = keeps_whole_scales(setting);
-  // With several scales along K, their differences show the bits.
+  const bool lone = keeps_lone_scales(setting);
   const bool truncates = setting.contract.truncates();
+  // With several scales along K, their differences show the bits.
+  const bool has_differences = whole && setting.groups > 1;
   const int64_t sorts =
       kPlainSorts +
-      (setting.groups > 1 || truncates ? 0 : std::max(dropped_bits(setting.contract, 23) - 2, 0));
+      (has_differences || truncates ? 0 : std::max(dropped_bits(setting.contract, 23) - 2, 0));
   const auto add_ties = [&](const char* kind, Side scaled, auto fill) {
     const int64_t shown =
         scale_rows_of(setting, scaled) * groups_shown(setting, other_side(scaled));
-    list.add(whole, kind, fill, ceil_div(sorts, shown), ceil_div(3, shown));
+    list.add(lone, kind, fill, ceil_div(sorts, shown), ceil_div(3, shown));
   };
   add_ties("ties-a", kA, ties<kA>);
   add_ties("ties-b", kB, ties<kB>);
-  list.add(whole, "ties-all", all_ties, 2, 2);
-  list.add(whole && truncates, "thirds-a", thirds<kA>);
-  list.add(whole && truncates, "thirds-b", thirds<kB>);
+  list.add(lone, "ties-all", all_ties, 2, 2);
+  list.add(lone && truncates, "thirds-a", thirds<kA>);
+  list.add(lone && truncates, "thirds-b", thirds<kB>);
+  const bool multiplies =
+      setting.scales == ScaleKind::any && has_slices_like_output(setting.contract);
+  list.add(multiplies, "multiples-a", multiples<kA>);
+  list.add(multiplies, "multiples-b", multiples<kB>);
   const bool digits = !is_integer(setting.operands) && setting.k >= kDigits;
   list.add(digits, "ties-sum", sum_ties, ceil_div(kPlainSorts, setting.n));
   list.add(digits && setting.blocks == 1 && setting.scales == ScaleKind::any &&
