@@ -318,6 +318,10 @@ std::string passing_keys_of(const Report& report) {
     return text + fmt::format(" On {}, its outputs are {:.2g}% RMS from the reference's.",
                               cost.name, 100 * cost.error);
   }
+  if (cost.error <= cost.reference_error) {
+    return text + fmt::format(" On {}, its RMS error is {:.3g}%, no more than the reference's.",
+                              cost.name, 100 * cost.error);
+  }
   return text + fmt::format(" On {}, its RMS error is {:.3g}%, and the reference's is {:.3g}%.",
                             cost.name, 100 * cost.error, 100 * cost.reference_error);
 }

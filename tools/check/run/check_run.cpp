@@ -147,7 +147,12 @@ void CheckRun::look_for_passing_keys() {
     const auto count = [&](Status status) {
       return std::ranges::count(report.cases, status, &Verdict::status);
     };
-    const bool passes = std::ranges::none_of(report.cases, is_new) && count(Status::not_run) == 0;
+    // A kernel that refuses the keys where it failed has not passed there.
+    const auto fails_or_refuses = [&](const Verdict& verdict) {
+      return is_new(verdict) || (!verdict.method && failed.contains(verdict.name));
+    };
+    const bool passes =
+        std::ranges::none_of(report.cases, fails_or_refuses) && count(Status::not_run) == 0;
     return passes ? count(Status::pass) : 0;
   });
   if (report_.passes_with) report_.passes_with->whole = repeats_all;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <numeric>
 #include <set>
 
 #include "core/contract.h"
@@ -62,6 +63,35 @@ Keys merged_keys(Keys first, Keys second) {
   return second;
 }
 
+bool has_realistic_data(const Case& judged) {
+  return judged.probe == "realistic" || judged.probe.empty();
+}
+
+// A freedom of arithmetic moves all outputs a little. A loose bound may also cover a large error in
+// a few of them, but the freedom did not cause that.
+bool has_isolated_errors(Case judged) {
+  constexpr int64_t kFewIsOneIn = 100;
+  const Operation& operation = find_operation(judged.kernel);
+  Case right = reference(judged);
+  for (Case* filled : {&judged, &right}) operation.reset_padding(*filled);
+  const Tensor& got = judged.tensors.at("out");
+  const Tensor& wanted = right.tensors.at("out");
+  std::vector<double> large;  // each squared, as are the next two
+  double all = 0;
+  double size = 0;
+  for (int64_t i = 0; i < got.size(); ++i) {
+    const double square = std::pow(got.value(i) - wanted.value(i), 2);
+    if (!std::isfinite(square)) continue;
+    all += square;
+    size += std::pow(wanted.value(i), 2) / static_cast<double>(got.size());
+    if (ulp_distance(got.dtype(), got.code(i), wanted.code(i)) > 1) large.push_back(square);
+  }
+  std::ranges::sort(large, std::greater{});
+  large.resize(std::min<size_t>(large.size(), got.size() / kFewIsOneIn));
+  return !large.empty() && large.front() > size / 256 &&
+         std::accumulate(large.begin(), large.end(), 0.0) > 0.9 * all;
+}
+
 // How well the outputs pass with these keys, from 1 up. 0 if they do not.
 int strength_with(const KeptCase& failure, const Keys& added) {
   try {
@@ -71,7 +101,8 @@ int strength_with(const KeptCase& failure, const Keys& added) {
     if (is_flaky && is_deterministic(changed)) return 0;
     const Verdict verdict = verify(changed, Depth::verdict);
     if (verdict.status != Status::pass) return verdict.status == Status::skipped ? 1 : 0;
-    return verdict.method == Method::bound ? 2 : 3;
+    if (verdict.method != Method::bound) return 3;
+    return has_realistic_data(changed) && has_isolated_errors(changed) ? 0 : 2;
   } catch (const Error&) {  // the keys do not go together
     return 0;
   }
@@ -216,8 +247,7 @@ void KeptCases::offer(const Case& judged, const Keys& given, const Verdict& verd
                                           [](const KeptCase& other) { return other.judged.probe; });
     failures.push_back({std::move(kept), given, verdict, work, -static_cast<double>(alike)});
     trim_kept(failures);
-  } else if (keeps_realistic && verdict.status == Status::pass &&
-             (judged.probe == "realistic" || judged.probe.empty())) {
+  } else if (keeps_realistic && verdict.status == Status::pass && has_realistic_data(judged)) {
     // Errors grow with the length of a sum, but a few outputs do not measure them.
     constexpr int64_t kEnoughOutputs = 1024;
     const double rank =
