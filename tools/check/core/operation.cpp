@@ -166,6 +166,7 @@ double Operation::relative_error(const Case& filled) const {
   wide.profile = nullptr;
   wide.keys.erase("unit");
   wide.keys["out_dtype"] = "f32";
+  if (filled.keys.contains("p_dtype")) wide.keys["p_dtype"] = "f16";  // its default is its coarsest
   wide.tensors = plain.tensors;
   Case exact;
   try {
