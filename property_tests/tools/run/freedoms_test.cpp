@@ -106,6 +106,28 @@ TEST_F(PassingKeys, AreNoExcuseForAFewLargeErrors) {
   expect_status(0, "verify --set partials=bf16 " + saved(filled));
 }
 
+TEST_F(PassingKeys, AreNoExcuseForALostTerm) {
+  Case made = case_of_kind(request_for("a8w8", "gfx950", {"64x64x4096"}), "realistic");
+  Case without_last = made;
+  Tensor& a = without_last.tensors["a"] = clone(made.tensors.at("a"));
+  for (int64_t row = 1; row <= 64; ++row) a.set_code(row * 4096 - 1, 0);
+  made.tensors["out"] = reference(without_last).tensors.at("out");
+  EXPECT_TRUE(found_by("verify " + saved(made)).keys.empty());
+  expect_status(0, "verify --set partials=bf16 " + saved(made));
+}
+
+// Weights of 4 bits cost a few percent, and an output of 8 bits a sixth of a percent.
+TEST(CostOfKeys, IsMeasuredFromAttentionWithFineWeights) {
+  const auto error_with = [](const char* weights) {
+    const Request request =
+        request_for("attention", "sm_90", {"1x8x130x2x1x64"}, {{"p_dtype", weights}});
+    return find_operation("attention")
+        .relative_error(reference(case_of_kind(request, "realistic")));
+  };
+  EXPECT_NEAR(error_with("e4m3"), 0.02, 0.015);
+  EXPECT_NEAR(error_with("bf16"), 0.002, 0.001);
+}
+
 TEST_F(PassingKeys, OtherOperationsHaveThemToo) {
   const std::vector<std::tuple<const char*, const char*, Keys>> dumps{
       {"moe", "activation", {{"gate_up", "f32"}}},

@@ -1,6 +1,7 @@
 #include "run/freedoms.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 #include <numeric>
@@ -92,6 +93,20 @@ bool has_isolated_errors(Case judged) {
          std::accumulate(large.begin(), large.end(), 0.0) > 0.9 * all;
 }
 
+// No key lets a kernel lose or misplace a term, though a loose bound can cover one.
+bool has_misplaced_terms(const KeptCase& failure) {
+  // On realistic data, even a mere hypothesis has matched the errors.
+  const Names& named =
+      has_realistic_data(failure.judged) ? failure.verdict.diagnosis : failure.verdict.confirmed;
+  using enum FaultKind;
+  constexpr std::array kKinds{
+      descale_wrong_slot, edge_misplaced,       expert_dropped,    k_tail_dropped, key_dropped,
+      mask_edge,          operand_layout,       padding_consumed,  scale_layout,   scale_per_tile,
+      splitk_overlap,     splitk_scale_restart, stale_accumulator, tail_scale};
+  return std::ranges::any_of(
+      kKinds, [&](FaultKind kind) { return std::ranges::count(named, name_of(kind)) > 0; });
+}
+
 // How well the outputs pass with these keys, from 1 up. 0 if they do not.
 int strength_with(const KeptCase& failure, const Keys& added) {
   try {
@@ -100,8 +115,9 @@ int strength_with(const KeptCase& failure, const Keys& added) {
         std::ranges::count(failure.verdict.confirmed, name_of(FaultKind::flaky_tile)) > 0;
     if (is_flaky && is_deterministic(changed)) return 0;
     const Verdict verdict = verify(changed, Depth::verdict);
+    if (verdict.status == Status::pass && verdict.method != Method::bound) return 3;
+    if (has_misplaced_terms(failure)) return 0;
     if (verdict.status != Status::pass) return verdict.status == Status::skipped ? 1 : 0;
-    if (verdict.method != Method::bound) return 3;
     return has_realistic_data(changed) && has_isolated_errors(changed) ? 0 : 2;
   } catch (const Error&) {  // the keys do not go together
     return 0;
