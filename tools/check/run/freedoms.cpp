@@ -1,8 +1,10 @@
 #include "run/freedoms.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
+#include <numeric>
 #include <set>
 
 #include "core/contract.h"
@@ -62,6 +64,49 @@ Keys merged_keys(Keys first, Keys second) {
   return second;
 }
 
+bool has_realistic_data(const Case& judged) {
+  return judged.probe == "realistic" || judged.probe.empty();
+}
+
+// A freedom of arithmetic moves all outputs a little. A loose bound may also cover a large error in
+// a few of them, but the freedom did not cause that.
+bool has_isolated_errors(Case judged) {
+  constexpr int64_t kFewIsOneIn = 100;
+  const Operation& operation = find_operation(judged.kernel);
+  Case right = reference(judged);
+  for (Case* filled : {&judged, &right}) operation.reset_padding(*filled);
+  const Tensor& got = judged.tensors.at("out");
+  const Tensor& wanted = right.tensors.at("out");
+  std::vector<double> large;  // each squared, as are the next two
+  double all = 0;
+  double size = 0;
+  for (int64_t i = 0; i < got.size(); ++i) {
+    const double square = std::pow(got.value(i) - wanted.value(i), 2);
+    if (!std::isfinite(square)) continue;
+    all += square;
+    size += std::pow(wanted.value(i), 2) / static_cast<double>(got.size());
+    if (ulp_distance(got.dtype(), got.code(i), wanted.code(i)) > 1) large.push_back(square);
+  }
+  std::ranges::sort(large, std::greater{});
+  large.resize(std::min<size_t>(large.size(), got.size() / kFewIsOneIn));
+  return !large.empty() && large.front() > size / 256 &&
+         std::accumulate(large.begin(), large.end(), 0.0) > 0.9 * all;
+}
+
+// No key lets a kernel lose or misplace a term, though a loose bound can cover one.
+bool has_misplaced_terms(const KeptCase& failure) {
+  // On realistic data, even a mere hypothesis has matched the errors.
+  const Names& named =
+      has_realistic_data(failure.judged) ? failure.verdict.diagnosis : failure.verdict.confirmed;
+  using enum FaultKind;
+  constexpr std::array kKinds{
+      descale_wrong_slot, edge_misplaced,       expert_dropped,    k_tail_dropped, key_dropped,
+      mask_edge,          operand_layout,       padding_consumed,  scale_layout,   scale_per_tile,
+      splitk_overlap,     splitk_scale_restart, stale_accumulator, tail_scale};
+  return std::ranges::any_of(
+      kKinds, [&](FaultKind kind) { return std::ranges::count(named, name_of(kind)) > 0; });
+}
+
 // How well the outputs pass with these keys, from 1 up. 0 if they do not.
 int strength_with(const KeptCase& failure, const Keys& added) {
   try {
@@ -70,8 +115,10 @@ int strength_with(const KeptCase& failure, const Keys& added) {
         std::ranges::count(failure.verdict.confirmed, name_of(FaultKind::flaky_tile)) > 0;
     if (is_flaky && is_deterministic(changed)) return 0;
     const Verdict verdict = verify(changed, Depth::verdict);
+    if (verdict.status == Status::pass && verdict.method != Method::bound) return 3;
+    if (has_misplaced_terms(failure)) return 0;
     if (verdict.status != Status::pass) return verdict.status == Status::skipped ? 1 : 0;
-    return verdict.method == Method::bound ? 2 : 3;
+    return has_realistic_data(changed) && has_isolated_errors(changed) ? 0 : 2;
   } catch (const Error&) {  // the keys do not go together
     return 0;
   }
@@ -216,8 +263,7 @@ void KeptCases::offer(const Case& judged, const Keys& given, const Verdict& verd
                                           [](const KeptCase& other) { return other.judged.probe; });
     failures.push_back({std::move(kept), given, verdict, work, -static_cast<double>(alike)});
     trim_kept(failures);
-  } else if (keeps_realistic && verdict.status == Status::pass &&
-             (judged.probe == "realistic" || judged.probe.empty())) {
+  } else if (keeps_realistic && verdict.status == Status::pass && has_realistic_data(judged)) {
     // Errors grow with the length of a sum, but a few outputs do not measure them.
     constexpr int64_t kEnoughOutputs = 1024;
     const double rank =
