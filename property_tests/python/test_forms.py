@@ -149,6 +149,17 @@ def test_a_function_may_return_column_major_scales(layout, rows_to, verdict):
     assert report.verdict == verdict, report
 
 
+def test_a_function_may_return_a_view_in_the_stored_shape():
+    def function(x):
+        out, scale = quantize(x)
+        return out, scale.T
+
+    options = {"supports": {"nan": False}, "shapes": [(6, 256), (4, 512)], "level": "quick"}
+    assert fp8check.check(
+        function, kernel="quant-group", arch="cpu", out_scale_layout="transposed", **options
+    )
+
+
 def test_a_function_may_return_a_vector_of_scales():
     def function(x):
         out, scale = quantize(x)

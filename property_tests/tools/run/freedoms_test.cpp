@@ -151,6 +151,11 @@ TEST_F(PassingKeys, ASweepRunsItsFailedRowsAgain) {
     EXPECT_EQ(found.keys, kNearest);
     EXPECT_FALSE(found.whole);
   }
+  EXPECT_EQ(found_by(fmt::format("merge {} {}", path("1"), path("2"))).keys, kNearest);
+  Report unexplained = report_in("2");
+  unexplained.passes_with.reset();
+  const std::string file = written("2", unexplained.to_json());
+  EXPECT_TRUE(found_by(fmt::format("merge {} {}", path("1"), file)).keys.empty());
 }
 
 TEST(PassingKeysOfAKernel, AreNoneThatItRefusesWhereItFailed) {

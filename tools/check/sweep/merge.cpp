@@ -155,6 +155,22 @@ std::string listed(std::set<std::string> values) {
   return fmt::to_string(fmt::join(values, ", "));
 }
 
+// Only if every part that failed names the same keys. It has the greatest of their costs.
+std::optional<PassesWith> common_passing_keys(const std::vector<ReportPart>& parts) {
+  std::optional<PassesWith> common;
+  for (const auto& [source, report] : parts) {
+    if (report.status() != Status::fail) continue;
+    const std::optional<PassesWith>& own = report.passes_with;
+    if (!own || (common && common->keys != own->keys)) return std::nullopt;
+    if (!common) common = PassesWith{own->keys};
+    common->cases += own->cases;
+    if (own->cost && (!common->cost || own->cost->error > common->cost->error)) {
+      common->cost = own->cost;
+    }
+  }
+  return common;
+}
+
 Report joined_reports(const std::vector<ReportPart>& parts) {
   check_subjects(parts);
   check_one_build(parts);
@@ -181,6 +197,7 @@ Report joined_reports(const std::vector<ReportPart>& parts) {
   }
   whole.scope.chosen_cases = std::ranges::all_of(
       parts, [](const ReportPart& part) { return part.report.scope.chosen_cases; });
+  whole.passes_with = common_passing_keys(parts);
   whole.device = listed(devices);
   for (const auto& [name, all] : versions) whole.versions[name] = listed(all);
   if (has_only_rows(whole)) sort_by_row(whole.cases);

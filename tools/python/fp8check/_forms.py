@@ -26,22 +26,35 @@ def as_given_to_checker(name: str, value: Any, layout: object) -> Any:
     return value
 
 
-def place_for(value: Any, output: Any, layout: object) -> Any:
-    """The view of an output's buffer that has the shape of what a function returned, if any has.
+class ResultPlaces:
+    """Finds the view of an output's buffer that has the shape of what one function returns.
 
     Scales of [rows, groups] keep a column-major layout only if their strides are that layout's.
+    Square ones with those strides may also be a view of [groups, rows]. They are taken as the
+    function's last results of another shape were, or else in the order of their memory.
     """
-    if not arrays_of(value):
+
+    def __init__(self) -> None:
+        self._gives_stored_shape = False
+
+    def place_for(self, value: Any, output: Any, layout: object) -> Any:
+        if not arrays_of(value):
+            return output
+        if layout in _COLUMN_MAJOR and value.ndim == output.ndim == 2:
+            (rows, groups), (down, across) = value.shape, _strides(value)
+            has_stored_shape = tuple(value.shape) == tuple(output.shape)
+            if rows != groups:
+                self._gives_stored_shape = has_stored_shape
+            if has_stored_shape and self._gives_stored_shape:
+                return output
+            is_stored_so = (rows == 1 or down == 1) and (groups == 1 or across == output.shape[1])
+            padding = output.shape[1] - rows
+            if is_stored_so and groups == len(output) and 0 <= padding < _row_multiple(layout):
+                return output.T[:rows]
+        if value.shape != output.shape and _without_ones(value) == _without_ones(output):
+            axes = tuple(None if length == 1 else slice(None) for length in value.shape)
+            return output.squeeze()[axes or ...]
         return output
-    if layout in _COLUMN_MAJOR and value.ndim == output.ndim == 2:
-        (rows, groups), (down, across) = value.shape, _strides(value)
-        is_stored_so = (rows == 1 or down == 1) and (groups == 1 or across == output.shape[1])
-        padding = output.shape[1] - rows
-        if is_stored_so and groups == len(output) and 0 <= padding < _row_multiple(layout):
-            return output.T[:rows]
-    if value.shape != output.shape and _without_ones(value) == _without_ones(output):
-        return output.squeeze()[tuple(None if x == 1 else slice(None) for x in value.shape) or ...]
-    return output
 
 
 def _row_multiple(layout: object) -> int:

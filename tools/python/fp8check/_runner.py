@@ -20,7 +20,7 @@ from . import _adapters, _core
 from ._allocations import StrayWrite, guarding_allocations
 from ._arrays import Arrays, Numpy, Torch, arrays_of, dtype_name, import_torch
 from ._dynamo import ALWAYS_COMPILING
-from ._forms import place_for
+from ._forms import ResultPlaces
 from ._framework import framework_of
 from ._graph import Graph
 from ._kernel_names import path_name
@@ -117,6 +117,7 @@ class Runner:
         self.tables = self._adapter.own_tables(arch, product) if self._adapter else []
         self.observation = Observation()  # of the last call
         self._keys: dict[str, str] = {}  # of the last call
+        self._places = ResultPlaces()
         self._first_path = ""  # of the last observed call
         self._first_symbols: set[str] = set()  # its kernels, other than Triton's
         self._tuners: TunerStates = weakref.WeakKeyDictionary()
@@ -354,7 +355,7 @@ class Runner:
         self._arrays.wait()  # for work on any other stream
         names = outputs if len(results) == len(outputs) else returned
         for name, value in zip(names, results, strict=True):
-            place = place_for(value, tensors[name], self._keys.get(f"{name}_layout"))
+            place = self._places.place_for(value, tensors[name], self._keys.get(f"{name}_layout"))
             if name in returned:
                 self._arrays.assign(place, self._as_output(name, value, place))
             elif value is not tensors[name] and arrays_of(value) and self._adapter is None:
