@@ -68,7 +68,7 @@ def test_a_single_case_is_run_again_alone():
     cases = fp8check.cases(kernels.truncates_output, **OPTIONS)
     report = next(case for case in cases if "ties-a" in case.name).check()
     found = passes_with(report)
-    assert (found["keys"], found["whole"], found["cases"]) == (TRUNCATES, False, 2)
+    assert (found["keys"], found["whole"], found["cases"]) == (TRUNCATES, False, 3)
     assert "realistic" in found["cost"]["name"]
     assert "not the whole check" in str(report)
 

@@ -116,6 +116,8 @@ Report CheckRun::repeat_check(Subject& subject, const std::vector<PlannedCase>& 
     few.push_back(one);
   }
   if (few.empty()) return {};
+  // That data may show less under the new keys, so the cases that those keys plan must pass too.
+  std::ranges::copy_if(listed_cases(again.request), std::back_inserter(few), has_failed);
   if (const auto realistic = realistic_case(again.request); realistic && !has_failed(*realistic)) {
     few.push_back(*realistic);
   }
