@@ -11,7 +11,7 @@ ci_options=(FP8CHECK_WERROR=ON FP8CHECK_BENCHMARKS=ON FP8CHECK_GPU_TARGETS=all)
 # Formatters and linters change their minds between versions, so each is pinned.
 need_ci_packages() {
   local hip=("${hip_compiler[@]}")
-  have_rocm && hip=()
+  [[ -z $(rocm_root) ]] || hip=()
   need_build_tools "${test_libraries[@]}" "${hip[@]}" ccache:ccache python3:python3 \
     clang-format-14:clang-format-14 clang-tidy-22:clang-tidy-22 \
     libbenchmark-dev:benchmark/benchmark.h

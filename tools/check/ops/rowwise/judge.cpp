@@ -88,9 +88,9 @@ std::vector<Variant> RowJudge::variants(const std::vector<RowForm>& tried,
   return all;
 }
 
-std::pair<std::vector<Scaling>, bool> RowJudge::scalings_of(const Variant& variant, int64_t block,
+std::pair<std::vector<Scaling>, bool> RowJudge::scalings_of(const Quantizer& quantizer,
+                                                            Rounds rounds, int64_t block,
                                                             const AmaxInterval& amax) const {
-  const Quantizer& quantizer = variant.quantizer.value();
   const Dtype stored = scales.dtype();
   const auto is_wrong = [&](const Scaling& scaling) {
     return ulp_distance(stored, scale_code(stored, scaling.scale), scales.code(block)) > 0;
@@ -101,7 +101,7 @@ std::pair<std::vector<Scaling>, bool> RowJudge::scalings_of(const Variant& varia
   }
   if (amax.open) return {{{1, 1, false, true}}, true};
   std::vector<Scaling> legal =
-      scalings_within(quantizer, amax, variant.form.rounds == Rounds::none ? Dtype::f32 : dtype,
+      scalings_within(quantizer, amax, rounds == Rounds::none ? Dtype::f32 : dtype,
                       static_cast<float>(scales.value(block)));
   const Scaling expected = legal.front();
   std::erase_if(legal, is_wrong);
@@ -121,7 +121,8 @@ void RowJudge::visit(const Variant& variant, int64_t row, std::span<const Interv
   for (int64_t k = 0, block = row * ceil_div(length, width); k < length; k += width, ++block) {
     const auto group = values.subspan(k, std::min(width, length - k));
     const AmaxInterval amax(has_row_scales ? group : group.first(0));
-    const auto [scalings, is_legal] = scalings_of(variant, block, amax);
+    const auto [scalings, is_legal] =
+        scalings_of(*variant.quantizer, variant.form.rounds, block, amax);
     if (block < scales.size() && !amax.open) {
       of_scale(block, {is_legal ? static_cast<uint32_t>(scales.code(block))
                                 : scale_code(scales.dtype(), scalings.front().scale)});

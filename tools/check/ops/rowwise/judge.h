@@ -38,8 +38,8 @@ struct RowJudge : RowCase {
   [[nodiscard]] Verdict verdict_under(const Variant& variant, bool to_the_end) const;
 
   // The scalings that a group's stored scale shows. If it shows none, the expected one and false.
-  [[nodiscard]] std::pair<std::vector<Scaling>, bool> scalings_of(const Variant& variant,
-                                                                  int64_t block,
+  [[nodiscard]] std::pair<std::vector<Scaling>, bool> scalings_of(const Quantizer& quantizer,
+                                                                  Rounds rounds, int64_t block,
                                                                   const AmaxInterval& amax) const;
 
   // For each of `tried`, whether every finite group keeps to it under this form.
