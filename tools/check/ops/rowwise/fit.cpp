@@ -100,7 +100,7 @@ std::vector<bool> RowJudge::fitting_finite_groups(const RowForm& form,
           has_row_scales ? is_above_guards(quantizer, least) : is_usable(static_cast<float>(scale));
       std::optional<bool>& fits = known[(is_plain ? classes.above_guards : classes.anywhere)[i]];
       if (!fits) {
-        const auto [scalings, is_legal] = scalings_of({form, quantizer}, block, amax);
+        const auto [scalings, is_legal] = scalings_of(quantizer, form.rounds, block, amax);
         fits = is_legal && codes.keep_to(quantizer, scalings);
       }
       if (!*fits) failed[i] = true;
