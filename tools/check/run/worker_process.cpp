@@ -244,9 +244,9 @@ bool WorkerProcess::has_reply_within(double seconds, const std::function<void()>
   for (const auto start = Clock::now();;) {
     const double now = seconds_since(start);
     if (now - looked >= kSecondsBetweenLooks || now - compiled >= seconds) {
-      // A build tool that is idle excuses nothing.
+      // A build tool that is idle excuses nothing. One that has just ended was still at work.
       const int64_t before = std::exchange(ticks, compiler_ticks(id_));
-      if (ticks != 0 && ticks != before) compiled += now - looked;
+      if (ticks != before) compiled += now - looked;
       looked = now;
     }
     if (compiled > std::min(kMostTimeoutsToCompile * seconds, kMostSecondsToCompile)) {
