@@ -50,12 +50,14 @@ def flushes_subnormals(a, b, a_scale, b_scale, out):
     gemm_into(a, b, a_scale, b_scale, out)
 
 
-def sums_in_bf16(a, b, a_scale, b_scale, out):
+def sums_in_bf16(a, b, a_scale, b_scale, out, write_slice=gemm_into):
     out[...] = 0
+    part = np.empty_like(out)
     for g in range(a_scale.shape[1]):
         k = slice(128 * g, 128 * g + 128)
+        write_slice(a[:, k], b[:, k], a_scale[:, g, None], b_scale[:, g, None], part)
         with np.errstate(all="ignore"):
-            out += gemm(a[:, k], b[:, k], a_scale[:, g, None], b_scale[:, g, None], out.dtype)
+            out += part
 
 
 WRONG = [

@@ -10,6 +10,11 @@ E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 RANDOM = np.random.default_rng(3)
 
 
+@pytest.fixture(autouse=True)
+def _same_data_in_any_order():
+    RANDOM.bit_generator.state = np.random.default_rng(3).bit_generator.state
+
+
 def codes(*shape):
     return (RANDOM.standard_normal(shape, np.float32) * 64).clip(-448, 448).astype(E4M3)
 
@@ -29,7 +34,7 @@ def a8w8(m=8, n=24, k=64, **given):
 def expect_judged(dump, name="out"):
     assert fp8check.verify(**dump).passed
     wrong = dump[name].copy(order="K")
-    wrong[(-1,) * wrong.ndim] *= 2
+    wrong[np.unravel_index(abs(wrong).argmax(), wrong.shape)] *= 2
     assert fp8check.verify(**{**dump, name: wrong}).verdict == "fail"
 
 

@@ -12,7 +12,10 @@ import numpy_kernels as k
 
 def by_row(a, b, a_scale, b_scale, out, tuning):
     tuning["picked"] = "default" if tuning["kernelName"] == "absent" else tuning["kernelName"]
-    (k.sums_in_bf16 if tuning["splitK"] == "4" else k.gemm_into)(a, b, a_scale, b_scale, out)
+    if tuning["splitK"] == "4":  # as aiter's assembly kernels do, it truncates each slice
+        k.sums_in_bf16(a, b, a_scale, b_scale, out, k.truncates_output)
+    else:
+        k.gemm_into(a, b, a_scale, b_scale, out)
 
 def silent(a, b, a_scale, b_scale, out, tuning):
     by_row(a, b, a_scale, b_scale, out, dict(tuning))
