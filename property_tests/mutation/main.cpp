@@ -56,7 +56,8 @@ std::vector<Suite> suites() {
     for (const std::string& arch : archs) add_whole(operation->name(), arch, {});
     const std::vector<Key> keys = operation->keys(find_arch("sm_90"));
     for (const Key& key : keys) {
-      for (size_t i = 1; i < key.choices.size(); ++i) add("sm_90", {{key.name, key.choices[i]}});
+      for (size_t i = key.optional ? 0 : 1; i < key.choices.size(); ++i)
+        add("sm_90", {{key.name, key.choices[i]}});
       if (key.or_number) add("sm_90", {{key.name, "3"}});
     }
     for (int i = 0; i < kRandomContracts; ++i) {
@@ -78,6 +79,11 @@ std::vector<Suite> suites() {
              {{"out_dtype", "f16"}, {"saturate", "true"}},
              {{"out_dtype", "bf16"}, {"saturate", "true"}},
              {{"out_dtype", "f32"}, {"saturate", "true"}},
+             {{"out_dtype", "f16"}, {"out_rounding", "toward-zero"}},
+             {{"out_dtype", "e5m2"}, {"out_rounding", "toward-zero"}, {"saturate", "false"}},
+             {{"out_dtype", "e4m3fn"}, {"out_rounding", "toward-zero"}, {"saturate", "false"}},
+             {{"out_dtype", "e4m3fnuz"}, {"out_rounding", "toward-zero"}},
+             {{"out_dtype", "e4m3fn"}, {"result_scaling", "divide"}},
              {{"recipe", "transformer-engine"}, {"x_dtype", "f32"}},
              {{"recipe", "torchao-rceil"}, {"x_dtype", "f32"}},
              {{"recipe", "mx-rceil"}, {"x_dtype", "f32"}},
@@ -183,7 +189,7 @@ int mutate(const Names& sites, const Names& harmless, const std::string& only,
   std::vector<Trial> all = trials(kernels);
   fmt::print("{} mutations, and {} cases\n", sites.size(), all.size());
   int killed = 0, excused = 0, wrong = 0;
-  const auto complain = [&](const char* what, const std::string& site) {
+  const auto complain = [&](const std::string& what, const std::string& site) {
     fmt::print("{}: {}\n", what, site);
     ++wrong;
   };
@@ -196,7 +202,7 @@ int mutate(const Names& sites, const Names& harmless, const std::string& only,
     const bool reached = std::ranges::any_of(all, [&](const Trial& one) { return one.reached[i]; });
     const bool dies = reached && is_killed(i, all, listed ? kBriefTry : kFullTry);
     (dies ? killed : excused) += dies || listed ? 1 : 0;
-    if (dies && listed) complain("listed, but killed", sites[i]);
+    if (dies && listed) complain("listed, but killed by " + all.front().planned.name, sites[i]);
     if (!dies && !listed) complain(reached ? "survived" : "never reached", sites[i]);
   }
   fmt::print("{} mutations killed, {} harmless, {} unexplained\n", killed, excused, wrong);
