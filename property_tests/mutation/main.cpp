@@ -99,6 +99,7 @@ std::vector<Suite> suites() {
   add_whole("blockscale", "gfx950",
             {{"scale_dtype", "e8m0"}, {"accumulate", "fast"}, {"block", "1x32"}});
   add_whole("quant-token", "sm_90", {{"recipe", "sglang-cuda"}});
+  add_whole("mma", "gfx950", {{"scaled", "true"}});
   return all;
 }
 
