@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "units/special_functions.h"
 #include "units/unit.h"
 
 namespace fp8check {
@@ -41,6 +42,7 @@ struct Arch {
   Dtype e5m2;
   Converter converter;                    // to those
   std::vector<Instruction> instructions;  // the first that takes a pair of formats is their default
+  const SpecialFunctions* special_functions = nullptr;  // null if they have no model
 
   // units_for() its FP8 formats, and for f16 and bf16.
   [[nodiscard]] std::vector<Unit> fp8_units() const;
