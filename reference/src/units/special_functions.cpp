@@ -8,12 +8,12 @@ namespace {
 
 constexpr auto kCanonicalNan = std::bit_cast<float>(0x7FFFFFFF);
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kLeastNormal = 0x1p-126F;
+constexpr float kLeastNormalF32 = 0x1p-126F;
 constexpr float kLargestWithReciprocal = 0x1p126F;  // above this, 1/x is subnormal
 
 int32_t fraction_field(float x) { return std::bit_cast<int32_t>(x) & 0x7FFFFF; }
 int32_t unbiased_exponent(float x) { return (std::bit_cast<int32_t>(x) >> 23 & 0xFF) - 127; }
-bool is_tiny(float x) { return std::abs(x) < kLeastNormal; }
+bool is_tiny(float x) { return std::abs(x) < kLeastNormalF32; }
 float flush_tiny(float x) { return is_tiny(x) ? std::copysign(0.0F, x) : x; }
 
 // significand * 2^(exponent - 24), for a significand from 2^23 to 2^24; zero if that is subnormal.
