@@ -24,12 +24,10 @@ float from_significand(int32_t significand, int32_t exponent) {
 // The instructions FMUL and FMUL.FTZ.
 float gpu_product(float a, float b) { return std::isnan(a * b) ? kCanonicalNan : a * b; }
 float gpu_product_ftz(float a, float b) {
-  return flush_tiny(gpu_product(flush_tiny(a), flush_tiny(b)));
-}
-
-// A power of two that makes both x and its reciprocal normal.
-float range_factor(float x) {
-  return std::abs(x) > kLargestWithReciprocal ? 0.25F : is_tiny(x) ? 0x1p24F : 1;
+  // A product is flushed if it is still under 2^-126 once it is rounded to 24 bits.
+  const double exact = double{flush_tiny(a)} * flush_tiny(b);
+  if (std::abs(exact) < 0x1.FFFFFFp-127) return std::signbit(exact) ? -0.0F : 0.0F;
+  return gpu_product(flush_tiny(a), flush_tiny(b));
 }
 
 }  // namespace
@@ -98,8 +96,12 @@ float SpecialFunctions::div_approx_ftz(float a, float b) const {
   return gpu_product_ftz(a, rcp_ftz(b));
 }
 
+float SpecialFunctions::div_full_prescale(float b) {
+  return std::abs(b) > kLargestWithReciprocal ? 0.25F : is_tiny(b) ? 0x1p24F : 1;
+}
+
 float SpecialFunctions::div_full(float a, float b) const {
-  const float factor = range_factor(b);
+  const float factor = div_full_prescale(b);
   return gpu_product(a * factor, rcp_ftz(b * factor));
 }
 

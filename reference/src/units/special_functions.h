@@ -88,6 +88,9 @@ struct SpecialFunctions {
   [[nodiscard]] float div_approx_ftz(float a, float b) const;
   [[nodiscard]] float div_full(float a, float b) const;
   [[nodiscard]] float div_full_ftz(float a, float b) const;
+
+  // div_full first multiplies a and b by this power of two, which makes b and 1/b normal.
+  static float div_full_prescale(float b);
 };
 
 // The unit of sm_90.
