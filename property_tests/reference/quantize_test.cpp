@@ -100,6 +100,16 @@ TEST(Quantize, TheTypicalQuantizerFillsInt8) {
   for (int i = 0; i < 4; ++i) EXPECT_EQ(result.codes.value(i), expected[i]);
 }
 
+TEST(Quantize, AModelledDivisionIsDivFullUnderAnyScale) {
+  const SpecialFunctions& unit = hopper_special_functions();
+  const Recipe recipe = find_recipe("vllm-triton", Scope::group).front();
+  const Quantizer quantizer(with_exact_divisions(recipe, &unit).back(), Dtype::f32, Dtype::e4m3fn);
+  for (const float scale : {0x1.4p-140F, 0x1.3579p-127F, 0.37F, 0x1.3579p126F}) {
+    const float x = 1.7F * scale;
+    EXPECT_EQ(quantizer.given(scale).apply(x), unit.div_full(x, scale)) << scale;
+  }
+}
+
 TEST(Quantize, TheFastPathHasTheModelsBits) {
   fast::on_every_target([] {
     testing::for_all(300, []() -> std::string {
@@ -107,7 +117,9 @@ TEST(Quantize, TheFastPathHasTheModelsBits) {
       const Dtype out =
           draw_from({Dtype::e4m3fn, Dtype::e5m2, Dtype::e4m3fnuz, Dtype::e5m2fnuz, Dtype::int8});
       const auto scope = static_cast<Scope>(draw(0, 2));
-      const Quantizer quantizer(find_recipe(draw_from(recipe_names()), scope).back(), in, out);
+      Recipe recipe = find_recipe(draw_from(recipe_names()), scope).back();
+      if (draw(0, 1) == 1) recipe.divider = &hopper_special_functions();
+      const Quantizer quantizer(recipe, in, out);
       const Blocks blocks{draw(0, 9), draw(0, 150), draw(1, 4), draw_from({32, 1, 13, 128})};
       Random random(testing::draw_seed());
       const Tensor x = fast::random_codes(random, in, blocks.rows, blocks.columns,

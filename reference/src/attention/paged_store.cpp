@@ -11,7 +11,10 @@ const std::vector<StoreRecipe>& all_recipes() {
   using NanCode = Recipe::NanCode;
   static const std::vector<StoreRecipe> recipes{
       {"vllm-cuda", {.name = "", .nan_code = NanCode::nan}, false, true},
-      {"vllm-triton", {.name = "", .approximate = 1, .nan_code = NanCode::nan}, false, true},
+      {"vllm-triton",
+       {.name = "", .approximate = 1, .div_full = true, .nan_code = NanCode::nan},
+       false,
+       true},
       {"fms", {.name = "", .clamps = false, .nan_code = NanCode::nan}, true, false}};
   return recipes;
 }

@@ -105,7 +105,9 @@ void codes_of(const Tensor& x, const Quantizer& quantizer, const Blocks& blocks,
     const auto store = [&](int64_t j, Floats value, int64_t count) HWY_ATTR {
       __builtin_prefetch(from + (blocks.columns + left + j) * kSize<kDtype>, 0, 2);  // the next row
       const Floats operand = hn::Set(kFloats, scaling.operand);
-      const Ints words = caster.codes(scaling.divides ? value / operand : value * operand);
+      const Floats prescale = hn::Set(kFloats, scaling.prescale);
+      const Ints words =
+          caster.codes(scaling.divides ? value / operand : value * prescale * operand);
       constexpr hn::Rebind<uint8_t, decltype(kInts)> kBytes;
       std::array<uint8_t, kLanes> bytes;
       hn::StoreU(

@@ -97,12 +97,19 @@ Scaling Quantizer::scaling(Amax amax) const {
   if (least && recipe_.least == Least::factor_is_zero) return {scale, 0, false};
   if (least && recipe_.least == Least::factor_is_one) return {scale, 1, false};
   if (recipe_.least != Least::divisor_is_normal) return given(scale);
-  return {scale, std::isnan(scale) ? kInf : std::max(scale, 0x1p-126F), true};
+  return dividing(scale, std::isnan(scale) ? kInf : std::max(scale, 0x1p-126F));
+}
+
+Scaling Quantizer::dividing(float scale, float divisor) const {
+  if (recipe_.divider == nullptr) return {scale, divisor, true};
+  const float factor = SpecialFunctions::div_full_prescale(divisor);
+  return {scale, recipe_.divider->rcp_ftz(divisor * factor), false, false, factor};
 }
 
 Scaling Quantizer::given(float scale) const {
-  const bool divides = recipe_.cast == Recipe::Cast::divide;
-  return {scale, divides ? scale : 1 / scale, divides};
+  if (recipe_.cast == Recipe::Cast::divide) return dividing(scale, scale);
+  const SpecialFunctions* unit = recipe_.divider;
+  return {scale, unit == nullptr ? 1 / scale : unit->div_full(1, scale), false};
 }
 
 uint32_t Quantizer::nan_code() const {

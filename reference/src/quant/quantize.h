@@ -22,8 +22,11 @@ struct Scaling {
   float operand;
   bool divides;
   bool any_codes = false;  // the recipe says nothing about codes under this scale
+  float prescale = 1;      // div.full first multiplies both its operands by this
 
-  [[nodiscard]] float apply(float x) const { return divides ? x / operand : x * operand; }
+  [[nodiscard]] float apply(float x) const {
+    return divides ? x / operand : x * prescale * operand;
+  }
 };
 
 // The codes that an element may have: `expected`, and every value from `low` to `high`.
@@ -68,6 +71,7 @@ class Quantizer {
   [[nodiscard]] float quotient(float amax) const;
   [[nodiscard]] float power_of_two(float amax) const;
   [[nodiscard]] Scaling inverted(float amax) const;
+  [[nodiscard]] Scaling dividing(float scale, float divisor) const;
   [[nodiscard]] uint32_t cast(float scaled) const;
 
   Recipe recipe_;

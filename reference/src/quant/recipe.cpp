@@ -35,7 +35,7 @@ std::vector<Recipe> make_recipes() {
        .power = Power::up_by_log, .nan_amax = NanAmax::ignored, .nan_code = NanCode::lowest,
        .groups = Groups::whole},
       {.name = "vllm-triton", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 1e-10F,
-       .form = Form::multiply, .approximate = 1, .groups = Groups::whole},
+       .form = Form::multiply, .approximate = 1, .div_full = true, .groups = Groups::whole},
       {.name = "vllm-triton-ue8m0", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 1e-10F,
        .form = Form::multiply, .power = Power::up_by_log, .groups = Groups::whole},
       {.name = "vllm-cuda-fused", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 0x1p-9F,
@@ -68,10 +68,10 @@ std::vector<Recipe> make_recipes() {
       // Row-major scales take x * (1/s) and column-major ones x / s, both approximately.
       {.name = "sglang-triton", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 1e-10F,
        .form = Form::multiply, .either_form = true, .cast = Cast::reciprocal, .approximate = 1,
-       .groups = Groups::whole},
+       .div_full = true, .groups = Groups::whole},
       {.name = "sglang-triton-column", .evidence = kMeasured, .fnuz_224 = true,
        .amax_floor = 1e-10F, .form = Form::multiply, .either_form = true, .approximate = 1,
-       .groups = Groups::whole},
+       .div_full = true, .groups = Groups::whole},
       {.name = "sglang-triton-ue8m0", .evidence = kMeasured, .fnuz_224 = true, .amax_floor = 1e-10F,
        .form = Form::multiply, .either_form = true, .power = Power::up_by_log,
        .groups = Groups::whole},
@@ -130,8 +130,8 @@ std::vector<Recipe> make_recipes() {
       {.name = "aiter-hip-ue8m0", .amax_floor = 1e-10F, .form = Form::multiply, .power = Power::up,
        .cast = Cast::reciprocal, .nan_amax = NanAmax::ignored, .groups = Groups::whole_32_to_128},
       {.name = "aiter-triton", .scope = token, .evidence = kMeasured, .form = Form::multiply,
-       .either_form = true, .cast = Cast::reciprocal, .approximate = 1, .clamps = false,
-       .nan_code = NanCode::nan, .groups = Groups::whole},
+       .either_form = true, .cast = Cast::reciprocal, .approximate = 1, .div_full = true,
+       .clamps = false, .nan_code = NanCode::nan, .groups = Groups::whole},
       {.name = "aiter-triton-fused", .evidence = kMeasured, .amax_floor = 1e-10F,
        .form = Form::multiply, .either_form = true, .cast = Cast::reciprocal, .approximate = 1,
        .groups = Groups::whole},
@@ -150,7 +150,8 @@ std::vector<Recipe> make_recipes() {
        .power = Power::up, .finite_power = true, .cast = Cast::reciprocal, .clamps = false,
        .nan_code = NanCode::nan},
       {.name = "deepseek-v3", .evidence = kMeasured, .form = Form::multiply, .either_form = true,
-       .approximate = 1, .clamps = false, .nan_code = NanCode::nan, .groups = Groups::whole},
+       .approximate = 1, .div_full = true, .clamps = false, .nan_code = NanCode::nan,
+       .groups = Groups::whole},
       {.name = "deepseek-v3.1", .evidence = Evidence::assumed, .amax_floor = 1e-4F,
        .form = Form::multiply, .either_form = true, .approximate = 1, .clamps = false,
        .nan_code = NanCode::nan, .groups = Groups::whole},
@@ -228,6 +229,15 @@ std::vector<Recipe> find_recipe(std::string_view name, Scope scope) {
     if (row.either_form) variants.push_back(row);
   }
   return variants;
+}
+
+std::vector<Recipe> with_exact_divisions(const Recipe& recipe, const SpecialFunctions* unit) {
+  // No kernel that multiplies by F/a has been measured.
+  if (!recipe.div_full || unit == nullptr || recipe.cast == Cast::inverse) return {recipe};
+  std::vector<Recipe> ways(2, recipe);
+  for (Recipe& way : ways) way.approximate = 0;
+  ways.back().divider = unit;
+  return ways;
 }
 
 }  // namespace fp8check

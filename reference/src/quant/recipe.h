@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "numerics/names.h"
-#include "units/unit.h"
+#include "units/special_functions.h"
 
 namespace fp8check {
 
@@ -75,9 +75,11 @@ struct Recipe {
   Least least = Least::nothing;
 
   Cast cast = Cast::divide;
-  int approximate = 0;   // the multiplier that stands for a division may be off by this many ULPs
-  bool flushes = false;  // subnormal inputs and scales may count as zero
-  bool clamps = true;    // to +-F; without that, overflow may saturate or not
+  int approximate = 0;    // the multiplier that stands for a division may be off by this many ULPs
+  bool div_full = false;  // that division is Triton's `/`, which is div.full on NVIDIA GPUs
+  const SpecialFunctions* divider = nullptr;  // if set, it has the bits of this unit's div.full
+  bool flushes = false;                       // subnormal inputs and scales may count as zero
+  bool clamps = true;                         // to +-F; without that, overflow may saturate or not
   NanAmax nan_amax = NanAmax::unspecified;
   NanCode nan_code = NanCode::unspecified;
   InfCode inf_code = InfCode::computed;
@@ -100,5 +102,9 @@ Names recipe_names();
 // Every way in which a kernel may follow the named recipe, the reference's first. One call follows
 // one of them throughout. A name with no row for `scope` keeps its first row. Throws Error.
 std::vector<Recipe> find_recipe(std::string_view name, Scope scope);
+
+// The recipe itself, unless it names div.full and `unit` is a model of that. Then there are two
+// recipes that leave no quotient open: with the reference's IEEE division, and with the unit's.
+std::vector<Recipe> with_exact_divisions(const Recipe& recipe, const SpecialFunctions* unit);
 
 }  // namespace fp8check

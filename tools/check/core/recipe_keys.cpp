@@ -151,6 +151,10 @@ std::vector<Recipe> with_stated_keys(const Case& partial, const std::vector<Reci
   return changed;
 }
 
+const SpecialFunctions* modelled_divider(const Case& contract) {
+  return contract.keys.contains("division_ulps") ? nullptr : arch_of(contract).special_functions;
+}
+
 std::string contradiction_in(const Recipe& recipe) {
   const bool is_guarded = recipe.form == Recipe::Form::invert;
   if (!is_guarded && recipe.cast != Recipe::Cast::inverse) return "";

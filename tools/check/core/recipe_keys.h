@@ -24,6 +24,14 @@ Keys stated_recipe_keys(const Case& partial);
 std::vector<Recipe> with_stated_keys(const Case& partial, const std::vector<Recipe>& variants,
                                      Dtype out);
 
+// The unit whose div.full a named recipe is held to. It is null if the arch has no model, or if
+// `division_ulps` says how far a division may be off.
+const SpecialFunctions* modelled_divider(const Case& contract);
+
+// The note of a verdict that passes by that unit's division.
+constexpr std::string_view kDividesByDivFull =
+    "the codes are those of div.full, and not of the reference's IEEE division";
+
 // Why a recipe's parameters rule each other out; empty if they do not.
 std::string contradiction_in(const Recipe& recipe);
 

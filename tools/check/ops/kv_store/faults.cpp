@@ -22,8 +22,13 @@ struct StoreKernel {
   std::function<void(Store& own, const Store& k)> misread{};  // what it takes its inputs for
   std::optional<Dtype> through{};  // the quotient is rounded to this, whatever the recipe says
   bool multiplies = false;
-  Cast cast{};                  // if not one that saturates
-  int64_t column_multiple = 1;  // the columns past it are not stored
+  const SpecialFunctions* divider = nullptr;  // it divides by this unit's div.full
+  Cast cast{};                                // if not one that saturates
+  int64_t column_multiple = 1;                // the columns past it are not stored
+
+  [[nodiscard]] float divided(float a, float b) const {
+    return divider == nullptr ? a / b : divider->div_full(a, b);
+  }
 
   [[nodiscard]] uint32_t code_of(const Store& store, float x, float scale) const {
     const Dtype format = store.cache.dtype();
@@ -31,7 +36,8 @@ struct StoreKernel {
     const double limit = recipe.clamps && recipe.range > 0 ? recipe.range : largest(format);
     double quotient =
         round_to(through.value_or(store.recipe.rounds_twice ? store.x.dtype() : Dtype::f32),
-                 multiplies || recipe.cast != Recipe::Cast::divide ? x * (1 / scale) : x / scale);
+                 multiplies || recipe.cast != Recipe::Cast::divide ? x * divided(1, scale)
+                                                                   : divided(x, scale));
     if (recipe.fixes_inf() && std::isinf(store.recipe.rounds_twice ? quotient : x)) {
       quotient = recipe.inf_code == Recipe::InfCode::nan ? NAN : std::copysign(limit, quotient);
     } else if (std::isnan(quotient)) {
@@ -167,6 +173,10 @@ CpuKernel right_store(const Operation& operation, Random random) {
   const Case contract = contract_of(request);
   const Recipe recipe = store_recipe(contract).cast;
   const bool takes_freedom = random.below(2) == 0;
+  if (const SpecialFunctions* unit = modelled_divider(contract);
+      takes_freedom && recipe.div_full && unit != nullptr) {
+    return {"it divides by div.full", request, runner_of(StoreKernel{.divider = unit})};
+  }
   if (takes_freedom && recipe.approximate > 0) {
     return {"it multiplies by 1/scale", request, runner_of(StoreKernel{.multiplies = true})};
   }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/recipe_keys.h"
 #include "core/tensors.h"
@@ -77,6 +78,17 @@ Verdict judge_store(const Store& store, const Tensor& before, const std::string&
   return verdict;
 }
 
+// Keys and values must both be cast in this way.
+Verdict judge_stores(const Case& judged, const Recipe& cast) {
+  std::vector<Verdict> parts;
+  for (auto& [name, store] : read_stores(judged)) {
+    store.recipe.cast = cast;
+    parts.push_back(judge_store(store, judged.tensors.at(name + "_cache"), output_of(name),
+                                judged.tensors.at(output_of(name))));
+  }
+  return combine(parts);
+}
+
 class PagedStore final : public Operation {
  public:
   PagedStore()
@@ -146,12 +158,31 @@ class PagedStore final : public Operation {
   }
 
   [[nodiscard]] Verdict judge(const Case& judged) const override {
-    std::vector<Verdict> parts;
-    for (const auto& [name, store] : read_stores(judged)) {
-      parts.push_back(judge_store(store, judged.tensors.at(name + "_cache"), output_of(name),
-                                  judged.tensors.at(output_of(name))));
+    std::vector<Verdict> failures;
+    for (const Recipe& way :
+         with_exact_divisions(store_recipe(judged).cast, modelled_divider(judged))) {
+      Verdict verdict = judge_stores(judged, way);
+      if (verdict.wrong == 0 && way.divider != nullptr)
+        verdict.notes.emplace_back(kDividesByDivFull);
+      if (verdict.wrong == 0) return verdict;
+      failures.push_back(std::move(verdict));
     }
-    return combine(parts);
+    return std::ranges::min(failures, {}, &Verdict::wrong);
+  }
+
+  // Of code * scale from x, over the keys and values that are stored.
+  [[nodiscard]] double relative_error(const Case& filled) const override {
+    double errors = 0;
+    double squares = 0;
+    for (const auto& [name, store] : read_stores(filled)) {
+      const Tensor& out = filled.tensors.at(output_of(name));
+      store.for_each([&](const StoredElement& element) {
+        if (!std::isfinite(element.x)) return;
+        errors += std::pow(out.value(element.index) * element.scale - element.x, 2);
+        squares += std::pow(element.x, 2);
+      });
+    }
+    return errors == 0 ? 0 : std::sqrt(errors / squares);
   }
 
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {

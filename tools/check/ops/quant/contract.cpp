@@ -34,6 +34,7 @@ QuantContract::QuantContract(const Case& complete)
       is_static(flag_key(complete, "static")),
       scale_dtype(dtype_key(complete, "out_scale_dtype")),
       declared(declared_recipe(complete)),
+      divider(declared ? modelled_divider(complete) : nullptr),
       optional_(!complete.optional.empty()) {
   const Keys& keys = complete.keys;
   const bool mx = complete.kernel == "quant-mx";
@@ -118,6 +119,15 @@ std::vector<Quantizer> QuantContract::allowed() const {
   std::vector<Quantizer> open = all();
   std::erase_if(open, [&](const Quantizer& one) { return !needs_no_name(one.recipe()); });
   return open;
+}
+
+std::vector<Quantizer> QuantContract::as_judged(const std::vector<Quantizer>& variants) const {
+  std::vector<Quantizer> judged;
+  for (const Quantizer& variant : variants) {
+    for (const Recipe& way : with_exact_divisions(variant.recipe(), divider))
+      judged.push_back(variant.with(way));
+  }
+  return judged;
 }
 
 bool QuantContract::needs_no_name(const Recipe& recipe) const {

@@ -28,7 +28,8 @@ struct QuantContract {
   Layout layout = Layout::row_major;
   float amax_limit = std::numeric_limits<float>::infinity();
   std::optional<std::string> declared;
-  std::string usual;  // the declared recipe, or else the reference's
+  std::string usual;                // the declared recipe, or else the reference's
+  const SpecialFunctions* divider;  // null if every approximate division keeps its interval
 
   // Whether one of the keys of core/recipe_keys.h is set.
   [[nodiscard]] bool states(const char* key) const { return stated_.keys.contains(key); }
@@ -38,6 +39,8 @@ struct QuantContract {
   // The variants of each recipe that could be declared.
   [[nodiscard]] std::vector<Quantizer> all() const;
   [[nodiscard]] std::vector<Quantizer> allowed() const;
+  // As outputs are judged: with_exact_divisions() of each. Probes do not depend on this.
+  [[nodiscard]] std::vector<Quantizer> as_judged(const std::vector<Quantizer>& variants) const;
 
   // A scale in x's type, or an F such as 100, is a fault in most kernels. With no recipe, each is
   // allowed only under the floor of a recipe that has it, or if a key states it.

@@ -331,11 +331,19 @@ void diagnose_quantizer(const Case& failed, Verdict& verdict) {
     add_fault(verdict, FaultKind::nan_miscast, "every wrong code is that of an Inf");
   }
   if (const auto& declared = contract.declared) {
-    const Names others = names_of(fitting(outputs, contract.all()));
+    std::vector<RecipeFit> fits = fitting(outputs, contract.as_judged(contract.all()));
+    // If only near ties are wrong, then any recipe that leaves them open fits, which shows nothing.
+    const bool near_ties =
+        contract.divider != nullptr && !fitting(outputs, contract.allowed()).empty();
+    std::erase_if(fits, [&](const RecipeFit& fit) { return near_ties && fit.free_codes > 0; });
+    const char* const no_other =
+        near_ties ? "every wrong code is at a near tie, which division_ulps=1 leaves open"
+                  : "no other recipe fits either";
+    const Names others = names_of(fits);
     if (!others.empty())
       candidates.push_back({FaultKind::other_recipe, "it follows recipe " + others.front()});
     for (const std::string& other : others) verdict.suggested_keys.push_back({{"recipe", other}});
-    add_failure(verdict, others.empty() ? "no other recipe fits either"
+    add_failure(verdict, others.empty() ? no_other
                                         : fmt::format("it matches recipe {}, not the declared {}",
                                                       fmt::join(others, " or "), *declared));
   }

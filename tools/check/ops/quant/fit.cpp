@@ -163,7 +163,7 @@ std::vector<FiniteFit> fitting_finite_blocks(const QuantOutputs& outputs,
 std::vector<Quantizer> likely_quantizers(const QuantContract& contract,
                                          const QuantOutputs& outputs) {
   std::vector<Quantizer> likely = contract.allowed();
-  if (contract.declared) return likely;
+  if (contract.declared) return contract.as_judged(likely);
   // A floor that no scale shows would only hide a missing one.
   std::vector<Quantizer> all;
   for (const auto& [quantizer, choice] : recipes_to_try(contract, outputs.scales)) {

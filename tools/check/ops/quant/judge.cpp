@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "core/recipe_keys.h"
 #include "judge/one_recipe.h"
 #include "numerics/format_traits.h"
 
@@ -96,6 +97,7 @@ Verdict passing_verdict(const QuantOutputs& outputs, const RecipeFit& closest,
   Verdict verdict = verdict_under(outputs, closest);
   verdict.schedule =
       fmt::format("recipe{} {}", labels.size() == 1 ? "" : "s", fmt::join(labels, ", "));
+  if (closest.quantizer.recipe().divider != nullptr) verdict.notes.emplace_back(kDividesByDivFull);
   if (closest.free_codes > 0) {
     verdict.notes.push_back(
         fmt::format("{} codes are not the reference's, where the recipe allows more than one",
@@ -106,7 +108,7 @@ Verdict passing_verdict(const QuantOutputs& outputs, const RecipeFit& closest,
 
 std::optional<Verdict> under_declared_recipe(const QuantContract& contract,
                                              const QuantOutputs& outputs) {
-  const std::vector<RecipeFit> fits = fitting(outputs, contract.allowed());
+  const std::vector<RecipeFit> fits = fitting(outputs, contract.as_judged(contract.allowed()));
   if (fits.empty()) return std::nullopt;
   return passing_verdict(outputs, fits.front(), names_of(fits));
 }
@@ -153,9 +155,23 @@ std::optional<Verdict> under_any_recipe(const QuantContract& contract,
   return verdict;
 }
 
+RecipeFit nearest_fit(const QuantContract& contract, const QuantOutputs& outputs) {
+  const auto fit_of = [&](const Quantizer& quantizer) {
+    RecipeFit fit(outputs, quantizer, true);
+    fit.compare_codes(outputs, true);
+    return fit;
+  };
+  RecipeFit fit = fit_of(by_nearness(outputs, likely_quantizers(contract, outputs)).front());
+  Recipe other = fit.quantizer.recipe();
+  if (!other.div_full || other.approximate > 0 || contract.divider == nullptr) return fit;
+  // The two divisions differ in too few codes for a sample to tell them apart.
+  other.divider = other.divider == nullptr ? contract.divider : nullptr;
+  const RecipeFit second = fit_of(fit.quantizer.with(other));
+  return second.wrong_codes.size() < fit.wrong_codes.size() ? second : fit;
+}
+
 Verdict under_nearest_recipe(const QuantContract& contract, const QuantOutputs& outputs) {
-  RecipeFit fit(outputs, by_nearness(outputs, likely_quantizers(contract, outputs)).front(), true);
-  fit.compare_codes(outputs, true);
+  const RecipeFit fit = nearest_fit(contract, outputs);
   Verdict verdict = verdict_under(outputs, fit);
   const Recipe& nearest = fit.quantizer.recipe();
   const bool is_fitted = std::ranges::count(contract.variants_of(std::string(nearest.name)),

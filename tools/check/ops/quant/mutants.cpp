@@ -336,7 +336,7 @@ CpuKernel right_quantizer(const Operation& operation, Random random) {
 }  // namespace
 
 QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuKernel& kernel) {
-  const Quantizer named = one_of(random, contract.allowed());
+  const Quantizer named = one_of(random, contract.as_judged(contract.allowed()));
   const bool declares = random.below(2) == 0 || makes_nan_of_tiny_blocks(named) ||
                         !contract.needs_no_name(named.recipe()) || !drop_recipe(kernel.request);
   const Quantizer quantizer = declares || random.below(3) == 0
@@ -356,9 +356,10 @@ QuantKernel random_quantizer(const QuantContract& contract, Random& random, CpuK
                                         contract.needs_whole_groups() ? contract.width : 1);
   kernel.request.shapes = {shape_text(shape)};
   kernel.description += fmt::format(
-      "recipe {}, division {} off by {}, flushing {}, overflowing {}, spreading NaN "
+      "recipe {}{}, division {} off by {}, flushing {}, overflowing {}, spreading NaN "
       "{}, libm's log2 {}",
-      recipe.name, static_cast<int>(takes.division), takes.error, takes.flushes, takes.overflows,
+      recipe.name, recipe.divider == nullptr ? "" : " by div.full",
+      static_cast<int>(takes.division), takes.error, takes.flushes, takes.overflows,
       takes.spreads_nan, takes.real_log2);
   return {quantizer, {std::bind_front(scaling_with, takes), std::bind_front(code_with, takes)}};
 }

@@ -16,7 +16,7 @@ Recipe arithmetic_of(const Quantizer& quantizer) {
   recipe.scope = Scope::group;
   recipe.evidence = Evidence::published;
   recipe.range = quantizer.range();
-  recipe.fnuz_224 = recipe.either_form = recipe.searched = false;
+  recipe.fnuz_224 = recipe.either_form = recipe.div_full = recipe.searched = false;
   recipe.groups = Recipe::Groups::any;
   recipe.when = Recipe::When::always;
   return recipe;

@@ -45,7 +45,10 @@ RowCase::RowCase(const Case& complete)
       has_residual(flag_key(whole, "residual")),
       may_use_tanh(key_is(whole, "sigmoid", "tanh")),
       eps(is_norm ? number_key(whole, "eps").value_or(0) : 0) {
-  if (is_quantized(whole)) quant.emplace(quantizer_case(whole)).source = dtype;
+  if (is_quantized(whole)) {
+    quant.emplace(quantizer_case(whole)).source = dtype;
+    quant->divider = nullptr;  // what is divided is itself known only within an interval
+  }
   const auto allows = [&](const char* key, const std::string& value) {
     return key_is(whole, key, "any") || key_is(whole, key, value);
   };
