@@ -65,6 +65,8 @@ def read_sources(build: Path) -> dict[Path, Source]:
     cuda = "clang++-22 -x cuda --cuda-host-only -nocudalib -std=c++20 -Idevice -Idevice/include"
     for path in ROOT.glob("device/**/*.cu"):
         sources[path] = Source(path, [*cuda.split(), '-DFP8CHECK_CUDA_LIBRARIES=""'])
+    for path in ROOT.glob("property_tests/**/*.cu"):
+        sources[path] = Source(path, [*cuda.split(), "-Ireference/src", "-Ireference/include"])
     return sources
 
 
