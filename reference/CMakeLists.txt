@@ -16,5 +16,6 @@ endif()
 
 # Nothing reads the floating-point flags, and keeping them stops a loop with a choice in it from
 # being vectorised.
-set_source_files_properties(src/attention/bound.cpp src/fast/attention.cpp
+set_source_files_properties(src/attention/bound.cpp src/attention/cast_weights.cpp
+  src/attention/schedule.cpp src/fast/attention.cpp src/fast/attention_replay.cpp
   PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -28,6 +28,7 @@ using Multiply = std::function<void(const MatrixInstruction&)>;
 struct EmulatedMachine {
   Multiply multiply;  // called from several threads at once
   std::function<void(int64_t count, const std::function<void(int64_t)>& body)> parallel_for;
+  std::function<float(float)> exp2{};  // the special-function unit's; if empty, the host's
 };
 
 // Takes host memory, and runs the kernels of the arch that each call names. `machine` must outlive

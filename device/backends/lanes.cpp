@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <boost/context/fiber.hpp>
 #include <boost/context/protected_fixedsize_stack.hpp>
+#include <cmath>
 #include <exception>
 #include <memory>
 #include <stdexcept>
@@ -98,6 +99,7 @@ struct Lane {
 
 thread_local Lane* running_lane = nullptr;
 thread_local const uint8_t* running_shared = nullptr;
+thread_local const EmulatedMachine* running_machine = nullptr;
 thread_local std::unique_ptr<Stacks> idle_stacks;
 
 class Block {
@@ -132,6 +134,7 @@ class Block {
   void run_to_barrier(int64_t wave) {
     for (;;) {
       running_shared = shared_;
+      running_machine = &machine_;
       Collective execute = nullptr;
       int arrived = 0;
       for (int i = 0; i < grid_.lanes; ++i) {
@@ -173,6 +176,8 @@ void launch(const EmulatedMachine& machine, const Grid& grid, const Body& body) 
 void barrier() { running_lane->yield(); }
 
 const uint8_t* shared_memory() { return running_shared; }
+
+float exp2(float x) { return running_machine->exp2 ? running_machine->exp2(x) : std::exp2(x); }
 
 void collective(Collective execute, void* state) {
   running_lane->waits_for = execute;

@@ -27,6 +27,8 @@ void barrier();
 
 const uint8_t* shared_memory();
 
+float exp2(float x);
+
 // An instruction of the whole wave. Each lane brings its state; `execute` runs once, on them all.
 using Collective = void (*)(const EmulatedMachine& machine, void* const* states);
 void collective(Collective execute, void* state);

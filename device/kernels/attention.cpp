@@ -29,7 +29,7 @@ FP8CHECK_DEVICE float fast_exp2(float x) {
 #elif defined(__HIP__)
   return __builtin_amdgcn_exp2f(x);
 #else
-  return std::exp2(x);
+  return lanes::exp2(x);
 #endif
 }
 
@@ -70,7 +70,7 @@ struct Attention {
   struct Shared {
     GemmTiles tiles;
     float scores[kTileRows][kTileRows + 1];  // q.k, then the weights
-    float rescales[kTileRows], peaks[kTileRows], totals[kTileRows];
+    float rescales[kTileRows], p_scales[kTileRows], totals[kTileRows];
   };
 
   AttentionCall call;
@@ -178,7 +178,7 @@ struct Attention {
         if (scores[j] > top) top = scores[j];
       }
       float total = 0;
-      float peak = 0;
+      float peak = 1e-9F;
       for (int j = 0; j < keys; ++j) {
         scores[j] = j < begin || j >= end ? 0 : fast_exp2(scores[j] - top);
         total += scores[j];
@@ -186,27 +186,18 @@ struct Attention {
       }
       shared.rescales[thread] = top == old_top ? 1 : fast_exp2(old_top - top);
       shared.totals[thread] = fmaf(shared.totals[thread], shared.rescales[thread], total);
-      shared.peaks[thread] = peak;
-    }
-
-    [[nodiscard]] FP8CHECK_DEVICE float tile_p_scale() const {
-      if (call.p_scale > 0) return call.p_scale;
-      float peak = 1e-9F;
-      for (int row = 0; row < rows; ++row)
-        peak = shared.peaks[row] > peak ? shared.peaks[row] : peak;
       const Format weights = call.value_operands.a;
-      return from_fp8(weights, Fp8(weights).largest_code) / peak;
+      shared.p_scales[thread] =
+          call.p_scale > 0 ? call.p_scale : from_fp8(weights, Fp8(weights).largest_code) / peak;
     }
 
     // Adds the tile's weighted values to the output's sums, kTileRows columns at a time.
     FP8CHECK_DEVICE void gather(int64_t position, int keys, Results* outputs) const {
       const Operands formats = call.value_operands;
       const int depth = kTileBytes / bytes_in(formats.a);
-      const float p_scale = tile_p_scale();
-      const float inverse_p_scale = 1 / p_scale;
       for (int j = 0; j < depth && thread < rows; ++j) {
         put(shared.tiles.a, thread, j, formats.a,
-            j < keys ? shared.scores[thread][j] * p_scale : 0);
+            j < keys ? shared.scores[thread][j] * shared.p_scales[thread] : 0);
       }
       const Passage passage{call.v.format, formats.b, early(call.v_scale(sequence, kv_head)), 1};
       const uint8_t* value = thread < keys ? token(call.v, position + thread) : nullptr;
@@ -221,7 +212,7 @@ struct Attention {
         Results sums;
         multiply(sums, formats, extent);
         Results::for_each(thread, extent, [&](int i, int row, int /*column*/) {
-          (*outputs)[i] = fmaf((*outputs)[i], shared.rescales[row], sums[i] * inverse_p_scale);
+          (*outputs)[i] = fmaf((*outputs)[i], shared.rescales[row], sums[i] * (1 / shared.p_scales[row]));
         });
         barrier();
       }
@@ -272,6 +263,8 @@ struct Attention {
       shared.totals[thread] = 0;
     }
 
+    // Tiles are counted from the sequence's first key, so a row's bits depend on no other row.
+    first -= (first - call.k_starts(0, me.sequence)) % kTileRows;
     float top = -INFINITY;
     Results outputs[kMostHeadSize / kTileRows];
     for (int64_t position = first; position < last; position += kTileRows) {

@@ -25,7 +25,7 @@ struct AttentionCall {
   float dot_factor;                             // applied after it
   float to_base_2 = kLog2E;
   Format scores;
-  float p_scale;  // 0: the largest weight of each tile goes to the largest code
+  float p_scale;  // 0: a row's largest weight in each tile goes to the largest code
 
   explicit AttentionCall(const Call& call)
       : q(call, "q", "bshd"),

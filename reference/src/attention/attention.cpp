@@ -45,6 +45,16 @@ double scale_left(const AttentionContract& contract, float scale) {
 
 }  // namespace
 
+std::array<Dtype, 2> AttentionContract::logit_formats(Dtype q, Dtype k) const {
+  if (dequantize != Dtype::f32) return {dequantize, dequantize};
+  return {q, is_fp8(q) ? k : q};
+}
+
+std::array<Dtype, 2> AttentionContract::value_formats(Dtype v) const {
+  if (dequantize != Dtype::f32) return {weights, dequantize};
+  return {weights, is_fp8(weights) ? v : weights};
+}
+
 KeyRange visible_keys(const AttentionContract& contract, const Sequence& sequence, int64_t query) {
   if (query >= sequence.queries) return {};
   const int64_t own =
@@ -52,8 +62,7 @@ KeyRange visible_keys(const AttentionContract& contract, const Sequence& sequenc
   KeyRange keys{0, sequence.keys};
   if (contract.window > 0) keys = {own - contract.window + 1, own + contract.window};
   if (contract.causal != Causal::none) keys.end = own + 1;
-  keys = {std::max<int64_t>(keys.begin, 0), std::min(keys.end, sequence.keys)};
-  return keys.size() > 0 ? keys : KeyRange{};
+  return keys.within({0, sequence.keys});
 }
 
 bool Attention::has_fp8_logits() const {
@@ -105,7 +114,8 @@ Query Head::query(int64_t row) const {
   const float q_scale = all.q_scales[batch * all.heads() + head];
   Query query{(batch * all.queries() + position) * all.heads() + head,
               visible_keys(contract(), sequence_, position), std::vector<double>(all.d()),
-              scale_left(contract(), q_scale) * k_scale_};
+              scale_left(contract(), q_scale) * k_scale_,
+              static_cast<float>(scale_left(contract(), q_scale))};
 
   const double scale = contract().softmax_scale;
   double prescale = 1;
@@ -117,7 +127,7 @@ Query Head::query(int64_t row) const {
   } else {
     prescale = std::sqrt(scale);
   }
-  const Dtype format = contract().dequantize == Dtype::f32 ? all.q.dtype() : contract().dequantize;
+  const Dtype format = all.logit_formats()[0];
   for (int64_t d = 0; d < all.d(); ++d) {
     const double x = dequantized(contract(), all.q.value(query.row * all.d() + d), q_scale);
     query.values[d] = prescale == 1 ? x : rounded_product(format, x, prescale);

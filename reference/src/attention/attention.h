@@ -3,6 +3,7 @@
 //   out[d] = v_scale * sum of w[j] * v[j,d] / sum of w[j]
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <span>
@@ -15,6 +16,9 @@ namespace fp8check {
 
 // With a p_scale of this or more, e4m3 holds a weight of 2^-16.
 constexpr double kLeastSafePScale = 128;
+
+// A legal tile holds at least this many consecutive keys.
+constexpr int64_t kLeastTile = 16;
 
 struct AttentionContract {
   enum class Causal : uint8_t { none, bottom_right, top_left };
@@ -46,6 +50,10 @@ struct AttentionContract {
   Dtype out = Dtype::bf16;
   bool late_v_scale = false;    // the output may be rounded before v_scale multiplies it, and again
   bool any_empty_rows = false;  // a row that sees no key may hold anything, and not just zeros
+
+  // The formats in which q and k reach the matrix unit, and in which the weights and v do.
+  [[nodiscard]] std::array<Dtype, 2> logit_formats(Dtype q, Dtype k) const;
+  [[nodiscard]] std::array<Dtype, 2> value_formats(Dtype v) const;
 };
 
 struct Sequence {
@@ -63,6 +71,10 @@ struct Sequence {
 struct KeyRange {
   int64_t begin = 0, end = 0;
   [[nodiscard]] int64_t size() const { return end - begin; }
+  [[nodiscard]] KeyRange within(KeyRange other) const {
+    const KeyRange both{std::max(begin, other.begin), std::min(end, other.end)};
+    return both.size() > 0 ? both : KeyRange{};
+  }
 };
 
 KeyRange visible_keys(const AttentionContract& contract, const Sequence& sequence, int64_t query);
@@ -84,6 +96,12 @@ struct Attention {
   [[nodiscard]] int64_t group() const { return heads() / kv_heads(); }
   // Whether q and k reach the matrix unit as FP8.
   [[nodiscard]] bool has_fp8_logits() const;
+  [[nodiscard]] std::array<Dtype, 2> logit_formats() const {
+    return contract.logit_formats(q.dtype(), k.dtype());
+  }
+  [[nodiscard]] std::array<Dtype, 2> value_formats() const {
+    return contract.value_formats(v.dtype());
+  }
 
   // These take a row's position in [B, Sq, Hq]. The contract says nothing of a free row.
   [[nodiscard]] bool sees_no_key(int64_t row) const;
@@ -98,6 +116,7 @@ struct Query {
   KeyRange keys;
   std::vector<double> values;  // as they are multiplied
   double scale;                // takes q.k to a natural logit
+  float q_scale;               // its share of that: 1 if the values hold it already
 };
 
 // One KV head of one sequence, with the rows that use it.
@@ -110,6 +129,8 @@ class Head {
   [[nodiscard]] const AttentionContract& contract() const { return attention_.contract; }
   [[nodiscard]] int64_t keys() const { return sequence_.keys; }
   [[nodiscard]] int64_t rows() const { return attention_.queries() * attention_.group(); }
+  // What is left to apply after the products.
+  [[nodiscard]] double k_scale() const { return k_scale_; }
   [[nodiscard]] double v_scale() const { return v_scale_; }
 
   // Rows go by query, then by head.
@@ -151,7 +172,7 @@ class Head {
   const Sequence& sequence_;
   int64_t index_;
   Source k_, v_;
-  double k_scale_, v_scale_;  // what is left to apply
+  double k_scale_, v_scale_;
 };
 
 // The reference for one row: no tiles, the contract's roundings, and all else in f64. A row with no

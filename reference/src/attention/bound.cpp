@@ -17,7 +17,6 @@ namespace {
 constexpr double kF32Roundoff = 0x1p-24;
 constexpr double kExpError = 0x1p-13;      // of a weight: a cubic polynomial is within it
 constexpr double kRescaleError = 0x1p-21;  // an exp instruction, and two multiplications
-constexpr int64_t kLeastTile = 16;
 
 // In powers of two below the maximum. A key this far down is faint. One that is kStale further down
 // cannot be the reference for a key that is not faint, since the weight would overflow.

@@ -28,7 +28,7 @@ constexpr int64_t kPanel = Panels<double>::kWidth;
 // Sorts the rows of one KV head into groups that have the same query, scale and keys.
 class RowGroups {
  public:
-  RowGroups(const Attention& all, int64_t index) {
+  RowGroups(const Attention& all, int64_t index, const RowSet& chosen) {
     const int64_t batch = index / all.kv_heads();
     const int64_t first_head = index % all.kv_heads() * all.group();
     const int64_t row_bytes = all.d() * size_of(all.q.dtype());
@@ -37,11 +37,11 @@ class RowGroups {
       return (batch * queries + query) * heads + first_head + member;
     };
     std::unordered_map<Traits, int64_t, Traits> numbers;
-    std::vector<int64_t> group_of;
-    group_of.reserve(all.queries() * group);
+    std::vector<std::pair<int64_t, int64_t>> members;  // each row's group and position
     for (int64_t query = 0; query < all.queries(); ++query) {
       const KeyRange keys = visible_keys(all.contract, all.sequences[batch], query);
       for (int64_t member = 0; member < group; ++member) {
+        if (!chosen.empty() && !chosen[position(query, member)]) continue;
         const auto* codes = all.q.data() + position(query, member) * row_bytes;
         const Traits traits{
             {reinterpret_cast<const char*>(codes), static_cast<size_t>(row_bytes)},
@@ -54,17 +54,14 @@ class RowGroups {
           firsts_.push_back(query * group + member);
           starts_.push_back(0);
         }
-        ++starts_[group_of.emplace_back(found->second)];
+        ++starts_[members.emplace_back(found->second, position(query, member)).first];
       }
     }
     starts_.push_back(0);
     std::exclusive_scan(starts_.begin(), starts_.end(), starts_.begin(), int64_t{0});
     std::vector<int64_t> next = starts_;
-    positions_.resize(group_of.size());
-    for (int64_t query = 0, row = 0; query < all.queries(); ++query) {
-      for (int64_t member = 0; member < group; ++member)
-        positions_[next[group_of[row++]]++] = position(query, member);
-    }
+    positions_.resize(members.size());
+    for (const auto& [number, row] : members) positions_[next[number]++] = row;
   }
 
   [[nodiscard]] int64_t count() const { return std::ssize(firsts_); }
@@ -265,22 +262,24 @@ class Block {
 }  // namespace
 
 void estimate(const Attention& attention,
-              const std::function<void(std::span<const EstimatedRows>)>& visit) {
+              const std::function<void(std::span<const EstimatedRows>)>& visit,
+              const RowSet& rows) {
   parallel_for(std::ssize(attention.sequences) * attention.kv_heads(), [&](int64_t index) {
+    const RowGroups groups(attention, index, rows);
+    if (groups.count() == 0) return;
     const Head head(attention, index);
     const HeadFacts facts(head);
-    const RowGroups groups(attention, index);
-    const int64_t rows = std::clamp<int64_t>(kMostLogits / (head.keys() + 1), 1, kMostRows);
-    const int64_t blocks = ceil_div(groups.count(), rows);
-    std::vector<double> spreads(blocks + 1);
+    const int64_t most = std::clamp<int64_t>(kMostLogits / (head.keys() + 1), 1, kMostRows);
+    double spread = 0;
     if (attention.contract.p_scale_per_tile) {
-      parallel_for(blocks, [&](int64_t i) {
-        spreads[i] = Block(head, groups, i * rows, rows).spread(facts);
-      });
+      const RowGroups all = rows.empty() ? groups : RowGroups(attention, index, {});
+      std::vector<double> spreads(ceil_div(all.count(), most));
+      parallel_for(std::ssize(spreads),
+                   [&](int64_t i) { spreads[i] = Block(head, all, i * most, most).spread(facts); });
+      spread = std::ranges::max(spreads);
     }
-    const double spread = *std::max_element(spreads.begin(), spreads.end());
-    parallel_for(blocks, [&](int64_t i) {
-      visit(Block(head, groups, i * rows, rows).estimate(facts, spread));
+    parallel_for(ceil_div(groups.count(), most), [&](int64_t i) {
+      visit(Block(head, groups, i * most, most).estimate(facts, spread));
     });
   });
 }

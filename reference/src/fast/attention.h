@@ -12,9 +12,13 @@ struct EstimatedRows {
   RowEstimate estimate;
 };
 
-// Estimates every row, and hands them over in groups, from several threads. Each thread holds the
+// Some rows, by their positions in [B, Sq, Hq]. An empty one stands for all.
+using RowSet = std::vector<bool>;
+
+// Estimates the rows, and hands them over in groups, from several threads. Each thread holds the
 // logits of a few rows at a time, so memory grows with the keys and never with their square.
 void estimate(const Attention& attention,
-              const std::function<void(std::span<const EstimatedRows>)>& visit);
+              const std::function<void(std::span<const EstimatedRows>)>& visit,
+              const RowSet& rows = {});
 
 }  // namespace fp8check::fast

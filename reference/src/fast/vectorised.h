@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <functional>
+#include <span>
 
 namespace fp8check::fast {
 
@@ -74,6 +76,19 @@ auto fold_over(int64_t count, const Terms& terms, double start = 0, Fold fold = 
     }
     return all;
   });
+}
+
+// The greatest of sign * x, where a NaN counts as an infinity of its sign. The first is for use
+// inside vectorised().
+inline float greatest_here(std::span<const float> values, float sign = 1) {
+  // Integers that are in the order of their floats, since only their maximum is vectorised.
+  const auto ordered = [](int32_t bits) { return bits ^ (bits >> 31 & INT32_MAX); };
+  int32_t most = INT32_MIN;
+  for (const float x : values) most = std::max(most, ordered(std::bit_cast<int32_t>(x * sign)));
+  return std::bit_cast<float>(ordered(most));
+}
+inline float greatest(std::span<const float> values, float sign = 1) {
+  return vectorised([&] { return greatest_here(values, sign); });
 }
 
 }  // namespace fp8check::fast

@@ -60,8 +60,9 @@ struct WideKernel {
     const int64_t depth = round_up(k, span());
     alignas(64) float values[kDepth][kStrip];
     decode_strip(strip, k, depth, values);
+    const Dtype stored = strip.first.dtype;
     const double least_normal =
-        pow2(format_of(expanded() ? Dtype::f16 : strip.first.dtype).min_exponent());
+        pow2(format_of(expanded() && is_fp8(stored) ? Dtype::f16 : stored).min_exponent());
     alignas(64) double scales[kStrip];
     std::fill_n(scales, kStrip, 1.0);
     const int64_t length = span();

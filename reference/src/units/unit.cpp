@@ -160,8 +160,8 @@ uint32_t take_step(const Kind& family, bool widened, const Row& a, const Row& b,
   for (int i = 0; i < family.products; ++i) {
     products[i] = {};
     if (position(i) >= k) continue;
-    const Term x = factor(a, position(i), widened ? Dtype::f16 : a.dtype);
-    const Term y = factor(b, position(i), widened ? Dtype::f16 : b.dtype);
+    const Term x = factor(a, position(i), widened && is_fp8(a.dtype) ? Dtype::f16 : a.dtype);
+    const Term y = factor(b, position(i), widened && is_fp8(b.dtype) ? Dtype::f16 : b.dtype);
     nan_factor = nan_factor || std::isnan(x.value) || std::isnan(y.value);
     if (x.value * y.value != 0) products[i] = {x.value * y.value, x.exponent + y.exponent};
   }

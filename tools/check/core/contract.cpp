@@ -27,6 +27,7 @@ std::string canonical_value(const Key& key, const std::string& typed) {
     throw Error(fmt::format("{}={} is out of range: it must be positive", key.name, typed));
   }
   std::string value = lower_case(typed);
+  if (key.or_text) return value;
   if (!key.tensor.empty()) value = name_of(parse_dtype(value));
   return key.choices[find_name(key.name, value, key.choices)];
 }

@@ -29,6 +29,7 @@ struct Key {
   // The choices that change only how outputs are judged, the least harmful first. A kernel that
   // fails is tried with each.
   Names freedoms{};
+  bool or_text = false;  // any other text is valid too, as far as signature_for() accepts it
 };
 
 struct CaseSize {

@@ -138,7 +138,7 @@ Request draw_request(const Operation& operation, Random& random, int64_t one_in)
   const Arch& arch = one_of(random, all_archs());
   Request request = request_of(operation.name(), arch.name);
   for (const Key& key : operation.keys(arch)) {
-    if (random.below(one_in) != 0) continue;
+    if (key.or_text || random.below(one_in) != 0) continue;
     Request drawn = request;
     drawn.keys[key.name] =
         key.or_number ? fmt::to_string(random.between(2, 8)) : one_of(random, key.choices);

@@ -65,11 +65,15 @@ std::optional<Alteration> alteration_of(Dtype dtype, std::span<const uint32_t> g
   std::vector<int64_t> columns = misfit_columns(dtype, got, replayed);
   if (columns.empty() || few == 0) return std::nullopt;
   if (columns.size() <= few) return Alteration{std::move(columns)};
-  const double gain = likeliest_gain(dtype, got, replayed);
-  if (std::abs(gain - 1) <= least_gain || misfit_columns(dtype, got, replayed, gain).size() > few) {
-    return std::nullopt;
+  std::vector<Interval> values(replayed.begin(), replayed.end());
+  for (const bool rounded : {false, true}) {
+    for (Interval& x : values) x = rounded ? x.rounded(dtype) : x;
+    const double gain = likeliest_gain(dtype, got, values);
+    if (std::abs(gain - 1) > least_gain && misfit_columns(dtype, got, values, gain).size() <= few) {
+      return Alteration{{}, gain};
+    }
   }
-  return Alteration{{}, gain};
+  return std::nullopt;
 }
 
 }  // namespace fp8check

@@ -6,7 +6,9 @@
 #include "core/contract.h"
 #include "fast/multiply.h"
 #include "fast/parallel.h"
+#include "numerics/exp2.h"
 #include "run/worker.h"
+#include "units/special_functions.h"
 
 namespace fp8check {
 
@@ -46,6 +48,9 @@ std::shared_ptr<KernelHost> Emulation::prepare(const Case& next) {
 }
 
 void Emulation::use_units_of(const Arch& arch) {
+  machine_.exp2 = [unit = arch.special_functions](float x) {
+    return unit != nullptr ? unit->ex2_ftz(x) : static_cast<float>(two_to(x));
+  };
   instructions_.clear();
   std::vector<Dtype> dtypes = fp8_dtypes();
   dtypes.insert(dtypes.end(), {Dtype::f16, Dtype::bf16});

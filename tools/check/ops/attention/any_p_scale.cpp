@@ -283,9 +283,9 @@ Names names_of(const AttentionContract& contract, const std::set<Kind>& kinds) {
   return names;
 }
 
-Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const LogitUnits& units) {
+Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const LogitUnits& units, const RowSet& rows) {
   const AttentionContract& contract = attention.contract;
-  Verdict verdict = judge_attention(attention, out, units);
+  Verdict verdict = judge_attention(attention, out, units, rows);
   if (verdict.status != Status::fail && verdict.weights != "e4m3") return verdict;
   const auto shown = kinds_shown(attention, out);
   std::set<Kind> kinds = shown.value_or(all_kinds(contract));
@@ -302,7 +302,7 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
   for (; !kinds.empty(); kinds.erase(kinds.begin())) {
     const Kind kind = *kinds.begin();
     if (kind == Kind::least) {
-      verdict = judge_attention(with_p_scale(attention, kLeastSafePScale), out, units);
+      verdict = judge_attention(with_p_scale(attention, kLeastSafePScale), out, units, rows);
     } else {
       if (most_rounding && *most_rounding <= kNear) break;  // the same bound again
       if (!most_rounding) {
@@ -310,7 +310,7 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
             rounding_shown(with_unknown_p_scale(attention, 0), out).value_or(kMostRounding);
       }
       const double rounding = std::min(*most_rounding, kind == Kind::other ? kMostRounding : kNear);
-      verdict = judge_attention(with_unknown_p_scale(attention, rounding), out, units);
+      verdict = judge_attention(with_unknown_p_scale(attention, rounding), out, units, rows);
       if (shown) verdict.weights = "e4m3";
     }
     if (verdict.status == Status::fail) continue;
@@ -323,7 +323,7 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
         fmt::format("no p_scale from {} up gives these weights; the counts are for p_scale={}",
                     kLeastSafePScale, contract.p_scale));
   }
-  if (judge_attention(with_p_scale(attention, 1), out, units).status != Status::fail) {
+  if (judge_attention(with_p_scale(attention, 1), out, units, rows).status != Status::fail) {
     add_fault(
         verdict, FaultKind::p_underflow,
         fmt::format(
@@ -336,8 +336,8 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
 
 }  // namespace
 
-Verdict judge_any_p_scale(const Attention& attention, const Tensor& out, const LogitUnits& units) {
-  Verdict verdict = judge_by_kinds(attention, out, {units.all, std::nullopt});
+Verdict judge_any_p_scale(const Attention& attention, const Tensor& out, const LogitUnits& units, const RowSet& rows) {
+  Verdict verdict = judge_by_kinds(attention, out, {units.all, std::nullopt}, rows);
   if (!units.demanded) return verdict;
   // The wider bounds cannot tell units apart. Under these, a kernel with another p_scale fits its
   // own unit or neither.

@@ -7,7 +7,6 @@
 #include <mutex>
 #include <utility>
 
-#include "fast/attention.h"
 #include "judge/aggregate.h"
 
 namespace fp8check {
@@ -310,22 +309,27 @@ void identify_unit(const Attention& attention, const Tensor& out, const LogitUni
       }
     }
   }
-  if (fits_wide == fits_narrow) return;
+  if (fits_wide != fits_narrow) report_unit(units, fits_wide, verdict);
+}
+
+void report_unit(const LogitUnits& units, bool is_wide, Verdict& verdict) {
+  const auto narrow = std::ranges::find_if(units.all, is_narrow);
   std::vector<Unit> wide = units.all;
   std::erase_if(wide, is_narrow);
-  verdict.unit = !fits_wide     ? narrow->name
+  verdict.unit = !is_wide     ? narrow->name
                  : wide.empty() ? "wider than " + narrow->name
                                 : fmt::to_string(fmt::join(names_in(wide), " or "));
-  if (units.demanded && !units.demanded->probed && is_narrow(*units.demanded) == fits_wide) {
+  if (units.demanded && !units.demanded->probed && is_narrow(*units.demanded) == is_wide) {
     add_fault(verdict, FaultKind::silent_fallback,
               fallback_note(units.demanded->name, verdict.unit));
   }
 }
 
-Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units) {
+Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units,
+ const RowSet& rows) {
   if (out.size() == 0) return Comparison("out", out).verdict(Method::bound);
   Judge judge(attention, out);
-  fast::estimate(attention, [&](std::span<const fast::EstimatedRows> rows) { judge.add(rows); });
+  fast::estimate(attention, [&](std::span<const fast::EstimatedRows> some) { judge.add(some); }, rows);
   Verdict verdict = judge.finish();
   leave_unit_open(units, verdict);
   if (judge.can_tell_units()) identify_unit(attention, out, units, verdict);

@@ -8,7 +8,7 @@
 
 #include "core/tensors.h"
 #include "fast/parallel.h"
-#include "ops/attention/judge.h"
+#include "ops/attention/replay.h"
 #include "oracle/oracle.h"
 
 namespace fp8check {
@@ -86,6 +86,7 @@ std::vector<Key> attention_keys(const Arch& arch, const std::string& k, const st
            .freedoms = {"after-round"}},
           {.name = "partials", .choices = {"f32", "bf16", "f16"}, .freedoms = {"f16", "bf16"}},
           unit_key(),
+          schedule_key(),
           scales_key(),
           {"q_lens", {"false", "true"}}};
 }
@@ -167,6 +168,7 @@ LogitUnits logit_units(const Case& contract) {
 Signature AttentionOperation::declare_queries(const Case& contract) {
   const AttentionContract read = attention_contract(contract, 1);
   logit_units(contract);  // throws if the arch lacks the unit that is demanded
+  named_schedule(contract);
   // The queries of a KV head may share its scale.
   const Shape q = given_shape(contract, "q").value_or(Shape{});
   const Shape q_scale = given_shape(contract, "q_scale").value_or(Shape{});
@@ -290,6 +292,13 @@ void AttentionOperation::reset_padding(Case& judged) const {
 }
 
 std::string AttentionOperation::reference(Case& filled) const {
+  if (const auto schedule = named_schedule(filled)) {
+    replay_all_rows(read_attention(filled), *schedule, filled.tensors.at("out"));
+    const ScheduleSpace space(filled);
+    const bool known = space.is_modelled(*schedule) && schedule->special_functions != nullptr;
+    return "the schedule " + describe(*schedule, space) +
+           (known || !space.is_gpu ? "" : ", with stand-ins for what has no model on this arch");
+  }
   filled.keys = keys_for_kernel(filled);
   const Attention attention = read_attention(filled);
   std::optional<Unit> unit = logit_units(filled).demanded;
@@ -305,14 +314,16 @@ std::string AttentionOperation::reference(Case& filled) const {
 }
 
 Verdict AttentionOperation::judge(const Case& judged) const {
-  const Attention attention = read_attention(judged);
-  const auto judge = attention.contract.any_p_scale ? judge_any_p_scale : judge_attention;
-  return judge(attention, judged.tensors.at("out"), logit_units(judged));
+  return judge_by_replay(judged, read_attention(judged));
 }
 
 bool AttentionOperation::agrees_with_oracle(const Case& computed) const {
   const Attention attention = read_attention(computed);
   const Tensor& out = computed.tensors.at("out");
+  // A schedule's bits are not those of exact arithmetic, but lie within its bound.
+  if (computed.keys.contains("schedule")) {
+    return judge_by_bound(attention, out, logit_units(computed)).status != Status::fail;
+  }
   std::atomic<bool> agrees = true;
   for_each_row(attention, [&](const Head& /*head*/, const Query& query) {
     int64_t index = query.row * attention.value_d();

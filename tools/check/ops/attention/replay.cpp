@@ -1,0 +1,337 @@
+#include "ops/attention/replay.h"
+
+#include <fmt/ranges.h>
+
+#include "core/tensors.h"
+#include "fast/parallel.h"
+#include "gemm/gemm.h"
+#include "io/text.h"
+#include "ops/attention/f32_search.h"
+#include "ops/attention/misfit_rows.h"
+
+namespace fp8check {
+namespace {
+
+constexpr int64_t kSearchedHeads = 3, kSearchedRows = 16;
+
+// The f32 arithmetic is sought on about this many elements, in at most this many replays of them.
+constexpr int64_t kSampledElements = 1 << 17;
+constexpr int kMostReplays = 4;
+
+// Calls visit(head's index, row, query, outputs) from several threads, for one in every `step` of
+// the rows. The rows are numbered as for Head::query().
+template <class Visit>
+void for_each_replayed_row(const Attention& attention, const AttentionSchedule& schedule,
+                           int64_t step, const Visit& visit) {
+  const int64_t rows = attention.queries() * attention.group();
+  constexpr int64_t kTogether = 64;  // rows that are taken or left out as one
+  fast::parallel_for(rows > 0 ? std::ssize(attention.k_scales) : 0, [&](int64_t index) {
+    std::vector<int64_t> taken;
+    for (int64_t row = 0; row < rows; ++row) {
+      if ((index * ceil_div(rows, kTogether) + row / kTogether) % step == 0) taken.push_back(row);
+    }
+    if (taken.empty()) return;
+    const Head head(attention, index);
+    fast::for_each_block(head, taken, schedule.logit_unit,
+                         [&](int64_t first, const fast::ReplayedRows& block) {
+                           const fast::ReplayedRows::Outputs outputs = block.replay(schedule);
+                           for (int64_t i = 0; i < block.size(); ++i) {
+                             visit(index, taken[first + i], block.query(i), outputs[i]);
+                           }
+                         });
+  });
+}
+
+// Where one replay differs from the output.
+struct Differences {
+  std::vector<std::vector<int64_t>> rows;  // of each head
+  std::vector<TellingElement> telling;
+  int64_t equal_rows = 0;
+  bool informative = false;  // some equal row is not zero
+};
+
+Differences differences_from(const Attention& attention, const Tensor& out,
+                             const AttentionSchedule& schedule, int64_t step) {
+  Differences found{std::vector<std::vector<int64_t>>(attention.k_scales.size()), {}};
+  const int64_t telling_step = ceil_div(out.size(), kSampledElements * step);
+  std::mutex mutex;
+  const auto compare = [&](int64_t head, int64_t row, const Query& query, const auto& replayed) {
+    if (attention.is_free(query.row)) return;
+    const std::vector<uint32_t> got = codes_of_row(out, query.row);
+    const bool equal = std::ranges::equal(got, replayed, [&](uint32_t code, float x) {
+      return code == nearest_code(out.dtype(), x) && std::isfinite(x);
+    });
+    std::vector<TellingElement> telling;
+    if (query.keys.size() > 1 && (!equal || query.row % telling_step == 0)) {
+      telling = telling_elements(head, row, out.dtype(), got, replayed);
+    }
+    const bool informative = equal && std::ranges::any_of(got, [&](uint32_t code) {
+      return decode(out.dtype(), code) != 0;
+    });
+    const std::scoped_lock lock(mutex);
+    equal ? void(++found.equal_rows) : found.rows[head].push_back(row);
+    found.informative = found.informative || informative;
+    // An f32 output has one in every column.
+    found.telling.insert(found.telling.end(), telling.begin(),
+                         telling.begin() + std::min<ptrdiff_t>(std::ssize(telling), 2));
+  };
+  for_each_replayed_row(attention, schedule, step, compare);
+  for (std::vector<int64_t>& rows : found.rows) std::ranges::sort(rows);
+  std::ranges::sort(found.telling, {}, [](const TellingElement& x) {
+    return std::tuple(x.head, -x.row, x.column);
+  });
+  return found;
+}
+
+// A few of a head's longest rows, the longest first.
+std::vector<int64_t> longest_rows(const Attention& attention, int64_t index, int64_t most) {
+  const Sequence& sequence = attention.sequences[index / attention.kv_heads()];
+  const auto keys = [&](int64_t row) {
+    return visible_keys(attention.contract, sequence, row / attention.group()).size();
+  };
+  std::vector<int64_t> rows = consecutive(0, sequence.queries * attention.group());
+  std::erase_if(rows, [&](int64_t row) { return keys(row) == 0; });
+  std::ranges::reverse(rows);
+  std::ranges::stable_sort(rows, std::greater(), keys);
+  rows.resize(std::min(std::ssize(rows), most));
+  return rows;
+}
+
+// A few heads of the longest sequences. Any schedule fits a short enough one.
+std::vector<int64_t> heads_to_search(const Attention& attention) {
+  const auto keys = [&](int64_t index) {
+    const Sequence& sequence = attention.sequences[index / attention.kv_heads()];
+    return sequence.queries > 0 ? sequence.keys : 0;
+  };
+  std::vector<int64_t> heads = consecutive(0, std::ssize(attention.k_scales));
+  std::ranges::stable_sort(heads, std::greater(), keys);
+  std::erase_if(heads, [&, most = keys(heads.front())](int64_t x) { return 2 * keys(x) <= most; });
+  const int64_t count = std::min(std::ssize(heads), kSearchedHeads);
+  std::vector<int64_t> chosen;
+  for (int64_t i = 0; i < count; ++i) chosen.push_back(heads[std::ssize(heads) * i / count]);
+  return chosen;
+}
+
+std::string place_of_row(const Tensor& out, int64_t position) {
+  Shape index = index_in(out.shape(), position * out.shape().back());
+  index.pop_back();
+  return fmt::to_string(fmt::join(index, ","));
+}
+
+std::string note_on(const Tensor& out, const std::vector<AlteredRow>& rows) {
+  const AlteredRow& first = rows.front();
+  const std::string row = place_of_row(out, first.position);
+  const std::string what =
+      first.alteration.columns.empty()
+          ? fmt::format("the row out[{}] is its schedule's times {:.4g}", row, first.alteration.gain)
+          : fmt::format("out[{},{}] is not its schedule's, though the rest of its row is", row,
+                        first.alteration.columns.front());
+  return what + ", and no other legal schedule changes a row so" +
+         (rows.size() > 1 ? fmt::format(" ({} are changed in all)", counted(rows.size(), "row")) : "");
+}
+
+Verdict with_note_of_no_fit(Verdict verdict) {
+  if (verdict.status == Status::pass) {
+    verdict.notes.emplace_back("no schedule fits, so only the bound for all schedules holds");
+  }
+  return verdict;
+}
+
+class ReplayJudge {
+ public:
+  ReplayJudge(const Case& judged, const Attention& attention)
+      : attention_(attention),
+        out_(judged.tensors.at("out")),
+        units_(logit_units(judged)),
+        space_(judged),
+        comparison_("out", out_) {}
+
+  Verdict by_search() {
+    bool searched = false;
+    for (const int64_t index : out_.size() > 0 ? heads_to_search(attention_) : Shape{}) {
+      const Head head(attention_, index);
+      const std::vector<int64_t> rows = longest_rows(
+          attention_, index, std::min(kSearchedRows, fast::ReplayedRows::most_rows(head)));
+      if (rows.empty()) continue;
+      const Query longest = head.query(rows.front());
+      if (!shows_tiling(head, longest, space_.built_in.logit_unit)) break;
+      const auto found = find_schedule(head, rows, out_, space_, space_.built_in, !searched);
+      searched = true;
+      if (!found) continue;
+      if (found->never_promotes) return never_promoted(found->schedule);
+      comparison_.note_gain_limit(passing_gain_of(head, longest, out_.dtype(), found->schedule));
+      Verdict verdict = confirmed(found->schedule);
+      if (found->shows_logit_unit) report_unit(units_, !is_narrow(found->schedule.logit_unit), verdict);
+      return verdict;
+    }
+    const Verdict verdict = judge_by_bound(attention_, out_, units_);
+    return searched ? with_note_of_no_fit(verdict) : verdict;
+  }
+
+  // A named schedule is demanded, if the arch's arithmetic is known.
+  Verdict by_name(const AttentionSchedule& schedule) {
+    if (space_.is_gpu && !(space_.is_modelled(schedule) && schedule.special_functions != nullptr)) {
+      Verdict verdict = by_search();
+      verdict.notes.emplace_back(
+          "the named schedule is not demanded, since this arch's exp2 has no bit-exact model");
+      return verdict;
+    }
+    std::vector<int64_t> unfit;
+    std::mutex mutex;
+    const auto compare = [&](int64_t, int64_t, const Query& query, const auto& replayed) {
+      if (attention_.is_free(query.row)) return;
+      Comparison part = comparison_.part();
+      for (int64_t d = 0, index = query.row * std::ssize(replayed); d < std::ssize(replayed); ++d) {
+        // A value that a mask hides gives NaN or not by which rows share a tile.
+        if (std::isnan(replayed[d]) != std::isnan(out_.value(index + d))) {
+          const std::scoped_lock lock(mutex);
+          return unfit.push_back(query.row);
+        }
+        part.add(index + d, {nearest_code(out_.dtype(), replayed[d])});
+      }
+      comparison_.merge(part);
+    };
+    for_each_replayed_row(attention_, schedule, 1, compare);
+    Verdict verdict = replayed_verdict(schedule, true);
+    if (verdict.status == Status::fail) {
+      verdict.notes = {"these are not the bits of the schedule that the contract names"};
+      verdict.schedule.clear();
+      return verdict;
+    }
+    return with_bound_on(unfit, verdict);
+  }
+
+ private:
+  Verdict never_promoted(const AttentionSchedule& schedule) const {
+    Verdict verdict = judge_by_bound(attention_, out_, units_);
+    add_failure(verdict, fmt::format("P.V stays in the low-precision accumulator of {} for all of "
+                                     "a row's keys; add it to an f32 register every 128",
+                                     schedule.value_unit.name));
+    confirm(verdict, FaultKind::no_promotion);
+    verdict.schedule = describe(schedule, space_);
+    verdict.suggested_keys.push_back({{"accumulate", "fast"}});
+    return verdict;
+  }
+
+  // Changes the schedule's f32 arithmetic while that may give more bits, and replays every row.
+  Differences with_best_f32(AttentionSchedule& schedule) const {
+    int64_t logits = 0;
+    for (const Sequence& x : attention_.sequences) logits += x.queries * x.keys * attention_.heads();
+    std::optional<F32Search> search;
+    int64_t step = out_.size() < 2 * kSampledElements ? 1 : out_.size() / kSampledElements;
+    for (int replays = 1;; ++replays) {
+      Differences found = differences_from(attention_, out_, schedule, step);
+      std::optional<AttentionSchedule> next;
+      if (replays < kMostReplays && schedule.special_functions != nullptr && std::ranges::any_of(found.telling, &TellingElement::differs)) {
+        if (!search) search.emplace(attention_, out_, space_, schedule, logits / 4 + (1 << 17));
+        next = search->next(found.telling);
+      }
+      if (!next && step == 1) return found;
+      if (!next) step = 1, replays = std::max(replays, kMostReplays - 2);
+      if (next) schedule = *next;
+    }
+  }
+
+  Verdict confirmed(AttentionSchedule schedule) {
+    Differences found = with_best_f32(schedule);
+    comparison_.add_matches(found.equal_rows * attention_.value_d());
+    if (found.informative) comparison_.mark_informative();
+    std::vector<MisfitRows> heads(found.rows.size());
+    fast::parallel_for(std::ssize(heads), [&](int64_t index) {
+      if (found.rows[index].empty()) return;
+      Comparison part = comparison_.part();
+      heads[index] = study_misfit_rows(Head(attention_, index), std::move(found.rows[index]), out_,
+                                       space_, schedule, part);
+      comparison_.merge(part);
+    });
+    MisfitRows all;
+    for (MisfitRows& head : heads) {
+      all.by_other_schedules += head.by_other_schedules;
+      all.inexact += head.inexact;
+      all.unfit.insert(all.unfit.end(), head.unfit.begin(), head.unfit.end());
+      std::ranges::move(head.altered, std::back_inserter(all.altered));
+    }
+
+    Verdict verdict = replayed_verdict(schedule, all.inexact == 0);
+    const auto note = [&](int64_t rows, const char* text) {
+      if (rows > 0) verdict.notes.push_back(fmt::format("in {}, {}", counted(rows, "row"), text));
+    };
+    note(all.inexact, "the units and tiles fit, and only the f32 arithmetic is bounded");
+    note(all.by_other_schedules, "other tiles, splits or units fit");
+    verdict = with_bound_on(all.unfit, verdict);
+    // The bound's failure says more of a gross fault.
+    if (all.altered.empty() || verdict.wrong > 0) return verdict;
+    for (const AlteredRow& row : all.altered) add_altered(row);
+    const int64_t elements = verdict.elements;
+    verdict = replayed_verdict(schedule, true);
+    verdict.elements = elements;
+    verdict.notes = {note_on(out_, all.altered),
+                     "the schedule of the other rows is " + std::exchange(verdict.schedule, "")};
+    return verdict;
+  }
+
+  void add_altered(const AlteredRow& row) {
+    const std::vector<int64_t>& columns = row.alteration.columns;
+    for (const int64_t d : columns.empty() ? consecutive(0, attention_.value_d()) : columns) {
+      comparison_.add(row.position * attention_.value_d() + d, row.allowed[d]);
+    }
+  }
+
+  [[nodiscard]] Verdict replayed_verdict(const AttentionSchedule& schedule, bool exact) const {
+    Verdict verdict =
+        comparison_.verdict(exact && space_.is_modelled(schedule) ? Method::replay : Method::bound);
+    verdict.schedule = describe(schedule, space_);
+    verdict.unit = "undetermined";
+    verdict.evidence = name_of(std::max(schedule.logit_unit.evidence, schedule.value_unit.evidence));
+    verdict.weights = is_fp8(attention_.contract.weights) ? "e4m3" : kWiderWeights;
+    return verdict;
+  }
+
+  // Adds the bound's verdict on these rows to a verdict on the others, which has no wrong element.
+  [[nodiscard]] Verdict with_bound_on(std::span<const int64_t> rows, const Verdict& others) const {
+    if (rows.empty()) return others;
+    RowSet chosen(out_.size() / attention_.value_d());
+    for (const int64_t row : rows) chosen[row] = true;
+    Verdict rest = judge_by_bound(attention_, out_, units_, chosen);
+    if (rest.status == Status::fail) {
+      rest.elements += others.elements;
+      return rest;
+    }
+    if (others.elements == 0) return with_note_of_no_fit(rest);
+    Verdict both = combine({rest, others});
+    both.maps = rest.maps;
+    both.method = Method::bound;
+    both.schedule = others.schedule;
+    both.weights = others.weights;
+    both.notes.push_back(fmt::format(
+        "no schedule fits {} of {}, so only the bound for all schedules holds there{}", rows.size(),
+        counted(chosen.size(), "row"),
+        rest.passing_gain ? fmt::format("; they might be {:.3g}% too large", 100 * *rest.passing_gain)
+                          : ""));
+    return both;
+  }
+
+  const Attention& attention_;
+  const Tensor& out_;
+  LogitUnits units_;
+  ScheduleSpace space_;
+  Comparison comparison_;  // of the rows that a schedule fits
+};
+
+}  // namespace
+
+Verdict judge_by_replay(const Case& judged, const Attention& attention) {
+  ReplayJudge judge(judged, attention);
+  const std::optional<AttentionSchedule> named = named_schedule(judged);
+  return named ? judge.by_name(*named) : judge.by_search();
+}
+
+void replay_all_rows(const Attention& attention, const AttentionSchedule& schedule, Tensor& out) {
+  const auto store = [&](int64_t, int64_t, const Query& query, const auto& replayed) {
+    int64_t index = query.row * attention.value_d();
+    for (const float x : replayed) out.set_value(index++, x);
+  };
+  for_each_replayed_row(attention, schedule, 1, store);
+}
+
+}  // namespace fp8check
