@@ -59,21 +59,25 @@ Tiling::Splits Tiling::splits_of(int64_t keys, KeyRange visible) const {
   const int64_t step = std::max<int64_t>(tile, 1);
   const int64_t origin = splits_window ? visible.begin / step * step : 0;
   const int64_t multiple = split_multiple > 0 ? split_multiple : step;
-  const int64_t share = splits > 0 ? ceil_div(keys - origin, splits) : 1;
-  return {origin, std::min(round_up(share, multiple), keys - origin)};
+  const int64_t share = splits > 0 && !interleaved ? ceil_div(keys - origin, splits) : 1;
+  const int64_t length = std::min(round_up(share, multiple), keys - origin);
+  const int64_t pieces = ceil_div(keys - origin, length);
+  return {origin, length, splits > 0 ? std::min(splits, pieces) : pieces};
 }
 
 std::vector<Tiling::Tile> Tiling::tiles_of(int64_t keys, KeyRange visible) const {
   std::vector<Tile> tiles;
   if (visible.size() == 0) return tiles;
-  const auto [origin, length] = splits_of(keys, visible);
+  const auto [origin, length, count] = splits_of(keys, visible);
   const int64_t step = tile > 0 ? tile : length;
-  for (int64_t split = origin; split < visible.end; split += length) {
+  for (int64_t split = 0; split < count; ++split) {
     const auto earlier = std::ssize(tiles);
-    const int64_t end = std::min(split + length, keys);
-    for (int64_t begin = split; begin < end; begin += step) {
-      const KeyRange own{begin, std::min(begin + step, end)};
-      if (own.within(visible).size() > 0) tiles.push_back({own, false});
+    for (int64_t piece = origin + split * length; piece < visible.end; piece += count * length) {
+      const int64_t end = std::min(piece + length, keys);
+      for (int64_t begin = piece; begin < end; begin += step) {
+        const KeyRange own{begin, std::min(begin + step, end)};
+        if (own.within(visible).size() > 0) tiles.push_back({own, false});
+      }
     }
     if (descending) std::reverse(tiles.begin() + earlier, tiles.end());
     if (!tiles.empty()) tiles.back().ends_split = true;
@@ -95,6 +99,12 @@ std::string fault_of(const AttentionSchedule& schedule, const AttentionContract&
     return "this arch has no model of its approximate exp2 and division";
   }
   if (tile % kLeastTile != 0) return "its tile must be a multiple of 16";
+  // Another length would leave a short tile at the end of every piece.
+  const Tiling& tiling = schedule.tiling;
+  if (tiling.splits == 0 || tiling.interleaved) {
+    const int64_t piece = tiling.split_multiple > 0 ? tiling.split_multiple : tile;
+    if (piece == 0 || piece % kLeastTile != 0) return "its split_multiple must be a multiple of 16";
+  }
   if (schedule.p_scale_per_tile && chained) return "sums:chained needs one p_scale for all tiles";
   if (schedule.v_scale == VScale::after_round && !contract.late_v_scale) {
     return "it needs the key v_scale_at=after-round";

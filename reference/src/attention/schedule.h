@@ -19,12 +19,14 @@ struct Tiling {
   int64_t splits = 1;
   int64_t split_multiple = 0;
   bool splits_window = false;  // only the tiles from a row's first visible one on are split
+  bool interleaved = false;    // the splits take turns at `split_multiple` keys instead
 
   bool operator==(const Tiling&) const = default;
 
-  // Split i starts at key origin + i * length. Its tiles start where it does.
+  // The keys from `origin` on are cut into pieces of `length`, and each piece into tiles. Piece i
+  // belongs to split i mod count.
   struct Splits {
-    int64_t origin, length;
+    int64_t origin, length, count;
     auto operator<=>(const Splits&) const = default;
   };
   [[nodiscard]] Splits splits_of(int64_t keys, KeyRange visible) const;
@@ -132,7 +134,6 @@ class RowReplay {
   std::vector<float> sums_, lanes_;
 
   // Of the splits that have ended.
-  int64_t splits_ = 0;
   float row_top_ = 0, row_total_ = 0;
   std::vector<float> row_sums_;
 };

@@ -92,6 +92,7 @@ std::vector<ScheduleField> fields_of(AttentionSchedule& of, const ScheduleSpace&
           count_field("splits", of.tiling.splits, "any"),
           count_field("split_multiple", of.tiling.split_multiple, "tile"),
           choice_field("split_from", of.tiling.splits_window, {"start", "window"}),
+          choice_field("split_keys", of.tiling.interleaved, {"consecutive", "interleaved"}),
           choice_field("merge", of.merge, {"sums", "outputs"}),
           p_scale_field(of),
           choice_field("sums", of.accumulation, {"promoted", "unfused", "chained"}),

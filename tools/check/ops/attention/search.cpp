@@ -31,19 +31,25 @@ std::vector<Tiling> list_tilings(bool rare) {
     counts.insert(counts.end(), {9, 11, 13, 14, 15, 18, 22, 28, 36, 40, 48, 56, 96, 256});
   }
   std::vector<Tiling> all;
-  const auto add = [&](int64_t splits, int64_t multiple, bool window) {
+  const auto add = [&](Tiling tiling) {
+    const bool plain = tiling.split_multiple == 0 && !tiling.interleaved && tiling.splits > 0;
     for (const int64_t tile : tiles) {
-      if (multiple > 0 && multiple != tile && !std::has_single_bit<uint64_t>(tile)) continue;
+      if (!plain && !std::has_single_bit<uint64_t>(tile)) continue;
       for (const bool descending : {false, true}) {
-        all.push_back({tile, descending, splits, multiple, window});
+        std::tie(tiling.tile, tiling.descending) = std::tie(tile, descending);
+        all.push_back(tiling);
       }
     }
   };
-  for (const int64_t splits : counts) add(splits, 0, false);
-  for (const int64_t length : {0, 128, 256, 512, 1024, 2048}) add(0, length, false);
-  for (const int64_t splits : {1, 2, 4, 8, 16, 32}) add(splits, 0, true);
+  for (const int64_t splits : counts) add({.splits = splits});
+  for (const int64_t length : {0, 128, 256, 512, 1024}) add({.splits = 0, .split_multiple = length});
+  for (const int64_t splits : {2, 4, 8, 16, 32}) {
+    add({.splits = splits, .splits_window = true});
+    add({.splits = splits, .interleaved = true});
+  }
   for (const int64_t splits : rare ? counts : std::vector<int64_t>{}) {
-    for (const int64_t multiple : {1, 32}) add(splits, multiple, false);
+    for (const int64_t multiple : {1, 32}) add({.splits = splits, .split_multiple = multiple});
+    add({.splits = splits, .interleaved = true});
   }
   return all;
 }
@@ -198,13 +204,14 @@ class ScheduleSearch {
     std::vector<CastWeights> weights;
     for (const fast::ReplayedRows& rows : rows_) weights.emplace_back(head_, query, rows.dots(row));
     AttentionSchedule schedule = like_;
-    std::map<std::tuple<size_t, Tiling::Splits, int64_t, bool>, double> known;
+    std::map<std::tuple<size_t, Tiling::Splits, int64_t, bool, bool>, double> known;
     for (Candidate& candidate : candidates) {
       const Tiling& tiling = *candidate.tiling;
       const Tiling::Splits splits = tiling.splits_of(head_.keys(), query.keys);
       const int64_t tile = tiling.tile < splits.length ? tiling.tile : 0;
+      const bool has_order = tile > 0 || splits.count * splits.length < head_.keys() - splits.origin;
       const auto [entry, is_new] = known.try_emplace(
-          {candidate.unit, splits, tiling.descending ? -tile : tile, candidate.per_tile});
+          {candidate.unit, splits, tile, tiling.descending && has_order, candidate.per_tile});
       if (is_new) {
         candidate.apply_to(schedule);
         entry->second = target.bits_from(plain_product(weights[candidate.unit], schedule), tolerance);
