@@ -12,7 +12,8 @@ namespace {
 
 // A change that should move this many of a row's elements by a step moves none once in e^10 rows.
 constexpr double kUnseenSteps = 10;
-constexpr double kSafetyFactor = 6;
+// Margins for a change in one key's weight, and for changes in many that add up as noise does.
+constexpr double kOneKey = 2.5, kManyKeys = 8;
 
 // What one key does to a row when its weight changes by all of itself.
 struct KeyEffect {
@@ -62,11 +63,18 @@ std::vector<KeyEffect> effects_of(const Head& head, const AttentionSchedule& sch
 double most_along(std::vector<KeyEffect> effects, const UnchangedElements& rest) {
   const auto ratio = [](const KeyEffect& key) { return key.along / (key.steps + 0x1p-1000); };
   std::ranges::sort(effects, std::greater(), ratio);
-  const double steps = kSafetyFactor * (kUnseenSteps + 2 * rest.moved);
+  // The mean ratio of each key and all later ones.
+  std::vector<double> means(effects.size());
+  KeyEffect later{};
+  for (size_t j = effects.size(); j-- > 0;) {
+    later = {later.along + effects[j].along, later.steps + effects[j].steps, 0};
+    means[j] = ratio(later);
+  }
+  const double steps = kUnseenSteps + 2 * rest.moved;
   double least = INFINITY, free = 0;
-  for (const KeyEffect& key : effects) {
-    least = std::min(least, free + steps * ratio(key));
-    free += key.most * key.along;
+  for (size_t j = 0; j < effects.size(); ++j) {
+    least = std::min(least, free + steps * std::max(kOneKey * ratio(effects[j]), kManyKeys * means[j]));
+    free += effects[j].most * effects[j].along;
   }
   return std::min(least, free);
 }

@@ -109,6 +109,7 @@ bool has_misplaced_terms(const KeptCase& failure) {
 
 // How well the outputs pass with these keys, from 1 up. 0 if they do not.
 int strength_with(const KeptCase& failure, const Keys& added) {
+  if (failure.verdict.altered) return 0;
   try {
     const Case changed = with_keys_added(failure.judged, failure.given, added);
     const bool is_flaky =

@@ -121,6 +121,8 @@ struct Verdict {
   std::vector<std::map<std::string, std::string>> suggested_keys{};
   /// What a quantizer's finite blocks fit, until its run is held to one choice. No report has them.
   std::vector<RecipeChoice> choices{};
+  /// Some output is a replayed one with a change, which no key explains. No report has this.
+  bool altered = false;
 };
 
 /// One of several runs that share a list of cases.

@@ -94,14 +94,8 @@ class HeadRun {
     mask(query);
     if (end_ - begin_ < least_keys_) return std::vector(value_size_, unwritten_code(contract_.out));
     score(query);
-    const int64_t even = is(What::drops_split_remainder) ? keys_ / schedule_.splits
-                                                         : ceil_div(keys_, schedule_.splits);
-    const int64_t split = std::max<int64_t>(even, 16);
-    const int64_t length = is(What::overlaps_splits) ? round_up(split, tile_) : split;
     State all{-INFINITY, 0, std::vector<float>(value_size_)};
-    for (int64_t begin = 0; begin < std::min(keys_, split * schedule_.splits); begin += split) {
-      merge(all, run_split(begin, std::min(begin + length, keys_)));
-    }
+    for (const auto [begin, end] : splits()) merge(all, run_split(begin, end));
     if (is(What::pads_total)) all.total += amount();
     const bool empty = all.total == 0 && !is(What::divides_by_zero);
     const float factor = at(Point::inverse, 1 / at(Point::divisor, all.total)) * unrounded_scale();
@@ -189,6 +183,26 @@ class HeadRun {
       }
     }
     return codes;
+  }
+
+  [[nodiscard]] std::vector<KeyRange> splits() const {
+    const int64_t even = is(What::drops_split_remainder) ? keys_ / schedule_.splits
+                                                         : ceil_div(keys_, schedule_.splits);
+    const int64_t split = round_up(std::max<int64_t>(even, 16), schedule_.whole_tiles ? tile_ : 1);
+    const int64_t length = is(What::overlaps_splits) ? round_up(split, tile_) : split;
+    std::vector<KeyRange> all;
+    if (schedule_.uneven == 0) {
+      for (int64_t begin = 0; begin < std::min(keys_, split * schedule_.splits); begin += split) {
+        all.push_back({begin, std::min(begin + length, keys_)});
+      }
+      return all;
+    }
+    Random random = Random(schedule_.uneven).fork(batch_ * in_.heads() + head_);
+    for (int64_t begin = 0; begin < keys_; begin = all.back().end) {
+      const int64_t own = round_up(16 + random.below(split), schedule_.whole_tiles ? tile_ : 1);
+      all.push_back({begin, std::min(begin + own, keys_)});
+    }
+    return all;
   }
 
   void mask(int64_t query) {

@@ -3,7 +3,7 @@
 // runs its faults, and diagnosis tries them.
 #pragma once
 
-#include "faults/fault.h"
+#include "faults/model.h"
 #include "ops/attention/operation.h"
 
 namespace fp8check {
@@ -13,6 +13,8 @@ struct FlashSchedule {
   int64_t tile = 64;  // 0: none
   bool descending = false;
   int64_t splits = 1;
+  uint64_t uneven = 0;        // if not 0, a seed for each head's own cuts between its splits
+  bool whole_tiles = false;   // each split but the last is a whole number of tiles
   float lazy = 0;             // the maximum is kept until it is passed by this, in powers of two
   bool natural = false;       // exp, and not exp2
   bool approximate = false;   // exponentials are 2 ULPs off
@@ -123,6 +125,9 @@ constexpr Needs kWholeSequence = own_need(5);
 
 // With `paged`, those of a block table too.
 const Faults<FlashKernel>& attention_faults(bool paged);
+
+// A right kernel for this request, with a random schedule. Some of its rows may have another.
+CpuKernel right_attention_for(const Request& request, Random random);
 
 // The schedules that a diagnosis tries a fault with.
 std::vector<FlashSchedule> schedules_for(const FaultInfo& fault);

@@ -1,5 +1,5 @@
 // Attention's kernels for the self-test.
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <cmath>
 
@@ -48,49 +48,6 @@ Keys draw_attention_keys(const Arch& arch, bool paged, Random& random) {
   return keys;
 }
 
-// What a kernel may do under p_scale=any: a power of two, a value of e4m3, a tie of its cast, any
-// other number, or a p_scale for each tile.
-AttentionContract with_safe_p_scale(AttentionContract contract, Random& random) {
-  if (!contract.any_p_scale) return contract;
-  const double most = largest(contract.weights);
-  const double any = kLeastSafePScale + (most - kLeastSafePScale) * random.uniform();
-  const double value = round_to(contract.weights, any);
-  const double tie = value + std::copysign(ulp_at(contract.weights, any) / 2, any - value);
-  const double near_a_power = std::exp2(std::round(std::log2(any)));
-  contract.p_scale_per_tile = random.below(6) == 0;
-  contract.p_scale = contract.p_scale_per_tile
-                         ? most
-                         : one_of(random, {contract.p_scale, kLeastSafePScale, value, tie, any});
-  // One that is too near a power of two to be told from it has to be declared.
-  if (std::abs(contract.p_scale / near_a_power - 1) < 0x1p-9) contract.p_scale = near_a_power;
-  return contract;
-}
-
-FlashSchedule legal_schedule(const AttentionContract& contract, Random& random, Names& features) {
-  FlashSchedule schedule{.tile = one_of(random, {16, 32, 48, 64, 128, 256, 0}),
-                         .splits = one_of(random, {1, 1, 2, 3, 8})};
-  features = {fmt::format("tiles of {}, {} splits", schedule.tile, schedule.splits)};
-  const auto toss = [&](bool& flag, const char* feature, bool allowed = true) {
-    flag = random.below(3) == 0 && allowed;
-    if (flag) features.emplace_back(feature);
-  };
-  toss(schedule.descending, "descending");
-  toss(schedule.natural, "natural");
-  toss(schedule.approximate, "approximate");
-  toss(schedule.polynomial, "polynomial");
-  toss(schedule.fused, "fused");
-  toss(schedule.scales_first, "scales first");
-  toss(schedule.narrow, "narrow");
-  toss(schedule.totals_casts, "totals casts");
-  toss(schedule.merges_logs, "merges logs");
-  toss(schedule.normalizes, "normalizes", schedule.tile == 0 && !is_fp8(contract.weights));
-  bool lazy = false;
-  toss(lazy, "lazy", !contract.p_scale_per_tile);
-  const double room = std::log2(largest(contract.weights) / contract.p_scale) - 0.01;
-  if (lazy) schedule.lazy = static_cast<float>(std::clamp(room, 0.0, 8.0));
-  return schedule;
-}
-
 // Kernels differ in more than their faults, so mutants have various legal schedules too.
 FlashSchedule base_schedule(Needs needs, Random& random) {
   if ((needs & kSplits) != 0) return {.splits = one_of(random, {2, 4, 8})};
@@ -118,10 +75,42 @@ Faults<FlashKernel> with_unwritten_rows(const Case& contract) {
   return all;
 }
 
+// The least forms of faults that the list has in larger ones, or at longer shapes.
+void add_least_forms(Faults<FlashKernel>& all) {
+  using enum FaultKind;
+  using enum FlashHooks::What;
+  const auto add = [&](FaultKind kind, const std::string& name, const char* description,
+                       FlashHooks hooks, Needs needs = 0) -> FaultInfo& {
+    return all.emplace_back(kind, "least." + name, description, &FlashKernel::hooks, hooks, needs);
+  };
+  add(coarse_exp, "all", "the exponential is 2^-12 off",
+      {.what = coarse_exponential, .amount = 0x1p-12});
+  add(sum_epsilon, "added", "0.001 is added to the sum of the weights",
+      {.what = pads_total, .amount = 1e-3});
+  add(finite_maximum, "start", "the maximum starts at -10^6",
+      {.what = starts_maximum_at, .amount = -1e6});
+  add(rescale_skipped, "above-99", "a factor above 0.99 is taken as 1",
+      {.what = skips_small_rescales, .amount = 0.99}, kTiles);
+  add(narrow_sum, "total-f16", "the sum of the weights is held in f16",
+      {rounds, FlashHooks::total, Dtype::f16}, kTiles);
+  add(narrow_scale, "rescale-f16", "the rescaling factor is held in f16",
+      {rounds, FlashHooks::rescale, Dtype::f16}, kTiles);
+  add(no_promotion, "sums", "the sums stay in a narrow unit for 257 keys", {never_promotes}, kTiles)
+      .lengths = {{"Sk", 257}};
+  all.emplace_back(narrow_scale, "least.v-f16", "v_scale is held in f16", &FlashKernel::misread,
+                   [](Attention& x) {
+                     for (float& s : x.v_scales) s = static_cast<float>(round_to(Dtype::f16, s));
+                   });
+}
+
 // The default contract takes no p_scale under 128, and no other p_scale hides a fault.
 Faults<FlashKernel> tested_attention_faults(const FaultSite& site) {
-  if (!attention_contract(site.contract, 1).any_p_scale) return with_unwritten_rows(site.contract);
   Faults<FlashKernel> all;
+  if (!attention_contract(site.contract, 1).any_p_scale) {
+    all = with_unwritten_rows(site.contract);
+    add_least_forms(all);
+    return all;
+  }
   for (const double p_scale : {1, 16, 100}) {
     all.emplace_back(FaultKind::p_underflow, fmt::to_string(p_scale),
                      fmt::format("its p_scale is {}", p_scale), &FlashKernel::misread,
@@ -187,6 +176,9 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
       Exclusion::Why::not_caught,
       {"products-bf16", "output-bf16"},
       "the probe that shows it sees one rounding before v_scale"};
+  const Names with_bf16_weights{"coarse-exp.least.all",     "sum-epsilon.least.added",
+                                "narrow-scale.least.v-f16", "narrow-sum.least.total-f16",
+                                "narrow-scale.inverse",     "narrow-scale.rescale"};
   using enum MutantConfig::Forms;
   return {{"sm_90", unscaled, {prefill}, {}, {other_heads}, parts},
           {"sm_90", unscaled, {prefill}, other_heads.faults, {}, {parts.back()}, triggered},
@@ -194,6 +186,7 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
           {"sm_90", unscaled, {decoding}, in_decoding, {}, one_query, triggered},
           {"gfx942", unscaled, {decoding}, in_fnuz, {}, one_query, triggered},
           {"sm_90", {}, {prefill}},
+          {"sm_90", {{"p_dtype", "bf16"}}, {prefill}, with_bf16_weights},
           {"sm_90", any_empty, {prefill}, beside_empty_rows},
           {"sm_90", late_v_scale, {prefill}, beside_late_v_scale, {like_the_late_rounding}}};
 }
@@ -210,21 +203,8 @@ CpuKernel right_attention(const Operation& operation, Random random) {
               kv_heads,
               one_of(random, {16, 32, 64, 80, 128})};
   if (paged) shape.push_back(one_of(random, {1, 16, 64}));
-  const Request request =
-      request_of(operation.name(), arch.name, draw_attention_keys(arch, paged, random), {shape});
-  Names features;
-  const AttentionContract own =
-      with_safe_p_scale(attention_contract(contract_of(request), 1), random);
-  const FlashSchedule schedule = legal_schedule(own, random, features);
-  features.push_back(own.p_scale_per_tile ? "a p_scale for each tile"
-                                          : fmt::format("a p_scale of {}", own.p_scale));
-  FlashKernel kernel{schedule, {}, with_p_scale_of(own.p_scale, own.p_scale_per_tile)};
-  if (own.any_empty_rows) {
-    kernel.hooks.what = FlashHooks::What::divides_by_zero;
-    kernel.least_keys = random.below(2);
-    features.emplace_back(kernel.least_keys == 0 ? "0/0 in empty rows" : "empty rows unwritten");
-  }
-  return {fmt::to_string(fmt::join(features, ", ")), request, runner_of(kernel)};
+  const Keys keys = draw_attention_keys(arch, paged, random);
+  return right_attention_for(request_of(operation.name(), arch.name, keys, {shape}), random);
 }
 
 void diagnose_in_any_pool(const Case& failed, Verdict& verdict) {

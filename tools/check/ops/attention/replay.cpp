@@ -259,14 +259,18 @@ class ReplayJudge {
     note(all.inexact, "the units and tiles fit, and only the f32 arithmetic is bounded");
     note(all.by_other_schedules, "other tiles, splits or units fit");
     verdict = with_bound_on(all.unfit, verdict);
+    if (all.altered.empty()) return verdict;
     // The bound's failure says more of a gross fault.
-    if (all.altered.empty() || verdict.wrong > 0) return verdict;
-    for (const AlteredRow& row : all.altered) add_altered(row);
-    const int64_t elements = verdict.elements;
-    verdict = replayed_verdict(schedule, true);
-    verdict.elements = elements;
-    verdict.notes = {note_on(out_, all.altered),
-                     "the schedule of the other rows is " + std::exchange(verdict.schedule, "")};
+    if (verdict.wrong == 0) {
+      for (const AlteredRow& row : all.altered) add_altered(row);
+      const int64_t elements = verdict.elements;
+      verdict = replayed_verdict(schedule, true);
+      verdict.elements = elements;
+      verdict.schedule.clear();
+    }
+    verdict.altered = true;
+    verdict.notes.insert(verdict.notes.end(), {note_on(out_, all.altered),
+                                               "that schedule is " + describe(schedule, space_)});
     return verdict;
   }
 
