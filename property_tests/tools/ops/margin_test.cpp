@@ -22,7 +22,7 @@ TEST(Margin, ALargerGainThanTheStatedOneFails) {
        {realistic("blockscale", "gfx950", "32x256x1024"),
         realistic("blockscale", "cpu", "4x16x256"),
         realistic("attention", "sm_90", "1x1x4096x8x2x128"), realistic("rmsnorm", "sm_90", "4x512"),
-        realistic("silu-mul", "sm_90", "4x512"), realistic("moe", "sm_90", "4x256x128x4x2")}) {
+        realistic("silu-mul", "sm_90", "4x512"), realistic("moe", "gfx950", "4x256x128x4x2")}) {
     const Verdict verdict = verify(right);
     ASSERT_EQ(verdict.method, Method::bound) << right.name;
     ASSERT_TRUE(verdict.passing_gain.has_value()) << right.name;
@@ -35,7 +35,7 @@ TEST(Margin, ALargerGainThanTheStatedOneFails) {
 
 TEST(Margin, ALooseBoundSaysSoAndFillsUpWithTheError) {
   for (const Case& right : {realistic("attention", "sm_90", "1x1x4096x8x2x128"),
-                            realistic("moe", "sm_90", "4x256x128x4x2")}) {
+                            realistic("moe", "gfx950", "4x256x128x4x2")}) {
     const Verdict exact = verify(right);
     const Verdict high = with_gain(right, exact.passing_gain.value_or(1) / 3);
     EXPECT_EQ(high.status, Status::pass) << right.name;

@@ -32,6 +32,8 @@ struct Schedule {
   Bias bias = Bias::last;
   std::optional<Rounding> rounding{};    // of the output, if it is not the contract's
   ScaleFormat scale_format = kMxScales;  // for Scaling::in_unit
+
+  bool operator==(const Schedule&) const = default;
 };
 
 // The fault that makes a schedule illegal under the GEMM's contract; empty if it is legal.

@@ -4,6 +4,7 @@
 
 #include "fast/gemm.h"
 #include "fast/repeats.h"
+#include "fast/vectorised.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -19,6 +20,12 @@ struct Doubt {
   double likely;  // the part of that which counts as noise
   bool of_code;   // and not of the scale alone
 };
+
+// Those of a row's doubts, which ascend, that lie under one scale.
+std::span<const Doubt> doubts_in(std::span<const Doubt> row, int64_t group) {
+  return std::ranges::equal_range(row, group, {},
+                                  [](const Doubt& one) { return one.k / kMoeBlock; });
+}
 
 // The 128 columns of an operand that lie under one scale.
 Operand group_of(const Operand& whole, int64_t group) {
@@ -76,10 +83,7 @@ struct Quantized {
   Quantized(const Quantized& all, int64_t group) : operand(group_of(all.operand, group)) {
     for (const std::vector<Doubt>& row : all.doubts) {
       std::vector<Doubt>& own = doubts.emplace_back();
-      for (auto doubt = std::ranges::lower_bound(row, group * kMoeBlock, {}, &Doubt::k);
-           doubt != row.end() && doubt->k / kMoeBlock == group; ++doubt) {
-        own.emplace_back(*doubt).k %= kMoeBlock;
-      }
+      for (const Doubt& doubt : doubts_in(row, group)) own.emplace_back(doubt).k %= kMoeBlock;
     }
   }
 
@@ -135,39 +139,63 @@ std::array<double, 256> weights_of_codes(Dtype dtype) {
   return weights;
 }
 
+// What the doubts of each row of a tile add up to in each of its columns, row-major.
+struct DoubtSums {
+  std::vector<double> limit, variance, of_codes;
+
+  DoubtSums(const Quantized& a, const Operand& weights, const fast::Tile& tile)
+      : limit(tile.size()), variance(tile.size()), of_codes(tile.size()) {
+    const auto rows = std::span(a.doubts).subspan(tile.row, tile.rows);
+    if (std::ranges::all_of(rows, [](const auto& row) { return row.empty(); })) return;
+    const std::array<double, 256> of_code = weights_of_codes(weights.codes.dtype());
+    std::vector<double> sizes(kMoeBlock * tile.columns);  // of one group's weights, by k
+    for (int64_t group = 0; group < weights.groups; ++group) {
+      if (std::ranges::all_of(rows, [&](const auto& row) { return doubts_in(row, group).empty(); }))
+        continue;
+      for (int64_t j = 0; j < tile.columns; ++j) {
+        const std::byte* codes = weights.row(tile.column + j, group * kMoeBlock).codes;
+        const double scale = std::abs(weights.scale(tile.column + j, group));
+        for (int64_t k = 0; k < kMoeBlock; ++k) {
+          sizes[k * tile.columns + j] = of_code[static_cast<size_t>(codes[k])] * scale;
+        }
+      }
+      fast::vectorised([&] {
+        for (int64_t i = 0; i < tile.rows; ++i) {
+          for (const Doubt doubt : doubts_in(rows[i], group)) {
+            const double* size = &sizes[doubt.k % kMoeBlock * tile.columns];
+            for (int64_t j = 0, at = i * tile.columns; j < tile.columns; ++j) {
+              limit[at + j] += doubt.limit * size[j];
+              of_codes[at + j] += doubt.of_code ? size[j] : 0;
+              variance[at + j] += doubt.likely * doubt.likely * size[j] * size[j];
+            }
+          }
+        }
+      });
+    }
+  }
+};
+
 // a * weights', before any rounding.
 std::vector<MoeElement> project(const Quantized& a, const Operand& weights,
                                 const Multiply& multiply) {
   const Gemm gemm{a.operand, weights, kMoeBlock, {}, {Dtype::f32}};
   const int64_t n = gemm.n();
   const std::vector<ProductSum> sums = multiply(gemm);
-  const std::array<double, 256> sizes = weights_of_codes(weights.codes.dtype());
   std::vector<MoeElement> outputs(sums.size(), {{0}, 0});
   fast::for_each_tile(gemm.m(), n, [&](const fast::Tile& tile) {
+    const DoubtSums doubts(a, weights, tile);
     std::vector<Estimate> estimates;  // once an element needs them
-    for (int64_t column = tile.column; column < tile.column + tile.columns; ++column) {
-      const std::byte* codes = weights.row(column, 0).codes;
-      const float* scales = &weights.scales[column / weights.rows_per_scale * weights.groups];
-      for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
+    for (int64_t row = tile.row, i = 0; row < tile.row + tile.rows; ++row) {
+      for (int64_t column = tile.column; column < tile.column + tile.columns; ++column, ++i) {
         auto [sum, exact_runs] = sums[row * n + column];
-        double limit = 0;
-        double variance = 0;
-        double of_codes = 0;
-        for (const Doubt& doubt : a.doubts[row]) {
-          const double size =
-              sizes[static_cast<size_t>(codes[doubt.k])] * std::abs(scales[doubt.k / kMoeBlock]);
-          limit += doubt.limit * size;
-          of_codes += doubt.of_code ? size : 0;
-          variance += doubt.likely * doubt.likely * size * size;
-        }
+        const double limit = doubts.limit[i];
         // Other codes need not add up exactly, even if these do. Under other scales they still do,
         // but their scaled sums are rounded.
         if (limit > 0 && exact_runs) {
           if (estimates.empty()) estimates = fast::estimate(gemm, tile);
-          const Estimate& own = estimates[(row - tile.row) * tile.columns + column - tile.column];
-          sum = sum.widened(0, of_codes > 0 ? own.narrow : own.wide);
+          sum = sum.widened(0, doubts.of_codes[i] > 0 ? estimates[i].narrow : estimates[i].wide);
         }
-        const double noise = std::sqrt(variance) + kLikelyShare * sum.radius();
+        const double noise = std::sqrt(doubts.variance[i]) + kLikelyShare * sum.radius();
         // The unit also loses a share of the difference, which is at most a half.
         sum = std::isfinite(limit) ? sum.widened(0, 1.5 * limit) : Interval::open(sum.value);
         outputs[row * n + column] = {sum, noise};
@@ -182,6 +210,10 @@ Interval unrounded(const Interval& x) {
   Interval held = x.held();
   held.value = static_cast<float>(held.value);
   return held;
+}
+
+Interval rounded_to_t(const Moe& layer, const Interval& x) {
+  return (layer.steps_in_f32 ? unrounded(x) : x.held()).rounded(layer.x.dtype());
 }
 
 // What one expert adds to an element of the output: one term, or one for each slice.
@@ -208,7 +240,7 @@ Terms whole_result(const Moe& layer, const MoeElement& result, double weight) {
   const Interval term =
       (roundings.unweighted ? held.rounded(dtype).held() : held) * Interval{weight};
   Terms terms{.noise = result.noise * std::abs(weight)};
-  terms.add(roundings.weighted ? term.held().rounded(dtype) : unrounded(term));
+  terms.add(roundings.weighted ? rounded_to_t(layer, term) : unrounded(term));
   return terms;
 }
 
@@ -240,7 +272,8 @@ Terms sliced_result(const Moe& layer, const MoeElement& result, double weight,
 
 // One expert's weighted outputs for these entries of `ids`.
 std::vector<Terms> expert(const Moe& layer, const Quantized& x, size_t id,
-                          const std::vector<int64_t>& entries, const Multiply& multiply) {
+                          const std::vector<int64_t>& entries,
+                          const std::array<Multiply, 2>& products) {
   const Dtype dtype = layer.x.dtype();
   const Operand& w2 = layer.w2[id];
   const int64_t hidden = w2.codes.shape()[0];
@@ -252,21 +285,21 @@ std::vector<Terms> expert(const Moe& layer, const Quantized& x, size_t id,
     tokens[row] = entries[row] / layer.ids.shape()[1];
     (layer.weights_first ? first : second)[row] = layer.weights.value(entries[row]);
   }
-  const std::vector<MoeElement> halves = project({x, tokens}, layer.w1[id], multiply);
+  const std::vector<MoeElement> halves = project({x, tokens}, layer.w1[id], products[0]);
   const auto half = [&](int64_t row, int64_t j) {
     const Interval weighted = halves[2 * row * inner + j].out.held() * Interval{first[row]};
-    return layer.roundings.halves ? weighted.held().rounded(dtype) : unrounded(weighted);
+    return layer.roundings.halves ? rounded_to_t(layer, weighted) : unrounded(weighted);
   };
   const Quantized activations(
       layer.quantizers[1], std::ssize(entries), inner, [&](int64_t row, int64_t j) {
         return silu_mul({dtype, layer.roundings.activation}, half(row, j), half(row, inner + j));
       });
-  const std::vector<MoeElement> results = project(activations, w2, multiply);
+  const std::vector<MoeElement> results = project(activations, w2, products[1]);
   std::vector<Terms> terms(results.size());
   const bool may_be_cut = layer.roundings.sum == MoeRoundings::Sum::atomic_slices && w2.groups > 1;
   for (int64_t group = 0; may_be_cut && group < w2.groups; ++group) {
     const std::vector<MoeElement> sums =
-        project({activations, group}, group_of(w2, group), multiply);
+        project({activations, group}, group_of(w2, group), products[1]);
     for (size_t i = 0; i < terms.size(); ++i) terms[i].add(sums[i].out);
   }
   fast::parallel_for(std::ssize(entries), [&](int64_t row) {
@@ -298,11 +331,13 @@ MoeElement total_of(const Moe& layer, std::span<const Terms* const> experts, int
                     std::vector<Interval>& sums) {
   const Dtype dtype = layer.x.dtype();
   double variance = 0;
+  float in_order = 0;
   Terms all;
   sums.clear();
   for (const Terms* row : experts) {
     const Terms& own = row[k];
     sums.push_back(own.sum);
+    in_order += static_cast<float>(own.sum.value);
     all = {{all.sum.value + own.sum.value, all.sum.low + own.sum.low, all.sum.high + own.sum.high},
            0,
            all.positive + own.positive,
@@ -312,9 +347,9 @@ MoeElement total_of(const Moe& layer, std::span<const Terms* const> experts, int
     const double noise = own.noise + 2 * ulp_at(dtype, own.sum.value);
     variance += noise * noise;
   }
-  const MoeElement total = layer.roundings.sum == MoeRoundings::Sum::f32
-                               ? MoeElement{sum_in_any_order(sums), 0}
-                               : added_in(dtype, all);
+  const bool is_atomic = layer.roundings.sum != MoeRoundings::Sum::f32;
+  MoeElement total = is_atomic ? added_in(dtype, all) : MoeElement{sum_in_any_order(sums), 0};
+  if (layer.steps_in_f32 && !is_atomic) total.out.value = in_order;
   return {total.out.held().rounded(dtype), std::sqrt(variance + total.noise * total.noise)};
 }
 
@@ -342,7 +377,7 @@ std::vector<ProductSum> legal_sums(const Gemm& gemm) {
   return sums;
 }
 
-std::vector<MoeElement> moe(const Moe& layer, const Multiply& multiply) {
+std::vector<MoeElement> moe(const Moe& layer, const std::array<Multiply, 2>& products) {
   const int64_t hidden = layer.x.shape()[1];
   const int64_t topk = layer.ids.shape()[1];
   std::vector<std::vector<int64_t>> entries(layer.w1.size());
@@ -357,7 +392,7 @@ std::vector<MoeElement> moe(const Moe& layer, const Multiply& multiply) {
   });
   std::vector<std::vector<Terms>> results(entries.size());
   for (size_t id = 0; id < entries.size(); ++id) {
-    if (!entries[id].empty()) results[id] = expert(layer, x, id, entries[id], multiply);
+    if (!entries[id].empty()) results[id] = expert(layer, x, id, entries[id], products);
   }
 
   std::vector<MoeElement> out(layer.x.size(), {{0}, 0});

@@ -38,6 +38,9 @@ struct Moe {
   std::array<MoeQuantizer, 2> quantizers;
   bool weights_first = false;  // the routing weight goes on the first product
   MoeRoundings roundings{};
+  // The expected values hold each step in f32 before they round it to T, and add a token's results
+  // in order, as most kernels do. The reference's are rounded once. Both have the same intervals.
+  bool steps_in_f32 = false;
 };
 
 struct ProductSum {
@@ -56,7 +59,7 @@ struct MoeElement {
   double noise;  // no limit: the size of the error if every doubtful code were a step away
 };
 
-// [M,H]. The ids must be in range.
-std::vector<MoeElement> moe(const Moe& layer, const Multiply& multiply);
+// [M,H], with a Multiply for w1 and one for w2. The ids must be in range.
+std::vector<MoeElement> moe(const Moe& layer, const std::array<Multiply, 2>& products);
 
 }  // namespace fp8check

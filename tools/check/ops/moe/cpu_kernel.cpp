@@ -16,7 +16,10 @@ struct Entry {
 
 class Run {
  public:
-  Run(const MoeKernel& kernel, const Moe& layer) : kernel_(kernel), layer_(layer) {}
+  Run(const MoeKernel& kernel, const Moe& layer, bool takes_others = false)
+      : kernel_(kernel),
+        layer_(layer),
+        products_(takes_others ? kernel.other_products : kernel.products) {}
 
   [[nodiscard]] float rounded_if(bool wanted, float x,
                                  Rounding rounding = Rounding::nearest_even) const {
@@ -86,7 +89,7 @@ class Run {
     const bool rounds_first =
         stage == 1 ? form_.unweighted : kernel_.hook == Hook::weight_after_rounding;
     std::vector<float> outputs;
-    for (const double sum : kernel_.products[stage].sums(gemm)) {
+    for (const double sum : products_[stage].sums(gemm)) {
       const float weight = rounded_if(kernel_.hook == Hook::weight_rounded,
                                       weighs ? entries[outputs.size() / gemm.n()].weight : 1);
       const float y = rounded_if(rounds_first, static_cast<float>(sum)) * weight;
@@ -98,6 +101,7 @@ class Run {
 
   const MoeKernel& kernel_;
   const Moe& layer_;
+  const std::array<GemmKernel, 2>& products_;
   const MoeRoundings& form_ = layer_.roundings;
 };
 
@@ -108,20 +112,22 @@ Tensor MoeKernel::run(Moe layer, int64_t first, int64_t count) const {
   const int64_t hidden = layer.x.shape()[1];
   const int64_t topk = layer.ids.shape()[1];
   std::vector<int64_t> loads(layer.w1.size());
-  std::map<std::pair<int64_t, int64_t>, std::vector<Entry>> batches;
+  std::map<std::tuple<int64_t, int64_t, bool>, std::vector<Entry>> batches;
   for (int64_t i = 0; i < (first + count) * topk; ++i) {
     Route route{static_cast<int64_t>(layer.ids.code(i)),
                 static_cast<float>(layer.weights.value(i))};
     const int64_t place = loads[route.expert]++;
     if (reroute) reroute(route, layer, i / topk, i % topk, place);
     if (i / topk < first || route.weight == 0) continue;
-    batches[{route.expert, route.scales_of}].push_back({i / topk, i % topk, route.weight});
+    const bool others = takes_others && takes_others(i / topk, route.expert);
+    batches[{route.expert, route.scales_of, others}].push_back({i / topk, i % topk, route.weight});
   }
 
   const Run steps(*this, layer);
   std::vector<std::vector<float>> terms;  // of each slice
-  for (const auto& [weights, entries] : batches) {
-    const auto slices = steps.results(weights.first, weights.second, entries);
+  for (const auto& [batch, entries] : batches) {
+    const auto [expert, scales_of, others] = batch;
+    const auto slices = Run(*this, layer, others).results(expert, scales_of, entries);
     while (terms.size() < slices.size()) terms.emplace_back(count * topk * hidden);
     for (size_t i = 0; i < slices.size(); ++i) {
       for (size_t row = 0; row < entries.size(); ++row) {

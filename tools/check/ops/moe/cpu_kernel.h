@@ -31,6 +31,9 @@ struct MoeKernel {
   int64_t slice = kMoeBlock;            // of I, if the results are added in slices
   std::function<void(Moe&)> misread{};  // what it takes its contract for
   std::array<QuantHooks, 2> quantizers{};
+  // Where this holds, a token's products with that expert are those of `other_products`.
+  std::function<bool(int64_t token, int64_t expert)> takes_others{};
+  std::array<GemmKernel, 2> other_products = products;
   Hook hook = Hook::none;
   Rounding rounding = Rounding::nearest_even;  // of the weighted results
   // Changes the route in one slot. `place` counts the earlier routes to the same expert.

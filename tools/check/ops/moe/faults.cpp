@@ -283,6 +283,18 @@ CpuKernel right_moe(const Operation& operation, Random random) {
       random.below(2) == 0,
       random.below(2) == 0,
       kMoeBlock * random.between(1, 2)};
+  // Half of the kernels can be replayed, but for the tokens or experts that take other products.
+  kernel.other_products = kernel.products;
+  if (random.below(2) == 0) {
+    for (GemmKernel& own : kernel.products) {
+      own = {.unit = own.unit, .run_length = own.run_length, .scaling = own.scaling};
+    }
+    kernel.other_products[random.below(2)] = random_gemm_kernel(product, random.fork(2));
+    kernel.takes_others = [by_expert = random.below(2) == 0, one = random.below(3)](
+                              int64_t token, int64_t expert) {
+      return (by_expert ? expert : token) % 3 == one;
+    };
+  }
   if (key_is(contract_of(request), "second_recipe", "aiter-asm")) {
     // Each of its two reciprocals is an ULP off.
     const float toward = one_of(random, {0.0F, INFINITY});
@@ -337,6 +349,7 @@ void diagnose_moe(const Case& failed, Verdict& verdict) {
   const std::vector<int64_t> experts = integers_in(part_of(layer.ids, 0, token, 1));
   verdict.where =
       fmt::format("token {}, the worst, takes the experts {}", token, fmt::join(experts, ", "));
+  if (verdict.altered) return;  // its notes say how the token was changed
   const bool is_cut = layer.roundings.sum == MoeRoundings::Sum::atomic_slices;
   const int64_t products = is_cut ? 2 + shape[2] / kMoeBlock : 3;
   if (products * hidden * shape[2] * shape[4] > kMostWorkOfAToken) return;

@@ -1,13 +1,10 @@
-// The tensors, reference and verdict of the mixture of experts.
+// The tensors and the reference of the mixture of experts.
 #include "ops/moe/operation.h"
 
 #include <fmt/format.h>
 
-#include <atomic>
-
 #include "core/repeated_rows.h"
-#include "fast/parallel.h"
-#include "judge/compare_rows.h"
+#include "judge/comparison.h"
 #include "numerics/format_traits.h"
 #include "oracle/layer.h"
 #include "oracle/oracle.h"
@@ -35,48 +32,22 @@ void check_ids(const Tensor& ids, int64_t experts) {
   }
 }
 
-// A token's output depends on nothing but its rows of these.
-std::vector<Tensor> token_inputs(const Case& inputs) {
-  return {inputs.tensors.at("x"), inputs.tensors.at("topk_ids"), inputs.tensors.at("topk_weights")};
-}
-
-// The layer with one token of each set.
-Moe distinct_layer(const Case& inputs, const EqualRows& tokens) {
-  Moe layer = layer_of(inputs);
-  for (Tensor* rows : {&layer.x, &layer.ids, &layer.weights})
-    *rows = gather(*rows, 0, tokens.firsts);
-  return layer;
-}
-
-// That layer on the arch's default schedule, which `description` is then set to.
+// One token of each set, on the arch's default schedule, which `description` is then set to.
 std::vector<MoeElement> by_default_schedule(const Case& inputs, const EqualRows& tokens,
                                             std::string& description) {
   const Unit unit = default_unit(moe_product_contract(inputs));
-  Moe layer = distinct_layer(inputs, tokens);
+  Moe layer = with_tokens(layer_of(inputs), tokens.firsts);
   layer.roundings.sum = MoeRoundings::Sum::f32;  // an atomic sum has no one result
-  return moe(layer, [&](const Gemm& gemm) {
+  const Multiply multiply = [&](const Gemm& gemm) {
     Tensor sums(Dtype::f32, {gemm.m(), gemm.n()});
     description = compute_gemm(gemm, unit, sums);
     std::vector<ProductSum> points;
     points.reserve(sums.size());
     for (int64_t i = 0; i < sums.size(); ++i) points.push_back({{sums.value(i)}});
     return points;
-  });
+  };
+  return moe(layer, {multiply, multiply});
 }
-
-// The worst case is far above real noise, so each token's errors are also tested together.
-struct TokenErrors {
-  double error = 0, noise = 0, signal = 0;  // sums of squares
-
-  void add(const MoeElement& element, double got) {
-    if (!std::isfinite(element.out.high - element.out.low + element.noise + got)) return;
-    const double value = element.out.value;
-    const double allowed = element.noise + std::abs(value) / 64;  // a unit that cuts has a bias
-    error += (got - value) * (got - value);
-    noise += allowed * allowed;
-    signal += value * value;
-  }
-};
 
 // Whether `out` is what each token gets, one expert at a time. The inputs are finite.
 // A unit's sums are not the exact ones, so they are taken from its model once the oracle has
@@ -207,7 +178,7 @@ class MoeOperation final : public Operation {
 
   std::string reference(Case& filled) const override {
     std::string schedule = "no product";
-    const EqualRows tokens(token_inputs(filled));
+    const EqualRows tokens(token_inputs(layer_of(filled)));
     const auto elements = by_default_schedule(filled, tokens, schedule);
     Tensor& out = filled.tensors.at("out");
     Tensor distinct(out.dtype(), {std::ssize(tokens.sets), out.shape()[1]});
@@ -219,56 +190,7 @@ class MoeOperation final : public Operation {
     return schedule + ", with recipe " + filled.keys.at("recipe");
   }
 
-  [[nodiscard]] Verdict judge(const Case& judged) const override {
-    const Tensor& out = judged.tensors.at("out");
-    const int64_t hidden = out.shape()[1];
-    std::vector<Tensor> by_token = token_inputs(judged);
-    const EqualRows inputs(by_token);
-    const std::vector<MoeElement> elements = moe(distinct_layer(judged, inputs), legal_sums);
-    by_token.push_back(out);
-    const EqualRows outputs(by_token);
-    Comparison comparison("out", out);
-    std::vector<TokenErrors> tokens(out.shape()[0]);
-    std::atomic<int64_t> free = 0;
-    fast::parallel_for(std::ssize(outputs.sets), [&](int64_t set) {
-      const std::vector<int64_t>& rows = outputs.sets[set];
-      std::vector<AllowedCodes> allowed;
-      TokenErrors errors;
-      int64_t free_in_row = 0;
-      for (int64_t k = 0; k < hidden; ++k) {
-        const MoeElement& element = elements[inputs.set_of[rows.front()] * hidden + k];
-        allowed.push_back(codes_of(out.dtype(), element.out));
-        errors.add(element, out.value(rows.front() * hidden + k));
-        free_in_row += element.out.low == element.out.high ? 0 : 1;
-      }
-      compare_equal_rows(comparison, rows, allowed);
-      for (const int64_t row : rows) tokens[row] = errors;
-      free += free_in_row * std::ssize(rows);
-    });
-    for (const TokenErrors& token : tokens) {
-      if (token.signal > 0) comparison.note_gain_limit(std::sqrt(token.noise / token.signal));
-    }
-    if (std::ranges::any_of(tokens, [](const auto& token) { return token.signal > token.noise; })) {
-      comparison.mark_informative();
-    }
-    Verdict verdict = comparison.verdict(free == 0 ? Method::exact : Method::bound);
-    const auto noisy =
-        std::ranges::find_if(tokens, [](const auto& token) { return token.error > token.noise; });
-    if (noisy != tokens.end()) {
-      add_failure(verdict,
-                  fmt::format("token {} has {:.3g} times the RMS error that its roundings explain",
-                              noisy - tokens.begin(), std::sqrt(noisy->error / noisy->noise)));
-    }
-    for (int64_t i = 0; noisy != tokens.end() && verdict.wrong == 0 && i < out.size(); ++i) {
-      const TokenErrors& token = tokens[i / hidden];
-      verdict.maps.front().wrong.push_back(token.error > token.noise);
-    }
-    if (free > 0) {
-      verdict.notes.push_back(
-          fmt::format("{} elements have more than one legal code", free.load()));
-    }
-    return verdict;
-  }
+  [[nodiscard]] Verdict judge(const Case& judged) const override { return judge_moe(judged); }
 
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override {
     return moe_agrees_with_oracle(computed);
@@ -286,6 +208,13 @@ Moe layer_of(const Case& inputs) {
           {{{moe_quantizers(inputs)}, second_quantizer(inputs)}},
           key_is(inputs, "weight_at", "input"),
           moe_roundings(inputs)};
+}
+
+std::vector<Tensor> token_inputs(const Moe& layer) { return {layer.x, layer.ids, layer.weights}; }
+
+Moe with_tokens(Moe layer, const std::vector<int64_t>& tokens) {
+  for (Tensor* rows : {&layer.x, &layer.ids, &layer.weights}) *rows = gather(*rows, 0, tokens);
+  return layer;
 }
 
 Case moe_product_contract(const Case& contract, const char* out_dtype) {

@@ -10,6 +10,13 @@ namespace fp8check {
 
 Moe layer_of(const Case& inputs);
 
+// A token's output depends on nothing but its rows of these.
+std::vector<Tensor> token_inputs(const Moe& layer);
+
+Moe with_tokens(Moe layer, const std::vector<int64_t>& tokens);
+
+Verdict judge_moe(const Case& judged);
+
 // The contract of blockscale that each product keeps.
 Case moe_product_contract(const Case& contract, const char* out_dtype = "f32");
 
