@@ -1,6 +1,7 @@
 #include "attention/cast_weights.h"
 
 #include <numbers>
+#include <numeric>
 
 #include "fast/vectorised.h"
 #include "numerics/exp2.h"
@@ -58,6 +59,11 @@ std::vector<float> CastWeights::cast(const AttentionSchedule& schedule, double n
     }
   });
   return casts;
+}
+
+double CastWeights::cast_share(const AttentionSchedule& schedule) const {
+  const std::vector<float> casts = cast(schedule);
+  return std::accumulate(casts.begin(), casts.end(), 0.0) / total_;
 }
 
 std::vector<std::vector<Interval>> with_any_f32(const Head& head, const AttentionSchedule& schedule,

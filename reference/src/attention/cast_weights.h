@@ -21,6 +21,8 @@ class CastWeights {
 
   // Each weight times `nudge`, as it multiplies v under the schedule's tiling and p_scale.
   [[nodiscard]] std::vector<float> cast(const AttentionSchedule& schedule, double nudge = 1) const;
+  // The sum of those, over total().
+  [[nodiscard]] double cast_share(const AttentionSchedule& schedule) const;
 
  private:
   const Head& head_;

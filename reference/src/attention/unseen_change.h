@@ -11,6 +11,7 @@ struct UnchangedElements {
   // For each column, the least change that would surely show in it; 0 if it is not among them.
   std::vector<double> steps;
   double moved = 0;  // the sum of their distances from the replay, each in its steps
+  bool shows_p_scale = false;  // other rows do, even if the contract leaves it open
 };
 
 // The most that one other element can have moved.

@@ -11,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "fast/multiply.cpp"
 #include <hwy/foreach_target.h>  // before the headers that are compiled for each target
 
+#include "fast/float_kernel-inl.h"
 #include "fast/narrow_kernel-inl.h"
 #include "fast/wide_kernel-inl.h"
 
@@ -82,7 +83,9 @@ bool multiply_as(const Unit& unit, const Panel& a, const Panel& b, int64_t k, fl
   }
 #endif
   if constexpr (kWindow) {
-    multiply_windows(unit, a, b, k, c, b.rows);
+    FloatKernel::takes(unit, a, b)
+        ? walk(FloatKernel{unit, *family, multiply_windows}, a, b, k, c, b.rows)
+        : multiply_windows(unit, a, b, k, c, b.rows);
   } else {
     walk(kernel, a, b, k, c, b.rows);
   }

@@ -56,18 +56,26 @@ struct WideKernel {
   // The K of one step, or of an expansion's two.
   [[nodiscard]] int64_t span() const { return int64_t{family.products} * (expanded() ? 2 : 1); }
 
+  // Where the steps of a span take its factor i.
+  [[nodiscard]] int64_t place_of(int64_t i) const {
+    return expanded() ? (i >> 1 & 1) * family.products + (i >> 2) * 2 + (i & 1) : i;
+  }
+
+  // An expansion widens FP8 to f16 first.
+  [[nodiscard]] double least_normal_of(const Panel& strip) const {
+    const Dtype stored = strip.first.dtype;
+    return pow2(format_of(expanded() && is_fp8(stored) ? Dtype::f16 : stored).min_exponent());
+  }
+
   void unpack(const Panel& strip, int64_t k, Strip& to) const {
     const int64_t depth = round_up(k, span());
     alignas(64) float values[kDepth][kStrip];
     decode_strip(strip, k, depth, values);
-    const Dtype stored = strip.first.dtype;
-    const double least_normal =
-        pow2(format_of(expanded() && is_fp8(stored) ? Dtype::f16 : stored).min_exponent());
+    const double least_normal = least_normal_of(strip);
     alignas(64) double scales[kStrip];
     std::fill_n(scales, kStrip, 1.0);
     const int64_t length = span();
     const int64_t products = family.products;
-    const bool paired = expanded();
     for (int64_t i = 0, start = 0; i < depth; ++i) {
       if (strip.first.scales != nullptr && i % kMxBlock == 0) {
         for (int64_t row = 0; row < strip.rows; ++row) {
@@ -77,9 +85,7 @@ struct WideKernel {
         }
       }
       if (i == start + length) start = i;
-      const int64_t at = i - start;
-      Factors& factors =
-          to.factors[paired ? start + (at >> 1 & 1) * products + (at >> 2) * 2 + (at & 1) : i];
+      Factors& factors = to.factors[start + place_of(i - start)];
       for (int64_t row = 0; row < kStrip; row += kLanes64) {
         const F64 scale = hn::Load(kF64, scales + row);
         const F64 value = hn::Mul(load_widened(values[i] + row), scale);

@@ -69,6 +69,8 @@ std::optional<Alteration> alteration_of(Dtype dtype, std::span<const uint32_t> g
   for (const bool rounded : {false, true}) {
     for (Interval& x : values) x = rounded ? x.rounded(dtype) : x;
     const double gain = likeliest_gain(dtype, got, values);
+    // Under an ULP, a gain on rounded values leaves most of them as they are.
+    if (rounded) least_gain = std::max(least_gain, ulp_at(dtype, 1));
     if (std::abs(gain - 1) > least_gain && misfit_columns(dtype, got, values, gain).size() <= few) {
       return Alteration{{}, gain};
     }

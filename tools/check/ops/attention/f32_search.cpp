@@ -6,26 +6,23 @@
 namespace fp8check {
 namespace {
 
-constexpr size_t kMostTelling = 48;  // that one call adds
+constexpr size_t kMostTelling = 24;  // that one call adds
 
 // What kernels and their compilers commonly do, as the key `schedule` has it.
 const Names kCommonArithmetic{
-    "log2e:difference,lanes:2-1-4-3,divide:approx",
-    "log2e:scales,lanes:2-1,divide:approx",
-    "log2e:scales,exponent:fma,lanes:2-1,divide:approx",
+    "scales:softmax-first,log2e:difference,lanes:2-1-4-3,divide:approx",
+    "scales:softmax-first,log2e:scales,lanes:2-1,divide:approx",
+    "scales:softmax-first,log2e:scales,exponent:fma,lanes:2-1,divide:approx",
     "log2e:softmax-scale,rescale:dots,lanes:2-1,lanes_meet:at-end,divide:reciprocal",
     "log2e:softmax-scale,exponent:fma,rescale:dots,lanes:2-1,lanes_meet:at-end,divide:reciprocal",
-    "log2e:scales,lanes:1-2,divide:approx",
-    "log2e:scales,exponent:fma,lanes:2-1-4-3,divide:approx",
+    "scales:softmax-first,log2e:scales,lanes:1-2,divide:approx",
+    "scales:softmax-first,log2e:scales,exponent:fma,lanes:2-1-4-3,divide:approx",
     "built-in"};
 
 // Each of those is tried with each of these, and then with one of the rare parts too.
-const Names kScaleOrders{"scales:qk-first",
-                         "scales:softmax-first",
-                         "v_scale:first",
-                         "scales:softmax-first,v_scale:first",
-                         "v_scale:reciprocal",
-                         "scales:softmax-first,v_scale:reciprocal"};
+const Names kScaleOrders{"built-in",           "scales:qk-first",
+                         "v_scale:first",      "scales:qk-first,v_scale:first",
+                         "v_scale:reciprocal", "scales:qk-first,v_scale:reciprocal"};
 const Names kRareParts{"lanes:2-1",    "lanes:2-1-4-3",     "lanes:2-1-3",
                        "divide:ieee",  "divide:reciprocal", "log2e:softmax-scale",
                        "sums:unfused", "exp2:exact",        "merge:outputs"};
@@ -41,6 +38,8 @@ std::vector<Unit> units_like(const Unit& unit, const std::vector<Unit>& all) {
       alike.push_back(other);
     }
   }
+  // Most kernels that widen FP8 are compiled ones.
+  std::ranges::stable_partition(alike, [](const Unit& x) { return x.expansion == Expansion::chained; });
   return alike;
 }
 
@@ -56,8 +55,9 @@ std::vector<AttentionSchedule> with_each_product(const AttentionSchedule& found,
           value_unit.expansion != Expansion::none) {
         continue;
       }
-      for (const auto sums : is_narrow(value_unit) ? std::vector{found.accumulation}
-                                                   : std::vector{chained, promoted}) {
+      // A p_scale usually comes between a tile's product and the sums.
+      for (const auto sums : found.p_scale == 1 ? std::array{chained, promoted} : std::array{promoted, chained}) {
+        if (is_narrow(value_unit) && sums != found.accumulation) continue;
         AttentionSchedule& one = all.emplace_back(found);
         std::tie(one.logit_unit, one.value_unit, one.accumulation) =
             std::tie(logit_unit, value_unit, sums);
@@ -78,13 +78,9 @@ std::vector<TellingElement> telling_elements(int64_t head, int64_t row, Dtype dt
   std::vector<TellingElement> elements;
   for (int64_t d = 0; d < std::ssize(got); ++d) {
     const double x = replayed[d];
-    const bool differs = nearest_code(dtype, x) != got[d];
-    if (differs && !(std::abs(decode(dtype, got[d]) - x) <= ulp_at(dtype, x) / 2 + 0x1p-18 * rms)) {
-      return {};
-    }
-    if (differs || nearest_code(dtype, x - 0x1p-22 * rms) != nearest_code(dtype, x + 0x1p-22 * rms)) {
-      elements.push_back({head, row, d, differs});
-    }
+    const double past_a_tie = std::abs(decode(dtype, got[d]) - x) - ulp_at(dtype, x) / 2;
+    if (!(past_a_tie <= 0x1p-18 * rms)) return {};
+    if (past_a_tie >= -0x1p-22 * rms) elements.push_back({head, row, d, nearest_code(dtype, x) != got[d]});
   }
   return elements;
 }
@@ -113,6 +109,7 @@ bool F32Search::gives(const AttentionSchedule& schedule, const TellingElement& e
   const std::tuple name(element.head, element.row, schedule.logit_unit.name);
   if (!rows_.contains(name)) {
     rows_.try_emplace(name, head, std::vector{head.query(element.row)}, schedule.logit_unit);
+    keys_left_ -= head.keys() * attention_.d() / 64;
   }
   const fast::ReplayedRows& row = rows_.at(name);
   keys_left_ -= row.query(0).keys.size();

@@ -1,5 +1,7 @@
 #include "ops/attention/misfit_rows.h"
 
+#include <set>
+
 #include "attention/unseen_change.h"
 
 namespace fp8check {
@@ -58,12 +60,21 @@ class RowFit {
     return found->columns.empty() ? std::nullopt : found;
   }
 
+  // `is_exact` says that the schedule gives most other rows bit for bit.
   [[nodiscard]] bool is_beyond_legal(const Alteration& alteration, const Head& head,
-                                     const AttentionSchedule& schedule,
-                                     const CastWeights& weights) const {
-    const UnchangedElements rest = apart_from(alteration);
+                                     const AttentionSchedule& schedule, const CastWeights& weights,
+                                     bool is_exact) const {
+    UnchangedElements rest = apart_from(alteration);
+    rest.shows_p_scale = is_exact;
+    if (4 * rest.moved > static_cast<double>(got_.size())) return false;
     if (alteration.columns.empty()) {
-      return std::abs(alteration.gain - 1) > unseen_gain(head, schedule, weights, replayed_, rest);
+      // The other kind of denominator is a gain too.
+      const double ratio = weights.cast_share(schedule);
+      const double other = schedule.totals_casts ? ratio : 1 / ratio;
+      const double limit = unseen_gain(head, schedule, weights, replayed_, rest);
+      if (std::abs(alteration.gain - 1) <= limit) return false;
+      return is_exact ? 4 * misfit_columns(dtype_, got_, replayed_, other).size() > got_.size()
+                      : std::abs(alteration.gain - other) > limit;
     }
     return std::ranges::any_of(alteration.columns, [&](int64_t d) {
       return distance(d) > unseen_change(head, schedule, weights, replayed_, rest, d);
@@ -86,8 +97,8 @@ class RowFit {
 
 class MisfitStudy {
  public:
-  MisfitStudy(const Head& head, std::vector<int64_t> rows, const Tensor& out, Comparison& comparison)
-      : head_(head), out_(out), comparison_(comparison), pending_(std::move(rows)) {}
+  MisfitStudy(const Head& head, std::vector<int64_t> rows, const Tensor& out, bool is_exact, Comparison& comparison)
+      : head_(head), out_(out), is_exact_(is_exact), comparison_(comparison), pending_(std::move(rows)) {}
 
   // Returns whether it explains any row that nothing did before.
   bool apply(const AttentionSchedule& schedule, bool is_own) {
@@ -170,7 +181,7 @@ class MisfitStudy {
     const RowFit fit(dtype, got, replayed);
     const auto alteration = fit.alteration(least_unseen_gain(head_.contract(), weights.keys().size()));
     if (alteration && (altered_.size() >= kEnoughAltered ||
-                       fit.is_beyond_legal(*alteration, head_, schedule, weights))) {
+                       fit.is_beyond_legal(*alteration, head_, schedule, weights, is_exact_))) {
       altered_[row] = {position, *alteration, std::move(allowed)};
     }
     return false;
@@ -178,6 +189,7 @@ class MisfitStudy {
 
   const Head& head_;
   const Tensor& out_;
+  bool is_exact_;
   Comparison& comparison_;
   std::vector<int64_t> pending_, last_group_;
   std::set<int64_t> searched_;
@@ -188,9 +200,9 @@ class MisfitStudy {
 }  // namespace
 
 MisfitRows study_misfit_rows(const Head& head, std::vector<int64_t> rows, const Tensor& out,
-                             const ScheduleSpace& space, const AttentionSchedule& schedule,
+                             const ScheduleSpace& space, const AttentionSchedule& schedule, bool is_exact,
                              Comparison& comparison) {
-  MisfitStudy study(head, std::move(rows), out, comparison);
+  MisfitStudy study(head, std::move(rows), out, is_exact, comparison);
   study.apply(schedule, false);
   for (int searches = 0, fruitless = 0; searches < kMostSearches && fruitless < kMostFruitless;
        ++searches) {
@@ -205,13 +217,16 @@ MisfitRows study_misfit_rows(const Head& head, std::vector<int64_t> rows, const 
   return study.finish();
 }
 
-double passing_gain_of(const Head& head, const Query& query, Dtype dtype,
+double passing_gain_of(const Head& head, Query query, Dtype dtype,
                        const AttentionSchedule& schedule) {
+  // A longer row hides no more.
+  constexpr int64_t kMostKeys = 2048;
+  query.keys.end = std::min(query.keys.end, query.keys.begin + kMostKeys);
   const fast::ReplayedRows row(head, {query}, schedule.logit_unit);
   const std::array weights{CastWeights(head, query, row.dots(0))};
   const std::vector<Interval> replayed = with_any_f32(head, schedule, weights, row.replay(schedule))[0];
   const UnchangedElements all = RowFit(dtype, {}, replayed).apart_from({});
-  return unseen_gain(head, schedule, weights[0], replayed, all) + ulp_at(dtype, 1) / 2;
+  return std::max(unseen_gain(head, schedule, weights[0], replayed, all), ulp_at(dtype, 1));
 }
 
 }  // namespace fp8check

@@ -23,13 +23,13 @@ struct MisfitRows {
 };
 
 // Tries other f32 arithmetic on these rows of a head, and then searches for their own tilings. The
-// elements of those that fit go to `comparison`.
+// elements of those that fit go to `comparison`. `is_exact` says that the schedule gives most of the case's rows bit for bit.
 MisfitRows study_misfit_rows(const Head& head, std::vector<int64_t> rows, const Tensor& out,
-                             const ScheduleSpace& space, const AttentionSchedule& schedule,
+                             const ScheduleSpace& space, const AttentionSchedule& schedule, bool is_exact,
                              Comparison& comparison);
 
 // The most by which this row could be too large, and yet not count as altered.
-double passing_gain_of(const Head& head, const Query& query, Dtype dtype,
+double passing_gain_of(const Head& head, Query query, Dtype dtype,
                        const AttentionSchedule& schedule);
 
 }  // namespace fp8check

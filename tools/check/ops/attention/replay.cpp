@@ -12,11 +12,13 @@
 namespace fp8check {
 namespace {
 
-constexpr int64_t kSearchedHeads = 3, kSearchedRows = 16;
+constexpr int64_t kSearchedHeads = 3, kSearchedRows = 8;
 
-// The f32 arithmetic is sought on about this many elements, in at most this many replays of them.
+// The f32 arithmetic is sought on about this many elements.
 constexpr int64_t kSampledElements = 1 << 17;
-constexpr int kMostReplays = 4;
+
+// That search may replay the whole case twice, or as often as takes this many multiply-adds.
+constexpr int64_t kCheapWork = 1 << 27;
 
 // Calls visit(head's index, row, query, outputs) from several threads, for one in every `step` of
 // the rows. The rows are numbered as for Head::query().
@@ -28,7 +30,7 @@ void for_each_replayed_row(const Attention& attention, const AttentionSchedule& 
   fast::parallel_for(rows > 0 ? std::ssize(attention.k_scales) : 0, [&](int64_t index) {
     std::vector<int64_t> taken;
     for (int64_t row = 0; row < rows; ++row) {
-      if ((index * ceil_div(rows, kTogether) + row / kTogether) % step == 0) taken.push_back(row);
+      if ((index * (ceil_div(rows, kTogether) + 1) + row / kTogether + 1) % step == 0) taken.push_back(row);
     }
     if (taken.empty()) return;
     const Head head(attention, index);
@@ -47,7 +49,7 @@ struct Differences {
   std::vector<std::vector<int64_t>> rows;  // of each head
   std::vector<TellingElement> telling;
   int64_t equal_rows = 0;
-  bool informative = false;  // some equal row is not zero
+  int64_t informative_rows = 0;  // those of them that are not zero
 };
 
 Differences differences_from(const Attention& attention, const Tensor& out,
@@ -70,7 +72,7 @@ Differences differences_from(const Attention& attention, const Tensor& out,
     });
     const std::scoped_lock lock(mutex);
     equal ? void(++found.equal_rows) : found.rows[head].push_back(row);
-    found.informative = found.informative || informative;
+    found.informative_rows += informative ? 1 : 0;
     // An f32 output has one in every column.
     found.telling.insert(found.telling.end(), telling.begin(),
                          telling.begin() + std::min<ptrdiff_t>(std::ssize(telling), 2));
@@ -144,6 +146,7 @@ class ReplayJudge {
         out_(judged.tensors.at("out")),
         units_(logit_units(judged)),
         space_(judged),
+        multiply_adds_(find_operation(judged.kernel).multiply_adds(judged)),
         comparison_("out", out_) {}
 
   Verdict by_search() {
@@ -159,8 +162,11 @@ class ReplayJudge {
       searched = true;
       if (!found) continue;
       if (found->never_promotes) return never_promoted(found->schedule);
-      comparison_.note_gain_limit(passing_gain_of(head, longest, out_.dtype(), found->schedule));
       Verdict verdict = confirmed(found->schedule);
+      if (verdict.method == Method::bound && !verdict.schedule.empty()) {
+        verdict.passing_gain = std::min(passing_gain_of(head, longest, out_.dtype(), found->schedule),
+                                        verdict.passing_gain.value_or(INFINITY));
+      }
       if (found->shows_logit_unit) report_unit(units_, !is_narrow(found->schedule.logit_unit), verdict);
       return verdict;
     }
@@ -215,33 +221,34 @@ class ReplayJudge {
 
   // Changes the schedule's f32 arithmetic while that may give more bits, and replays every row.
   Differences with_best_f32(AttentionSchedule& schedule) const {
-    int64_t logits = 0;
-    for (const Sequence& x : attention_.sequences) logits += x.queries * x.keys * attention_.heads();
-    std::optional<F32Search> search;
-    int64_t step = out_.size() < 2 * kSampledElements ? 1 : out_.size() / kSampledElements;
-    for (int replays = 1;; ++replays) {
+    const int64_t logits = multiply_adds_ / (attention_.d() + attention_.value_d());
+    F32Search search(attention_, out_, space_, schedule, logits / 4 + (1 << 17));
+    int64_t step = out_.size() < 3 * kSampledElements ? 1 : out_.size() / kSampledElements;
+    int64_t work_left = std::max(2 * multiply_adds_, kCheapWork);
+    for (;;) {
       Differences found = differences_from(attention_, out_, schedule, step);
-      std::optional<AttentionSchedule> next;
-      if (replays < kMostReplays && schedule.special_functions != nullptr && std::ranges::any_of(found.telling, &TellingElement::differs)) {
-        if (!search) search.emplace(attention_, out_, space_, schedule, logits / 4 + (1 << 17));
-        next = search->next(found.telling);
-      }
+      work_left -= multiply_adds_ / step + 1;
+      const bool goes_on = schedule.special_functions != nullptr &&
+                           work_left + 2 >= multiply_adds_ + (step > 1 ? multiply_adds_ / step : 0);
+      const auto next = goes_on ? search.next(found.telling) : std::nullopt;
       if (!next && step == 1) return found;
-      if (!next) step = 1, replays = std::max(replays, kMostReplays - 2);
-      if (next) schedule = *next;
+      next ? void(schedule = *next) : void(step = 1);
     }
   }
 
   Verdict confirmed(AttentionSchedule schedule) {
     Differences found = with_best_f32(schedule);
     comparison_.add_matches(found.equal_rows * attention_.value_d());
-    if (found.informative) comparison_.mark_informative();
+    if (found.informative_rows > 0) comparison_.mark_informative();
+    int64_t differing = 0;
+    for (const std::vector<int64_t>& rows : found.rows) differing += std::ssize(rows);
+    const bool is_exact = found.informative_rows >= differing;
     std::vector<MisfitRows> heads(found.rows.size());
     fast::parallel_for(std::ssize(heads), [&](int64_t index) {
       if (found.rows[index].empty()) return;
       Comparison part = comparison_.part();
       heads[index] = study_misfit_rows(Head(attention_, index), std::move(found.rows[index]), out_,
-                                       space_, schedule, part);
+                                       space_, schedule, is_exact, part);
       comparison_.merge(part);
     });
     MisfitRows all;
@@ -319,6 +326,7 @@ class ReplayJudge {
   const Tensor& out_;
   LogitUnits units_;
   ScheduleSpace space_;
+  int64_t multiply_adds_;
   Comparison comparison_;  // of the rows that a schedule fits
 };
 

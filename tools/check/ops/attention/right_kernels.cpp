@@ -163,6 +163,8 @@ CpuKernel right_attention_for(const Request& request, Random random) {
   const Exception exception = kExceptions[random.below(kExceptions.size())];
   if (random.below(3) != 0) {
     other.change(random.below(one_of(random, {LegalWay::kNumbers, other.choices()})), own, random);
+    // The rounding of an unknown p_scale shows only if the denominators are all of one kind.
+    if (own.any_p_scale) other.schedule.totals_casts = usual.schedule.totals_casts;
     features.push_back(fmt::format("but in {}: {}", exception.name, other.description()));
   }
   const auto run = [=](Case& filled) {

@@ -119,7 +119,8 @@ ScheduleSpace::ScheduleSpace(const Case& contract) {
   const Arch& arch = arch_of(contract);
   const auto units = [&](const std::array<Dtype, 2>& formats) {
     std::vector<Unit> all = units_for(arch, formats[0], formats[1]);
-    if (all.empty()) all = {exact_stand_in()};
+    // It also stands for plain f32 arithmetic, which is near any wide unit's.
+    if (std::ranges::all_of(all, is_narrow)) all.push_back(exact_stand_in());
     // A compiler that widens FP8 keys or values itself may keep their order of k for 16-bit ones.
     for (const Unit& unit : is_fp8(formats[0]) ? std::vector<Unit>{} : arch.fp8_units()) {
       if (unit.expansion != Expansion::chained) continue;

@@ -59,6 +59,16 @@ const std::vector<Tiling>& tilings(bool rare) {
   return both[rare ? 1 : 0];
 }
 
+// A narrow unit and a wide one, the named one first. Wide units differ only as f32 arithmetic does.
+std::vector<Unit> one_of_each_kind(const std::vector<Unit>& all, const std::string& name) {
+  const auto named = std::ranges::find(all, name, &Unit::name);
+  std::vector units{named == all.end() ? all.front() : *named};
+  const auto other =
+      std::ranges::find_if(all, [&](const Unit& x) { return is_narrow(x) != is_narrow(units[0]); });
+  if (other != all.end()) units.push_back(*other);
+  return units;
+}
+
 // Some columns of one row of the output.
 class Target {
  public:
@@ -112,14 +122,9 @@ class ScheduleSearch {
  public:
   ScheduleSearch(const Head& head, std::span<const int64_t> rows, const Tensor& out,
                  const ScheduleSpace& space, const AttentionSchedule& like)
-      : head_(head), out_(out), space_(space), like_(like) {
+      : head_(head), out_(out), space_(space), like_(like), units_(one_of_each_kind(space.logit_units, like.logit_unit.name)) {
     std::vector<Query> queries;
     for (const int64_t row : rows) queries.push_back(head.query(row));
-    // Wide units differ only as f32 arithmetic does, so one stands for them all.
-    units_ = {like.logit_unit};
-    const auto other = std::ranges::find_if(
-        space.logit_units, [&](const Unit& x) { return is_narrow(x) != is_narrow(units_[0]); });
-    if (other != space.logit_units.end()) units_.push_back(*other);
     for (const Unit& unit : units_) rows_.emplace_back(head, queries, unit);
   }
 
@@ -143,12 +148,11 @@ class ScheduleSearch {
       for (int64_t row = 0; row < rows && candidates.size() > 1; ++row) screen(row, candidates);
     }
     const Candidate& best = *std::ranges::min_element(candidates, {}, &Candidate::bits);
-    FoundSchedule found = with_best_products(best);
+    auto [found, bits] = with_best_products(best);
     const bool legal = fault_of(found.schedule, head_.contract()).empty();
     if (!(legal || found.never_promotes) || !comes_near(rows_[best.unit], found.schedule)) return std::nullopt;
     found.shows_logit_unit =
-        units_.size() > 1 && bits_of(rows_[1 - best.unit], found.schedule) >
-                                 bits_of(rows_[best.unit], found.schedule) + kDecisive;
+        units_.size() > 1 && bits_of(rows_[1 - best.unit], found.schedule) > bits + kDecisive;
     return found;
   }
 
@@ -236,8 +240,9 @@ class ScheduleSearch {
     return bits;
   }
 
-  // Tries the choices that do more than f32 arithmetic does, one after another.
-  [[nodiscard]] FoundSchedule with_best_products(const Candidate& candidate) const {
+  // Tries the choices that do more than f32 arithmetic does, one after another. Gives the best,
+  // with its distance from the output.
+  [[nodiscard]] std::pair<FoundSchedule, double> with_best_products(const Candidate& candidate) const {
     const fast::ReplayedRows& rows = rows_[candidate.unit];
     const AttentionContract& contract = head_.contract();
     const auto run_of = [&](const AttentionSchedule& schedule) {
@@ -251,13 +256,12 @@ class ScheduleSearch {
     const auto attempt = [&](const auto& change) {
       AttentionSchedule tried = best;
       change(tried);
-      if (least == 0 || (tried == best && least < INFINITY) || !fault_of(tried, contract).empty()) return;
+      if (least <= 1 || (tried == best && least < INFINITY) || !fault_of(tried, contract).empty()) return;
       const double bits = bits_of(rows, tried);
       if (bits < least - 1) std::tie(best, least) = std::tie(tried, bits);
     };
     // Both products mostly use one kind of unit.
-    std::vector<Unit> units = space_.value_units;
-    std::ranges::stable_partition(units, [&](const Unit& x) { return x.name == best.logit_unit.name; });
+    std::vector<Unit> units = one_of_each_kind(space_.value_units, best.logit_unit.name);
     const Accumulation usual = best.accumulation;
     for (const Unit& unit : units) {
       for (const Accumulation sums : {usual, Accumulation::promoted, Accumulation::chained}) {
@@ -275,11 +279,14 @@ class ScheduleSearch {
     AttentionSchedule unpromoted = best;
     unpromoted.value_unit = space_.value_units.front();
     unpromoted.accumulation = Accumulation::chained;
+    AttentionSchedule promoted = unpromoted;
+    promoted.accumulation = Accumulation::promoted;
     if (least > kDecisive && !best.p_scale_per_tile && space_.is_modelled(unpromoted) &&
+        rows.size() * head_.attention().value_d() >= 512 && fault_of(promoted, contract).empty() &&
         run_of(unpromoted) > 2 * kPromotion && bits_of(rows, unpromoted) < least / kDecisive) {
-      return {.schedule = unpromoted, .never_promotes = true};
+      return {{.schedule = unpromoted, .never_promotes = true}, 0};
     }
-    return {best};
+    return {{best}, least};
   }
 
   // Whether half of the rows are the schedule's but for f32 arithmetic, a gain or a few elements.
