@@ -1,7 +1,7 @@
 // What a pass by `bound` says of itself is checked by making the error that it names.
 #include <gmock/gmock.h>
 
-#include "tools/subjects.h"
+#include "tools/ops/attention_subjects.h"
 
 namespace fp8check::testing::margin_test {
 namespace {
@@ -34,7 +34,8 @@ TEST(Margin, ALargerGainThanTheStatedOneFails) {
 }
 
 TEST(Margin, ALooseBoundSaysSoAndFillsUpWithTheError) {
-  for (const Case& right : {realistic("attention", "sm_90", "1x1x4096x8x2x128"),
+  const FlashKernel not_replayed{{.tile = 17, .splits = 5, .uneven = 1}};
+  for (const Case& right : {run(not_replayed, realistic("attention", "sm_90", "1x1x4096x8x2x128")),
                             realistic("moe", "gfx950", "4x256x128x4x2")}) {
     const Verdict exact = verify(right);
     const Verdict high = with_gain(right, exact.passing_gain.value_or(1) / 3);

@@ -212,6 +212,8 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
   Case cleared = failed;
   find_operation(failed.kernel).reset_padding(cleared);
   const Tensor& out = cleared.tensors.at("out");
+  // The mutants do not have a named schedule's bits, so they explain no difference from them.
+  if (verdict.altered && failed.keys.contains("schedule")) return;
   if (verdict.maps.empty() || bytes_of(out).find_first_not_of('\0') == std::string_view::npos) {
     return;
   }
@@ -280,7 +282,8 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
       whole ? wrong_codes(failed, verdict) : std::vector<uint64_t>{};
   const std::set distinct(codes.begin(), codes.end());
   rank_candidates(candidates, {distinct.begin(), distinct.end()}, verdict);
-  if (tried.empty() || !candidates.empty()) return;
+  // With other tiles, any mutant may come nearer to an altered row than the default kernel does.
+  if (tried.empty() || !candidates.empty() || (verdict.altered && verdict.method == Method::replay)) return;
   const Fault<FlashKernel>& nearest = *tried.front().fault;
   add_fault(verdict, nearest.kind,
             "a kernel comes near these wrong rows if " + nearest.description);

@@ -6,7 +6,7 @@
 namespace fp8check {
 namespace {
 
-constexpr size_t kMostTelling = 24;  // that one call adds
+constexpr size_t kMostTelling = 32;  // that one call adds
 
 // What kernels and their compilers commonly do, as the key `schedule` has it.
 const Names kCommonArithmetic{
@@ -38,8 +38,8 @@ std::vector<Unit> units_like(const Unit& unit, const std::vector<Unit>& all) {
       alike.push_back(other);
     }
   }
-  // Most kernels that widen FP8 are compiled ones.
-  std::ranges::stable_partition(alike, [](const Unit& x) { return x.expansion == Expansion::chained; });
+  // Of two that widen FP8, compilers' is the commoner.
+  if (unit.expansion == Expansion::adds_c_last) std::ranges::reverse(alike);
   return alike;
 }
 
@@ -79,7 +79,7 @@ std::vector<TellingElement> telling_elements(int64_t head, int64_t row, Dtype dt
   for (int64_t d = 0; d < std::ssize(got); ++d) {
     const double x = replayed[d];
     const double past_a_tie = std::abs(decode(dtype, got[d]) - x) - ulp_at(dtype, x) / 2;
-    if (!(past_a_tie <= 0x1p-18 * rms)) return {};
+    if (!(past_a_tie <= 0x1p-18 * rms)) return {{head, row, d, true, true}};
     if (past_a_tie >= -0x1p-22 * rms) elements.push_back({head, row, d, nearest_code(dtype, x) != got[d]});
   }
   return elements;

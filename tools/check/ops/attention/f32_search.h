@@ -12,9 +12,10 @@ namespace fp8check {
 struct TellingElement {
   int64_t head, row, column;  // as Head and Head::query() number them
   bool differs;               // from the replay that found it
+  bool is_far = false;        // from a tie: a weight was cast the other way, if f32 is the cause
 };
 
-// The telling elements of a replayed row. There are none if it differs by more than that.
+// The telling elements of a replayed row. If it differs by more than that, there is one far one.
 std::vector<TellingElement> telling_elements(int64_t head, int64_t row, Dtype dtype,
                                              std::span<const uint32_t> got,
                                              std::span<const float> replayed);

@@ -79,6 +79,12 @@ Differences differences_from(const Attention& attention, const Tensor& out,
   };
   for_each_replayed_row(attention, schedule, step, compare);
   for (std::vector<int64_t>& rows : found.rows) std::ranges::sort(rows);
+  // Far ones may have other tiles, so they count only if they are rare and nothing else differs.
+  const auto differing = std::ranges::count_if(found.telling, &TellingElement::differs);
+  const auto far = std::ranges::count_if(found.telling, &TellingElement::is_far);
+  if (far < differing || 20 * far > found.equal_rows) {
+    std::erase_if(found.telling, std::mem_fn(&TellingElement::is_far));
+  }
   std::ranges::sort(found.telling, {}, [](const TellingElement& x) {
     return std::tuple(x.head, -x.row, x.column);
   });
@@ -202,6 +208,7 @@ class ReplayJudge {
     if (verdict.status == Status::fail) {
       verdict.notes = {"these are not the bits of the schedule that the contract names"};
       verdict.schedule.clear();
+      verdict.altered = true;
       return verdict;
     }
     return with_bound_on(unfit, verdict);

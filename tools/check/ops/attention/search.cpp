@@ -1,6 +1,7 @@
 #include "ops/attention/search.h"
 
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "attention/cast_weights.h"
@@ -20,7 +21,8 @@ constexpr int64_t kScreenedColumns = 32, kLeastComparisons = 8;
 // A row's distance from the output is in bits: an element that is u tolerances away counts about
 // log2(1 + u). These are margins in that measure.
 constexpr double kWorseTiling = 16, kGainCost = 8, kDecisive = 64;
-constexpr int64_t kRunnersUp = 8;
+// This many tilings outlast a row besides the best, and this many are at last replayed in full.
+constexpr int64_t kRunnersUp = 8, kFinalists = 3;
 
 // The likeliest first, since several can give a sample the same bits.
 std::vector<Tiling> list_tilings(bool rare) {
@@ -147,13 +149,20 @@ class ScheduleSearch {
       load_values(first);
       for (int64_t row = 0; row < rows && candidates.size() > 1; ++row) screen(row, candidates);
     }
-    const Candidate& best = *std::ranges::min_element(candidates, {}, &Candidate::bits);
-    auto [found, bits] = with_best_products(best);
-    const bool legal = fault_of(found.schedule, head_.contract()).empty();
-    if (!(legal || found.never_promotes) || !comes_near(rows_[best.unit], found.schedule)) return std::nullopt;
-    found.shows_logit_unit =
-        units_.size() > 1 && bits_of(rows_[1 - best.unit], found.schedule) > bits + kDecisive;
-    return found;
+    // A narrow unit's errors can put the right one of two similar tilings second.
+    std::ranges::stable_sort(candidates, {}, &Candidate::bits);
+    const auto repeats = std::ranges::unique(candidates, {}, &Candidate::bits);
+    candidates.erase(repeats.begin(), repeats.end());
+    for (const Candidate& best : candidates | std::views::take(kFinalists)) {
+      if (best.bits > candidates.front().bits + kWorseTiling) break;
+      auto [found, bits] = with_best_products(best);
+      const bool legal = fault_of(found.schedule, head_.contract()).empty();
+      if (!(legal || found.never_promotes) || !comes_near(rows_[best.unit], found.schedule)) continue;
+      found.shows_logit_unit =
+          units_.size() > 1 && bits_of(rows_[1 - best.unit], found.schedule) > bits + kDecisive;
+      return found;
+    }
+    return std::nullopt;
   }
 
  private:
