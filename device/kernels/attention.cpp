@@ -212,7 +212,8 @@ struct Attention {
         Results sums;
         multiply(sums, formats, extent);
         Results::for_each(thread, extent, [&](int i, int row, int /*column*/) {
-          (*outputs)[i] = fmaf((*outputs)[i], shared.rescales[row], sums[i] * (1 / shared.p_scales[row]));
+          (*outputs)[i] =
+              fmaf((*outputs)[i], shared.rescales[row], sums[i] * (1 / shared.p_scales[row]));
         });
         barrier();
       }

@@ -17,14 +17,16 @@ void draw_into(Enum& member, int choices, Random& random) {
 Attention random_attention(Random& random) {
   const int64_t queries = random.between(1, 9), keys = random.between(1, 150);
   const int64_t d = random.between(1, 40), value_d = random.between(1, 20);
-  AttentionContract contract{.softmax_scale = 0.2, .window = random.below(2) * 50, .out = Dtype::f32};
+  AttentionContract contract{
+      .softmax_scale = 0.2, .window = random.below(2) * 50, .out = Dtype::f32};
   draw_into(contract.causal, 3, random);
   const int64_t kind = random.below(4);
   contract.weights = kind < 2 ? Dtype::e4m3fn : kind == 2 ? Dtype::bf16 : Dtype::f16;
   contract.p_scale = kind < 2 ? 448 : 1;
   if (kind == 3) contract.dequantize = Dtype::f16;
   const auto codes = [&](Dtype dtype, int64_t rows, int64_t heads, int64_t size) {
-    return random_codes(random, dtype, rows * heads, size, Fill::bell).view(dtype, {1, rows, heads, size});
+    return random_codes(random, dtype, rows * heads, size, Fill::bell)
+        .view(dtype, {1, rows, heads, size});
   };
   return {codes(kind == 1 ? Dtype::bf16 : Dtype::e4m3fn, queries, 2, d),
           {codes(Dtype::e4m3fn, keys, 1, d), Cache::Layout::nhd},
@@ -49,9 +51,9 @@ AttentionSchedule random_schedule(const Attention& attention, Random& random) {
                          .special_functions = &hopper_special_functions()};
   if (random.below(3) == 0) made.tiling.split_multiple = 16 * random.between(1, 3);
   made.tiling.interleaved = made.tiling.split_multiple > 0 && random.below(2) == 0;
-  for (bool* flag : {&made.tiling.descending, &made.tiling.splits_window, &made.fused,
-                     &made.rescales_by_dots, &made.approximate_exp2, &made.lanes_keep_totals,
-                     &made.totals_casts}) {
+  for (bool* flag :
+       {&made.tiling.descending, &made.tiling.splits_window, &made.fused, &made.rescales_by_dots,
+        &made.approximate_exp2, &made.lanes_keep_totals, &made.totals_casts}) {
     draw_into(*flag, 2, random);
   }
   draw_into(made.accumulation, 3, random);
@@ -80,7 +82,8 @@ TEST(FastAttentionReplay, HasTheBitsOfTheScalarModel) {
     const AttentionSchedule schedule = random_schedule(attention, random);
     const Head head(attention, 0);
     ReplayedRows::Outputs model;
-    for (int64_t row = 0; row < head.rows(); ++row) model.push_back(replay(head, schedule, head.query(row)));
+    for (int64_t row = 0; row < head.rows(); ++row)
+      model.push_back(replay(head, schedule, head.query(row)));
     on_every_target([&] { ASSERT_EQ(replay_rows(head, schedule), model) << seed; });
   }
 }
@@ -98,7 +101,8 @@ TEST(FastAttentionReplay, EveryScheduleIsNearExactArithmetic) {
     const double limit = ulp_at(attention.contract.weights, 1) * largest_value / 2;
     const Query last = head.query(head.rows() - 1);
     const std::vector<double> exact = oracle::attention_row(attention, last.row, false);
-    for (size_t d = 0; d < exact.size(); ++d) ASSERT_NEAR(outputs.back()[d], exact[d], limit) << seed;
+    for (size_t d = 0; d < exact.size(); ++d)
+      ASSERT_NEAR(outputs.back()[d], exact[d], limit) << seed;
   }
 }
 
@@ -108,8 +112,11 @@ TEST(WeightCast, IsTheUsualCast) {
     const WeightCast cast(dtype);
     for (int i = 0; i < 20000; ++i) {
       // Few bits, so that many are ties.
-      const auto x = std::ldexp(static_cast<float>(random.below(1 << random.between(1, 13))), random.between(-40, 3));
-      ASSERT_EQ(cast(x), decode(dtype, encode(dtype, x, Rounding::nearest_even, Overflow::saturate))) << x;
+      const auto x = std::ldexp(static_cast<float>(random.below(1 << random.between(1, 13))),
+                                random.between(-40, 3));
+      ASSERT_EQ(cast(x),
+                decode(dtype, encode(dtype, x, Rounding::nearest_even, Overflow::saturate)))
+          << x;
     }
   }
 }

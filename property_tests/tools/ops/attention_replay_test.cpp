@@ -48,10 +48,12 @@ Case changed(Case judged, int64_t first, int64_t count, int64_t step,
 }
 
 // The case, with `count` rows times a gain.
-Case with_gain(const Case& judged, double gain, int64_t first, int64_t count = 1, int64_t step = 1) {
+Case with_gain(const Case& judged, double gain, int64_t first, int64_t count = 1,
+               int64_t step = 1) {
   const int64_t columns = judged.tensors.at("out").shape()[3];
   return changed(judged, first, count, step, [&](Tensor& out, int64_t row) {
-    for (int64_t i = row * columns; i < (row + 1) * columns; ++i) out.set_value(i, out.value(i) * gain);
+    for (int64_t i = row * columns; i < (row + 1) * columns; ++i)
+      out.set_value(i, out.value(i) * gain);
   });
 }
 
@@ -112,7 +114,8 @@ TEST(AttentionReplay, FindsAGainOnEveryRow) {
 
 TEST(AttentionReplay, NoKeyIsOfferedForAChangedRow) {
   const TempDir folder;
-  save_case(with_gain(capture("paged-vllm-unified-bf16-decode-d128"), 1.01, 3), folder / "x.safetensors");
+  save_case(with_gain(capture("paged-vllm-unified-bf16-decode-d128"), 1.01, 3),
+            folder / "x.safetensors");
   const Finished run = run_fp8check("verify " + (folder / "x.safetensors").string());
   EXPECT_THAT(run.out, AllOf(HasSubstr("the row out[0,0,3] is its schedule's times 1.0"),
                              ::testing::Not(HasSubstr("passes with"))));
@@ -152,7 +155,8 @@ TEST(AttentionReplay, AnAssumedUnitGivesNoReplayVerdictButStillShowsAGain) {
 }
 
 TEST(AttentionReplay, SumsThatStayInTheNarrowUnitNeedTheirKey) {
-  Case filled = with_schedule(realistic("1x8x600x2x1x64", {{"accumulate", "fast"}}), "sums:chained");
+  Case filled =
+      with_schedule(realistic("1x8x600x2x1x64", {{"accumulate", "fast"}}), "sums:chained");
   EXPECT_EQ(verdict_on(filled).method, Method::replay);
   filled.keys.erase("accumulate");
   EXPECT_THAT(verdict_on(filled).confirmed, ElementsAre("no-promotion"));
@@ -180,7 +184,10 @@ TEST(AttentionSchedule, TheEmulatedKernelHasTheBuiltInOne) {
            {},
            {{"causal", "true"}, {"window", "70"}, {"k_starts", "true"}, {"p_scale", "per-tile"}},
            {{"unit", "widened-f16"}, {"p_scale", "100"}, {"prescale", "q"}},
-           {{"q_dtype", "f16"}, {"dequantize", "f16"}, {"score_dtype", "f16"}, {"prescale", "qk"}}}) {
+           {{"q_dtype", "f16"},
+            {"dequantize", "f16"},
+            {"score_dtype", "f16"},
+            {"prescale", "qk"}}}) {
     Request request = request_for("paged-attention", "sm_90", {"2x20x200x4x2x80x16"}, keys);
     request.keys.insert({{"schedule", "built-in"}, {"out_dtype", "f32"}});
     Tampered kernel("sm_90", [](const fp8check_call& call, const auto& run) { return run(call); });
@@ -192,24 +199,27 @@ TEST(AttentionSchedule, TheEmulatedKernelHasTheBuiltInOne) {
 }
 
 TEST(AttentionSchedule, ABadOneIsRefusedWithItsCause) {
-  for (const auto& [text, cause] : std::map<std::string, std::string>{
-           {"", "is empty"},
-           {"flash", "a list such as"},
-           {"tiles:32", "did you mean 'tile'"},
-           {"tile:x", "must be a number"},
-           {"tile:24", "multiple of 16"},
-           {"tile:32,tile:64", "twice"},
-           {"lanes:2-2", "twice"},
-           {"qk:mfma", "wgmma"},
-           {"sums:chained", "accumulate=fast"},
-           {"p_scale:16", "the key p_scale"},
-           {"tile:all,pv:mma.sync,splits:any", "split_multiple"},
-           {"v_scale:after-round", "v_scale_at"}}) {
+  for (const auto& [text, cause] :
+       std::map<std::string, std::string>{{"", "is empty"},
+                                          {"flash", "a list such as"},
+                                          {"tiles:32", "did you mean 'tile'"},
+                                          {"tile:x", "must be a number"},
+                                          {"tile:24", "multiple of 16"},
+                                          {"tile:32,tile:64", "twice"},
+                                          {"lanes:2-2", "twice"},
+                                          {"qk:mfma", "wgmma"},
+                                          {"sums:chained", "accumulate=fast"},
+                                          {"p_scale:16", "the key p_scale"},
+                                          {"tile:all,pv:mma.sync,splits:any", "split_multiple"},
+                                          {"v_scale:after-round", "v_scale_at"}}) {
     const Request request = request_for("attention", "sm_90", {}, {{"schedule", text}});
     EXPECT_THAT([&] { contract_of(request); }, ThrowsMessage<Error>(HasSubstr(cause))) << text;
   }
-  EXPECT_THAT([] { contract_of(request_for("attention", "gfx942", {}, {{"schedule", "exp2:approx"}})); },
-              ThrowsMessage<Error>(HasSubstr("no model")));
+  EXPECT_THAT(
+      [] {
+        contract_of(request_for("attention", "gfx942", {}, {{"schedule", "exp2:approx"}}));
+      },
+      ThrowsMessage<Error>(HasSubstr("no model")));
 }
 
 // Gives V, and the logits, the kinds of structure in which other casts look most like a fault.
@@ -251,19 +261,25 @@ void expect_no_false_alarm(int64_t first, int64_t cases) {
     kernel.run(filled);
     const Verdict verdict = verdict_on(filled);
     EXPECT_NE(verdict.status, Status::fail)
-        << first + i << ", V of kind " << random.fork(1).below(8) << ": " << kernel.description << '\n' << flags_of(request) << '\n' << text_of(verdict);
+        << first + i << ", V of kind " << random.fork(1).below(8) << ": " << kernel.description
+        << '\n'
+        << flags_of(request) << '\n'
+        << text_of(verdict);
     replayed += verdict.schedule.empty() ? 0 : 1;
     in_part += !verdict.schedule.empty() && std::ranges::any_of(verdict.notes, [](const auto& x) {
       return x.starts_with("no schedule fits");
     });
   });
-  fmt::print("A schedule fits {} of {} cases, and {} of those only in part.\n", replayed.load(), cases, in_part.load());
+  fmt::print("A schedule fits {} of {} cases, and {} of those only in part.\n", replayed.load(),
+             cases, in_part.load());
   EXPECT_GT(replayed, cases / 3);
   EXPECT_GT(in_part, cases / 20);
 }
 
 TEST(AttentionReplay, CorrectKernelsPassOnAwkwardValues) { expect_no_false_alarm(0, 300); }
-TEST(SlowAttentionReplay, CorrectKernelsPassOnAwkwardValues) { expect_no_false_alarm(1000, 20000); }
+TEST(SlowAttentionReplay, CorrectKernelsPassOnAwkwardValues) {
+  expect_no_false_alarm(100000, 40000);
+}
 
 }  // namespace
 }  // namespace fp8check::testing::attention_replay_test

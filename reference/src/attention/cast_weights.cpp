@@ -36,9 +36,8 @@ CastWeights::CastWeights(const Head& head, const Query& query, std::span<const f
   fast::for_each_index(keys_.size(), [=, to = exact_.data()](int64_t j) {
     to[j] = static_cast<float>(two_to(dots[j] * scale - top));
   });
-  total_ = fast::fold_over(keys_.size(), [w = exact_.data()](int64_t j) {
-    return std::array{double{w[j]}};
-  })[0];
+  total_ = fast::fold_over(keys_.size(),
+                           [w = exact_.data()](int64_t j) { return std::array{double{w[j]}}; })[0];
   doubt_ = kRoundoff * (3 * std::abs(top) + 24);
 }
 

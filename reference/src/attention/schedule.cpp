@@ -136,7 +136,8 @@ RowReplay::Factors RowReplay::factors_of(const Head& head, const AttentionSchedu
                                          const Query& query) {
   // What the contract has already applied to q is left out.
   const AttentionContract& contract = head.contract();
-  const double log2e = contract.prescale == AttentionContract::Prescale::q ? 1 : std::numbers::log2e;
+  const double log2e =
+      contract.prescale == AttentionContract::Prescale::q ? 1 : std::numbers::log2e;
   const auto f32_log2e = static_cast<float>(log2e);
   auto softmax_scale = static_cast<float>(
       contract.prescale == AttentionContract::Prescale::none ? contract.softmax_scale : 1);
@@ -236,9 +237,9 @@ void RowReplay::weigh(KeyRange tile, std::span<float> weights, std::span<float> 
   p_scale_ = static_cast<float>(schedule_.p_scale);
   if (schedule_.p_scale_per_tile) p_scale_ /= std::max(fast::greatest(weights), 1e-9F);
   if (!schedule_.totals_casts) add_to_total(weights, 1);
-  fast::for_each_index(std::ssize(weights), [weights, p_scale = p_scale_,
-                                             cast = WeightCast(head_.contract().weights)](
-                                                int64_t j) { weights[j] = cast(weights[j] * p_scale); });
+  fast::for_each_index(std::ssize(weights),
+                       [weights, p_scale = p_scale_, cast = WeightCast(head_.contract().weights)](
+                           int64_t j) { weights[j] = cast(weights[j] * p_scale); });
   if (schedule_.totals_casts) add_to_total(weights, 1 / p_scale_);
 
   if (schedule_.accumulation != Accumulation::chained) return std::ranges::fill(sums, 0), void();
@@ -249,7 +250,8 @@ void RowReplay::weigh(KeyRange tile, std::span<float> weights, std::span<float> 
 
 void RowReplay::add(std::span<const float> sums) {
   // A chain's sums keep their p_scale until the end.
-  if (schedule_.accumulation == Accumulation::chained) return sums_.assign(sums.begin(), sums.end());
+  if (schedule_.accumulation == Accumulation::chained)
+    return sums_.assign(sums.begin(), sums.end());
   fast::for_each_index(std::ssize(sums),
                        [sums, own = sums_.data(), by = rescale_, inverse = 1 / p_scale_,
                         fused = schedule_.accumulation == Accumulation::promoted](int64_t d) {
@@ -266,8 +268,10 @@ void RowReplay::end_split() {
     for (float& sum : sums_) sum = divided(sum, total_);
     weight *= total_;
   }
-  fast::for_each_index(std::ssize(sums_), [weight, own = sums_.data(), all = row_sums_.data()](
-                                              int64_t d) { all[d] = std::fma(own[d], weight, all[d]); });
+  fast::for_each_index(std::ssize(sums_),
+                       [weight, own = sums_.data(), all = row_sums_.data()](int64_t d) {
+                         all[d] = std::fma(own[d], weight, all[d]);
+                       });
   row_total_ = std::fma(total_, factor, row_total_);
   has_keys_ = false;
   total_ = 0;
@@ -276,7 +280,8 @@ void RowReplay::end_split() {
 }
 
 float RowReplay::divided(float x, float y) const {
-  if (schedule_.division == Division::approximate) return schedule_.special_functions->div_full(x, y);
+  if (schedule_.division == Division::approximate)
+    return schedule_.special_functions->div_full(x, y);
   return schedule_.division == Division::ieee ? x / y : x * (1 / y);
 }
 
@@ -320,7 +325,8 @@ std::vector<float> replay(const Head& head, const AttentionSchedule& schedule, c
     std::vector<float> weights(tile.size());
     row.weigh(tile, weights, sums);
     std::vector<double> values(tile.size() * all.value_d());
-    for (int64_t j = 0; j < tile.size(); ++j) head.value(tile.begin + j, &values[j * all.value_d()]);
+    for (int64_t j = 0; j < tile.size(); ++j)
+      head.value(tile.begin + j, &values[j * all.value_d()]);
     for (int64_t d = 0; d < all.value_d(); ++d) {
       std::vector<double> column;
       for (int64_t j = 0; j < tile.size(); ++j) column.push_back(values[j * all.value_d() + d]);

@@ -64,9 +64,9 @@ struct AttentionSchedule {
 
   Scales scales = Scales::qk_first;
   Log2e log2e = Log2e::logit;
-  bool fused = false;              // a logit's last factor and the maximum enter by one FMA
-  bool rescales_by_dots = false;   // two maxima are subtracted before that factor, and not after
-  bool approximate_exp2 = false;   // ex2.approx.ftz; otherwise it is correctly rounded
+  bool fused = false;             // a logit's last factor and the maximum enter by one FMA
+  bool rescales_by_dots = false;  // two maxima are subtracted before that factor, and not after
+  bool approximate_exp2 = false;  // ex2.approx.ftz; otherwise it is correctly rounded
   const SpecialFunctions* special_functions = nullptr;  // for that and for div.full
 
   // These bits of a key's place in its tile pick the lane that holds its weight. A lane adds its

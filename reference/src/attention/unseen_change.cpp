@@ -71,7 +71,8 @@ class RowKeys {
       const double share = w / weights.total();
       double steps = 0;
       for (const int64_t d : columns) steps += steps_at(d);
-      steps = std::min(steps, 4 * median_of(columns, steps_at) * static_cast<double>(columns.size()));
+      steps =
+          std::min(steps, 4 * median_of(columns, steps_at) * static_cast<double>(columns.size()));
       for (const double x : value) magnitudes_ += share * std::abs(x);
       const double most = w == 1 && sure_maximum ? 0x1p-9 : w < 2 * least_normal ? 1 : legal;
       effects_.push_back({share * along(value, gain), share * steps, most});
@@ -88,7 +89,8 @@ class RowKeys {
   }
 
   // Keys that act mostly in the direction in question may move as far as their casts can. The
-  // others move it no more than the worst of them would, if it caused every step that may be unseen.
+  // others move it no more than the worst of them would, if it caused every step that may be
+  // unseen.
   [[nodiscard]] double most_along() const {
     const auto ratio = [](const KeyEffect& key) { return key.along / (key.steps + 0x1p-1000); };
     std::vector<KeyEffect> keys = effects_;
@@ -114,7 +116,8 @@ class RowKeys {
     const double farthest = step_ / 2 + own_error;
     // Weights of one size are cast alike, so each size counts as a few keys at most.
     constexpr double kMostOfASize = 8;
-    std::map<int, std::pair<double, double>> sizes;  // the squares of their steps, and those that show
+    std::map<int, std::pair<double, double>>
+        sizes;  // the squares of their steps, and those that show
     for (size_t j = 0; j < effects_.size(); ++j) {
       const auto size = static_cast<int>(-8 * std::log2(std::max(weights_.exact()[j], 0x1p-30F)));
       const double square = std::pow(step_ * effects_[j].steps / unseen_steps_, 2);
@@ -151,8 +154,8 @@ class RowKeys {
   }
 
   const CastWeights& weights_;
-  double step_;  // of a cast, as a share of the weight
-  double room_;  // by which a weight may exceed 1 and still fit its format
+  double step_;         // of a cast, as a share of the weight
+  double room_;         // by which a weight may exceed 1 and still fit its format
   bool knows_p_scale_;  // and the cast does not round it
   double unseen_steps_;
   double magnitudes_ = 0;
@@ -161,9 +164,9 @@ class RowKeys {
 
 }  // namespace
 
-double unseen_change(const Head& head, const AttentionSchedule& schedule, const CastWeights& weights,
-                     std::span<const Interval> replayed, const UnchangedElements& rest,
-                     int64_t column) {
+double unseen_change(const Head& head, const AttentionSchedule& schedule,
+                     const CastWeights& weights, std::span<const Interval> replayed,
+                     const UnchangedElements& rest, int64_t column) {
   const double own = replayed[column].value;
   const RowKeys keys(head, schedule, weights, replayed, rest, [&](auto value, double gain) {
     return std::max(std::abs(value[column]), std::abs(value[column] - gain * own));

@@ -10,14 +10,14 @@ namespace fp8check {
 struct UnchangedElements {
   // For each column, the least change that would surely show in it; 0 if it is not among them.
   std::vector<double> steps;
-  double moved = 0;  // the sum of their distances from the replay, each in its steps
+  double moved = 0;            // the sum of their distances from the replay, each in its steps
   bool shows_p_scale = false;  // other rows do, even if the contract leaves it open
 };
 
 // The most that one other element can have moved.
-double unseen_change(const Head& head, const AttentionSchedule& schedule, const CastWeights& weights,
-                     std::span<const Interval> replayed, const UnchangedElements& rest,
-                     int64_t column);
+double unseen_change(const Head& head, const AttentionSchedule& schedule,
+                     const CastWeights& weights, std::span<const Interval> replayed,
+                     const UnchangedElements& rest, int64_t column);
 
 // The most by which the row's gain can differ from one, if its elements are otherwise unchanged.
 double unseen_gain(const Head& head, const AttentionSchedule& schedule, const CastWeights& weights,

@@ -49,7 +49,8 @@ struct FloatKernel {
   // Whether each lane is zero, or from `least` up to `most` in magnitude.
   static bool lies_within(F32 x, float least, float most) {
     const F32 size = hn::Abs(x);
-    const auto usual = hn::And(hn::Ge(size, hn::Set(kF32, least)), hn::Le(size, hn::Set(kF32, most)));
+    const auto usual =
+        hn::And(hn::Ge(size, hn::Set(kF32, least)), hn::Le(size, hn::Set(kF32, most)));
     return hn::AllTrue(kF32, hn::Or(usual, hn::Eq(size, hn::Zero(kF32))));
   }
 
@@ -92,7 +93,8 @@ struct FloatKernel {
     }
     const I32 bits = words_of(family.alignment_bits << 23);
     for (int r = 0; r < kRows; ++r) {
-      top[r] = hn::BitCast(kF32, hn::Sub(hn::BitCast(kI32, top[r]), bits));  // the window's last bit
+      top[r] =
+          hn::BitCast(kF32, hn::Sub(hn::BitCast(kI32, top[r]), bits));  // the window's last bit
       scale[r] = hn::BitCast(kF32, hn::Sub(words_of(254 << 23), hn::BitCast(kI32, top[r])));
       sums[r] = hn::Zero(kI32);
     }
@@ -109,7 +111,8 @@ struct FloatKernel {
       const I32 size = hn::Abs(sum);
       // With its 25th bit cleared, a number rounds to nearest as it would toward zero. `first` has
       // the same leading bit, and cannot round up past it.
-      const I32 first = hn::BitCast(kI32, hn::ConvertTo(kF32, hn::AndNot(hn::ShiftRight<1>(size), size)));
+      const I32 first =
+          hn::BitCast(kI32, hn::ConvertTo(kF32, hn::AndNot(hn::ShiftRight<1>(size), size)));
       const F32 half = hn::Mul(power_of(hn::BitCast(kF32, first)), hn::Set(kF32, 0x1p-24F));
       const F32 cut = hn::ConvertTo(kF32, hn::AndNot(truncated(half), size));
       const I32 wrapped = hn::And(hn::Xor(sums[r], sum), hn::Xor(own, sum));
@@ -136,7 +139,8 @@ struct FloatKernel {
       for (int64_t j = 0; j < b.rows; j += kLanes32) {
         for (int64_t i = 0; i < a.rows; i += kRows) {
           Floats d;
-          for (int r = 0; r < kRows; ++r) d[r] = c_last ? hn::Zero(kF32) : hn::Load(kF32, sums[i + r] + j);
+          for (int r = 0; r < kRows; ++r)
+            d[r] = c_last ? hn::Zero(kF32) : hn::Load(kF32, sums[i + r] + j);
           for (int64_t at = start; at < start + length; at += family.products) {
             step(a_strip, b_strip, at, i, j, d, overflows);
           }

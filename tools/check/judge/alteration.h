@@ -26,8 +26,9 @@ Interval values_of_code(Dtype dtype, uint32_t code);
 std::vector<int64_t> misfit_columns(Dtype dtype, std::span<const uint32_t> got,
                                     std::span<const Interval> replayed, double gain = 1);
 
-// `replayed` is before the output's rounding, and a gain may come before that or after it. There is no alteration if every element fits, if
-// over one in 16 fits under no gain, or if the gain is within `least_gain` of one.
+// `replayed` is before the output's rounding, and a gain may come before that or after it. There is
+// no alteration if every element fits, if over one in 16 fits under no gain, or if the gain is
+// within `least_gain` of one.
 std::optional<Alteration> alteration_of(Dtype dtype, std::span<const uint32_t> got,
                                         std::span<const Interval> replayed, double least_gain);
 

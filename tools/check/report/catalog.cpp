@@ -18,7 +18,9 @@ std::string catalog(const Profile* profile) {
                         fmt::join(operation->dimensions(), "x"), operation->summary());
     for (const Key& key : operation->keys(measured(find_arch("gfx950")))) {
       text += fmt::format("      {}={}{}\n", key.name, fmt::join(key.choices, "|"),
-                          key.or_number ? "|NUMBER" : key.or_text ? "|TEXT" : "");
+                          key.or_number ? "|NUMBER"
+                          : key.or_text ? "|TEXT"
+                                        : "");
     }
   }
   text += "\nArchs, with their FP8 format, their FP8 units and the evidence for each model:\n";

@@ -283,7 +283,8 @@ Names names_of(const AttentionContract& contract, const std::set<Kind>& kinds) {
   return names;
 }
 
-Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const LogitUnits& units, const RowSet& rows) {
+Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const LogitUnits& units,
+                       const RowSet& rows) {
   const AttentionContract& contract = attention.contract;
   Verdict verdict = judge_attention(attention, out, units, rows);
   if (verdict.status != Status::fail && verdict.weights != "e4m3") return verdict;
@@ -336,7 +337,8 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
 
 }  // namespace
 
-Verdict judge_any_p_scale(const Attention& attention, const Tensor& out, const LogitUnits& units, const RowSet& rows) {
+Verdict judge_any_p_scale(const Attention& attention, const Tensor& out, const LogitUnits& units,
+                          const RowSet& rows) {
   Verdict verdict = judge_by_kinds(attention, out, {units.all, std::nullopt}, rows);
   if (!units.demanded) return verdict;
   // The wider bounds cannot tell units apart. Under these, a kernel with another p_scale fits its

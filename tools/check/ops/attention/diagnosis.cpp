@@ -283,7 +283,8 @@ void diagnose_attention(const Case& failed, Verdict& verdict) {
   const std::set distinct(codes.begin(), codes.end());
   rank_candidates(candidates, {distinct.begin(), distinct.end()}, verdict);
   // With other tiles, any mutant may come nearer to an altered row than the default kernel does.
-  if (tried.empty() || !candidates.empty() || (verdict.altered && verdict.method == Method::replay)) return;
+  if (tried.empty() || !candidates.empty() || (verdict.altered && verdict.method == Method::replay))
+    return;
   const Fault<FlashKernel>& nearest = *tried.front().fault;
   add_fault(verdict, nearest.kind,
             "a kernel comes near these wrong rows if " + nearest.description);

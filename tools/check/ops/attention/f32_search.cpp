@@ -38,8 +38,6 @@ std::vector<Unit> units_like(const Unit& unit, const std::vector<Unit>& all) {
       alike.push_back(other);
     }
   }
-  // Of two that widen FP8, compilers' is the commoner.
-  if (unit.expansion == Expansion::adds_c_last) std::ranges::reverse(alike);
   return alike;
 }
 
@@ -56,7 +54,8 @@ std::vector<AttentionSchedule> with_each_product(const AttentionSchedule& found,
         continue;
       }
       // A p_scale usually comes between a tile's product and the sums.
-      for (const auto sums : found.p_scale == 1 ? std::array{chained, promoted} : std::array{promoted, chained}) {
+      for (const auto sums :
+           found.p_scale == 1 ? std::array{chained, promoted} : std::array{promoted, chained}) {
         if (is_narrow(value_unit) && sums != found.accumulation) continue;
         AttentionSchedule& one = all.emplace_back(found);
         std::tie(one.logit_unit, one.value_unit, one.accumulation) =
@@ -80,7 +79,8 @@ std::vector<TellingElement> telling_elements(int64_t head, int64_t row, Dtype dt
     const double x = replayed[d];
     const double past_a_tie = std::abs(decode(dtype, got[d]) - x) - ulp_at(dtype, x) / 2;
     if (!(past_a_tie <= 0x1p-18 * rms)) return {{head, row, d, true, true}};
-    if (past_a_tie >= -0x1p-22 * rms) elements.push_back({head, row, d, nearest_code(dtype, x) != got[d]});
+    if (past_a_tie >= -0x1p-22 * rms)
+      elements.push_back({head, row, d, nearest_code(dtype, x) != got[d]});
   }
   return elements;
 }
@@ -129,8 +129,14 @@ std::optional<AttentionSchedule> F32Search::next(std::vector<TellingElement> ele
         for (const std::string& parts : untried_.back()) made = with_parts(made, parts, space_);
       }
       untried_.pop_back();
+      // A natural exponential or FP8 weights suggest Triton, which takes k in its own order.
+      std::ranges::stable_sort(ready_, {}, [](const AttentionSchedule& x) {
+        const bool is_tritons = x.log2e == AttentionSchedule::Log2e::difference || x.p_scale != 1;
+        return std::pair(is_tritons == (x.logit_unit.expansion == Expansion::chained),
+                         is_tritons == (x.value_unit.expansion == Expansion::chained));
+      });
     }
-    const AttentionSchedule schedule = std::move(ready_.back());
+    AttentionSchedule schedule = std::move(ready_.back());
     ready_.pop_back();
     if (!fault_of(schedule, attention_.contract).empty()) continue;
     const auto misfit =

@@ -316,7 +316,7 @@ void report_unit(const LogitUnits& units, bool is_wide, Verdict& verdict) {
   const auto narrow = std::ranges::find_if(units.all, is_narrow);
   std::vector<Unit> wide = units.all;
   std::erase_if(wide, is_narrow);
-  verdict.unit = !is_wide     ? narrow->name
+  verdict.unit = !is_wide       ? narrow->name
                  : wide.empty() ? "wider than " + narrow->name
                                 : fmt::to_string(fmt::join(names_in(wide), " or "));
   if (units.demanded && !units.demanded->probed && is_narrow(*units.demanded) == is_wide) {
@@ -326,10 +326,11 @@ void report_unit(const LogitUnits& units, bool is_wide, Verdict& verdict) {
 }
 
 Verdict judge_attention(const Attention& attention, const Tensor& out, const LogitUnits& units,
- const RowSet& rows) {
+                        const RowSet& rows) {
   if (out.size() == 0) return Comparison("out", out).verdict(Method::bound);
   Judge judge(attention, out);
-  fast::estimate(attention, [&](std::span<const fast::EstimatedRows> some) { judge.add(some); }, rows);
+  fast::estimate(
+      attention, [&](std::span<const fast::EstimatedRows> some) { judge.add(some); }, rows);
   Verdict verdict = judge.finish();
   leave_unit_open(units, verdict);
   if (judge.can_tell_units()) identify_unit(attention, out, units, verdict);

@@ -97,8 +97,13 @@ class RowFit {
 
 class MisfitStudy {
  public:
-  MisfitStudy(const Head& head, std::vector<int64_t> rows, const Tensor& out, bool is_exact, Comparison& comparison)
-      : head_(head), out_(out), is_exact_(is_exact), comparison_(comparison), pending_(std::move(rows)) {}
+  MisfitStudy(const Head& head, std::vector<int64_t> rows, const Tensor& out, bool is_exact,
+              Comparison& comparison)
+      : head_(head),
+        out_(out),
+        is_exact_(is_exact),
+        comparison_(comparison),
+        pending_(std::move(rows)) {}
 
   // Returns whether it explains any row that nothing did before.
   bool apply(const AttentionSchedule& schedule, bool is_own) {
@@ -119,7 +124,8 @@ class MisfitStudy {
     std::vector<int64_t> rows;
     for (auto row = pending_.rbegin(); row != pending_.rend() && std::ssize(rows) < most; ++row) {
       if (head_.query(*row).keys.size() == 0 || searched_.contains(*row)) continue;
-      if (!rows.empty() && *row < rows.front() - 2 * kRowsOfASearch * head_.attention().group()) break;
+      if (!rows.empty() && *row < rows.front() - 2 * kRowsOfASearch * head_.attention().group())
+        break;
       rows.push_back(*row);
     }
     // If they fit no one schedule, the next search takes the first of them alone.
@@ -145,7 +151,8 @@ class MisfitStudy {
     }
     const fast::ReplayedRows rows(head_, std::move(queries), schedule.logit_unit);
     std::vector<CastWeights> weights;
-    for (int64_t i = 0; i < rows.size(); ++i) weights.emplace_back(head_, rows.query(i), rows.dots(i));
+    for (int64_t i = 0; i < rows.size(); ++i)
+      weights.emplace_back(head_, rows.query(i), rows.dots(i));
     const auto intervals = with_any_f32(head_, schedule, weights, rows.replay(schedule));
     for (int64_t i = 0; i < rows.size(); ++i) {
       if (settle(seeing[i], rows.query(i).row, schedule, weights[i], intervals[i])) {
@@ -179,7 +186,8 @@ class MisfitStudy {
     }
     if (altered_.contains(row)) return false;
     const RowFit fit(dtype, got, replayed);
-    const auto alteration = fit.alteration(least_unseen_gain(head_.contract(), weights.keys().size()));
+    const auto alteration =
+        fit.alteration(least_unseen_gain(head_.contract(), weights.keys().size()));
     if (alteration && (altered_.size() >= kEnoughAltered ||
                        fit.is_beyond_legal(*alteration, head_, schedule, weights, is_exact_))) {
       altered_[row] = {position, *alteration, std::move(allowed)};
@@ -200,8 +208,8 @@ class MisfitStudy {
 }  // namespace
 
 MisfitRows study_misfit_rows(const Head& head, std::vector<int64_t> rows, const Tensor& out,
-                             const ScheduleSpace& space, const AttentionSchedule& schedule, bool is_exact,
-                             Comparison& comparison) {
+                             const ScheduleSpace& space, const AttentionSchedule& schedule,
+                             bool is_exact, Comparison& comparison) {
   MisfitStudy study(head, std::move(rows), out, is_exact, comparison);
   study.apply(schedule, false);
   for (int searches = 0, fruitless = 0; searches < kMostSearches && fruitless < kMostFruitless;
@@ -224,7 +232,8 @@ double passing_gain_of(const Head& head, Query query, Dtype dtype,
   query.keys.end = std::min(query.keys.end, query.keys.begin + kMostKeys);
   const fast::ReplayedRows row(head, {query}, schedule.logit_unit);
   const std::array weights{CastWeights(head, query, row.dots(0))};
-  const std::vector<Interval> replayed = with_any_f32(head, schedule, weights, row.replay(schedule))[0];
+  const std::vector<Interval> replayed =
+      with_any_f32(head, schedule, weights, row.replay(schedule))[0];
   const UnchangedElements all = RowFit(dtype, {}, replayed).apart_from({});
   return std::max(unseen_gain(head, schedule, weights[0], replayed, all), ulp_at(dtype, 1));
 }

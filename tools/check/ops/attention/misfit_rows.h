@@ -16,17 +16,18 @@ struct AlteredRow {
 
 // Rows are given by their positions in [B, Sq, Hq].
 struct MisfitRows {
-  int64_t by_other_schedules = 0;  // of those that fit
-  int64_t inexact = 0;             // likewise: they fit only with other f32 arithmetic
-  std::vector<int64_t> unfit{};    // no schedule fits these
+  int64_t by_other_schedules = 0;     // of those that fit
+  int64_t inexact = 0;                // likewise: they fit only with other f32 arithmetic
+  std::vector<int64_t> unfit{};       // no schedule fits these
   std::vector<AlteredRow> altered{};  // among them
 };
 
 // Tries other f32 arithmetic on these rows of a head, and then searches for their own tilings. The
-// elements of those that fit go to `comparison`. `is_exact` says that the schedule gives most of the case's rows bit for bit.
+// elements of those that fit go to `comparison`. `is_exact` says that the schedule gives most of
+// the case's rows bit for bit.
 MisfitRows study_misfit_rows(const Head& head, std::vector<int64_t> rows, const Tensor& out,
-                             const ScheduleSpace& space, const AttentionSchedule& schedule, bool is_exact,
-                             Comparison& comparison);
+                             const ScheduleSpace& space, const AttentionSchedule& schedule,
+                             bool is_exact, Comparison& comparison);
 
 // The most by which this row could be too large, and yet not count as altered.
 double passing_gain_of(const Head& head, Query query, Dtype dtype,

@@ -180,8 +180,8 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
                                 "narrow-scale.least.v-f16", "narrow-sum.least.total-f16",
                                 "narrow-scale.inverse",     "narrow-scale.rescale"};
   const Exclusion too_small{Exclusion::Why::not_caught,
-                            {"sum-epsilon.least", "narrow-sum.least", "narrow-scale.least.rescale-f16",
-                             "rescale-skipped.least"},
+                            {"sum-epsilon.least", "narrow-sum.least",
+                             "narrow-scale.least.rescale-f16", "rescale-skipped.least"},
                             "at this shape it errs no more than a legal kernel may"};
   const Exclusion too_deep{Exclusion::Why::not_caught,
                            {"finite-maximum.least"},
@@ -190,15 +190,16 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
                               {"coarse-exp.least", "narrow-scale.rescale"},
                               "it errs less than a cast to bf16, and is no gain on a row"};
   using enum MutantConfig::Forms;
-  return {{"sm_90", unscaled, {prefill}, {}, {other_heads, too_small, too_deep}, parts},
-          {"sm_90", unscaled, {prefill}, other_heads.faults, {}, {parts.back()}, triggered},
-          {"gfx942", unscaled, {prefill}, in_fnuz, {}, parts},
-          {"sm_90", unscaled, {decoding}, in_decoding, {}, one_query, triggered},
-          {"gfx942", unscaled, {decoding}, in_fnuz, {}, one_query, triggered},
-          {"sm_90", {}, {prefill}},
-          {"sm_90", {{"p_dtype", "bf16"}}, {prefill}, with_bf16_weights, {too_small, like_a_cast}},
-          {"sm_90", any_empty, {prefill}, beside_empty_rows, {too_small}},
-          {"sm_90", late_v_scale, {prefill}, beside_late_v_scale, {like_the_late_rounding, too_small}}};
+  return {
+      {"sm_90", unscaled, {prefill}, {}, {other_heads, too_small, too_deep}, parts},
+      {"sm_90", unscaled, {prefill}, other_heads.faults, {}, {parts.back()}, triggered},
+      {"gfx942", unscaled, {prefill}, in_fnuz, {}, parts},
+      {"sm_90", unscaled, {decoding}, in_decoding, {}, one_query, triggered},
+      {"gfx942", unscaled, {decoding}, in_fnuz, {}, one_query, triggered},
+      {"sm_90", {}, {prefill}},
+      {"sm_90", {{"p_dtype", "bf16"}}, {prefill}, with_bf16_weights, {too_small, like_a_cast}},
+      {"sm_90", any_empty, {prefill}, beside_empty_rows, {too_small}},
+      {"sm_90", late_v_scale, {prefill}, beside_late_v_scale, {like_the_late_rounding, too_small}}};
 }
 
 CpuKernel right_attention(const Operation& operation, Random random) {

@@ -30,7 +30,8 @@ void for_each_replayed_row(const Attention& attention, const AttentionSchedule& 
   fast::parallel_for(rows > 0 ? std::ssize(attention.k_scales) : 0, [&](int64_t index) {
     std::vector<int64_t> taken;
     for (int64_t row = 0; row < rows; ++row) {
-      if ((index * (ceil_div(rows, kTogether) + 1) + row / kTogether + 1) % step == 0) taken.push_back(row);
+      if ((index * (ceil_div(rows, kTogether) + 1) + row / kTogether + 1) % step == 0)
+        taken.push_back(row);
     }
     if (taken.empty()) return;
     const Head head(attention, index);
@@ -68,8 +69,8 @@ Differences differences_from(const Attention& attention, const Tensor& out,
       telling = telling_elements(head, row, out.dtype(), got, replayed);
     }
     const bool informative = equal && std::ranges::any_of(got, [&](uint32_t code) {
-      return decode(out.dtype(), code) != 0;
-    });
+                               return decode(out.dtype(), code) != 0;
+                             });
     const std::scoped_lock lock(mutex);
     equal ? void(++found.equal_rows) : found.rows[head].push_back(row);
     found.informative_rows += informative ? 1 : 0;
@@ -85,9 +86,8 @@ Differences differences_from(const Attention& attention, const Tensor& out,
   if (far < differing || 20 * far > found.equal_rows) {
     std::erase_if(found.telling, std::mem_fn(&TellingElement::is_far));
   }
-  std::ranges::sort(found.telling, {}, [](const TellingElement& x) {
-    return std::tuple(x.head, -x.row, x.column);
-  });
+  std::ranges::sort(found.telling, {},
+                    [](const TellingElement& x) { return std::tuple(x.head, -x.row, x.column); });
   return found;
 }
 
@@ -131,11 +131,13 @@ std::string note_on(const Tensor& out, const std::vector<AlteredRow>& rows) {
   const std::string row = place_of_row(out, first.position);
   const std::string what =
       first.alteration.columns.empty()
-          ? fmt::format("the row out[{}] is its schedule's times {:.4g}", row, first.alteration.gain)
+          ? fmt::format("the row out[{}] is its schedule's times {:.4g}", row,
+                        first.alteration.gain)
           : fmt::format("out[{},{}] is not its schedule's, though the rest of its row is", row,
                         first.alteration.columns.front());
   return what + ", and no other legal schedule changes a row so" +
-         (rows.size() > 1 ? fmt::format(" ({} are changed in all)", counted(rows.size(), "row")) : "");
+         (rows.size() > 1 ? fmt::format(" ({} are changed in all)", counted(rows.size(), "row"))
+                          : "");
 }
 
 Verdict with_note_of_no_fit(Verdict verdict) {
@@ -170,10 +172,12 @@ class ReplayJudge {
       if (found->never_promotes) return never_promoted(found->schedule);
       Verdict verdict = confirmed(found->schedule);
       if (verdict.method == Method::bound && !verdict.schedule.empty()) {
-        verdict.passing_gain = std::min(passing_gain_of(head, longest, out_.dtype(), found->schedule),
-                                        verdict.passing_gain.value_or(INFINITY));
+        verdict.passing_gain =
+            std::min(passing_gain_of(head, longest, out_.dtype(), found->schedule),
+                     verdict.passing_gain.value_or(INFINITY));
       }
-      if (found->shows_logit_unit) report_unit(units_, !is_narrow(found->schedule.logit_unit), verdict);
+      if (found->shows_logit_unit)
+        report_unit(units_, !is_narrow(found->schedule.logit_unit), verdict);
       return verdict;
     }
     const Verdict verdict = judge_by_bound(attention_, out_, units_);
@@ -300,7 +304,8 @@ class ReplayJudge {
         comparison_.verdict(exact && space_.is_modelled(schedule) ? Method::replay : Method::bound);
     verdict.schedule = describe(schedule, space_);
     verdict.unit = "undetermined";
-    verdict.evidence = name_of(std::max(schedule.logit_unit.evidence, schedule.value_unit.evidence));
+    verdict.evidence =
+        name_of(std::max(schedule.logit_unit.evidence, schedule.value_unit.evidence));
     verdict.weights = is_fp8(attention_.contract.weights) ? "e4m3" : kWiderWeights;
     return verdict;
   }
@@ -321,11 +326,12 @@ class ReplayJudge {
     both.method = Method::bound;
     both.schedule = others.schedule;
     both.weights = others.weights;
-    both.notes.push_back(fmt::format(
-        "no schedule fits {} of {}, so only the bound for all schedules holds there{}", rows.size(),
-        counted(chosen.size(), "row"),
-        rest.passing_gain ? fmt::format("; they might be {:.3g}% too large", 100 * *rest.passing_gain)
-                          : ""));
+    both.notes.push_back(
+        fmt::format("no schedule fits {} of {}, so only the bound for all schedules holds there{}",
+                    rows.size(), counted(chosen.size(), "row"),
+                    rest.passing_gain
+                        ? fmt::format("; they might be {:.3g}% too large", 100 * *rest.passing_gain)
+                        : ""));
     return both;
   }
 

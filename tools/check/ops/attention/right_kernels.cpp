@@ -71,7 +71,8 @@ struct LegalWay {
   static constexpr int64_t kNumbers = 4;  // of its choices, before the flags
 };
 
-// Ascending tiles with no splits. The casts of the weights and of the output are its only roundings.
+// Ascending tiles with no splits. The casts of the weights and of the output are its only
+// roundings.
 std::vector<uint32_t> row_in_f64(const Head& head, const Query& query, int64_t tile) {
   const AttentionContract& contract = head.contract();
   std::vector<double> logits = head.dots(query);
@@ -79,7 +80,8 @@ std::vector<uint32_t> row_in_f64(const Head& head, const Query& query, int64_t t
   std::vector<double> sums(head.attention().value_d()), value = sums;
   double top = -INFINITY, total = 0;
   for (int64_t begin = 0, end = 0; begin < std::ssize(logits); begin = end) {
-    end = std::min(round_up(query.keys.begin + begin + 1, tile) - query.keys.begin, std::ssize(logits));
+    end = std::min(round_up(query.keys.begin + begin + 1, tile) - query.keys.begin,
+                   std::ssize(logits));
     const double own = *std::max_element(&logits[begin], logits.data() + end);
     const double rescale = std::exp2(std::min(top - own, 0.0));
     top = std::max(top, own);
@@ -89,7 +91,8 @@ std::vector<uint32_t> row_in_f64(const Head& head, const Query& query, int64_t t
     for (double& sum : sums) sum *= rescale;
     for (int64_t j = begin; j < end; ++j) {
       total += std::exp2(logits[j] - top);
-      const double weight = round_to(contract.weights, std::exp2(logits[j] - top) * p_scale) / p_scale;
+      const double weight =
+          round_to(contract.weights, std::exp2(logits[j] - top) * p_scale) / p_scale;
       head.value(query.keys.begin + j, value.data());
       for (size_t d = 0; d < sums.size(); ++d) sums[d] += weight * value[d];
     }

@@ -130,7 +130,8 @@ ScheduleSpace::ScheduleSpace(const Case& contract) {
                                   [&](const Unit& x) { return key_is(contract, "unit", x.name); });
     return all;
   };
-  logit_units = units(read.logit_formats(dtype_key(contract, "q_dtype"), dtype_key(contract, "k_dtype")));
+  logit_units =
+      units(read.logit_formats(dtype_key(contract, "q_dtype"), dtype_key(contract, "k_dtype")));
   value_units = units(read.value_formats(dtype_key(contract, "v_dtype")));
   built_in = {.logit_unit = logit_units.front(),
               .value_unit = value_units.front(),
@@ -166,8 +167,8 @@ AttentionSchedule with_parts(AttentionSchedule schedule, const std::string& text
   for (const std::string& word : text == kBuiltIn ? Names{} : pieces_of(text, ',')) {
     const Names parts = pieces_of(word, ':');
     if (parts.size() != 2) {
-      throw Error(fmt::format("a schedule is '{}', or a list such as tile:32,splits:4, and not '{}'",
-                              kBuiltIn, text));
+      throw Error(fmt::format(
+          "a schedule is '{}', or a list such as tile:32,splits:4, and not '{}'", kBuiltIn, text));
     }
     fields[find_name("part of a schedule", parts[0], names_in(fields))].set(parts[1]);
     if (std::ranges::count(given, parts[0]) > 0) {
@@ -181,7 +182,8 @@ AttentionSchedule with_parts(AttentionSchedule schedule, const std::string& text
 std::optional<AttentionSchedule> named_schedule(const Case& contract) {
   const auto key = contract.keys.find("schedule");
   if (key == contract.keys.end()) return std::nullopt;
-  if (key->second.empty()) throw Error("the key schedule is empty: give 'built-in', or leave it out");
+  if (key->second.empty())
+    throw Error("the key schedule is empty: give 'built-in', or leave it out");
   const AttentionContract read = attention_contract(contract, 1);
   const ScheduleSpace space(contract);
   AttentionSchedule schedule = with_parts(space.built_in, key->second, space);

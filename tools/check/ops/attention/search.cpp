@@ -44,7 +44,8 @@ std::vector<Tiling> list_tilings(bool rare) {
     }
   };
   for (const int64_t splits : counts) add({.splits = splits});
-  for (const int64_t length : {0, 128, 256, 512, 1024}) add({.splits = 0, .split_multiple = length});
+  for (const int64_t length : {0, 128, 256, 512, 1024})
+    add({.splits = 0, .split_multiple = length});
   for (const int64_t splits : {2, 4, 8, 16, 32}) {
     add({.splits = splits, .splits_window = true});
     add({.splits = splits, .interleaved = true});
@@ -78,7 +79,8 @@ class Target {
       : dtype_(out.dtype()), v_scale_(head.v_scale()), late_(head.contract().late_v_scale) {
     double squares = 0;
     for (int64_t d = 0; d < columns; ++d) {
-      values_.push_back(values_of_code(dtype_, out.code(query.row * out.shape().back() + first + d)));
+      values_.push_back(
+          values_of_code(dtype_, out.code(query.row * out.shape().back() + first + d)));
       squares += values_[d].value * values_[d].value;
     }
     rms_ = std::sqrt(squares / static_cast<double>(columns));
@@ -103,12 +105,15 @@ class Target {
       }
       return sum;
     };
-    double least = std::min(bits(std::identity()), kGainCost + bits([&](double x) { return x * gain; }));
+    double least =
+        std::min(bits(std::identity()), kGainCost + bits([&](double x) { return x * gain; }));
     if (std::abs(gain - 1) > ulp_at(dtype_, 1) / 2) {
-      least = std::min(least, kGainCost + bits([&](double x) { return round_to(dtype_, x) * gain; }));
+      least =
+          std::min(least, kGainCost + bits([&](double x) { return round_to(dtype_, x) * gain; }));
     }
     if (late_ && values_.size() <= kScreenedColumns) {
-      least = std::min(least, bits([&](double x) { return round_to(dtype_, x / v_scale_) * v_scale_; }));
+      least = std::min(least,
+                       bits([&](double x) { return round_to(dtype_, x / v_scale_) * v_scale_; }));
     }
     return least;
   }
@@ -124,7 +129,11 @@ class ScheduleSearch {
  public:
   ScheduleSearch(const Head& head, std::span<const int64_t> rows, const Tensor& out,
                  const ScheduleSpace& space, const AttentionSchedule& like)
-      : head_(head), out_(out), space_(space), like_(like), units_(one_of_each_kind(space.logit_units, like.logit_unit.name)) {
+      : head_(head),
+        out_(out),
+        space_(space),
+        like_(like),
+        units_(one_of_each_kind(space.logit_units, like.logit_unit.name)) {
     std::vector<Query> queries;
     for (const int64_t row : rows) queries.push_back(head.query(row));
     for (const Unit& unit : units_) rows_.emplace_back(head, queries, unit);
@@ -143,8 +152,8 @@ class ScheduleSearch {
       }
     }
     const int64_t rows = rows_[0].size();
-    const int64_t end = std::min(head_.attention().value_d(),
-                                 ceil_div(kLeastComparisons, rows) * kScreenedColumns);
+    const int64_t end =
+        std::min(head_.attention().value_d(), ceil_div(kLeastComparisons, rows) * kScreenedColumns);
     for (int64_t first = 0; first < end && candidates.size() > 1; first += kScreenedColumns) {
       load_values(first);
       for (int64_t row = 0; row < rows && candidates.size() > 1; ++row) screen(row, candidates);
@@ -157,7 +166,8 @@ class ScheduleSearch {
       if (best.bits > candidates.front().bits + kWorseTiling) break;
       auto [found, bits] = with_best_products(best);
       const bool legal = fault_of(found.schedule, head_.contract()).empty();
-      if (!(legal || found.never_promotes) || !comes_near(rows_[best.unit], found.schedule)) continue;
+      if (!(legal || found.never_promotes) || !comes_near(rows_[best.unit], found.schedule))
+        continue;
       found.shows_logit_unit =
           units_.size() > 1 && bits_of(rows_[1 - best.unit], found.schedule) > bits + kDecisive;
       return found;
@@ -222,19 +232,22 @@ class ScheduleSearch {
       const Tiling& tiling = *candidate.tiling;
       const Tiling::Splits splits = tiling.splits_of(head_.keys(), query.keys);
       const int64_t tile = tiling.tile < splits.length ? tiling.tile : 0;
-      const bool has_order = tile > 0 || splits.count * splits.length < head_.keys() - splits.origin;
+      const bool has_order =
+          tile > 0 || splits.count * splits.length < head_.keys() - splits.origin;
       const auto [entry, is_new] = known.try_emplace(
           {candidate.unit, splits, tile, tiling.descending && has_order, candidate.per_tile});
       if (is_new) {
         candidate.apply_to(schedule);
-        entry->second = target.bits_from(plain_product(weights[candidate.unit], schedule), tolerance);
+        entry->second =
+            target.bits_from(plain_product(weights[candidate.unit], schedule), tolerance);
       }
       candidate.bits += entry->second;
     }
     // One cast that the screen rounds the other way can set the right tiling back for a row.
     std::set<double> totals;
     for (const Candidate& candidate : candidates) totals.insert(candidate.bits);
-    const double runner_up = *std::next(totals.begin(), std::min(kRunnersUp, std::ssize(totals) - 1));
+    const double runner_up =
+        *std::next(totals.begin(), std::min(kRunnersUp, std::ssize(totals) - 1));
     const double most = std::max(*totals.begin() + kWorseTiling, runner_up);
     std::erase_if(candidates, [&](const Candidate& x) { return x.bits > most; });
   }
@@ -244,14 +257,16 @@ class ScheduleSearch {
     const fast::ReplayedRows::Outputs outputs = rows.replay(schedule);
     double bits = 0;
     for (int64_t i = 0; i < rows.size(); ++i) {
-      bits += Target(head_, rows.query(i), out_, 0, std::ssize(outputs[i])).bits_from(outputs[i], 0x1p-17);
+      bits += Target(head_, rows.query(i), out_, 0, std::ssize(outputs[i]))
+                  .bits_from(outputs[i], 0x1p-17);
     }
     return bits;
   }
 
   // Tries the choices that do more than f32 arithmetic does, one after another. Gives the best,
   // with its distance from the output.
-  [[nodiscard]] std::pair<FoundSchedule, double> with_best_products(const Candidate& candidate) const {
+  [[nodiscard]] std::pair<FoundSchedule, double> with_best_products(
+      const Candidate& candidate) const {
     const fast::ReplayedRows& rows = rows_[candidate.unit];
     const AttentionContract& contract = head_.contract();
     const auto run_of = [&](const AttentionSchedule& schedule) {
@@ -265,7 +280,8 @@ class ScheduleSearch {
     const auto attempt = [&](const auto& change) {
       AttentionSchedule tried = best;
       change(tried);
-      if (least <= 1 || (tried == best && least < INFINITY) || !fault_of(tried, contract).empty()) return;
+      if (least <= 1 || (tried == best && least < INFINITY) || !fault_of(tried, contract).empty())
+        return;
       const double bits = bits_of(rows, tried);
       if (bits < least - 1) std::tie(best, least) = std::tie(tried, bits);
     };
@@ -277,6 +293,13 @@ class ScheduleSearch {
         if (sums != usual && !is_narrow(unit)) continue;
         attempt([&](AttentionSchedule& x) { x.value_unit = unit, x.accumulation = sums; });
       }
+    }
+    // Tiles that give the same casts still empty a narrow unit at other keys.
+    for (const int64_t tile : {32, 64, 128}) {
+      if (!is_narrow(units.front())) break;
+      attempt([&](AttentionSchedule& x) {
+        std::tie(x.value_unit, x.tiling.tile) = std::tie(units.front(), tile);
+      });
     }
     attempt([](AttentionSchedule& x) { x.totals_casts = !x.totals_casts; });
     attempt([](AttentionSchedule& x) { x.v_scale = AttentionSchedule::VScale::after_round; });
@@ -302,7 +325,8 @@ class ScheduleSearch {
   [[nodiscard]] bool comes_near(const fast::ReplayedRows& rows,
                                 const AttentionSchedule& schedule) const {
     std::vector<CastWeights> weights;
-    for (int64_t i = 0; i < rows.size(); ++i) weights.emplace_back(head_, rows.query(i), rows.dots(i));
+    for (int64_t i = 0; i < rows.size(); ++i)
+      weights.emplace_back(head_, rows.query(i), rows.dots(i));
     const auto intervals = with_any_f32(head_, schedule, weights, rows.replay(schedule));
     int64_t near = 0;
     for (int64_t i = 0; i < rows.size(); ++i) {
@@ -327,7 +351,8 @@ class ScheduleSearch {
 
 std::vector<uint32_t> codes_of_row(const Tensor& out, int64_t position) {
   std::vector<uint32_t> codes(out.shape().back());
-  for (int64_t d = 0; d < std::ssize(codes); ++d) codes[d] = out.code(position * std::ssize(codes) + d);
+  for (int64_t d = 0; d < std::ssize(codes); ++d)
+    codes[d] = out.code(position * std::ssize(codes) + d);
   return codes;
 }
 
