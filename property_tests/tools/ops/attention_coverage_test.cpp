@@ -168,7 +168,7 @@ TEST(AttentionCoverage, EachMutantFailsAProbeThatTheManualNames) {
     const std::vector<Mutant> mutants =
         find_operation(kernel).faults().mutants(find_operation(kernel));
     for (const Mutant& mutant : mutants) {
-      if (!mutant.trigger.empty()) continue;
+      if (!mutant.trigger.empty() || !mutant.not_caught.empty()) continue;
       const auto fails_on = [&](const std::string& probe) {
         return first_failure(cases_of(mutant.kernel.request, probe),
                              [&](const Case& inputs) {

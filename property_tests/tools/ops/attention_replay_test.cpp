@@ -169,6 +169,33 @@ TEST(AttentionReplay, ShowsAUnitThatIsNotTheOneDemanded) {
   EXPECT_THAT(verdict_on(filled).diagnosis, Contains("silent-fallback"));
 }
 
+TEST(AttentionReplay, ShowsThatUnitInOneHeadAlone) {
+  const Case inputs = realistic("1x8x300x2x2x128", {});
+  const Case wide = with_schedule(inputs, "qk:mma.sync,pv:mma.sync");
+  Case mixed =
+      changed(with_schedule(inputs, "built-in"), 0, 8 * 256, 1, [&](Tensor& out, int64_t i) {
+        if (i % 256 >= 128) out.set_code(i, wide.tensors.at("out").code(i));
+      });
+  EXPECT_EQ(verdict_on(mixed).status, Status::pass);
+  mixed.keys["unit"] = "wgmma";
+  EXPECT_THAT(verdict_on(mixed).diagnosis, Contains("silent-fallback"));
+  mixed.keys["schedule"] = "qk:mma.sync";
+  EXPECT_THAT([&] { verdict_on(mixed); }, ThrowsMessage<Error>(HasSubstr("demands wgmma")));
+}
+
+// Splits of one key would cast every weight exactly.
+TEST(AttentionReplay, NoScheduleFitsWeightsThatWereNotCast) {
+  const FlashKernel uncast{.misread = [](Attention& x) { x.contract.weights = Dtype::f32; }};
+  EXPECT_EQ(verdict_on(run(uncast, realistic("1x8x60x2x1x64", {{"p_scale", "256"}}))).schedule, "");
+}
+
+TEST(AttentionReplay, AHeadThatShowsNoTilingHidesNoOther) {
+  Case inputs = realistic("1x8x300x2x2x64", {{"p_scale", "256"}});
+  Tensor& v = inputs.tensors.at("v");
+  for (int64_t i = 0; i < v.size(); ++i) v.set_value(i, i % 128 < 64 ? 0 : v.value(i));
+  EXPECT_EQ(verdict_on(with_gain(run({}, inputs), 1.01, 1, 8, 2)).status, Status::fail);
+}
+
 TEST(AttentionSchedule, TheReportedOneGivesTheCapturesBitsAndIsThenDemanded) {
   const Case real = capture("paged-vllm-unified-e4m3-prefill-d128");
   Case named = real;
@@ -203,6 +230,7 @@ TEST(AttentionSchedule, ABadOneIsRefusedWithItsCause) {
        std::map<std::string, std::string>{{"", "is empty"},
                                           {"flash", "a list such as"},
                                           {"tiles:32", "did you mean 'tile'"},
+                                          {"lanes:", "a list such as"},
                                           {"tile:x", "must be a number"},
                                           {"tile:24", "multiple of 16"},
                                           {"tile:32,tile:64", "twice"},
@@ -252,7 +280,8 @@ void expect_no_false_alarm(int64_t first, int64_t cases) {
   std::atomic<int64_t> replayed = 0, in_part = 0;
   fast::parallel_for(cases, [&](int64_t i) {
     const Random random = Random(first + i);
-    const Operation& operation = find_operation(i % 4 == 0 ? "paged-attention" : "attention");
+    const Operation& operation =
+        find_operation((first + i) % 4 == 0 ? "paged-attention" : "attention");
     const CpuKernel kernel = operation.faults().right_kernel(operation, random.fork(0));
     Request request = kernel.request;
     request.seed = first + i;
@@ -277,8 +306,9 @@ void expect_no_false_alarm(int64_t first, int64_t cases) {
 }
 
 TEST(AttentionReplay, CorrectKernelsPassOnAwkwardValues) { expect_no_false_alarm(0, 300); }
+
 TEST(SlowAttentionReplay, CorrectKernelsPassOnAwkwardValues) {
-  expect_no_false_alarm(100000, 40000);
+  expect_no_false_alarm(200000, 40000);
 }
 
 }  // namespace

@@ -83,8 +83,8 @@ void expect_two_ulps_to_fail(int elements) {
     Case changed = capture(file.stem());
     Tensor& out = changed.tensors.at("out");
     const bool fast = file.stem().string().find("-fast-") != std::string::npos;
-    // On real data, attention's bound is wider than this.
-    if (changed.kernel == "attention") continue;
+    // Attention takes 4 ULPs: see attention_replay_test.cpp.
+    if (changed.kernel.ends_with("attention")) continue;
     if (changed.kernel == "mma" || fast || out.dtype() != Dtype::bf16) continue;
     ++files;
     for (const int64_t index : large_elements(out, elements)) {

@@ -60,7 +60,7 @@ Tiling::Splits Tiling::splits_of(int64_t keys, KeyRange visible) const {
   const int64_t origin = splits_window ? visible.begin / step * step : 0;
   const int64_t multiple = split_multiple > 0 ? split_multiple : step;
   const int64_t share = splits > 0 && !interleaved ? ceil_div(keys - origin, splits) : 1;
-  const int64_t length = std::min(round_up(share, multiple), keys - origin);
+  const int64_t length = std::min(round_up(std::max(share, kLeastTile), multiple), keys - origin);
   const int64_t pieces = ceil_div(keys - origin, length);
   return {origin, length, splits > 0 ? std::min(splits, pieces) : pieces};
 }

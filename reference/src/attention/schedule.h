@@ -14,8 +14,9 @@ namespace fp8check {
 struct Tiling {
   int64_t tile = 64;  // keys in one step of the softmax; 0: a whole split
   bool descending = false;
-  // A split has 1/splits of the keys, rounded up to a multiple of `split_multiple`, or of `tile` if
-  // that is 0. With no splits given, each has just that many keys.
+  // A split has 1/splits of the keys, but 16 at least, rounded up to a multiple of
+  // `split_multiple`, or of `tile` if that is 0. With no splits given, each has just that many
+  // keys.
   int64_t splits = 1;
   int64_t split_multiple = 0;
   bool splits_window = false;  // only the tiles from a row's first visible one on are split

@@ -74,7 +74,8 @@ class RowKeys {
       steps =
           std::min(steps, 4 * median_of(columns, steps_at) * static_cast<double>(columns.size()));
       for (const double x : value) magnitudes_ += share * std::abs(x);
-      const double most = w == 1 && sure_maximum ? 0x1p-9 : w < 2 * least_normal ? 1 : legal;
+      // A subnormal weight may become zero in one kernel, and twice itself in another.
+      const double most = w == 1 && sure_maximum ? 0x1p-9 : w < 2 * least_normal ? 2 : legal;
       effects_.push_back({share * along(value, gain), share * steps, most});
     }
   }
@@ -112,7 +113,7 @@ class RowKeys {
 
   // The share by which all of the casts can move together, which is a pure gain. `own_error` is
   // the share by which the replay's casts err on average.
-  [[nodiscard]] double common_move(bool per_tile, double own_error) const {
+  [[nodiscard]] double common_move(bool upward, bool per_tile, double own_error) const {
     const double farthest = step_ / 2 + own_error;
     // Weights of one size are cast alike, so each size counts as a few keys at most.
     constexpr double kMostOfASize = 8;
@@ -139,7 +140,7 @@ class RowKeys {
     double most = 0;
     for (const float w : weights_.exact()) {
       if (w * room_ < 1) continue;
-      const double apart = std::abs(w / std::exp2(std::round(std::log2(w))) - 1);
+      const double apart = (w / std::exp2(std::round(std::log2(w))) - 1) * (upward ? 1 : -1);
       if (apart <= slight) most = std::max(most, apart);
     }
     return most;
@@ -178,7 +179,7 @@ double unseen_change(const Head& head, const AttentionSchedule& schedule,
 }
 
 double unseen_gain(const Head& head, const AttentionSchedule& schedule, const CastWeights& weights,
-                   std::span<const Interval> replayed, const UnchangedElements& rest) {
+                   std::span<const Interval> replayed, const UnchangedElements& rest, bool upward) {
   // A kernel that sums its cast weights divides by the change too.
   const RowKeys keys(head, schedule, weights, replayed, rest, [](auto /*value*/, double gain) {
     return std::max(std::abs(gain), std::abs(gain - 1));
@@ -186,9 +187,13 @@ double unseen_gain(const Head& head, const AttentionSchedule& schedule, const Ca
   double sums = 0;
   for (const Interval& x : replayed) sums += std::abs(x.value);
   const double own_error = std::abs(weights.cast_share(schedule) - 1);
-  const double common = keys.common_move(schedule.p_scale_per_tile, own_error);
-  return keys.most_along() + common +
-         least_unseen_gain(head.contract(), weights.keys().size(), sums / keys.magnitudes());
+  const double common = keys.common_move(upward, schedule.p_scale_per_tile, own_error);
+  // A narrow unit's logits can change the denominator and leave every cast as it is.
+  const double logits =
+      head.attention().has_fp8_logits() ? 0x1p10 * weights.doubt() * (1 - 1 / weights.total()) : 0;
+  const double floor =
+      least_unseen_gain(head.contract(), weights.keys().size(), sums / keys.magnitudes());
+  return keys.most_along() + common + std::max(logits, floor);
 }
 
 double least_unseen_gain(const AttentionContract& contract, int64_t keys, double alike) {

@@ -19,9 +19,10 @@ double unseen_change(const Head& head, const AttentionSchedule& schedule,
                      const CastWeights& weights, std::span<const Interval> replayed,
                      const UnchangedElements& rest, int64_t column);
 
-// The most by which the row's gain can differ from one, if its elements are otherwise unchanged.
+// The most by which the row's gain can be over one, or under it, if its elements are otherwise
+// unchanged.
 double unseen_gain(const Head& head, const AttentionSchedule& schedule, const CastWeights& weights,
-                   std::span<const Interval> replayed, const UnchangedElements& rest);
+                   std::span<const Interval> replayed, const UnchangedElements& rest, bool upward);
 
 // The part of that which needs no other weights. `alike` is the share of the products' magnitudes
 // that does not cancel.

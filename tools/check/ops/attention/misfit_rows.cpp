@@ -71,7 +71,8 @@ class RowFit {
       // The other kind of denominator is a gain too.
       const double ratio = weights.cast_share(schedule);
       const double other = schedule.totals_casts ? ratio : 1 / ratio;
-      const double limit = unseen_gain(head, schedule, weights, replayed_, rest);
+      const double limit =
+          unseen_gain(head, schedule, weights, replayed_, rest, alteration.gain > 1);
       if (std::abs(alteration.gain - 1) <= limit) return false;
       return is_exact ? 4 * misfit_columns(dtype_, got_, replayed_, other).size() > got_.size()
                       : std::abs(alteration.gain - other) > limit;
@@ -212,6 +213,7 @@ MisfitRows study_misfit_rows(const Head& head, std::vector<int64_t> rows, const 
                              bool is_exact, Comparison& comparison) {
   MisfitStudy study(head, std::move(rows), out, is_exact, comparison);
   study.apply(schedule, false);
+  bool shows_other_unit = false;
   for (int searches = 0, fruitless = 0; searches < kMostSearches && fruitless < kMostFruitless;
        ++searches) {
     const std::vector<int64_t> sample = study.rows_to_search();
@@ -220,22 +222,31 @@ MisfitRows study_misfit_rows(const Head& head, std::vector<int64_t> rows, const 
     if (!own || own->never_promotes || own->schedule == schedule ||
         !study.apply(own->schedule, true)) {
       ++fruitless;
+    } else if (is_narrow(own->schedule.logit_unit) != is_narrow(schedule.logit_unit)) {
+      shows_other_unit = shows_other_unit || own->shows_logit_unit;
     }
   }
-  return study.finish();
+  MisfitRows result = study.finish();
+  result.shows_other_unit = shows_other_unit;
+  return result;
 }
 
 double passing_gain_of(const Head& head, Query query, Dtype dtype,
                        const AttentionSchedule& schedule) {
-  // A longer row hides no more.
-  constexpr int64_t kMostKeys = 2048;
-  query.keys.end = std::min(query.keys.end, query.keys.begin + kMostKeys);
+  // A longer row hides no more, unless a narrow unit may keep all of its sums.
+  constexpr int64_t kMostKeys = 512;
+  const AttentionContract& contract = head.contract();
+  const int64_t keys = query.keys.size();
+  query.keys.end = query.keys.begin + std::min(keys, kMostKeys);
+  const double of_the_rest =
+      least_unseen_gain(contract, keys, 1) - least_unseen_gain(contract, query.keys.size(), 1);
   const fast::ReplayedRows row(head, {query}, schedule.logit_unit);
   const std::array weights{CastWeights(head, query, row.dots(0))};
   const std::vector<Interval> replayed =
       with_any_f32(head, schedule, weights, row.replay(schedule))[0];
   const UnchangedElements all = RowFit(dtype, {}, replayed).apart_from({});
-  return std::max(unseen_gain(head, schedule, weights[0], replayed, all), ulp_at(dtype, 1));
+  return std::max(unseen_gain(head, schedule, weights[0], replayed, all, true) + of_the_rest,
+                  ulp_at(dtype, 1));
 }
 
 }  // namespace fp8check

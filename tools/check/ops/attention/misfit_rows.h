@@ -16,8 +16,10 @@ struct AlteredRow {
 
 // Rows are given by their positions in [B, Sq, Hq].
 struct MisfitRows {
-  int64_t by_other_schedules = 0;     // of those that fit
-  int64_t inexact = 0;                // likewise: they fit only with other f32 arithmetic
+  int64_t by_other_schedules = 0;  // of those that fit
+  int64_t inexact = 0;             // likewise: they fit only with other f32 arithmetic
+  bool shows_other_unit =
+      false;  // in some, q.k is on a narrow unit and not a wide one, or the reverse
   std::vector<int64_t> unfit{};       // no schedule fits these
   std::vector<AlteredRow> altered{};  // among them
 };

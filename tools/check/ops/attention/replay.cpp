@@ -165,7 +165,7 @@ class ReplayJudge {
           attention_, index, std::min(kSearchedRows, fast::ReplayedRows::most_rows(head)));
       if (rows.empty()) continue;
       const Query longest = head.query(rows.front());
-      if (!shows_tiling(head, longest, space_.built_in.logit_unit)) break;
+      if (!shows_tiling(head, longest, space_.built_in.logit_unit)) continue;
       const auto found = find_schedule(head, rows, out_, space_, space_.built_in, !searched);
       searched = true;
       if (!found) continue;
@@ -176,8 +176,11 @@ class ReplayJudge {
             std::min(passing_gain_of(head, longest, out_.dtype(), found->schedule),
                      verdict.passing_gain.value_or(INFINITY));
       }
-      if (found->shows_logit_unit)
+      if (shows_both_units_ && units_.demanded) {
+        report_unit(units_, is_narrow(*units_.demanded), verdict);
+      } else if (found->shows_logit_unit && !shows_both_units_) {
         report_unit(units_, !is_narrow(found->schedule.logit_unit), verdict);
+      }
       return verdict;
     }
     const Verdict verdict = judge_by_bound(attention_, out_, units_);
@@ -233,9 +236,12 @@ class ReplayJudge {
   // Changes the schedule's f32 arithmetic while that may give more bits, and replays every row.
   Differences with_best_f32(AttentionSchedule& schedule) const {
     const int64_t logits = multiply_adds_ / (attention_.d() + attention_.value_d());
-    F32Search search(attention_, out_, space_, schedule, logits / 4 + (1 << 17));
-    int64_t step = out_.size() < 3 * kSampledElements ? 1 : out_.size() / kSampledElements;
-    int64_t work_left = std::max(2 * multiply_adds_, kCheapWork);
+    // Few kernels merge their splits as a schedule can, so those get less of a search.
+    const bool splits = schedule.tiling.splits != 1;
+    F32Search search(attention_, out_, space_, schedule, logits / 4 + (splits ? 1 << 14 : 1 << 17));
+    int64_t step =
+        splits || out_.size() < 3 * kSampledElements ? 1 : out_.size() / kSampledElements;
+    int64_t work_left = std::max((splits ? 1 : 2) * multiply_adds_, kCheapWork);
     for (;;) {
       Differences found = differences_from(attention_, out_, schedule, step);
       work_left -= multiply_adds_ / step + 1;
@@ -253,7 +259,8 @@ class ReplayJudge {
     if (found.informative_rows > 0) comparison_.mark_informative();
     int64_t differing = 0;
     for (const std::vector<int64_t>& rows : found.rows) differing += std::ssize(rows);
-    const bool is_exact = found.informative_rows >= differing;
+    // A sum of casts fits every row with one strong key, whatever the kernel does.
+    const bool is_exact = found.informative_rows >= differing && !schedule.totals_casts;
     std::vector<MisfitRows> heads(found.rows.size());
     fast::parallel_for(std::ssize(heads), [&](int64_t index) {
       if (found.rows[index].empty()) return;
@@ -266,6 +273,7 @@ class ReplayJudge {
     for (MisfitRows& head : heads) {
       all.by_other_schedules += head.by_other_schedules;
       all.inexact += head.inexact;
+      shows_both_units_ = shows_both_units_ || head.shows_other_unit;
       all.unfit.insert(all.unfit.end(), head.unfit.begin(), head.unfit.end());
       std::ranges::move(head.altered, std::back_inserter(all.altered));
     }
@@ -340,7 +348,8 @@ class ReplayJudge {
   LogitUnits units_;
   ScheduleSpace space_;
   int64_t multiply_adds_;
-  Comparison comparison_;  // of the rows that a schedule fits
+  Comparison comparison_;          // of the rows that a schedule fits
+  bool shows_both_units_ = false;  // for q.k: a narrow one and a wide one
 };
 
 }  // namespace

@@ -73,7 +73,9 @@ struct LegalWay {
 
 // Ascending tiles with no splits. The casts of the weights and of the output are its only
 // roundings.
-std::vector<uint32_t> row_in_f64(const Head& head, const Query& query, int64_t tile) {
+std::vector<uint32_t> row_in_f64(const Head& head, const Query& query,
+                                 const FlashSchedule& schedule) {
+  const int64_t tile = schedule.tile > 0 ? schedule.tile : INT32_MAX;
   const AttentionContract& contract = head.contract();
   std::vector<double> logits = head.dots(query);
   for (double& x : logits) x = head.logit(query, x);
@@ -90,9 +92,9 @@ std::vector<uint32_t> row_in_f64(const Head& head, const Query& query, int64_t t
     total *= rescale;
     for (double& sum : sums) sum *= rescale;
     for (int64_t j = begin; j < end; ++j) {
-      total += std::exp2(logits[j] - top);
-      const double weight =
-          round_to(contract.weights, std::exp2(logits[j] - top) * p_scale) / p_scale;
+      const double exact = std::exp2(logits[j] - top);
+      const double weight = round_to(contract.weights, exact * p_scale) / p_scale;
+      total += schedule.totals_casts ? weight : exact;
       head.value(query.keys.begin + j, value.data());
       for (size_t d = 0; d < sums.size(); ++d) sums[d] += weight * value[d];
     }
@@ -117,8 +119,8 @@ void run_rows(FlashKernel kernel, const LegalWay& way, const std::function<bool(
       const Head head(attention, index);
       for (int64_t row = 0; row < head.rows(); ++row) {
         const Query query = head.query(row);
-        const int64_t tile = way.schedule.tile > 0 ? way.schedule.tile : INT32_MAX;
-        if (chosen(query.row)) store(query.row, row_in_f64(head, query, tile).data());
+
+        if (chosen(query.row)) store(query.row, row_in_f64(head, query, way.schedule).data());
       }
     }
     return;

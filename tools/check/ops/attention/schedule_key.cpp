@@ -166,7 +166,7 @@ AttentionSchedule with_parts(AttentionSchedule schedule, const std::string& text
   Names given;
   for (const std::string& word : text == kBuiltIn ? Names{} : pieces_of(text, ',')) {
     const Names parts = pieces_of(word, ':');
-    if (parts.size() != 2) {
+    if (parts.size() != 2 || parts[1].empty()) {
       throw Error(fmt::format(
           "a schedule is '{}', or a list such as tile:32,splits:4, and not '{}'", kBuiltIn, text));
     }
@@ -188,7 +188,12 @@ std::optional<AttentionSchedule> named_schedule(const Case& contract) {
   const ScheduleSpace space(contract);
   AttentionSchedule schedule = with_parts(space.built_in, key->second, space);
   if (schedule.p_scale_per_tile) schedule.p_scale = largest(read.weights);
-  if (const std::string fault = fault_of(schedule, read); !fault.empty()) {
+  std::string fault = fault_of(schedule, read);
+  if (const auto demanded = logit_units(contract).demanded;
+      demanded && *demanded != schedule.logit_unit) {
+    fault = "the key unit demands " + demanded->name + " for q.k";
+  }
+  if (!fault.empty()) {
     throw Error(fmt::format("schedule={} is not allowed: {}", key->second, fault));
   }
   return schedule;
