@@ -265,7 +265,7 @@ struct Attention {
     }
 
     // Tiles are counted from the sequence's first key, so a row's bits depend on no other row.
-    first -= (first - call.k_starts(0, me.sequence)) % kTileRows;
+    first -= (first - call.k_starts(0, me.sequence)) & (kTileRows - 1);
     float top = -INFINITY;
     Results outputs[kMostHeadSize / kTileRows];
     for (int64_t position = first; position < last; position += kTileRows) {

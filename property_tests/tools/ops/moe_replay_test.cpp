@@ -2,8 +2,10 @@
 #include <gmock/gmock.h>
 
 #include "core/random_data.h"
+#include "core/tensors.h"
 #include "faults/model.h"
 #include "ops/moe/cpu_kernel.h"
+#include "run/case_runner.h"
 #include "run/verify.h"
 #include "support/paths.h"
 #include "tools/subjects.h"
@@ -60,6 +62,25 @@ TEST(MoeReplay, NamesATokenThatIsThreePercentHigh) {
     EXPECT_EQ(verdict.status, Status::fail);
     EXPECT_THAT(verdict.where, HasSubstr("token " + std::to_string(token) + " of 24"));
   }
+}
+
+// A GPU's fast SiLU gives zero for a gate under -87, where an exact one gives a tiny number.
+TEST(MoeReplay, PassesATokenWhoseActivationsAllUnderflow) {
+  Request request =
+      request_for("moe", "sm_90", {"32x256x128x1x1"}, {{"floor", "none"}, {"scale_by", "inverse"}});
+  request.seed = 1230476427;
+  Case made = answered(priming_inputs(case_of_kind(request, "quantizer")), {{wgmma(), wgmma()}});
+  Tensor& out = made.tensors.at("out");
+  int64_t flushed = 0;
+  for (int64_t token = 0; token < out.shape()[0]; ++token) {
+    const std::vector<double> row = values_in(out, token);
+    if (!std::ranges::all_of(row, [](double x) { return std::abs(x) < 0x1p-118; })) continue;
+    flushed += kHidden - std::ranges::count(row, 0);
+    for (int64_t k = 0; k < kHidden; ++k) out.set_value(token * kHidden + k, 0);
+  }
+  ASSERT_GT(flushed, kHidden / 2);
+  const Verdict verdict = verify(made, Depth::verdict);
+  EXPECT_EQ(verdict.status, Status::pass) << text_of(verdict);
 }
 
 TEST(MoeReplay, FailsAnOutputThatIsOnePercentOff) {

@@ -187,7 +187,11 @@ double unseen_gain(const Head& head, const AttentionSchedule& schedule, const Ca
   double sums = 0;
   for (const Interval& x : replayed) sums += std::abs(x.value);
   const double own_error = std::abs(weights.cast_share(schedule) - 1);
-  const double common = keys.common_move(upward, schedule.p_scale_per_tile, own_error);
+  // A p_scale for each tile is the format's largest value in most rows.
+  const bool per_tile =
+      schedule.p_scale_per_tile ||
+      (head.contract().any_p_scale && schedule.p_scale == largest(head.contract().weights));
+  const double common = keys.common_move(upward, per_tile, own_error);
   // A narrow unit's logits can change the denominator and leave every cast as it is.
   const double logits =
       head.attention().has_fp8_logits() ? 0x1p10 * weights.doubt() * (1 - 1 / weights.total()) : 0;

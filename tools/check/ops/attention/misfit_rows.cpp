@@ -52,11 +52,12 @@ class RowFit {
   }
 
   // What it shows, without the elements that a further rounding could have moved as far.
-  [[nodiscard]] std::optional<Alteration> alteration(double least_gain) const {
+  [[nodiscard]] std::optional<Alteration> alteration(double least_gain, bool rounds_twice) const {
     std::optional<Alteration> found = alteration_of(dtype_, got_, replayed_, least_gain);
     if (!found || found->columns.empty()) return found;
-    std::erase_if(found->columns,
-                  [&](int64_t d) { return distance(d) <= std::max(2 * steps_[d], usual_step_); });
+    std::erase_if(found->columns, [&](int64_t d) {
+      return distance(d) <= std::max((rounds_twice ? 2 : 1.25) * steps_[d], usual_step_);
+    });
     return found->columns.empty() ? std::nullopt : found;
   }
 
@@ -187,8 +188,8 @@ class MisfitStudy {
     }
     if (altered_.contains(row)) return false;
     const RowFit fit(dtype, got, replayed);
-    const auto alteration =
-        fit.alteration(least_unseen_gain(head_.contract(), weights.keys().size()));
+    const auto alteration = fit.alteration(
+        least_unseen_gain(head_.contract(), weights.keys().size()), head_.contract().late_v_scale);
     if (alteration && (altered_.size() >= kEnoughAltered ||
                        fit.is_beyond_legal(*alteration, head_, schedule, weights, is_exact_))) {
       altered_[row] = {position, *alteration, std::move(allowed)};

@@ -40,10 +40,14 @@ class ReplayedToken {
 
   // Takes every activation to have its expected code, since alteration() allows for others by
   // itself. It does not allow for an atomic sum, or for other codes of x, which move all gates.
+  // Nor does it for doubts as large as the token, as where its activations may underflow to zero.
   bool drop_doubts() {
     const std::vector<Quantizer>& variants = layer_.quantizers[0].variants;
     const Recipe& recipe = variants[schedule_[0].variant % variants.size()].recipe();
     if (layer_.roundings.sum != MoeRoundings::Sum::f32 || recipe.approximate > 0) return false;
+    double doubts = 0;
+    for (const MoeElement& element : row_) doubts += std::pow(element.out.radius(), 2);
+    if (!(4 * doubts < squares_)) return false;
     for (MoeElement& element : row_) element.out = {element.out.value};
     fit_ = token_fit(dtype_, got_, row_);
     return true;
