@@ -69,7 +69,7 @@ TEST(MoeReplay, PassesATokenWhoseActivationsAllUnderflow) {
   Request request =
       request_for("moe", "sm_90", {"32x256x128x1x1"}, {{"floor", "none"}, {"scale_by", "inverse"}});
   request.seed = 1230476427;
-  Case made = answered(priming_inputs(case_of_kind(request, "quantizer")), {{wgmma(), wgmma()}});
+  Case made = reference(priming_inputs(case_of_kind(request, "quantizer")));
   Tensor& out = made.tensors.at("out");
   int64_t flushed = 0;
   for (int64_t token = 0; token < out.shape()[0]; ++token) {

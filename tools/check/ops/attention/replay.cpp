@@ -91,8 +91,9 @@ Differences differences_from(const Attention& attention, const Tensor& out,
   return found;
 }
 
-// A few of a head's longest rows, the longest first.
-std::vector<int64_t> longest_rows(const Attention& attention, int64_t index, int64_t most) {
+// A few of a head's longest rows, the longest first, but for the first `skipped`.
+std::vector<int64_t> longest_rows(const Attention& attention, int64_t index, int64_t skipped,
+                                  int64_t most) {
   const Sequence& sequence = attention.sequences[index / attention.kv_heads()];
   const auto keys = [&](int64_t row) {
     return visible_keys(attention.contract, sequence, row / attention.group()).size();
@@ -101,11 +102,13 @@ std::vector<int64_t> longest_rows(const Attention& attention, int64_t index, int
   std::erase_if(rows, [&](int64_t row) { return keys(row) == 0; });
   std::ranges::reverse(rows);
   std::ranges::stable_sort(rows, std::greater(), keys);
+  rows.erase(rows.begin(), rows.begin() + std::min(std::ssize(rows), skipped));
   rows.resize(std::min(std::ssize(rows), most));
   return rows;
 }
 
-// A few heads of the longest sequences. Any schedule fits a short enough one.
+// A few heads of the longest sequences, with repeats if there are too few. Any schedule fits a
+// short enough one.
 std::vector<int64_t> heads_to_search(const Attention& attention) {
   const auto keys = [&](int64_t index) {
     const Sequence& sequence = attention.sequences[index / attention.kv_heads()];
@@ -114,7 +117,7 @@ std::vector<int64_t> heads_to_search(const Attention& attention) {
   std::vector<int64_t> heads = consecutive(0, std::ssize(attention.k_scales));
   std::ranges::stable_sort(heads, std::greater(), keys);
   std::erase_if(heads, [&, most = keys(heads.front())](int64_t x) { return 2 * keys(x) <= most; });
-  const int64_t count = std::min(std::ssize(heads), kSearchedHeads);
+  const int64_t count = heads.empty() ? 0 : kSearchedHeads;
   std::vector<int64_t> chosen;
   for (int64_t i = 0; i < count; ++i) chosen.push_back(heads[std::ssize(heads) * i / count]);
   return chosen;
@@ -159,10 +162,12 @@ class ReplayJudge {
 
   Verdict by_search() {
     bool searched = false;
+    std::map<int64_t, int64_t> searched_rows;  // of each head
     for (const int64_t index : out_.size() > 0 ? heads_to_search(attention_) : Shape{}) {
       const Head head(attention_, index);
-      const std::vector<int64_t> rows = longest_rows(
-          attention_, index, std::min(kSearchedRows, fast::ReplayedRows::most_rows(head)));
+      const int64_t most = std::min(kSearchedRows, fast::ReplayedRows::most_rows(head));
+      const std::vector<int64_t> rows = longest_rows(attention_, index, searched_rows[index], most);
+      searched_rows[index] += most;
       if (rows.empty()) continue;
       const Query longest = head.query(rows.front());
       if (!shows_tiling(head, longest, space_.built_in.logit_unit)) continue;
