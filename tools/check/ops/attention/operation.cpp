@@ -295,9 +295,9 @@ std::string AttentionOperation::reference(Case& filled) const {
   if (const auto schedule = named_schedule(filled)) {
     replay_all_rows(read_attention(filled), *schedule, filled.tensors.at("out"));
     const ScheduleSpace space(filled);
-    const bool known = space.is_modelled(*schedule) && schedule->special_functions != nullptr;
     return "the schedule " + describe(*schedule, space) +
-           (known || !space.is_gpu ? "" : ", with stand-ins for what has no model on this arch");
+           (space.has_stand_ins(*schedule) ? ", with stand-ins for what has no model on this arch"
+                                           : "");
   }
   filled.keys = keys_for_kernel(filled);
   const Attention attention = read_attention(filled);

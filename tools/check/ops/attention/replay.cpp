@@ -194,7 +194,7 @@ class ReplayJudge {
 
   // A named schedule is demanded, if the arch's arithmetic is known.
   Verdict by_name(const AttentionSchedule& schedule) {
-    if (space_.is_gpu && !(space_.is_modelled(schedule) && schedule.special_functions != nullptr)) {
+    if (space_.has_stand_ins(schedule)) {
       Verdict verdict = by_search();
       verdict.notes.emplace_back(
           "the named schedule is not demanded, since this arch's exp2 has no bit-exact model");

@@ -147,6 +147,10 @@ bool ScheduleSpace::is_modelled(const AttentionSchedule& schedule) const {
          schedule.value_unit.evidence != Evidence::assumed;
 }
 
+bool ScheduleSpace::has_stand_ins(const AttentionSchedule& schedule) const {
+  return is_gpu && (!is_modelled(schedule) || schedule.special_functions == nullptr);
+}
+
 std::string describe(const AttentionSchedule& schedule, const ScheduleSpace& space) {
   AttentionSchedule own = schedule, usual = space.built_in;
   const std::vector<ScheduleField> fields = fields_of(own, space);

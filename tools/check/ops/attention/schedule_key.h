@@ -22,6 +22,8 @@ struct ScheduleSpace {
 
   // Whether its bits are those of the hardware, and no stand-in's.
   [[nodiscard]] bool is_modelled(const AttentionSchedule& schedule) const;
+  // Whether, on a GPU, a matrix unit or the special functions have no bit-exact model.
+  [[nodiscard]] bool has_stand_ins(const AttentionSchedule& schedule) const;
 };
 
 // The key's value for a schedule: its units and its tile, and whatever else is not the default.
