@@ -63,7 +63,7 @@ def read_sources(build: Path) -> dict[Path, Source]:
         sources.setdefault(path, Source(path, command[: command.index("-o")]))
     # CMake records no command for what nvcc compiles.
     cuda = "clang++-22 -x cuda --cuda-host-only -nocudalib -std=c++20 -Idevice -Idevice/include"
-    for path in ROOT.glob("device/**/*.cu"):
+    for path in [*ROOT.glob("device/**/*.cu"), *ROOT.glob("docs/examples/*.cu")]:
         sources[path] = Source(path, [*cuda.split(), '-DFP8CHECK_CUDA_LIBRARIES=""'])
     for path in ROOT.glob("property_tests/**/*.cu"):
         sources[path] = Source(path, [*cuda.split(), "-Ireference/src", "-Ireference/include"])

@@ -1,6 +1,6 @@
 """A block-scaled FP8 GEMM in numpy. It is right, and needs no GPU.
 
-fp8check --kernel blockscale --impl docs/examples/numpy_gemm.py:gemm --arch cpu --level quick
+fp8check --kernel blockscale --impl docs/examples/numpy_gemm.py:gemm --arch cpu --shape 33x200x384
 """
 
 import ml_dtypes
