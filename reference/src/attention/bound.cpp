@@ -334,7 +334,9 @@ void allow_late_scale(AttentionEstimate& element, Dtype out, double scale) {
     element.high = std::max({element.high, product, in_f32});
   }
   element.slack += ulp_at(out, std::max(-low, high) / scale) / 2 * std::abs(scale);
-  if (element.noise > 0) element.noise = std::hypot(element.noise, ulp_at(out, 0) / 2 * scale);
+  // std::hypot would make the wheel need glibc 2.35.
+  const double least = ulp_at(out, 0) / 2 * scale;
+  if (element.noise > 0) element.noise = std::sqrt(element.noise * element.noise + least * least);
 }
 
 }  // namespace
