@@ -39,6 +39,19 @@ need_python_tools() {
   echo "${packages[*]}" >"$venv/packages"
 }
 
+# Sets `packaging` to the programs of an environment that is made from this Python.
+need_packaging_tools() {
+  local packages=(build==1.6.1 auditwheel==6.8.2 patchelf==0.19.3.0 twine==7.0.0) folder wanted
+  folder=$cache/packaging-$("$1" -c 'import sys; print(sys.implementation.cache_tag)')
+  wanted="$("$1" -c 'import sys; print(sys.base_prefix)') ${packages[*]}"
+  packaging=$folder/bin
+  [[ $(cat "$folder/packages" 2>/dev/null) != "$wanted" ]] || return 0
+  say "installing with pip into $folder: ${packages[*]}"
+  "$1" -m venv --clear "$folder"
+  "$packaging/pip" install --quiet --disable-pip-version-check --no-compile "${packages[@]}"
+  echo "$wanted" >"$folder/packages"
+}
+
 # PyPI's torch brings gigabytes of CUDA with it, and conda-forge's CPU build does not.
 need_torch() {
   local folder=$cache/torch packages=(ml_dtypes pytest pytest-xdist torchao==0.18.0)
