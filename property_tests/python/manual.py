@@ -7,7 +7,8 @@ The blocks run in order, and the `python` ones share a namespace.
 - A block whose first line is a comment with only a file name is saved, for a later block to use.
 - A block whose first line is a comment that starts with "Needs a GPU" is only parsed. If it needs
   nothing more, and torch has a GPU, it is run.
-- An `sh` block of the project's own build commands is left to CI's other stages.
+- An `sh` block of the project's own build commands is left to CI's other stages. One that builds
+  a saved CMakeLists.txt is run.
 - A shell command that is meant to fail ends in `# exits 1`, or in another status.
 - A `text` block directly after a block that is run is its output. Each of its lines must be in the
   real output, and `...` stands for any text.
@@ -161,7 +162,8 @@ def check(page, block, later, namespace):
         file = Path(name[1])
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
-        if language != "yaml" and not any(file.stem in other.text for other in later):
+        sign = "cmake -" if file.name == "CMakeLists.txt" else file.stem
+        if language != "yaml" and not any(sign in other.text for other in later):
             raise Broken(f"no later block uses {file}")
 
     if language == "python":
@@ -171,6 +173,8 @@ def check(page, block, later, namespace):
             run(lambda: exec(code, namespace), block.shown)  # noqa: S102
     elif language == "sh":
         builds = [bool(BUILD_COMMAND.match(line)) for line in commands_of(text)]
+        if Path("CMakeLists.txt").exists() and re.search("cmake -[SB]", text):
+            builds = []
         if any(builds) and not all(builds) and not needs:
             raise Broken("build commands go in a block of their own")
         if runs and not any(builds):
@@ -182,8 +186,7 @@ def check(page, block, later, namespace):
         if not name:
             check_excerpt(text.partition("\n")[2] if needs else text)
     elif language == "yaml":
-        yaml.safe_load(text)
-        check_options(text)
+        check_options(yaml.safe_dump(yaml.safe_load(text), width=sys.maxsize))  # unfolds its lines
     elif language == "json":
         json.loads(text)
     elif language not in ("text", "csv"):

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from manual import CHECKOUT
 
+CHECKOUT = pytest.importorskip("manual").CHECKOUT
 torch = pytest.importorskip("torch")
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

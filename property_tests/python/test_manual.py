@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
-import manual
 import pytest
 
+manual = pytest.importorskip("manual")  # it needs markdown-it-py and PyYAML
 CHECKOUT = manual.CHECKOUT
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in CHECKOUT.glob("docs/*.md"))]
 
@@ -27,6 +27,11 @@ def run_page(shell, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_examples(page, run_page):
+    pytest.importorskip("torch")
+    pytest.importorskip("safetensors")
+    links_library = re.search(r"find_package\(fp8check|-lfp8check", (CHECKOUT / page).read_text())
+    if links_library and "FP8CHECK_PREFIX" not in os.environ:
+        pytest.skip("needs the C++ library, installed in FP8CHECK_PREFIX")
     result = run_page(CHECKOUT / page)
     if result.returncode:
         pytest.fail(result.stdout + result.stderr, pytrace=False)
@@ -65,7 +70,8 @@ BROKEN = [
     (["sh:pip install .\nfp8check list"], "a block of their own"),
     (["cpp:// unused.cpp\nint x;"], "no later block uses unused.cpp"),
     (["cpp:fp8check::no_such_function();"], "quote a file that CI builds"),
-    (["yaml:- run: fp8check verify --kernal mma"], "has no option --kernal"),
+    (["yaml:- run: >\n    fp8check verify\n    --kernal mma"], "has no option --kernal"),
+    (["cmake:# CMakeLists.txt\nproject(", "sh:cmake -B build"], "CMake Error"),
     (["yaml:a: ["], "while parsing"),
     (["bash:true"], "no rule covers"),
 ]
@@ -75,7 +81,7 @@ BROKEN = [
 def test_a_broken_example_fails(blocks, message, run_page):
     result = run_page(page_of(*blocks))
     assert result.returncode == 1
-    assert "page.md:1: " in result.stdout
+    assert re.search(r"page.md:\d+: ", result.stdout)
     assert message in result.stdout
 
 
@@ -111,7 +117,8 @@ def dead_links(page):
 
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links(page):
-    assert list(dead_links(CHECKOUT / page)) == []
+    if dead := list(dead_links(CHECKOUT / page)):
+        pytest.fail("\n".join(["these links lead nowhere:", *dead]), pytrace=False)
 
 
 def test_dead_links_are_found():
