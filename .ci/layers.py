@@ -10,6 +10,7 @@ LAYERS = ["io", "core", "judge", "faults", "report", "run", "identify", "sweep",
 BELOW_OPERATIONS = LAYERS[: LAYERS.index("faults") + 1]
 # An operation includes another only if it is made of it.
 MADE_OF = {
+    "library": ["ops/gemm"],
     "ops/convert": ["ops/quant"],
     "ops/kv_store": ["ops/attention"],
     "ops/linear": ["ops/gemm", "ops/quant"],

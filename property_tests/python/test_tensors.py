@@ -45,7 +45,7 @@ def test_reference_is_near_the_product_and_replays():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"a_scale": np.ones((6, 2))}, "'a_scale' is float64"),
+        ({"a_scale": np.ones((6, 2))}, "'a_scale' is f64, but must be f32"),
         ({"a_scale": np.ones((6, 2), ">f4")}, "'a_scale' is >f4"),
         ({"a_scale": [1.0]}, "'a_scale' must be a tensor or an array, but is list"),
         ({"a_scale": np.ones((2, 6), np.float32)}, r"must have \[6,2\]"),

@@ -150,6 +150,7 @@ TEST(Format, HasAConsistentTable) {
     EXPECT_EQ(sibling_of(sibling_of(dtype)), dtype);
     EXPECT_EQ(sibling_of(dtype) != dtype, is_fp8(dtype));
     EXPECT_EQ(format_of(sibling_of(dtype)).fraction_bits, format.fraction_bits);
+    if (dtype == Dtype::f64) continue;  // no kernel writes it
     const uint64_t poison =
         uint64_t{0x0101010101010101} * format.poison_byte() >> (64 - 8 * format.bytes());
     EXPECT_EQ(std::isnan(oracle::decode(dtype, poison)), format.has_nan());

@@ -38,7 +38,7 @@ TEST(Names, DtypesTakeOtherLibrariesSpellings) {
   EXPECT_EQ(parse_dtype("float8_e8m0fnu"), Dtype::e8m0);
   EXPECT_EQ(parse_dtype("bfloat16"), Dtype::bf16);
   EXPECT_EQ(parse_dtype("I32"), Dtype::int32);
-  EXPECT_THROW(parse_dtype("f64"), Error);
+  EXPECT_THROW(parse_dtype("f128"), Error);
 }
 
 TEST(Names, ArchsTakeTheNamesOfTorchAndOfTuningTables) {

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Each row is measured beside its peer, in this run."""
+"""Measures the figures of docs/performance.md, each beside its peer in the same run."""
 
 import argparse
 import functools
@@ -113,7 +113,6 @@ class Row(NamedTuple):
     own: Cost
     peer: str
     peers: Cost
-    aim: float  # of our speed over the peer's
 
 
 def rows_beside_dgemm(bench: Bench) -> Iterator[Row]:
@@ -122,40 +121,39 @@ def rows_beside_dgemm(bench: Bench) -> Iterator[Row]:
     dgemm = least([dgemm, bench.dgemm(USUAL)])
     estimate = inner.pop("estimate")
     for name, cost in inner.items():
-        aim = 0.6 if name.endswith("wgmma") else 0.15
-        yield Row(name.replace("replay/", "Replay on "), cost, "DGEMM", dgemm, aim)
-    yield Row("Exact sum and its bound", estimate, "DGEMM", dgemm, 0.8)
+        yield Row(name.replace("replay/", "Replay on "), cost, "DGEMM", dgemm)
+    yield Row("Exact sum and its bound", estimate, "DGEMM", dgemm)
 
 
 def all_rows(bench: Bench) -> Iterator[Row]:
     yield from rows_beside_dgemm(bench)
     probes = bench.inner("probe")
     title = f"Slowest of {len(probes)} exact probes at {LARGE}: generate, expect, compare"
-    yield Row(title, max(probes.values()), "DGEMM", bench.dgemm(LARGE), 20)
-    for work, title, aims in (
-        ("decode", "Decode, 6x7168x7168, from FP8 bytes to verdict", [3]),
-        ("quantize", "Group quantization of 4096x7168 bf16", [10, 2]),
+    yield Row(title, max(probes.values()), "DGEMM", bench.dgemm(LARGE))
+    for work, title in (
+        ("decode", "Decode, 6x7168x7168, from FP8 bytes to verdict"),
+        ("quantize", "Group quantization of 4096x7168 bf16"),
     ):
         costs = bench.python(work)
         own = costs.pop("fp8check")
-        for (peer, cost), aim in zip(costs.items(), aims, strict=True):
-            yield Row(title, own, peer, cost, aim)
+        for peer, cost in costs.items():
+            yield Row(title, own, peer, cost)
     (_, verify), sdpa = bench.python("attention").items()
     title = "Attention and its bound, 2,048 queries and keys"
-    yield Row(title, bench.inner("attention")["attention"], *sdpa, 0.5)
-    yield Row("The same, with every element judged", verify, *sdpa, 0.5)
+    yield Row(title, bench.inner("attention")["attention"], *sdpa)
+    yield Row("The same, with every element judged", verify, *sdpa)
     reference = bench.command("reference", "split", USUAL, 1)
     for kind, title in (("split", "an unknown split of K"), ("numpy", "no modelled schedule")):
         cost = bench.command("verify", kind, USUAL, 1)
-        yield Row(f"`verify` of a file from {title}", cost, "`reference`", reference, 1 / 1.5)
+        yield Row(f"`verify` of a file from {title}", cost, "`reference`", reference)
 
 
 def show_peers(rows: Iterator[Row]) -> None:
-    start_table("Work, on one thread", "CPU time", "Peer", "Its CPU time", "Our speed", "Aim")
-    for title, own, peer, peers, aim in rows:
+    start_table("Work, on one thread", "CPU time", "Peer", "Its CPU time", "Our speed")
+    for title, own, peer, peers in rows:
         ratio = peers.cpu / own.cpu
         times = milliseconds(own.cpu), peer, milliseconds(peers.cpu)
-        show(title, *times, f"{ratio:.2f}x", f"{aim:.2g}x" + (", missed" if ratio < aim else ""))
+        show(title, *times, f"{ratio:.2f}x")
 
 
 # A title, a command, a kind of file, its shape, and a shape with ten times the work.
@@ -203,7 +201,7 @@ def show_threads(bench: Bench) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/bench/run", description=__doc__)
     parser.add_argument("build", type=Path, help=argparse.SUPPRESS)
-    tables = ["peers", "avx2", "sizes", "threads"]
+    tables = ["peers", "avx2", "sizes", "threads", "numerics"]
     parser.add_argument("--only", nargs="+", choices=tables, default=tables)
     parser.add_argument("--repeats", type=int, default=7, help="of which the fastest counts")
     options = parser.parse_args()
@@ -221,6 +219,8 @@ def main() -> None:
             show_sizes(bench)
         if "threads" in options.only:
             show_threads(bench)
+        if "numerics" in options.only:
+            print(bench.output_of([sys.executable, HERE / "numerics.py"], threads=1))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ target_link_libraries(fp8check_check
 target_compile_definitions(fp8check_check PRIVATE FP8CHECK_VERSION="${PROJECT_VERSION}")
 fp8check_compile_by_folder(fp8check_check ${CMAKE_CURRENT_SOURCE_DIR} WITH
   io/=core faults/=judge selftest/=run sweep/=report
-  "ops/(linear|mma|moe)/=ops/gemm" ops/kv_store/=ops/attention "ops/(convert|rowwise)/=ops/quant"
+  "library/|ops/(linear|mma|moe)/=ops/gemm" ops/kv_store/=ops/attention "ops/(convert|rowwise)/=ops/quant"
   "ops/.*(faults|mutants)[./]=lists_of_faults")
 target_compile_options(fp8check_check PRIVATE $<$<CONFIG:Release>:-O2>)
 # These have no loop over a tensor's elements, or only simple ones.

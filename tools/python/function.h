@@ -2,21 +2,12 @@
 // Python gets what was put in each, guard zones included, and moves it to where the function runs.
 #pragma once
 
-// Both sources must see the same conversions, so all are included here.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "binding.h"
 #include "run/worker.h"
 
 namespace fp8check::python {

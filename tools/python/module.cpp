@@ -1,12 +1,11 @@
 // fp8check._core: the checker, for the package's own use. _core.pyi describes it.
 #include <algorithm>
-#include <chrono>
 
+#include "binding.h"
 #include "commands.h"
 #include "core/contract.h"
 #include "core/plan.h"
 #include "core/supports.h"
-#include "fast/parallel.h"
 #include "function.h"
 #include "identify/profile_json.h"
 #include "io/sources.h"
@@ -22,62 +21,24 @@ namespace {
 
 namespace nb = nanobind;
 
-// A dtype, a shape and contiguous elements, which are shared and never copied.
-template <class Bytes>
-using Packed = std::map<std::string, std::tuple<std::string, Shape, Bytes>>;
-using GivenBytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using OwnBytes = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
-
-void check_signals() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
-// Releases the GIL, and takes it back now and then to let Ctrl-C through.
-class Unlocked {
-  using Clock = std::chrono::steady_clock;
-
-  void poll() {
-    if (Clock::now() - polled_ < std::chrono::milliseconds(100)) return;
-    check_signals();
-    polled_ = Clock::now();
-  }
-
-  Clock::time_point polled_ = Clock::now();
-  nb::gil_scoped_release released_;
-  fast::Polling polling_{[this] { poll(); }};
-};
-
 Case make_case(const std::string& name, const std::string& kernel, const std::string& arch,
-               const Keys& keys, const Packed<GivenBytes>& tensors, const Keys& notes) {
+               const Keys& keys, const std::map<std::string, GivenArray>& tensors,
+               const Keys& notes) {
   Case made{name, kernel, arch, keys, {}, notes};
-  for (const auto& [tensor_name, packed] : tensors) {
-    const auto& [dtype, shape, bytes] = packed;
-    // Nothing writes to a case's tensors: outputs that are filled in are new ones.
-    auto* data = reinterpret_cast<std::byte*>(const_cast<uint8_t*>(bytes.data()));
-    const Tensor& tensor = made.tensors[tensor_name] =
-        Tensor(parse_dtype(dtype), shape, {std::make_shared<GivenBytes>(bytes), data});
-    if (bytes.size() != static_cast<size_t>(tensor.size() * size_of(tensor.dtype()))) {
-      throw Error("the bytes of tensor '" + tensor_name + "' do not match its shape");
-    }
-  }
+  for (const auto& [tensor_name, array] : tensors) made.tensors[tensor_name] = tensor_of(array);
   return made;
 }
 
-Packed<OwnBytes> outputs_of(const Case& filled) {
-  Packed<OwnBytes> outputs;
+std::map<std::string, OwnArray> outputs_of(const Case& filled) {
+  std::map<std::string, OwnArray> outputs;
   for (const auto& [name, tensor] : filled.tensors) {
     if (!is_output(name)) continue;
     const auto is_its_input = [&, data = tensor.data()](const auto& other) {
       return !is_output(other.first) && other.second.data() == data;
     };
-    auto* kept = new Tensor(std::ranges::any_of(filled.tensors, is_its_input)
-                                ? Tensor::copy_of(tensor.dtype(), tensor.shape(), tensor.data())
-                                : tensor);
-    const nb::capsule owner(kept, [](void* old) noexcept { delete static_cast<Tensor*>(old); });
-    const auto size = static_cast<size_t>(tensor.size() * size_of(tensor.dtype()));
-    outputs.try_emplace(name, std::string(name_of(tensor.dtype())), tensor.shape(),
-                        OwnBytes(kept->data(), {size}, owner));
+    outputs[name] = array_of(std::ranges::any_of(filled.tensors, is_its_input)
+                                 ? Tensor::copy_of(tensor.dtype(), tensor.shape(), tensor.data())
+                                 : tensor);
   }
   return outputs;
 }
@@ -401,6 +362,7 @@ void bind(nb::module_& core) {
            nb::arg(), unlocked)
       .def("gap", &Suite::gap, unlocked);
 
+  bind_numerics(core);
   core.def("make_case", make_case);
   core.def("with_complete_contract", with_complete_contract, unlocked);
   core.def("with_blank_outputs", with_blank_outputs, unlocked);

@@ -7,5 +7,5 @@ if(NOT TARGET fp8check::fp8check)
 endif()
 find_package(GTest REQUIRED)
 
-add_executable(outside_test outside_test.cpp)
+add_executable(outside_test outside_test.cpp numerics_test.cpp)
 target_link_libraries(outside_test PRIVATE fp8check::fp8check GTest::gmock_main)

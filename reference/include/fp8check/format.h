@@ -19,7 +19,8 @@ enum class Dtype : uint8_t {
   int8,
   uint8,
   int32,
-  int64
+  int64,
+  f64  ///< For fp8check/numerics.h. No kernel takes it.
 };
 
 enum class Rounding : uint8_t { nearest_even, nearest_away, toward_zero, up, down };
@@ -40,8 +41,8 @@ int size_of(Dtype dtype);
 /// The value of a code, exactly.
 double decode(Dtype dtype, uint64_t code);
 
-/// The code of `value`, rounded once. Throws Error for an integer type. e8m0 has no sign and no
-/// zero: a negative value gives NaN, and so does zero unless saturating.
+/// The code of `value`, rounded once. Throws Error for an integer type or f64. e8m0 has no sign
+/// and no zero: a negative value gives NaN, and so does zero unless saturating.
 uint32_t encode(Dtype dtype, double value, Rounding rounding, Overflow overflow);
 
 /// Steps between two codes. +0 equals -0, any NaN equals any other, and a NaN is infinitely far

@@ -60,9 +60,10 @@ uint64_t round_magnitude(const Format& format, double value, Rounding rounding) 
 double steps_between(const Format& format, uint64_t first, double x, uint64_t second, double y) {
   if (format.is_integer()) return std::abs(x - y);
   if (std::isnan(x) || std::isnan(y)) return std::isnan(x) && std::isnan(y) ? 0 : kInf;
-  const uint64_t sign = format.sign_bit();
-  return std::abs(std::copysign(static_cast<double>(first & ~sign), x) -
-                  std::copysign(static_cast<double>(second & ~sign), y));
+  const uint64_t sign = format.bits == 64 ? uint64_t{1} << 63 : format.sign_bit();
+  const uint64_t smaller = std::min(first & ~sign, second & ~sign);
+  const uint64_t larger = std::max(first & ~sign, second & ~sign);
+  return static_cast<double>(((first ^ second) & sign) == 0 ? larger - smaller : larger + smaller);
 }
 
 }  // namespace
@@ -98,7 +99,7 @@ Dtype parse_dtype(std::string_view name) {
                                {"float16", "f16"}, {"fp16", "f16"},     {"half", "f16"},
                                {"fp32", "f32"},    {"float32", "f32"},  {"bfloat16", "bf16"},
                                {"i8", "int8"},     {"u8", "uint8"},     {"i32", "int32"},
-                               {"i64", "int64"}};
+                               {"i64", "int64"},   {"float64", "f64"},  {"fp64", "f64"}};
   return static_cast<Dtype>(find_name("dtype", text, names_in(kFormats), aliases));
 }
 
@@ -113,6 +114,7 @@ double decode(Dtype dtype, uint64_t code) {
 
 double decode(const Format& format, uint64_t code) {
   if (format.is_integer()) return decode_integer(format, code);
+  if (format.bits == 64) return std::bit_cast<double>(code);
   if (format.specials == Specials::fnuz && code == format.nan_code) return kNan;
   // Signs are random, so a branch on one would be mispredicted.
   const double sign = 1 - 2 * static_cast<int>((code & format.sign_bit()) != 0);
@@ -133,8 +135,9 @@ uint32_t encode(Dtype dtype, double value, Rounding rounding, Overflow overflow)
 }
 
 uint32_t encode(const Format& format, double value, Rounding rounding, Overflow overflow) {
-  if (format.is_integer()) {
-    throw Error("cannot round to " + std::string(format.name) + ": it is no floating-point format");
+  if (format.is_integer() || format.bits == 64) {
+    throw Error("cannot round to " + std::string(format.name) +
+                ": it is no floating-point format of up to 32 bits");
   }
   const bool negative = std::signbit(value);
   const uint32_t sign = format.sign_bit() * static_cast<uint32_t>(negative);

@@ -77,6 +77,7 @@ inline constexpr auto kFormats = [] {
       {"uint8", "U8", unsigned_integer, 8, 0, 0, none, 0xFF, 0},
       {"int32", "I32", signed_integer, 32, 0, 0, none, 0x7FFFFFFF, 0},
       {"int64", "I64", signed_integer, 64, 0, 0, none, 0, 0},
+      {"f64", "F64", wide, 64, 52, 1023, ieee, 0, 0},  // its codes are doubles, and are not rounded
   });
 }();
 

@@ -99,6 +99,7 @@ void Tensor::set_code(int64_t index, uint64_t code) {
 }
 
 void Tensor::set_value(int64_t index, double value) {
+  if (dtype_ == Dtype::f64) return set_code(index, std::bit_cast<uint64_t>(value));
   if (!is_integer(dtype_)) return set_code(index, nearest_code(dtype_, value));
   const Format& format = format_of(dtype_);
   const double high = format.bits == 64 ? 0x1p53 : largest(dtype_);

@@ -12,7 +12,10 @@ Converter converter_of(const Arch& arch, Dtype to) {
 
 uint32_t Conversion::code(uint64_t input) const {
   if (keeps_bytes()) return input == 0x80 ? 0 : input;  // -0 would become NaN
-  const double x = decode(from, input);
+  return code_of_value(decode(from, input));
+}
+
+uint32_t Conversion::code_of_value(double x) const {
   const uint32_t nan = format_of(to).fraction_bits == 3 ? converter.e4m3_nan : converter.e5m2_nan;
   if (std::isnan(x) && nan != 0) return nan;
   const bool saturating = saturate && !(std::isinf(x) && converter.keeps_inf);

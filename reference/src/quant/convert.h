@@ -18,6 +18,7 @@ struct Conversion {
   [[nodiscard]] bool keeps_bytes() const { return from == Dtype::e4m3fn && to == Dtype::e4m3fnuz; }
 
   [[nodiscard]] uint32_t code(uint64_t input) const;
+  [[nodiscard]] uint32_t code_of_value(double x) const;  // unless it keeps the bytes
   [[nodiscard]] LegalCodes legal_codes(uint64_t input) const;
 };
 

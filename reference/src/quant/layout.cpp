@@ -82,6 +82,8 @@ Tensor elements_of(Layout layout, const Tensor& stored) {
 
 }  // namespace
 
+std::string_view name_of(Layout layout) { return layout_names()[static_cast<size_t>(layout)]; }
+
 Layout parse_layout(std::string_view name) {
   return static_cast<Layout>(find_name("layout", name, layout_names()));
 }
@@ -114,8 +116,8 @@ Shape stored_shape(Layout layout, int64_t rows, int64_t columns) {
 Tensor pack(Layout layout, const Tensor& matrix) {
   if (layout == Layout::row_major) return matrix;
   if (needs_e8m0(layout) && size_of(matrix.dtype()) != 1) {
-    throw Error(fmt::format("the layout {} holds e8m0 scales, not {}",
-                            layout_names()[static_cast<size_t>(layout)], name_of(matrix.dtype())));
+    throw Error(fmt::format("the layout {} holds e8m0 scales, not {}", name_of(layout),
+                            name_of(matrix.dtype())));
   }
   const int64_t rows = matrix.shape().end()[-2];
   const int64_t columns = matrix.shape().back();

@@ -1,25 +1,11 @@
-// How a matrix is stored. docs/quantizers.md says who uses each layout.
+// Between matrices and the layouts in which kernels store them.
 #pragma once
 
-#include <string_view>
-
+#include "fp8check/layout.h"
 #include "fp8check/tensor.h"
 #include "numerics/names.h"
 
 namespace fp8check {
-
-enum class Layout : uint8_t {
-  row_major,
-  transposed,
-  tma_aligned,      // transposed, with the rows padded to a multiple of 4
-  packed_ue8m0,     // tma_aligned int32 words, each with four neighbouring e8m0 codes of a row
-  swizzle_128x4,    // tiles of 128x4, each with its four bands of 32 rows interleaved
-  aiter_shuffle,    // tiles of 32x8, in the order in which a wave's lanes load them
-  preshuffle_16x16  // for weights: 16x16 tiles in row-major order, each row-major inside
-};
-
-// Throws Error.
-Layout parse_layout(std::string_view name);
 
 // The names of the layouts that scales may have, row-major first.
 Names scale_layouts();

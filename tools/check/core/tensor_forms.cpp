@@ -37,11 +37,6 @@ Shape token_axes(const Signature& usual, const Case& given) {
   return leading;
 }
 
-Shape without_ones(Shape shape) {
-  std::erase(shape, 1);
-  return shape;
-}
-
 // From [..., rows, columns] to [..., columns, rows or more].
 Tensor column_major(const Tensor& given, const Shape& stored) {
   Tensor whole(given.dtype(), stored);

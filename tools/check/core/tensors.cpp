@@ -10,6 +10,11 @@ Tensor part_of(const Tensor& whole, int64_t axis, int64_t first, int64_t length)
                 consecutive(first, length));
 }
 
+Shape without_ones(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
 Tensor matrix_in(const Tensor& batch, int64_t index) {
   const Shape matrix(batch.shape().end() - 2, batch.shape().end());
   return batch.view(batch.dtype(), matrix, index * matrix[0] * matrix[1] * size_of(batch.dtype()));

@@ -36,4 +36,7 @@ std::vector<int64_t> integers_in(const Tensor& tensor);
 
 int64_t elements_in(const Shape& shape);
 
+// The shape without its axes of length 1.
+Shape without_ones(Shape shape);
+
 }  // namespace fp8check

@@ -11,7 +11,7 @@ namespace fp8check {
 struct Safetensors {
   Keys metadata;
   std::map<std::string, Tensor> tensors;
-  Keys foreign;  // the tensors whose types we lack, such as F64, with those types
+  Keys foreign;  // the tensors whose types we lack, such as BOOL, with those types
 };
 
 enum class Alignment : uint8_t { natural, any };

@@ -1,6 +1,6 @@
 """Tells whether an FP8 GPU kernel is right, with no tolerance to choose. See docs/python.md."""
 
-from . import _core
+from . import _core, numerics
 from ._cases import Case, assert_conforms, cases, check
 from ._core import Error, Unavailable
 from ._report import Report
@@ -17,6 +17,7 @@ __all__ = [
     "assert_conforms",
     "cases",
     "check",
+    "numerics",
     "reference",
     "verify",
     "watch",

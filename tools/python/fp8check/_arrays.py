@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -25,11 +26,16 @@ _SPELLINGS = {
     "f16": "float16",
     "bf16": "bfloat16",
     "f32": "float32",
+    "f64": "float64",
     **{name: name for name in ("int8", "uint8", "int32", "int64")},
 }
 _NAMES = {spelling: name for name, spelling in _SPELLINGS.items()}
+_NUMPY_DTYPES = {
+    name: np.dtype(getattr(ml_dtypes, spelling, spelling)) for name, spelling in _SPELLINGS.items()
+}
 
 
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     """fp8check's name for a dtype of either framework, or the framework's if there is none."""
     spelling = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
@@ -50,7 +56,7 @@ class Numpy:
         return contextlib.nullcontext()
 
     def dtype(self, name: str) -> Any:
-        return np.dtype(getattr(ml_dtypes, _SPELLINGS[name], _SPELLINGS[name]))
+        return _NUMPY_DTYPES[name]
 
     def allocate(self, size: int) -> Any:
         memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -82,7 +88,8 @@ class Numpy:
 
     def to_bytes(self, array: Any) -> Any:
         """A flat numpy array of uint8, which may share the memory."""
-        return np.require(np.asarray(array), requirements=["A", "C"]).reshape(-1).view(np.uint8)
+        flat = np.asarray(array).ravel()
+        return (flat if flat.flags.aligned else flat.copy()).view(np.uint8)
 
     def from_bytes(self, dtype: str, shape: Sequence[int], data: Any) -> Any:
         return data.view(self.dtype(dtype)).reshape(shape)
@@ -205,5 +212,5 @@ def pack(name: str, array: Any) -> _core._Packed:
         raise _core.Error(f"'{name}' must be a tensor or an array, but is {type(array).__name__}")
     dtype = dtype_name(array.dtype)
     if dtype not in _SPELLINGS:
-        raise _core.Error(f"tensor '{name}' is {dtype}, which no kernel takes")
+        raise _core.Error(f"tensor '{name}' is {dtype}, which fp8check does not take")
     return dtype, list(array.shape), arrays.to_bytes(array)

@@ -2,6 +2,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ._runner import Runner
+from .numerics import GemmSchedule
 
 _Keys: TypeAlias = Mapping[str, str]
 _Packed: TypeAlias = tuple[str, Sequence[int], Any]  # dtype, shape, a flat numpy array of uint8
@@ -89,5 +90,42 @@ def demanding_keys(kernel: str, arch: str, /) -> dict[str, str]: ...
 def aiter_row_keys(row: _Keys, arch: str, out_dtype: str, /) -> dict[str, str]: ...
 def arch(name: str, /) -> str: ...
 def find_name(what: str, name: str, valid: Sequence[str], /) -> str: ...
+def cast(x: _Packed, dtype: str, saturate: bool, rounding: str, /) -> _Packed: ...
+def ulp_distance(first: _Packed, second: _Packed, dtype: str | None, /) -> _Packed: ...
+def quantize(
+    x: _Packed,
+    by: str,
+    dtype: str,
+    size: int | None,
+    recipe: str,
+    scale_dtype: str | None,
+    scale: _Packed | None,
+    parameters: _Keys,
+    /,
+) -> tuple[_Packed, _Packed]: ...
+def dequantize(
+    codes: _Packed, scales: _Packed, by: str, size: int | None, dtype: str, /
+) -> _Packed: ...
+def to_layout(matrices: _Packed, layout: str, /) -> _Packed: ...
+def from_layout(stored: _Packed, layout: str, rows: int, columns: int, /) -> _Packed: ...
+def mma(
+    tensors: Mapping[str, _Packed], arch: str, unit: str, operand_dtype: str | None, /
+) -> _Packed: ...
+def gemm(
+    tensors: Mapping[str, _Packed],
+    arch: str,
+    out_dtype: str,
+    schedule: GemmSchedule | None,
+    operand_dtype: str | None,
+    /,
+) -> _Packed: ...
+def attention(
+    tensors: Mapping[str, _Packed],
+    arch: str,
+    p_dtype: str | None,
+    operand_dtype: str | None,
+    keys: _Keys,
+    /,
+) -> _Packed: ...
 def version() -> str: ...
 def run_command(arguments: Sequence[str], /) -> int: ...

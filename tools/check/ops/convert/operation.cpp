@@ -3,8 +3,7 @@
 
 #include <fmt/format.h>
 
-#include <cstring>
-
+#include "fast/cast.h"
 #include "ops/quant/judge.h"
 #include "oracle/oracle.h"
 
@@ -16,21 +15,6 @@ void in_parts(int64_t count, const std::function<void(int64_t, int64_t)>& body) 
   constexpr int64_t kPart = 1 << 14;
   fast::parallel_for(ceil_div(count, kPart),
                      [&](int64_t i) { body(i * kPart, std::min((i + 1) * kPart, count)); });
-}
-
-// Rounding to odd at bf16's precision keeps all that decides an FP8 code, so a table of the model's
-// results for bf16 serves every f32.
-void convert_by_table(Conversion conversion, const Tensor& x, Tensor& out) {
-  conversion.from = Dtype::bf16;
-  std::vector<std::byte> table(1 << 16);
-  for (size_t i = 0; i < table.size(); ++i) table[i] = static_cast<std::byte>(conversion.code(i));
-  in_parts(x.size(), [&](int64_t first, int64_t end) {
-    for (int64_t i = first; i < end; ++i) {
-      uint32_t bits = 0;
-      std::memcpy(&bits, x.data() + i * sizeof(bits), sizeof(bits));
-      out.data()[i] = table[bits >> 16 | ((bits & 0xFFFF) != 0 ? 1 : 0)];
-    }
-  });
 }
 
 class Convert final : public Operation {
@@ -86,12 +70,13 @@ class Convert final : public Operation {
     const Conversion conversion = conversion_of(filled);
     const Tensor& x = filled.tensors.at("x");
     Tensor& out = filled.tensors.at("out");
-    if (conversion.from == Dtype::f32 && is_fp8(conversion.to)) {
-      convert_by_table(conversion, x, out);
-    } else {
+    if (conversion.keeps_bytes()) {
       in_parts(x.size(), [&](int64_t first, int64_t end) {
         for (int64_t i = first; i < end; ++i) out.set_code(i, conversion.code(x.code(i)));
       });
+    } else {
+      out = fast::cast(x, conversion.to, Rounding::nearest_even,
+                       [&](double value) { return conversion.code_of_value(value); });
     }
     rescale(filled, 2);
     if (conversion.keeps_bytes()) return "the same bytes without -0, under twice the scale";

@@ -1,9 +1,11 @@
 // What the GEMMs share. gemm_operation() describes each one.
 #pragma once
 
+#include <functional>
+
 #include "core/operation.h"
 #include "core/tensors.h"
-#include "gemm/gemm.h"
+#include "gemm/schedule.h"
 #include "numerics/format_traits.h"
 
 namespace fp8check {
@@ -54,6 +56,11 @@ class GemmOperation final : public Operation {
   [[nodiscard]] Verdict judge(const Case& judged) const override;
   [[nodiscard]] bool agrees_with_oracle(const Case& computed) const override;
   [[nodiscard]] double relative_error(const Case& filled) const override;
+
+  // As reference(), under the schedule that `change` makes of the reference's. It need not be
+  // legal.
+  using ScheduleChange = std::function<Schedule(const Gemm&, Schedule)>;
+  void replay(Case& filled, const ScheduleChange& change) const;
 
   [[nodiscard]] const GemmVariant& variant() const { return variant_; }
   [[nodiscard]] ScaleBlocks scale_blocks(const Case& contract) const;

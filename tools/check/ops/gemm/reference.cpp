@@ -54,6 +54,27 @@ bool compute_by_class(const Gemm& gemm, const Schedule& schedule, Tensor& out) {
   return true;
 }
 
+Schedule reference_schedule(const Gemm& gemm, const Unit& unit, bool unit_scales) {
+  const Schedule usual = default_schedule(gemm, unit);
+  const bool is_possible = usual.scaling != Schedule::Scaling::in_unit || unit_scales;
+  return is_possible ? usual : Schedule{unit, gemm.block()};
+}
+
+bool default_unit_applies_scales(const Case& contract) {
+  const Arch& arch = arch_of(contract);
+  return arch.scales_in_unit() && default_unit(contract) == arch.fp8_unit();
+}
+
+void store_replayed(const Gemm& gemm, const Schedule& schedule, const fast::Tile& tile,
+                    Tensor& out) {
+  const std::vector<float> sums = fast::replay(gemm, schedule, tile);
+  for (int64_t i = 0; i < tile.rows; ++i) {
+    const int64_t first = (tile.row + i) * gemm.n() + tile.column;
+    fast::store_outputs(gemm, tile.column, std::span(sums).subspan(i * tile.columns, tile.columns),
+                        1, out.data() + first * size_of(out.dtype()));
+  }
+}
+
 }  // namespace
 
 Tensor output_of(const Case& filled, int64_t index) {
@@ -63,26 +84,14 @@ Tensor output_of(const Case& filled, int64_t index) {
 
 std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out, bool unit_scales) {
   const bool assumed = unit.evidence == Evidence::assumed;
-  Schedule schedule = default_schedule(gemm, unit);
-  if (schedule.scaling == Schedule::Scaling::in_unit && !unit_scales) {
-    schedule = {unit, gemm.block()};
-  }
+  const Schedule schedule = reference_schedule(gemm, unit, unit_scales);
   const auto compute = [&](const fast::Tile& tile) {
-    if (assumed) {
-      const std::vector<double> sums = decisive_sums(gemm, tile);
-      for (int64_t i = 0; i < tile.size(); ++i) {
-        const int64_t column = GemmOutput::column(tile, i);
-        const double sum = std::isnan(sums[i]) ? NAN : sums[i];  // one NaN, on every CPU
-        out.set_code(GemmOutput::row(tile, i) * gemm.n() + column, output_code(gemm, column, sum));
-      }
-      return;
-    }
-    const std::vector<float> sums = fast::replay(gemm, schedule, tile);
-    for (int64_t i = 0; i < tile.rows; ++i) {
-      const int64_t first = (tile.row + i) * gemm.n() + tile.column;
-      fast::store_outputs(gemm, tile.column,
-                          std::span(sums).subspan(i * tile.columns, tile.columns), 1,
-                          out.data() + first * size_of(out.dtype()));
+    if (!assumed) return store_replayed(gemm, schedule, tile, out);
+    const std::vector<double> sums = decisive_sums(gemm, tile);
+    for (int64_t i = 0; i < tile.size(); ++i) {
+      const int64_t column = GemmOutput::column(tile, i);
+      const double sum = std::isnan(sums[i]) ? NAN : sums[i];  // one NaN, on every CPU
+      out.set_code(GemmOutput::row(tile, i) * gemm.n() + column, output_code(gemm, column, sum));
     }
   };
   if (!compute_by_class(gemm, schedule, out)) fast::for_each_tile(gemm.m(), gemm.n(), compute);
@@ -111,14 +120,26 @@ bool gemm_agrees_with_oracle(const Gemm& gemm, const Unit& unit, const Tensor& o
 std::string GemmOperation::reference(Case& filled) const {
   const std::vector<Gemm> gemms = load(filled);
   const Unit unit = default_unit(filled);
-  const Arch& arch = arch_of(filled);
+  const bool unit_scales = default_unit_applies_scales(filled);
   std::string description;
   for (int64_t i = 0; i < std::ssize(gemms); ++i) {
     Tensor out = output_of(filled, i);
-    description =
-        compute_gemm(gemms[i], unit, out, arch.scales_in_unit() && unit == arch.fp8_unit());
+    description = compute_gemm(gemms[i], unit, out, unit_scales);
   }
   return description;
+}
+
+void GemmOperation::replay(Case& filled, const ScheduleChange& change) const {
+  const std::vector<Gemm> gemms = load(filled);
+  const Unit unit = default_unit(filled);
+  const bool unit_scales = default_unit_applies_scales(filled);
+  for (int64_t i = 0; i < std::ssize(gemms); ++i) {
+    const Gemm& gemm = gemms[i];
+    const Schedule schedule = change(gemm, reference_schedule(gemm, unit, unit_scales));
+    Tensor out = output_of(filled, i);
+    fast::for_each_tile(gemm.m(), gemm.n(),
+                        [&](const fast::Tile& tile) { store_replayed(gemm, schedule, tile, out); });
+  }
 }
 
 bool GemmOperation::agrees_with_oracle(const Case& computed) const {

@@ -1,0 +1,15 @@
+// Turning what the callers of fp8check/numerics.h hold into what the operations take.
+#pragma once
+
+#include "fp8check/numerics.h"
+
+namespace fp8check::numerics {
+
+// The same values in another format. Throws an Error that names the first value that would change,
+// and ends with `advice`.
+Tensor exactly_as(Dtype dtype, const Tensor& x, std::string_view name, std::string_view advice);
+
+// f64 and whole numbers rounded to f32, and any other tensor as it is. uint8 holds e8m0 codes.
+Tensor at_most_f32(const Tensor& x);
+
+}  // namespace fp8check::numerics
