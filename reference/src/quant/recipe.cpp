@@ -95,6 +95,7 @@ std::vector<Recipe> make_recipes() {
        .approximate = 1, .flushes = true, .nan_amax = NanAmax::ignored,
        .nan_code = NanCode::highest, .groups = Groups::whole, .when = When::one_group,
        .searched = false},
+      // SGLang builds its CUDA kernels with fast math, so they may flush subnormals.
       // Large batches guard the reciprocal of a zero scale, and small ones do not.
       {.name = "sglang-cuda", .scope = token, .fnuz_224 = true, .either_form = true,
        .least = Least::factor_is_zero, .cast = Cast::reciprocal, .approximate = 1, .flushes = true,

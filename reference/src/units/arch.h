@@ -14,7 +14,8 @@ namespace fp8check {
 enum class Vendor : uint8_t { none, nvidia, amd };
 
 // Where the FP8 convert instructions of different archs disagree. All round to nearest even, with
-// subnormals.
+// subnormals. On AMD, the sources disagree on whether Inf saturates, and HIP's own casts let it
+// through. Nor does the ISA say whether the test for overflow comes before the rounding.
 struct Converter {
   bool saturates = false;      // by default
   bool keeps_inf = false;      // saturating leaves Inf to overflow

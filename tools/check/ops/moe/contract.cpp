@@ -74,6 +74,8 @@ MoeQuantizer second_quantizer(const Case& contract) {
   std::vector<Recipe> recipes;
   if (name == "aiter-asm") {
     // F * rcp(amax), and the rcp of that, lose 5 roundoffs at most, and an IEEE division 1.
+    // On gfx942 aiter's single stage rounds bf16 ties away from zero. That needs no key: under
+    // rounds=none the scale is known only to a few ULPs, so no result is known to lie on a tie.
     recipes = {{.name = "aiter-asm", .amax_floor = 1e-6F, .cast = Recipe::Cast::inverse}};
     second.error = 8 * kRoundoff;
   } else {

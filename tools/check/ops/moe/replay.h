@@ -1,4 +1,7 @@
-// Replaying a mixture of experts through both of its products. See docs/moe.md.
+// Replaying a mixture of experts through both of its products. The search does not try split-K, or
+// instructions that apply the scales themselves. A kernel's instruction may depend on its tile.
+// With fewer than 64 rows, vLLM's swaps the operands and still uses wgmma if the tile has at least
+// 64 columns. With 32 columns, it uses mma.sync on f16.
 #pragma once
 
 #include "gemm/schedule.h"

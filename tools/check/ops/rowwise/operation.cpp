@@ -129,6 +129,8 @@ void RowOperation::infer_keys(Case& partial) const {
   keys.try_emplace("out_dtype",
                    is_quantized(partial) ? name_of(arch_of(partial).e4m3) : keys.at("x_dtype"));
   // A library's fused kernel has its own roundings.
+  // vLLM 0.36.0's silu_mul_token_quant has no recipe of its own. As read in its source, it follows
+  // recipe=vllm-triton quant=token rounds=each floor=0.001953125.
   const std::string recipe = declared_recipe(partial).value_or("");
   if (recipe == "vllm-cuda-fused" && partial.kernel == "silu-mul")
     keys.try_emplace("rounds", "none");

@@ -203,6 +203,7 @@ def aiter_experts(
 
 
 def _need_dequantizing_to(out_dtype: Any, dequantize: str) -> None:
+    # Importing scaled_bmm makes torch._scaled_mm dequantize first on the CPU, so FP8Linear does.
     wanted = {"torch.bfloat16": "bf16", "torch.float16": "f16"}.get(str(out_dtype), "none")
     if dequantize != wanted:
         raise Unsupported(f"for this output, FMS on the CPU has dequantize={wanted}")
