@@ -263,6 +263,7 @@ class WeightLimits {
       return std::array{weight < underflow ? weight : 0, weight < 0.5 ? weight : 0};
     };
     const auto [lost, lesser] = fast::fold_over(std::ssize(x_), terms);
+    // Errors are not independent if over 5% of the weight of the lesser keys can underflow.
     if (lost > lesser / 20) return;
     weights.variances = std::move(variances);
     weights.gain =

@@ -114,6 +114,7 @@ Estimate Estimator::finish(const BlockTotals& totals, int64_t column) const {
   const double wide = limit(in_wide);
   const double narrow = integers_ ? wide : limit(in_wide + in_narrow);
 
+  // In some order, an f32 overflows in scaling or in the sum, or a 16-bit partial does.
   const bool overflows =
       totals.largest_intermediate * unscaled_blocks_ > FLT_MAX / 2 || total + narrow > FLT_MAX ||
       (narrow_partials && std::min(total, slices_ * chain) + narrow > largest_partial_);

@@ -344,6 +344,7 @@ MoeElement total_of(const Moe& layer, std::span<const Terms* const> experts, int
            all.negative + own.negative,
            all.count + own.count,
            all.size + own.size};
+    // The noise model takes each expert's result to be off by two ULPs too.
     const double noise = own.noise + 2 * ulp_at(dtype, own.sum.value);
     variance += noise * noise;
   }

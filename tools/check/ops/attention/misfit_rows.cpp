@@ -52,6 +52,8 @@ class RowFit {
   }
 
   // What it shows, without the elements that a further rounding could have moved as far.
+  // To count, an element must be over 1.25 ULPs off, or 2 with a late v_scale, and over one ULP of
+  // the row's median element.
   [[nodiscard]] std::optional<Alteration> alteration(double least_gain, bool rounds_twice) const {
     std::optional<Alteration> found = alteration_of(dtype_, got_, replayed_, least_gain);
     if (!found || found->columns.empty()) return found;

@@ -1,4 +1,8 @@
 // Judging attention by replay, as docs/attention-replay.md describes.
+//
+// A schedule is only a model of how splits are merged. Captures of kernels with splits differ from
+// it in up to about 0.1% of their 16-bit elements, and so do those of torch's memory-efficient
+// kernel. With an f32 output, most elements of vLLM's split kernel differ.
 #pragma once
 
 #include "ops/attention/judge.h"

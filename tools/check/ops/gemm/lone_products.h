@@ -11,7 +11,9 @@ inline bool has_slices_like_output(const GemmContract& contract) {
 
 // Whether the partials are narrow, but every output is still rounded just once. That is so if it is
 // one product with one scale that is no power of two, and slices are rounded as the output is. The
-// other slices are zero, and a later rounding changes nothing.
+// other slices are zero, and a later rounding changes nothing. For this, one operand has at most
+// one non-zero code in each row, and the sum has no bias. The product of two codes must fit the
+// partials, and no output may be subnormal.
 bool rounds_lone_products(const Gemm& gemm);
 
 }  // namespace fp8check

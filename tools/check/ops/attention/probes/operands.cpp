@@ -242,7 +242,8 @@ class CodeProbe {
   std::vector<std::vector<double>> windows_;  // values whose binades the other side can undo
 };
 
-// Each code of V that is no number, in a key that every row sees, if there is one.
+// Each code of V that is no number, in a key that every row sees, if there is one. Q and K get no
+// NaN, because a right kernel's test for an empty row may turn it into zeros.
 void non_finite(AttentionInputBuilder& builder, Random random) {
   builder.calibrate(1, false, random.fork(0));
   builder.read_out_some(random.fork(1));
