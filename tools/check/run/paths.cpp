@@ -14,7 +14,8 @@
 namespace fp8check {
 namespace {
 
-// By level. Elements are counted as ShapeSize::cost() does.
+// The budget is in work and not in time, so that one seed gives the same cases on any machine that
+// takes the same paths. It is by level. Elements are counted as ShapeSize::cost() does.
 constexpr std::array<int64_t, 3> kMostExtraCases{200, 1000, 20'000};
 constexpr std::array<int64_t, 3> kMostExtraElements{1 << 26, 1 << 29, int64_t{1} << 34};
 

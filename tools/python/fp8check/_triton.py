@@ -1,4 +1,8 @@
-"""Seeing a call's Triton launches, and choosing the configs of its autotuners."""
+"""Seeing a call's Triton launches, and choosing the configs of its autotuners.
+
+Configs vary for one autotuned kernel at a time. Only the winning config is checked under Inductor,
+for a launch from another thread, and for an autotuner that does not go through Autotuner.run.
+"""
 
 from __future__ import annotations
 

@@ -158,7 +158,9 @@ bool holds_exact_sums(const GemmOutput& output);
 // Whether the limits then leave room for nothing but f32 rounding and the choice of cuts.
 bool is_tight(const Gemm& gemm, AccumulatorClass accumulator_class);
 
-// docs/verdicts.md explains this method.
+// If the accumulator is identified, each element must be within that accumulator's tight bound.
+// Otherwise it must be within the worst-case bound of a low-precision accumulator, and the errors
+// must also pass the statistical tests of judge/aggregate.h. docs/bounds.md derives the bounds.
 Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
                        AccumulatorClass accumulator_class);
 

@@ -1,4 +1,9 @@
 // The schedules that real kernels use, and the search for the one behind an output.
+//
+// cuBLASLt splits K unasked, into as many as 49 slices. These schedules replayed all 3,915 outputs
+// of torch._scaled_mm and torch.nn.functional.linear whose K is a multiple of 8, at 520 random
+// shapes (torch 2.11 on an H200; M up to 2,048, N up to 7,168 and K up to 65,536). Other K go to
+// other kernels, which are mostly judged by `bound`.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
