@@ -1,5 +1,5 @@
 // Compares the models of the special-function unit with the GPU that is present, or records that
-// GPU's results. docs/special-functions.md says how to build it.
+// GPU's results. docs/matrix-units.md says how to build it.
 //
 //   compare [NAME]    every instruction, or one, on 2^32 inputs; exits 1 if a result differs
 //   compare --record  prints the vectors of sm_90.txt, which come from the GPU alone

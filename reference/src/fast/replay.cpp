@@ -1,4 +1,9 @@
 // accumulate() over a whole tile.
+//
+// It cannot be as fast as DGEMM, which needs one 512-bit instruction for 8 products. Replay must
+// also find the largest exponent of each step, and shift and truncate every product. For wgmma that
+// takes 8 instructions for 32 products, so a Skylake can reach at most 0.5x. For tcgen05, MFMA and
+// WMMA it takes 6 instructions for 8 products, which allows at most 0.17x.
 #include <cmath>
 
 #include "fast/dense.h"

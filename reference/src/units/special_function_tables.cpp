@@ -1,5 +1,5 @@
 // The coefficients of sm_90's special-function unit, fitted to the results of an H200.
-// docs/special-functions.md says how.
+// special_functions.h says how.
 #include "units/special_functions.h"
 
 namespace fp8check {

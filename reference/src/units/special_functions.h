@@ -1,5 +1,23 @@
 // NVIDIA's special-function unit, and the approximate PTX instructions that are built on it.
-// docs/special-functions.md says how it was measured.
+// docs/matrix-units.md says how the models are compared with a GPU.
+//
+// On sm_90, ex2 is within 1.40 ULP on [1, 2), rcp within 0.98 ULP, rsqrt within 1.52 ULP, and lg2
+// within 2^-22.5 on [1, 2). The forms without .ftz were read from the SASS of CUDA 13.0.
+//
+// To fit the tables for another GPU:
+// 1. Record the .ftz form on every f32 in [1, 2), or in [1, 4) for rsqrt.
+// 2. Fit a quadratic to each segment by least squares, leaving out x = 1. Round its linear and
+//    square coefficients to multiples of their last bits, which gives c1 and c2. The last bits are:
+//             ex2     rcp     rsqrt   lg2
+//      c0     2^-25   2^-26   2^-26   2^-26
+//      c1     2^-15   2^-16   2^-17   2^-15
+//      c2     2^-11   2^-10   2^-11   2^-10
+// 3. Subtract the linear and square terms from each result. With the right truncated_square, the
+//    remainders in a segment differ by less than 1 ULP. If it drops one column of partial products
+//    too many or too few, they differ by about 1.1 ULP.
+// 4. Each result was truncated. So c0 + bias is at least every remainder, and is less than every
+//    remainder plus its ULP. Take the least bias for which every segment has a multiple of c0's
+//    last bit in that range.
 #pragma once
 
 #include <algorithm>

@@ -145,6 +145,8 @@ struct ScaleFormat {
 constexpr int64_t kMxBlock = 32;
 constexpr ScaleFormat kMxScales{Dtype::e8m0, kMxBlock};
 
+// A scale with a fraction, such as e4m3, multiplies exactly, and moves the products' exponents by
+// its own. Only kMxScales are vectorised, and other kinds run on the scalar model.
 struct BlockScale {
   double value;
   int exponent;  // as it is stored, so a subnormal counts at its format's least exponent

@@ -1,4 +1,6 @@
 // Fitting a unit to some of the dot products that it computed, and confirming it on the others.
+// A block scale is folded into each product. That also models hardware that scales the groups'
+// sums, if no group crosses a block.
 #pragma once
 
 #include <span>

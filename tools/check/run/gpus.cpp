@@ -88,6 +88,7 @@ std::vector<AmdGpu> visible_among(const std::vector<AmdGpu>& gpus, const char* l
 
 // HIP numbers the GPUs that ROCR_VISIBLE_DEVICES leaves, and also takes CUDA's variable.
 void add_amd(Names& gpus) {
+  // Tests name a folder to read in place of /sys, and so simulate AMD GPUs.
   const char* sysfs = std::getenv("FP8CHECK_SYSFS");
   const char* hip = std::getenv("HIP_VISIBLE_DEVICES");
   const std::vector<AmdGpu> all = amd_gpus_in(sysfs != nullptr ? sysfs : "/sys");

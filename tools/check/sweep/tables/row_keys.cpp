@@ -1,4 +1,4 @@
-// docs/sweep.md lists these rules.
+// These rules come from aiter's source and disassembly. docs/adapters.md lists the keys.
 #include "sweep/tables/row_keys.h"
 
 #include <algorithm>

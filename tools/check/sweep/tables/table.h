@@ -1,4 +1,4 @@
-// Tuning tables and model configs, as lists of things to test. docs/sweep.md gives the formats.
+// Tuning tables and model configs, as lists of things to test. docs/ci.md lists the formats.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-"""Making a library run a table's row, and seeing which kernel it picks. See docs/sweep.md.
+"""Making a library run a table's row, and seeing which kernel it picks. See docs/ci.md.
 
 Each context goes around one call of the library. If the row names a kernel, it leaves what ran in
 tuning["picked"].
