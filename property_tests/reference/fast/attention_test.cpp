@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "fast/attend.h"
 #include "fast/parallel.h"
 #include "oracle/oracle.h"
 #include "reference/fast/targets.h"
@@ -71,6 +72,30 @@ TEST(FastAttention, HasTheScalarSumsAndNoSmallerLimits) {
         random_attention(Dtype::e4m3fn, {.causal = Causal::bottom_right, .window = 70}),
         random_attention(Dtype::bf16, {.causal = Causal::bottom_right, .weights = Dtype::bf16})}) {
     on_every_target([&] { expect_scalar_figures(attention); });
+  }
+}
+
+// The last key's value is NaN, which must not reach the rows that do not see it.
+TEST(FastAttention, AttendsWithTheScalarBits) {
+  using Causal = AttentionContract::Causal;
+  for (const Dtype q : {Dtype::e4m3fn, Dtype::bf16}) {
+    Attention attention = random_attention(q, {.causal = Causal::bottom_right, .window = 170}, 70);
+    Random random(2);
+    Tensor v = random_codes(random, Dtype::e5m2, kKeys, 70, Fill::finite_codes);
+    v.set_value(v.size() - 1, NAN);
+    attention.v = {v.view(v.dtype(), {1, kKeys, 1, 70}), Cache::Layout::nhd};
+    const Head head(attention, 0);
+    on_every_target([&] {
+      Tensor out(Dtype::f64, {head.rows(), 70});
+      attend_all(attention, std::nullopt, out);
+      for (int64_t row = 0; row < head.rows(); ++row) {
+        const Query query = head.query(row);
+        int64_t i = query.row * 70;
+        for (const double x : attend(head, query, head.dots(query))) {
+          ASSERT_EQ(ulp_distance(Dtype::f64, out.code(i++), std::bit_cast<uint64_t>(x)), 0) << row;
+        }
+      }
+    });
   }
 }
 

@@ -199,23 +199,26 @@ std::vector<double> Head::dots(const Query& query, const std::optional<Unit>& un
   return dots;
 }
 
-std::vector<double> attend(const Head& head, const Query& query, std::span<const double> dots) {
+double cast_softmax(const Head& head, const Query& query, std::span<double> dots) {
   const AttentionContract& contract = head.contract();
-  std::vector<double> out(head.attention().value_d());
-  if (dots.empty()) return out;
   double top = -INFINITY;
   for (const double dot : dots) top = std::max(top, head.logit(query, dot));
+  for (double& x : dots) x = two_to(head.logit(query, x) - top);
+  const double total = std::accumulate(dots.begin(), dots.end(), 0.0);  // before the cast
+  for (double& weight : dots) weight = round_to(contract.weights, weight * contract.p_scale);
+  return total * contract.p_scale;
+}
 
-  double total = 0;
+std::vector<double> attend(const Head& head, const Query& query, std::vector<double> dots) {
+  std::vector<double> out(head.attention().value_d());
+  if (dots.empty()) return out;
+  const double denominator = cast_softmax(head, query, dots);
   std::vector<double> v(out.size());
   for (int64_t j = 0; j < query.keys.size(); ++j) {
-    const double weight = two_to(head.logit(query, dots[j]) - top);
-    total += weight;  // before the cast
-    const double cast = round_to(contract.weights, weight * contract.p_scale);
     head.value(query.keys.begin + j, v.data());
-    for (size_t d = 0; d < out.size(); ++d) out[d] += cast * v[d];
+    for (size_t d = 0; d < out.size(); ++d) out[d] += dots[j] * v[d];
   }
-  for (double& x : out) x = x * head.v_scale() / (total * contract.p_scale);
+  for (double& x : out) x = x * head.v_scale() / denominator;
   return out;
 }
 

@@ -77,6 +77,12 @@ struct KeyRange {
   }
 };
 
+// The shortest range that holds both.
+inline KeyRange hull(KeyRange x, KeyRange y) {
+  if (x.size() == 0 || y.size() == 0) return x.size() == 0 ? y : x;
+  return {std::min(x.begin, y.begin), std::max(x.end, y.end)};
+}
+
 KeyRange visible_keys(const AttentionContract& contract, const Sequence& sequence, int64_t query);
 
 struct Attention {
@@ -177,6 +183,10 @@ class Head {
 
 // The reference for one row: no tiles, the contract's roundings, and all else in f64. A row with no
 // visible key is zero.
-std::vector<double> attend(const Head& head, const Query& query, std::span<const double> dots);
+std::vector<double> attend(const Head& head, const Query& query, std::vector<double> dots);
+
+// Its first step. Replaces each q.k of a row by its cast weight, and returns what the weighted sum
+// of the values is divided by.
+double cast_softmax(const Head& head, const Query& query, std::span<double> dots);
 
 }  // namespace fp8check

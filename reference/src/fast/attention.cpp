@@ -95,12 +95,9 @@ class Block {
         first_(first),
         key_size_(head.attention().d()),
         value_size_(head.attention().value_d()) {
-    KeyRange seen{head.keys(), 0};
     for (int64_t i = first; i < std::min(first + rows, groups.count()); ++i) {
-      const KeyRange keys = queries_.emplace_back(head.query(groups.first_row(i))).keys;
-      if (keys.size() > 0) seen = {std::min(seen.begin, keys.begin), std::max(seen.end, keys.end)};
+      keys_ = hull(keys_, queries_.emplace_back(head.query(groups.first_row(i))).keys);
     }
-    if (seen.size() > 0) keys_ = seen;
     rows_ = std::ssize(queries_);
     tile_ = std::clamp(round_up(keys_.size(), kPanel), kPanel, kTile);
     stride_ = round_up(keys_.size(), tile_) + 16;  // so that rows fall in different cache sets

@@ -64,11 +64,6 @@ void encode_weights(Dtype dtype, std::span<const float> weights, Code* codes) {
   });
 }
 
-KeyRange hull(KeyRange x, KeyRange y) {
-  if (x.size() == 0 || y.size() == 0) return x.size() == 0 ? y : x;
-  return {std::min(x.begin, y.begin), std::max(x.end, y.end)};
-}
-
 // Takes rows that have the same splits through their tiles.
 class TileProducts {
  public:

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "fast/memory.h"
@@ -52,22 +53,35 @@ void for_each_piece(Layout layout, const Tensor& matrices, const Tensor& stored,
   const int64_t columns = matrices.shape().back();
   const int64_t stored_size = stored.size() / (matrices.size() / (rows * columns));
   const int64_t size = size_of(matrices.dtype());
-  const int64_t piece = layout == Layout::preshuffle_16x16 ? 16 : 1;
-  fast::for_each_band(matrices.size() / columns, columns * size, [&](int64_t first, int64_t end) {
-    for (int64_t row = first; row < end; ++row) {
-      const int64_t start = row / rows * stored_size;
-      const int64_t r = row % rows;
+  const bool in_fours = layout == Layout::packed_ue8m0 || layout == Layout::swizzle_128x4;
+  const int64_t piece = layout == Layout::preshuffle_16x16 ? 16
+                        : in_fours && columns % 4 == 0     ? 4
+                                                           : 1;
+  // In every layout, an offset is the sum of its row's and its column's. A few rows go together,
+  // since they share lines of the cache where they are stored.
+  constexpr int64_t kRows = 16;
+  const auto visit_band = [&](int64_t first, int64_t end, auto bytes) {
+    for (; first < end; first += kRows) {
+      const int64_t count = std::min(kRows, end - first);
+      std::array<int64_t, kRows> starts{};
+      for (int64_t i = 0, row = first; i < count; ++i, ++row) {
+        starts[i] = row / rows * stored_size + offset_in(layout, rows, columns, row % rows, 0);
+      }
       for (int64_t c = 0; c < columns; c += piece) {
-        visit((row * columns + c) * size, (start + offset_in(layout, rows, columns, r, c)) * size,
-              piece * size);
+        const int64_t offset = offset_in(layout, rows, columns, 0, c);
+        for (int64_t i = 0; i < count; ++i) {
+          visit(((first + i) * columns + c) * size, (starts[i] + offset) * size, bytes);
+        }
       }
     }
+  };
+  fast::for_each_band(matrices.size() / columns, columns * size, [&](int64_t first, int64_t end) {
+    // A copy of a fixed size is one move.
+    if (piece * size == 1) return visit_band(first, end, std::integral_constant<int64_t, 1>());
+    if (piece * size == 4) return visit_band(first, end, std::integral_constant<int64_t, 4>());
+    if (piece * size == 16) return visit_band(first, end, std::integral_constant<int64_t, 16>());
+    visit_band(first, end, piece * size);
   });
-}
-
-// A copy of a fixed size is one move.
-void copy_piece(const std::byte* from, int64_t bytes, std::byte* to) {
-  bytes == 16 ? std::memcpy(to, from, 16) : std::memcpy(to, from, bytes);
 }
 
 Shape with_last_two(Shape shape, const Shape& last) {
@@ -132,8 +146,8 @@ Tensor pack(Layout layout, const Tensor& matrix) {
   }
   Tensor elements = elements_of(layout, stored);
   const Tensor source = matrix.contiguous();
-  for_each_piece(layout, source, elements, [&](int64_t from, int64_t to, int64_t bytes) {
-    copy_piece(source.data() + from, bytes, elements.data() + to);
+  for_each_piece(layout, source, elements, [&](int64_t from, int64_t to, auto bytes) {
+    std::memcpy(elements.data() + to, source.data() + from, bytes);
   });
   return stored;
 }
@@ -142,8 +156,8 @@ Tensor unpack(Layout layout, const Tensor& stored, int64_t rows, int64_t columns
   if (layout == Layout::row_major) return stored;
   const Tensor elements = elements_of(layout, stored.contiguous());
   Tensor matrix(elements.dtype(), with_last_two(stored.shape(), {rows, columns}));
-  for_each_piece(layout, matrix, elements, [&](int64_t to, int64_t from, int64_t bytes) {
-    copy_piece(elements.data() + from, bytes, matrix.data() + to);
+  for_each_piece(layout, matrix, elements, [&](int64_t to, int64_t from, auto bytes) {
+    std::memcpy(matrix.data() + to, elements.data() + from, bytes);
   });
   return matrix;
 }

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "core/tensors.h"
+#include "fast/attend.h"
 #include "fast/parallel.h"
 #include "ops/attention/replay.h"
 #include "oracle/oracle.h"
@@ -40,16 +41,6 @@ void read_weights(const Case& from, AttentionContract& contract) {
     throw Error(fmt::format("p_scale={} is out of range: for weights in {} it must be from 1 to {}",
                             from.keys.at("p_scale"), name_of(contract.weights), most));
   }
-}
-
-// Calls visit(head, query) for every row, from several threads.
-template <class Visit>
-void for_each_row(const Attention& attention, const Visit& visit) {
-  if (attention.q.size() == 0) return;
-  fast::parallel_for(std::ssize(attention.sequences) * attention.kv_heads(), [&](int64_t index) {
-    const Head head(attention, index);
-    fast::parallel_for(head.rows(), [&](int64_t row) { visit(head, head.query(row)); });
-  });
 }
 
 // Lengths that counted from 0 now count within a slice. The case may lack the tensor.
@@ -303,11 +294,7 @@ std::string AttentionOperation::reference(Case& filled) const {
   const Attention attention = read_attention(filled);
   std::optional<Unit> unit = logit_units(filled).demanded;
   if (unit && !is_narrow(*unit)) unit.reset();
-  Tensor& out = filled.tensors.at("out");
-  for_each_row(attention, [&](const Head& head, const Query& query) {
-    int64_t index = query.row * attention.value_d();
-    for (const double x : attend(head, query, head.dots(query, unit))) out.set_value(index++, x);
-  });
+  fast::attend_all(attention, unit, filled.tensors.at("out"));
   return fmt::format("no tiles, weights cast to {}, {}all else in f64",
                      name_of(attention.contract.weights),
                      unit ? "q.k by " + unit->name + ", " : "");
@@ -325,9 +312,9 @@ bool AttentionOperation::agrees_with_oracle(const Case& computed) const {
     return judge_by_bound(attention, out, logit_units(computed)).status != Status::fail;
   }
   std::atomic<bool> agrees = true;
-  for_each_row(attention, [&](const Head& /*head*/, const Query& query) {
-    int64_t index = query.row * attention.value_d();
-    for (const double x : oracle::attention_row(attention, query.row, true)) {
+  fast::parallel_for(attention.q.size() / attention.d(), [&](int64_t row) {
+    int64_t index = row * attention.value_d();
+    for (const double x : oracle::attention_row(attention, row, true)) {
       if (round_to(out.dtype(), x) != out.value(index++)) agrees = false;
     }
   });
