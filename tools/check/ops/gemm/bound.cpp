@@ -269,17 +269,31 @@ std::vector<Grouping> groupings_of(int64_t m, int64_t n) {
        }}};
 }
 
-// An element whose error is within its worst-case limit, but far beyond any legal noise.
-void reject_outlier(const GemmOutput& output, const Aggregate& aggregate, Comparison& comparison) {
-  const auto outlier = aggregate.outlier();
-  if (!outlier) return;
-  const int64_t row = outlier->index / output.gemm.n();
-  const int64_t column = outlier->index % output.gemm.n();
-  const Estimate exact = estimate(output.gemm, row, column);
-  const double allowance = outlier->error < 0 ? flooring_allowance(output) : 1;
-  const double limit = exact.wide + aggregate.peak_limit() * allowance * exact.narrow;
-  const BoundedElement element{output.gemm, row, column, 0, exact, 0};
-  comparison.reject(outlier->index, element.within(limit));
+// Whether an element that may hold these codes counts in the statistics.
+bool is_sampled(const GemmOutput& output, const BoundedElement& element,
+                const AllowedCodes& allowed) {
+  return element.is_in(allowed) && element.exact.narrow > 0 &&
+         shows_its_sum(output.gemm.contract, output.out.value(element.index()));
+}
+
+// The elements whose error is within their worst-case limit, but far beyond any legal noise. That
+// noise is known only after a first pass.
+void reject_outliers(const GemmOutput& output, const Schedule& noisiest, double peak_limit,
+                     Comparison& comparison) {
+  const double downward = flooring_allowance(output);
+  fast::for_each_tile(output.gemm.m(), output.gemm.n(), [&](const fast::Tile& tile) {
+    Comparison part = comparison.part();
+    for (const BoundedElement& element : elements_of(output, noisiest, tile)) {
+      const Estimate& exact = element.exact;
+      const double error = error_of(element, downward).error;
+      const bool is_outlier = std::abs(error) > peak_limit && element.has_limit() &&
+                              is_sampled(output, element, allowed_loosely(element, true));
+      if (!is_outlier) continue;
+      const double limit = exact.wide + peak_limit * (error < 0 ? downward : 1) * exact.narrow;
+      part.reject(element.index(), element.within(limit));
+    }
+    comparison.merge(part);
+  });
 }
 
 }  // namespace
@@ -347,8 +361,7 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
       }
       if (!tight) {
         const AllowedCodes allowed = allowed_loosely(element, part.informative());
-        if (element.is_in(allowed) && exact.narrow > 0 &&
-            shows_its_sum(gemm.contract, output.out.value(element.index()))) {
+        if (is_sampled(output, element, allowed)) {
           errors.push_back(error_of(element, flooring_allowance(output)));
         }
         return allowed;
@@ -377,7 +390,7 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
   });
 
   if (aggregate.sees_zeros()) comparison.mark_informative();
-  reject_outlier(output, aggregate, comparison);
+  if (aggregate.outlier()) reject_outliers(output, schedule, aggregate.peak_limit(), comparison);
   Verdict verdict = comparison.verdict(Method::bound);
   for (const std::string& finding : aggregate.noisy_groups()) add_failure(verdict, finding);
   if (verdict.status == Status::fail && verdict.wrong == 0) {
