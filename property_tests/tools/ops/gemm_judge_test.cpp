@@ -285,6 +285,23 @@ TEST(GemmJudge, FindsASmallGainInAggregate) {
   EXPECT_THAT(verdict.notes, Contains(HasSubstr("row 1:")));
 }
 
+// The row is within its worst-case limits, and far beyond any legal noise.
+TEST(GemmJudge, CountsEveryElementOfARowThatIsTooLarge) {
+  const Unit unknown{"unknown", OneWindow{8, 14, 13, -133}, Evidence::assumed};
+  const Request request =
+      request_for("blockscale", "sm_90", {"40x128x1024"}, {{"out_dtype", "f32"}});
+  const Case inputs = case_of_kind(request, "realistic");
+  const Gemm gemm = gemm_operation_of(inputs).load(inputs).front();
+  Case made = filled_by(GemmKernel{unknown}, inputs);
+  for (int64_t column = 0; column < 128; ++column) {
+    const Estimate exact = estimate(gemm, 3, column);
+    made.tensors.at("out").set_value(384 + column, exact.sum + 0.99 * exact.narrow);
+  }
+  const Verdict verdict = verify(made);
+  EXPECT_EQ(verdict.wrong, 128) << text_of(verdict);
+  EXPECT_THAT(verdict.where, HasSubstr("row 3 of 40"));
+}
+
 TEST(GemmJudge, MapsAFailureThatShowsOnlyInAggregate) {
   const Unit unknown{"unknown", OneWindow{8, 14, 13, -133}, Evidence::assumed};
   const Request request =

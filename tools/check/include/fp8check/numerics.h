@@ -1,7 +1,7 @@
 // The checker's bit-exact references, as plain functions. docs/numerics.md has examples.
 //
 // Inputs may have any strides, and are never changed. Results are new and contiguous. Every
-// function throws Error for bad input, and gives the same bits on any CPU and number of threads.
+// function throws Error for bad input. No result depends on the number of threads.
 // Later releases may add members at the end of these structures.
 #pragma once
 
