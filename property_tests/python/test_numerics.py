@@ -276,15 +276,17 @@ PAIRS = [
 ]
 
 
-@pytest.mark.parametrize("pair", PAIRS)
-def test_gemm_reads_the_granularity_from_the_scales(pair):
+def quantized_with_values(x, by, size):
+    codes, scales = numerics.quantize(x, by, size=size)
+    return codes, scales, numerics.dequantize(codes, scales, by, size=size, dtype="f64")
+
+
+@pytest.mark.parametrize(("a_by", "b_by"), PAIRS)
+def test_gemm_reads_the_granularity_from_the_scales(a_by, b_by):
     for tokens, n, k in itertools.product([(1,), (2, 3)], [2, 130], [20, 64, 256, 300]):
-        inputs = normal(*tokens, k), normal(n, k, seed=1) * np.arange(1, n + 1)[:, None]
-        a, b = (numerics.quantize(x, by, size=size) for x, (by, size) in zip(inputs, pair))
-        x, w = (
-            numerics.dequantize(*q, by, size=s, dtype="f64") for q, (by, s) in zip((a, b), pair)
-        )
-        out = numerics.gemm(a.codes, b.codes, a.scales, b.scales, arch="cpu", out_dtype="f32")
+        a, a_scale, x = quantized_with_values(normal(*tokens, k), *a_by)
+        b, b_scale, w = quantized_with_values(normal(n, k, seed=1) * np.c_[1 : n + 1], *b_by)
+        out = numerics.gemm(a, b, a_scale, b_scale, arch="cpu", out_dtype="f32")
         assert numerics.ulp_distance(out, x @ w.T).max() <= 1
 
 

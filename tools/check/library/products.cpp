@@ -102,7 +102,8 @@ void check_schedule(const GemmSchedule& wanted) {
 
 // The public enumerations are in the order of the model's.
 Schedule changed(const Gemm& gemm, Schedule schedule, const GemmSchedule& wanted) {
-  if (wanted.promote_every.value_or(0) > 0) schedule = {schedule.unit, *wanted.promote_every};
+  if (const int64_t run = wanted.promote_every.value_or(0); run > 0)
+    schedule = {schedule.unit, run};
   if (wanted.scale_at) {
     if (*wanted.scale_at != GemmSchedule::ScaleAt::promotion && gemm.a.groups > 1) {
       throw Error("scales that change along K can be applied only at each promotion");
