@@ -129,6 +129,7 @@ def test_ulp_distance():
     first = np.array([1, 1, -(2**-9), 0, np.nan, np.nan], E4M3)
     second = [1, 1.51, 2**-9, -0.0, np.nan, 448]
     assert numerics.ulp_distance(first, second).tolist() == [0, 4, 2, 0, 0, np.inf]
+    assert numerics.ulp_distance(np.array([448, np.nan], E4M3), [500, 500]).tolist() == [0, np.inf]
     assert numerics.ulp_distance(1.0, 1 + 2**-50) == 4
     assert numerics.ulp_distance(1.0, 1.5, "bf16") == 64
 
@@ -173,7 +174,7 @@ def test_a_static_scale_is_used_and_returned():
     assert (codes.tolist(), scales.tolist()) == ([2, 2048], [0.5])
 
 
-@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 3, 5), (3, 0, 5)])
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 3, 5), (2**20, 0, 5)])
 @pytest.mark.parametrize("by", ["tensor", "token", "group", "block", "mx"])
 def test_empty_tensors_are_quantized(shape, by):
     quantized = numerics.quantize(np.zeros(shape), by)
@@ -269,6 +270,7 @@ PAIRS = [
     (("tensor", None), ("tensor", None)),
     (("token", None), ("token", None)),
     (("token", None), ("tensor", None)),
+    (("block", 128), ("block", 128)),
     (("group", 128), ("block", 128)),
     (("group", 64), ("group", 64)),
     (("group", 32), ("block", 32)),
@@ -283,11 +285,28 @@ def quantized_with_values(x, by, size):
 
 @pytest.mark.parametrize(("a_by", "b_by"), PAIRS)
 def test_gemm_reads_the_granularity_from_the_scales(a_by, b_by):
-    for tokens, n, k in itertools.product([(1,), (2, 3)], [2, 130], [20, 64, 256, 300]):
+    for tokens, n, k in itertools.product([(1,), (2,), (2, 3)], [2, 130], [20, 64, 256, 288]):
+        if a_by[0] == "block" and len(tokens) > 1:
+            continue  # blocks of rows take one matrix
         a, a_scale, x = quantized_with_values(normal(*tokens, k), *a_by)
         b, b_scale, w = quantized_with_values(normal(n, k, seed=1) * np.c_[1 : n + 1], *b_by)
         out = numerics.gemm(a, b, a_scale, b_scale, arch="cpu", out_dtype="f32")
         assert numerics.ulp_distance(out, x @ w.T).max() <= 1
+
+
+def test_row_scales_may_be_as_torch_holds_them_or_e8m0():
+    a_scale, b_scale = np.array([[1], [2]], E8M0), [[1, 3, 5]]
+    out = numerics.gemm(np.ones((2, 256)), np.ones((3, 256)), a_scale, b_scale, arch="cpu")
+    assert out.tolist() == [[256, 768, 1280], [512, 1536, 2560]]
+
+
+def test_mma_applies_scales_that_are_powers_of_two():
+    assert numerics.mma([[3]], [[5]], a_scale=[[4.0]], b_scale=[[0.5]], arch="b200") == 30
+
+
+def test_a_named_recipe_takes_a_short_group_and_any_input_format():
+    codes, scales = numerics.quantize(np.full(200, 7, E4M3), "group", recipe="vllm-cuda")
+    assert (set(codes.tolist()), scales.tolist()) == ({448}, [1 / 64, 1 / 64])
 
 
 def test_attention_has_the_bits_of_a_real_kernel(capture):
@@ -321,7 +340,7 @@ BAD_CALLS = {
     "size=64 is for groups and blocks": lambda: numerics.quantize([1.0], "token", size=64),
     "size=0 must be positive": lambda: numerics.quantize([1.0], "group", size=0),
     "did you mean 'floor'": lambda: numerics.quantize([1.0], "group", flor=1e-4),
-    "group is no parameter": lambda: numerics.quantize([1.0], "group", group=64),
+    "unknown recipe parameter 'group'": lambda: numerics.quantize([1.0], "group", group=64),
     "quantize by tensor": lambda: numerics.quantize([1.0], "token", scale=2),
     r"have scales of shape \[2,2\] by group": lambda: numerics.dequantize(ONES, [1, 1], "group"),
     "the codes are uint8": lambda: numerics.dequantize(ONES.view(np.uint8), 1, "tensor"),
@@ -332,6 +351,12 @@ BAD_CALLS = {
     "'a' must be a matrix": lambda: numerics.mma([1], [1], arch="h100"),
     "name one": lambda: numerics.gemm(ONES, ONES),
     "do not fit": lambda: numerics.gemm(ONES, ONES, np.ones((2, 3)), 1, arch="cpu"),
+    r"'b_scale' of shape \[1,2\] do not": lambda: numerics.gemm(
+        ONES, ONES, 1, [[1, 3]], arch="cpu"
+    ),
+    "groups are 128, 64 or 32": lambda: numerics.gemm(ONES, ONES, size=96, arch="cpu"),
+    "with from_layout": lambda: numerics.dequantize(ONES, np.ones((2, 1), np.int32), "token"),
+    "one whole number": lambda: numerics.quantize(ONES, "block", size=(128, 128)),
     "take no scales": lambda: numerics.gemm(ONES.astype(BF16), ONES.astype(BF16), 2, arch="cpu"),
     "gfx950 has no model": lambda: numerics.gemm(
         ONES, ONES, arch="gfx950", schedule=GemmSchedule()

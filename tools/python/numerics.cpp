@@ -64,7 +64,7 @@ numerics::GemmSchedule schedule_of(nb::handle given) {
   made.fma = field("fma", made.fma);
   made.k_per_split = field("k_per_split", made.k_per_split);
   made.reduction = choice("reduction", made.reduction, {"in-order", "neighbours", "halves"});
-  made.partials = parse_dtype(field("partials", std::string()));
+  made.partials = parse_dtype(nb::str(given.attr("partials")).c_str());
   made.bias_first = field("bias_first", made.bias_first);
   return made;
 }
@@ -125,11 +125,12 @@ OwnArray mma(GivenArrays given, Text arch, Text unit, OptionalText operand_dtype
   });
 }
 
-OwnArray gemm(GivenArrays given, Text arch, Text out_dtype, nb::handle schedule,
-              OptionalText operand_dtype) {
+OwnArray gemm(GivenArrays given, std::optional<int64_t> size, Text arch, Text out_dtype,
+              nb::handle schedule, OptionalText operand_dtype) {
   const numerics::GemmOptions options{
       tensor_if_given(given, "a_scale"),
       tensor_if_given(given, "b_scale"),
+      size,
       tensor_if_given(given, "bias"),
       parse_dtype(out_dtype),
       schedule.is_none() ? std::nullopt : std::optional(schedule_of(schedule)),
@@ -166,7 +167,8 @@ void bind_numerics(nb::module_& core) {
   core.def("to_layout", to_layout);
   core.def("from_layout", from_layout);
   core.def("mma", mma);
-  core.def("gemm", gemm, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  core.def("gemm", gemm, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none());
   core.def("attention", attention);
 }
 

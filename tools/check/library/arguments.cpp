@@ -24,4 +24,12 @@ Tensor at_most_f32(const Tensor& x) {
   return is_other ? cast(x, Dtype::f32, Overflow::ieee) : x;
 }
 
+Tensor as_scales(const Tensor& scales, std::string_view name) {
+  if (scales.dtype() == Dtype::int32) {
+    throw Error(fmt::format("'{}' is int32: unpack packed-ue8m0 scales with from_layout", name));
+  }
+  if (scales.dtype() != Dtype::uint8) return scales;
+  return scales.view(Dtype::e8m0, scales.shape(), 0, scales.strides());
+}
+
 }  // namespace fp8check::numerics

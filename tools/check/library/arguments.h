@@ -9,7 +9,10 @@ namespace fp8check::numerics {
 // and ends with `advice`.
 Tensor exactly_as(Dtype dtype, const Tensor& x, std::string_view name, std::string_view advice);
 
-// f64 and whole numbers rounded to f32, and any other tensor as it is. uint8 holds e8m0 codes.
+// f64 and whole numbers rounded to f32, and any other tensor as it is.
 Tensor at_most_f32(const Tensor& x);
+
+// Scales with uint8 read as e8m0. Throws Error for int32, which holds packed scales.
+Tensor as_scales(const Tensor& scales, std::string_view name);
 
 }  // namespace fp8check::numerics

@@ -14,8 +14,9 @@ Dtype narrower_of(Dtype first, Dtype second) {
   if (size_of(first) != size_of(second) && !is_integer(first)) {
     return size_of(first) < size_of(second) ? first : second;
   }
-  throw Error(fmt::format("the tensors are {} and {}: give the dtype whose ULPs are to be counted",
-                          name_of(first), name_of(second)));
+  throw Error(fmt::format("the tensors are {} and {}: {}", name_of(first), name_of(second),
+                          is_integer(first) ? "integers must have the same type"
+                                            : "give the dtype whose ULPs are to be counted"));
 }
 
 }  // namespace
@@ -35,8 +36,10 @@ Tensor ulp_distance(const Tensor& first, const Tensor& second, std::optional<Dty
                             to_string(first.shape()), to_string(second.shape())));
   }
   const Dtype counted = dtype ? *dtype : narrower_of(first.dtype(), second.dtype());
+  const bool has_inf = format_of(counted).specials == Specials::ieee;
   const auto rounded = [&](const Tensor& x) {
-    return x.dtype() == counted ? x.contiguous() : cast(x, counted, Overflow::ieee);
+    if (x.dtype() == counted) return x.contiguous();
+    return cast(x, counted, has_inf ? Overflow::ieee : Overflow::saturate);
   };
   return fast::ulp_distances(rounded(first), rounded(second));
 }

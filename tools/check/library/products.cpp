@@ -2,6 +2,9 @@
 // reference.
 #include <fmt/format.h>
 
+#include <array>
+#include <utility>
+
 #include "core/contract.h"
 #include "core/tensor_forms.h"
 #include "fp8check/check.h"
@@ -30,7 +33,9 @@ Case case_of(const std::string& kernel, const std::string& arch, NamedOperands o
                          "cast or quantize it first, or name its format with operand_dtype");
   }
   for (const auto& [name, tensor] : floats) {
-    if (tensor) made.tensors[name] = at_most_f32(*tensor);
+    if (!tensor) continue;
+    const bool is_scale = std::string_view(name).ends_with("_scale");
+    made.tensors[name] = at_most_f32(is_scale ? as_scales(*tensor, name) : *tensor);
   }
   return made;
 }
@@ -39,52 +44,67 @@ void default_to_one(Case& made, const char* scale) {
   made.tensors.try_emplace(scale, tensor_from(Dtype::f32, {1}, std::vector{1}));
 }
 
-// Whether a scale covers all of K: there is one for the tensor, or one for each row.
+constexpr std::array<int64_t, 3> kGroupSizes{128, 64, 32};
+
+// Whether the operand's scales cover all of K: there is one for the tensor, or one for each row.
 bool covers_rows(const Case& made, const std::string& operand) {
   const auto scale = made.tensors.find(operand + "_scale");
-  if (scale == made.tensors.end()) return true;
-  const Shape& shape = made.tensors.at(operand).shape();
-  const int64_t count = scale->second.size();
-  return size_of(scale->second.dtype()) > 1 &&
-         (count == 1 || count == elements_in({shape.begin(), shape.end() - 1}));
+  if (scale == made.tensors.end() || scale->second.size() == 1) return true;
+  Shape rows = made.tensors.at(operand).shape();
+  const int64_t k = std::exchange(rows.back(), 1);
+  const Shape& shape = scale->second.shape();
+  if (shape == rows || shape == Shape(rows.begin(), rows.end() - 1)) return true;
+  // torch._scaled_mm holds the weights' scales as [1, N], which may also be one row of blocks.
+  const auto has_n_groups = [&](int64_t size) { return ceil_div(k, size) == rows.front(); };
+  return operand == "b" && shape == Shape{1, rows.front()} &&
+         std::ranges::none_of(kGroupSizes, has_n_groups);
 }
 
 // Sets the kernel and the key `block` that the scales' shapes stand for.
-void choose_blocks(Case& made) {
+void choose_blocks(Case& made, std::optional<int64_t> size) {
   const Tensor& a_scale = tensor_of(made, "a_scale");
-  const Shape& b_scale = tensor_of(made, "b_scale").shape();
+  const Tensor& b_scale = tensor_of(made, "b_scale");
   const Shape& b = made.tensors.at("b").shape();
-  const int64_t n = b.end()[-2];
-  const int64_t k = b.back();
-  // A short K fits several widths, and e8m0 scales are then most likely MX.
-  const bool is_e8m0 = size_of(a_scale.dtype()) == 1;
-  for (const int64_t width : is_e8m0 ? Shape{32, 64, 128} : Shape{128, 64, 32}) {
+  for (const int64_t width : kGroupSizes) {
+    const int64_t groups = ceil_div(b.back(), width);
+    if (size.value_or(width) != width || a_scale.shape().size() < 2 ||
+        a_scale.shape().back() != groups) {
+      continue;
+    }
     for (const int64_t height : {int64_t{1}, width}) {
-      if (b_scale != Shape{ceil_div(n, height), ceil_div(k, width)}) continue;
-      if (is_e8m0 && width == kMxBlock && k % kMxBlock == 0) made.kernel = "mxfp8";
+      if (b_scale.shape() != Shape{ceil_div(b.end()[-2], height), groups}) continue;
+      const bool has_e8m0 = a_scale.dtype() == Dtype::e8m0 || b_scale.dtype() == Dtype::e8m0;
+      if (has_e8m0 && width == kMxBlock) made.kernel = "mxfp8";
       made.keys["block"] = fmt::format("{}x{}", height, width);
       return;
     }
   }
   throw Error(fmt::format(
-      "'a_scale' of shape {} and 'b_scale' of shape {} do not fit 'a' {} and 'b' {}. Both must be "
-      "by tensor or row, or both by groups of 128, 64 or 32 along K; 'b' may have square blocks",
-      to_string(a_scale.shape()), to_string(b_scale), to_string(made.tensors.at("a").shape()),
-      to_string(b)));
+      "'a_scale' of shape {} and 'b_scale' of shape {} do not fit 'a' {} and 'b' {}. Each must be "
+      "one number or [rows,1]; or both must be by groups of {} along K, for which 'b' is one "
+      "matrix and may have square blocks",
+      to_string(a_scale.shape()), to_string(b_scale.shape()),
+      to_string(made.tensors.at("a").shape()), to_string(b),
+      size ? std::to_string(*size) : "128, 64 or 32"));
 }
 
-void choose_gemm(Case& made) {
+void choose_gemm(Case& made, std::optional<int64_t> size) {
+  if (size && std::ranges::count(kGroupSizes, *size) == 0) {
+    throw Error(fmt::format("size={}, but a GEMM's groups are 128, 64 or 32 long", *size));
+  }
   if (is_half(made.tensors.at("a").dtype())) {
     made.kernel = "a16w16";
     if (made.tensors.contains("a_scale") || made.tensors.contains("b_scale")) {
       throw Error("bf16 and f16 operands take no scales");
     }
-  } else if (covers_rows(made, "a") && covers_rows(made, "b")) {
+  } else if (!size && covers_rows(made, "a") && covers_rows(made, "b")) {
     made.kernel = "a8w8";
-    default_to_one(made, "a_scale");
-    default_to_one(made, "b_scale");
+    for (const char* name : {"a_scale", "b_scale"}) {
+      default_to_one(made, name);
+      made.tensors[name] = cast(made.tensors[name], Dtype::f32, Overflow::ieee);
+    }
   } else {
-    choose_blocks(made);
+    choose_blocks(made, size);
   }
 }
 
@@ -150,6 +170,10 @@ Tensor mma(const Tensor& a, const Tensor& b, const std::string& arch, const MmaO
   } else if (has_integers) {
     made.tensors["c"] = exactly_as(Dtype::int32, *options.c, "c", "int8 operands add to an int32");
   }
+  for (auto& [name, tensor] : made.tensors) {
+    if (!name.ends_with("_scale")) continue;
+    tensor = exactly_as(Dtype::e8m0, tensor, name, "an instruction applies only powers of two");
+  }
   if (!options.unit.empty()) made.keys["unit"] = options.unit;
   return reference(made).tensors.at("out");
 }
@@ -158,7 +182,7 @@ Tensor gemm(const Tensor& a, const Tensor& b, const std::string& arch, const Gem
   Case made =
       case_of("blockscale", arch, {{"a", a}, {"b", b}}, options.operand_dtype,
               {{"a_scale", options.a_scale}, {"b_scale", options.b_scale}, {"bias", options.bias}});
-  choose_gemm(made);
+  choose_gemm(made, options.size);
   made.keys["out_dtype"] = name_of(options.out_dtype);
   return options.schedule ? scheduled_gemm(made, *options.schedule)
                           : reference(made).tensors.at("out");

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/contract.h"
+#include "core/recipe_keys.h"
 #include "core/tensors.h"
 #include "fast/memory.h"
 #include "fast/vectorised.h"
@@ -65,8 +66,9 @@ struct Coverage {
 
 Case quantizer_case(const Coverage& coverage, Granularity by, const QuantizeOptions& options) {
   Case made{"", fmt::format("quant-{}", coverage.name), "cpu", options.parameters, {}, {}};
-  for (const char* key : {"group", "out_dtype", "out_scale_dtype", "out_scale_layout", "static"}) {
-    if (made.keys.contains(key)) throw Error(fmt::format("{} is no parameter of a recipe", key));
+  for (const auto& parameter : options.parameters) {
+    static const Names valid = names_in(with_recipe_keys(RecipeUse::quantizer, {{"scale_ub", {}}}));
+    find_name("recipe parameter", parameter.first, valid);
   }
   if (!is_fp8(options.dtype)) {
     throw Error(
@@ -76,7 +78,15 @@ Case quantizer_case(const Coverage& coverage, Granularity by, const QuantizeOpti
   if (by == Granularity::group || by == Granularity::block) {
     made.keys["group"] = std::to_string(coverage.width);
   }
-  if (!options.recipe.empty()) made.keys["recipe"] = options.recipe;
+  if (!options.recipe.empty()) {
+    made.keys["recipe"] = options.recipe;
+    // The recipe's arithmetic is wanted, and not its kernel's limits on shapes.
+    made.keys.try_emplace("partial_groups", "true");
+  }
+  if (options.scale_dtype.value_or(Dtype::f32) != Dtype::f32 &&
+      options.scale_dtype != Dtype::e8m0) {
+    throw Error("scale_dtype must be f32 or e8m0");
+  }
   if (options.scale_dtype) made.keys["out_scale_dtype"] = name_of(*options.scale_dtype);
   if (options.scale) {
     if (by != Granularity::tensor || options.scale->size() != 1) {
@@ -124,11 +134,13 @@ Tensor products_of(const Tensor& codes, const Tensor& scales, const Coverage& co
 Quantized quantize(const Tensor& x, Granularity by, const QuantizeOptions& options) {
   const Coverage coverage(x.shape(), by, options.size);
   Case inputs = quantizer_case(coverage, by, options);
-  const Tensor values = at_most_f32(x).contiguous();
-  // An empty stack still has its contract checked, and says which dtype its scales have.
-  const Tensor stack =
-      values.view(values.dtype(), {std::max<int64_t>(coverage.matrices, 1),
-                                   coverage.matrices == 0 ? 0 : coverage.rows, coverage.columns});
+  const bool is_taken = is_half(x.dtype()) || x.dtype() == Dtype::f32;
+  const Tensor values = is_taken ? x.contiguous() : cast(x, Dtype::f32, Overflow::ieee);
+  // An empty stack is taken as one empty matrix, which still has its options checked.
+  const bool is_empty_stack = by == Granularity::block && x.size() == 0;
+  const Tensor stack = values.view(
+      values.dtype(),
+      is_empty_stack ? Shape{1, 0, 0} : Shape{coverage.matrices, coverage.rows, coverage.columns});
   std::vector<Tensor> codes;
   std::vector<Tensor> scales;
   for (int64_t i = 0; i < stack.shape().front(); ++i) {
@@ -144,8 +156,7 @@ Quantized quantize(const Tensor& x, Granularity by, const QuantizeOptions& optio
 Tensor dequantize(const Quantized& quantized, Granularity by, std::optional<int64_t> size,
                   Dtype dtype) {
   const Coverage coverage(quantized.codes.shape(), by, size);
-  Tensor scales = quantized.scales.contiguous();
-  if (scales.dtype() == Dtype::uint8) scales = scales.view(Dtype::e8m0, scales.shape());
+  const Tensor scales = as_scales(quantized.scales, "scales");
   if (without_ones(scales.shape()) != without_ones(coverage.scales)) {
     throw Error(fmt::format("codes of shape {} have scales of shape {} by {}, but these have {}",
                             to_string(quantized.codes.shape()), to_string(coverage.scales),

@@ -113,6 +113,7 @@ def mma(
 ) -> _Packed: ...
 def gemm(
     tensors: Mapping[str, _Packed],
+    size: int | None,
     arch: str,
     out_dtype: str,
     schedule: GemmSchedule | None,

@@ -2,11 +2,11 @@
 
     >>> from fp8check import numerics
     >>> numerics.cast([1.3, 500.0], "e4m3fn", saturate=True)
-    array([1.25, 448], dtype=float8_e4m3fn)
+    array([1.25, 448], dtype='float8_e4m3fn')
 
 Every function takes numpy arrays, torch tensors on any device, lists or numbers, and computes on
 the CPU. A result has the framework and device of the first input. A dtype is a name such as
-"e4m3fn" or "bf16", or a dtype of torch, numpy or ml_dtypes. Bad input raises fp8check.Error.
+"e4m3fn" or "bf16", or a dtype of torch, numpy or ml_dtypes. A bad value raises fp8check.Error.
 """
 
 from collections.abc import Sequence
@@ -115,7 +115,7 @@ def quantize(
         _packed("x", x),
         by,
         dtype_name(dtype),
-        size,
+        _length(size),
         recipe or "",
         _name_if_given(scale_dtype),
         None if scale is None else _packed("scale", scale),
@@ -132,7 +132,7 @@ def dequantize(
     The product is taken in f32 and rounded to `dtype`. For f64, it is taken in f64.
     """
     packed = _packed("codes", codes), _packed("scales", scales)
-    return _like(codes, _core.dequantize(*packed, by, size, dtype_name(dtype)))
+    return _like(codes, _core.dequantize(*packed, by, _length(size), dtype_name(dtype)))
 
 
 def to_layout(matrix: Array, layout: Layout) -> Array:
@@ -175,6 +175,7 @@ def gemm(
     b_scale: Array = None,
     *,
     arch: str | None = None,
+    size: int | None = None,
     bias: Array = None,
     out_dtype: Dtype = "bf16",
     schedule: GemmSchedule | None = None,
@@ -183,13 +184,14 @@ def gemm(
     """Gives `(a * a_scale) @ (b * b_scale).T + bias` with the bits of a kernel on the arch.
 
     `a` is [..., M, K] and `b` is [N, K]. The shapes of the scales say what each covers: a tensor, a
-    row, or groups or blocks of 128, 64 or 32. `arch` and `operand_dtype` are as for `mma`.
+    row, or groups or blocks of 128, 64 or 32. `size` states that length, so that it is checked.
+    `arch` and `operand_dtype` are as for `mma`.
     """
     if not isinstance(schedule, GemmSchedule | None):
         raise _core.Error("schedule= takes a numerics.GemmSchedule")
     tensors = _all_packed({"a": a, "b": b}, a_scale=a_scale, b_scale=b_scale, bias=bias)
     out, operands = dtype_name(out_dtype), _name_if_given(operand_dtype)
-    return _like(a, _core.gemm(tensors, _arch(arch, a), out, schedule, operands))
+    return _like(a, _core.gemm(tensors, _length(size), _arch(arch, a), out, schedule, operands))
 
 
 def attention(
@@ -221,6 +223,7 @@ def attention(
     """
     scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
     tensors = _all_packed({"q": q, "k": k, "v": v}, **scales, q_lens=q_lens, k_lens=k_lens)
+    softmax_scale = None if softmax_scale is None else float(softmax_scale)
     keys.update(causal=causal, window=window, softmax_scale=softmax_scale, p_scale=p_scale)
     keys.update(out_dtype=out_dtype, schedule=schedule)
     weights, operands = _name_if_given(p_dtype), _name_if_given(operand_dtype)
@@ -243,6 +246,12 @@ def _all_packed(operands: dict[str, Array], **optional: Array) -> "dict[str, _co
 
 def _like(value: Array, packed: "_core._Packed") -> Array:
     return _framework(value).from_bytes(*packed)
+
+
+def _length(size: int | None) -> int | None:
+    if size is not None and not isinstance(size, int | np.integer):
+        raise _core.Error(f"size={size!r} must be one whole number, such as 128")
+    return size
 
 
 def _name_if_given(dtype: Dtype) -> str | None:

@@ -19,6 +19,7 @@ Tensor cast(const Tensor& x, Dtype dtype, Overflow overflow,
 
 /// The steps between the elements of two tensors of one shape, as f64, by the rules of the scalar
 /// ulp_distance(). Both are first rounded to `dtype`, which by default is the narrower of theirs.
+/// That rounding saturates if the format has no Inf, so that no number is taken for a NaN.
 Tensor ulp_distance(const Tensor& first, const Tensor& second, std::optional<Dtype> dtype = {});
 
 /// What one scale covers, in a tensor [..., rows, columns].
@@ -100,7 +101,8 @@ struct GemmSchedule {
 struct GemmOptions {
   /// Their shapes say what each covers: a tensor, a row, or groups or blocks of 128, 64 or 32.
   std::optional<Tensor> a_scale{}, b_scale{};
-  std::optional<Tensor> bias{};  ///< [N]
+  std::optional<int64_t> size{};  ///< States the length of those groups, so that it is checked.
+  std::optional<Tensor> bias{};   ///< [N]
   Dtype out_dtype = Dtype::bf16;
   std::optional<GemmSchedule> schedule{};  ///< It needs an arch with a model, or "cpu".
   std::optional<Dtype> operand_dtype{};
