@@ -30,8 +30,8 @@ void require(bool condition, const char* what) {
 }
 
 void show(const Report& report) {
-  for (const std::string& text :
-       {report.to_text(), to_junit(report), to_markdown(report), to_html(report)}) {
+  for (const std::string& text : {report.to_text(), report.to_text(true), to_junit(report),
+                                  to_markdown(report), to_html(report)}) {
     require(std::ranges::none_of(text, [](uint8_t c) { return c < ' ' && c != '\n'; }),
             "a report holds a control character");
   }

@@ -37,7 +37,7 @@ def test_an_installed_library_is_listed_and_pointed_to(with_libraries):
     install("aiter.ops", "raise SystemExit('a listing imports nothing')")
     assert "aiter-bpreshuffle" in with_libraries(f"{built_in} gfx950").stderr
     assert "aiter" not in with_libraries(f"{built_in} sm_90").stderr
-    rows = [line.split() for line in with_libraries("fp8check list").stdout.splitlines()]
+    rows = [line.split() for line in with_libraries("fp8check list adapters").stdout.splitlines()]
     assert ["blockscale", "aiter-triton", "installed"] in [row[:3] for row in rows]
 
 

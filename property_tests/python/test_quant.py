@@ -107,7 +107,7 @@ def test_torchao_is_told_from_every_other_recipe(torch, mode):
         quantize, kernel="quant-mx", arch="cpu", level="quick", framework="torch", x_dtype="f32"
     )
     assert report.passed
-    assert f"recipes that fit every passing case: torchao-{mode}\n" in str(report)
+    assert f"Recipes that fit every passing case: torchao-{mode}.\n" in str(report)
 
 
 def test_a_static_quantizer_may_return_its_scale():

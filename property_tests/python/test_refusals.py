@@ -88,7 +88,8 @@ def test_a_probe_that_is_always_refused_is_no_pass_until_it_is_waived(shell):
 def test_a_probe_that_is_refused_at_one_shape_alone_is_counted():
     options = {**SMALL, "shapes": [(4, 16, 256), (4, 32, 256)]}
     report = fp8check.check(unruly.takes_wide_weights, **options)
-    assert report.passed and "realistic in 1 case" in str(report)
+    assert report.passed and "realistic in 1 case" in report.to_text(verbose=True)
+    assert "skipped cases: it needs N >= 32" in str(report)
 
 
 def test_under_pytest_a_probe_that_is_always_refused_fails_its_tests():
@@ -140,7 +141,8 @@ def test_a_kernel_meets_every_probe_though_its_first_row_is_refused(shell):
     Path("known.txt").write_text("*-16x16x256 fault=crash\n")
     known = f"{SWEEP} unruly_kernels:hides_nan_or_crashes {TABLE} --known-failures known.txt"
     result = shell(known)
-    assert result.returncode == 1 and "2 failed (1 known)" in result.stdout
+    assert result.returncode == 1 and "2 cases: 2 failed" in result.stdout
+    assert "Known to fail: 1 of 2 cases" in result.stdout
 
     # No shard holds both rows.
     for i in (1, 2):

@@ -103,7 +103,7 @@ def test_watch_saves_the_first_nan_from_finite_inputs(shell):
         watched(*inputs.values())
     inputs["a_scale"][1] = 0
     watched(**inputs)
-    result = shell("fp8check verify fp8check-failures")
+    result = shell("fp8check verify fp8check-failures --verbose")
     assert result.returncode == 1 and "1 case:" in result.stdout
     assert "the first, out[3,0], arose inside the kernel" in result.stdout
 

@@ -56,7 +56,7 @@ TEST_F(Command, RefusesBadUsageInOneLine) {
   expect_refusal("verify " + path("none"), "none");
   expect_refusal("--set bias=true verify x", "--set");
   EXPECT_THAT(expect_status(0, "--help"), HasSubstr("Examples:"));
-  EXPECT_THAT(expect_status(0, "list"), HasSubstr("mfma (assumed)"));
+  EXPECT_THAT(expect_status(0, "list archs"), HasSubstr("mfma (assumed)"));
 }
 
 TEST_F(Command, RefusesBadFilesInOneLine) {

@@ -66,7 +66,7 @@ Case capture(const std::string& name, const Keys& settings) {
 std::string text_of(const Verdict& verdict) {
   Report report;
   report.cases = {verdict};
-  return report.to_text();
+  return report.to_text(true);
 }
 
 Finished run_fp8check(const std::string& arguments) {

@@ -11,12 +11,13 @@
 #include "identify/profile_json.h"
 #include "io/file.h"
 #include "io/text.h"
-#include "progress.h"
+#include "report/catalog.h"
 #include "report/coverage.h"
 #include "report_writer.h"
 #include "run/case_files.h"
 #include "run/check_run.h"
 #include "run/kernel_host.h"
+#include "run/progress.h"
 #include "run/subjects.h"
 #include "sweep/plan.h"
 
@@ -42,8 +43,7 @@ class CommandEnvironment : public Environment {
     worker.emplace_back(kWorkerFlag);
     observer = [this, interrupts](const Report& so_far, size_t total, const std::string& name) {
       if (interrupts != nullptr) interrupts->note(so_far, total, name);
-      progress_.reset();
-      if (!name.empty()) progress_.emplace(so_far.cases.size(), total, name);
+      progress_.observe(so_far, total, name);
     };
     dup2(STDERR_FILENO, STDOUT_FILENO);
   }
@@ -56,7 +56,7 @@ class CommandEnvironment : public Environment {
 
  private:
   int output_ = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
-  std::optional<Progress> progress_;
+  Progress progress_;
 };
 
 void apply_profile(Options& options) {
@@ -156,18 +156,18 @@ int golden_regen(const Options& options, PythonSide& python) {
     return 0;
   }
   const auto [report, changes] = record_golden(options, options.golden, CommandEnvironment(python));
-  fmt::print("{}{}", report.to_text(),
+  fmt::print("{}{}", report.to_text(options.verbose),
              changes.value_or("Nothing was written: only a kernel that passes is recorded.\n"));
   return changes ? 0 : report.status() == Status::fail ? 1 : kNotRun;
 }
 
 void generate_files(const Options& options) {
-  std::optional<Progress> progress;
+  Progress progress;
   const std::string said =
       generate(options, options.out, [&](size_t done, size_t total, const std::string& name) {
-        progress.emplace(done, total, name);
+        progress.show(done, total, name);
       });
-  progress.reset();
+  progress.clear();
   fmt::print("{}", said);
 }
 
@@ -209,6 +209,22 @@ void print_list(const Options& options, PythonSide& python) {
   if (!options.json.empty()) write_file(options.json, {listed.to_json()});
 }
 
+std::string describe(const Options& options, PythonSide& python) {
+  const Request& request = options.request;
+  if (request.kernel == "archs") return describe_archs(request.profile.get());
+  if (request.kernel == "adapters") return python.adapters("");
+  if (request.kernel.empty()) {
+    if (!options.verbose && !request.profile) return overview_of_kernels();
+    return catalog(request.profile.get()) + '\n' + python.adapters("");
+  }
+  if (const std::string hint = hint_for(request.kernel, {"archs", "adapters"}); !hint.empty()) {
+    throw Error(fmt::format("unknown kernel '{}'{}", request.kernel, hint));
+  }
+  const std::string kernel = describe_kernel(request);
+  return fmt::format("{}\n{}\n{}", kernel, python.adapters(request.kernel),
+                     function_to_copy(request));
+}
+
 int perform(Options& options, PythonSide& python) {
   set_threads(options.threads);
   const Command command = options.command;
@@ -230,7 +246,7 @@ int perform(Options& options, PythonSide& python) {
       fmt::print("{}", fill_in(options.request, options.paths[0], options.out));
       return 0;
     case Command::list:
-      fmt::print("{}\n{}", catalog(options.request.profile.get()), python.adapters());
+      fmt::print("{}", describe(options, python));
       return 0;
     case Command::golden_regen:
       return golden_regen(options, python);

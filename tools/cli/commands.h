@@ -16,8 +16,8 @@ class PythonSide {
   // Adds the keys and limits of that subject to the request, without loading it.
   virtual void complete(const SubjectOptions& options, Request& request) = 0;
 
-  // The adapters, for `list`.
-  virtual std::string adapters() = 0;
+  // For `list`: the adapters of one of our kernels, or if it is empty of all.
+  virtual std::string adapters(const std::string& kernel) = 0;
 
   // Points to the adapters of the libraries that are installed; empty if there are none.
   virtual std::string advice(const std::string& kernel, const std::string& arch) = 0;

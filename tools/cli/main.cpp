@@ -45,15 +45,15 @@ class InstalledPackage final : public PythonSide {
 
   std::vector<RemoteShard> run_on_ray(const Options& /*options*/) override { hand_over("--ray"); }
 
-  std::string adapters() override {
-    const std::string text = ask_package("listing()");
+  std::string adapters(const std::string& kernel) override {
+    const std::string text = ask_package("listing('" + kernel + "')");
     return text.empty() ? fmt::format("Adapters: --impl {}\n", kNeedsPackage) : text;
   }
 
   // Which libraries are installed is not worth the start of Python.
   std::string advice(const std::string& /*kernel*/, const std::string& /*arch*/) override {
-    return "fp8check: to test your own kernel, add --plugin or --impl; `fp8check list` shows the "
-           "adapters of installed libraries\n";
+    return "fp8check: to test your own kernel, add --plugin or --impl; `fp8check list KERNEL` "
+           "shows how\n";
   }
 
  private:

@@ -12,10 +12,11 @@ namespace fp8check::cli {
 namespace {
 
 constexpr const char* kFooter = R"(Examples:
+  fp8check list blockscale                                 its tensors, and a function to copy
   fp8check --kernel blockscale --arch gfx950               the built-in kernel, emulated if need be
   fp8check --kernel blockscale --arch h100 --backend cublaslt --checkpoint models/Qwen3-0.6B-FP8
   fp8check --kernel blockscale --plugin ./my_kernel.so --shape 6x576x7168 --set out_dtype=f16
-  fp8check --kernel blockscale --impl vllm-triton          a library's kernel: see `fp8check list`
+  fp8check --kernel blockscale --impl vllm-triton          a library's kernel, through an adapter
   fp8check --kernel blockscale --impl kernels.py:gemm --supports K=128 --supports strided=false
   fp8check gen --kernel blockscale --arch gfx942 --out cases/    then add 'out' to each file, and
   fp8check verify cases/ --json report.json
@@ -90,9 +91,8 @@ class Parser {
     add_subject(run);
     add_reports(run);
 
-    CLI::App& reference =
-        add(app_, Command::reference, "reference",
-            "Fill in a file's outputs as the arch's default schedule computes them");
+    CLI::App& reference = add(app_, Command::reference, "reference",
+                              "Fill in a file's outputs with the reference's, for its arch");
     add_option(reference, "file", "FILE", options_.paths, "A case file")->required();
     add_option(reference, "--out", "FILE", options_.out, "The file to write")->required();
     add_settings(reference);
@@ -114,9 +114,10 @@ class Parser {
         *add(golden, Command::golden_regen, "regen", "Recompute the computed files").fallthrough();
     add_request(regen);
     add_subject(regen);
+    add_verbose(regen);
 
-    CLI::App& probe =
-        add(app_, Command::probe, "probe", "Learn a matrix unit's arithmetic from its outputs");
+    CLI::App& probe = add(app_, Command::probe, "probe",
+                          "Learn a tensor core's or MFMA's rounding from its outputs");
     add_option(probe, "dir", "DIR", options_.paths, "Case files of `mma`, in place of a GPU");
     add_option(probe, "--arch", "A", options_.request.arch, "(default: the GPU present)");
     add_option(probe, "--out", "PROFILE.json", options_.out, "The profile to write")->required();
@@ -134,7 +135,14 @@ class Parser {
         ->check(within(0, 1 << 30));
     add_seed(selftest);
 
-    add(app_, Command::list, "list", "Show the kernels, keys, archs, back ends and adapters");
+    CLI::App& list = add(app_, Command::list, "list",
+                         "Show the kernels, or one's tensors and keys, with a function to copy");
+    add_option(list, "kernel", "KERNEL", options_.request.kernel,
+               "A kernel; or archs, or adapters");
+    add_option(list, "--arch", "A", options_.request.arch,
+               "Whose defaults to show (default: gfx950)");
+    add_settings(list);
+    list.add_flag("--verbose", options_.verbose, "Every kernel's keys, the archs and the adapters");
   }
 
   std::optional<Options> parse(const Names& arguments) {
@@ -163,9 +171,14 @@ class Parser {
     add_option(app, "--threads", "N", options_.threads, "CPU threads (default: all)")
         ->check(within(1, 1 << 16));
     add_option(app, "--profile", "PROFILE.json", options_.profile,
-               "A matrix unit that `probe` measured");
+               "A tensor core's rounding, as `probe` measured it");
+  }
+  void add_verbose(CLI::App& app) {
+    app.add_flag("--verbose", options_.verbose,
+                 "Print every failing case, and the details that a short report leaves out");
   }
   void add_reports(CLI::App& app) {
+    add_verbose(app);
     add_option(app, "--json", "FILE", options_.json,
                "Also write a JSON report; - for standard output alone");
     add_option(app, "--junit", "FILE", options_.junit, "Also write a JUnit report");
@@ -180,7 +193,7 @@ class Parser {
   }
   void add_settings(CLI::App& app) {
     add_option(app, "--set", "KEY=VALUE", settings_,
-               "A contract key, as `list` shows them; may be repeated");
+               "A contract key, as `list KERNEL` shows them; may be repeated");
   }
   CLI::App& add_paths(CLI::App& app) {
     add_option(app, "paths", "FILE|DIR", options_.paths, "Case files, or folders of them")
@@ -258,7 +271,7 @@ class Parser {
                "Fail a call of the kernel that takes longer")
         ->check(within(1e-3, 1e7));
     add_option(app, "--failures", "DIR", options_.failures,
-               "Where to put shrunk failures (default: fp8check-failures); '' for no shrinking");
+               "Where to save small failing cases (default: fp8check-failures); '' for nowhere");
     add_supports(app);
   }
   void add_supports(CLI::App& app) {
@@ -273,6 +286,9 @@ class Parser {
     if (stray.empty()) return;
     const CLI::App* app = &app_;
     while (!app->get_subcommands().empty()) app = app->get_subcommands().front();
+    if (stray[0] == "--kernel" && app->get_name() == "list") {
+      throw Error("list takes the kernel's name alone, as in `fp8check list blockscale`");
+    }
     if ((stray[0] == "--kernel" || stray[0] == "--arch") &&
         app->get_option_no_throw("--set") != nullptr) {
       throw Error("a file names its own kernel and arch; override one with --set " +
@@ -316,6 +332,10 @@ class Parser {
     }
     if (plans && request.kernel.empty()) {
       throw Error("name a kernel, as in --kernel blockscale (see --help and `fp8check list`)");
+    }
+    if (options_.command == Command::list && request.kernel.empty() &&
+        (!request.arch.empty() || !settings_.empty())) {
+      throw Error("--arch and --set need a kernel, as in `fp8check list blockscale --arch h100`");
     }
     if (options_.command == Command::reference && options_.paths.size() > 1) {
       throw Error("reference takes one file");

@@ -28,6 +28,7 @@ struct Options : RunOptions {
   std::string out;
   std::string golden = "golden";
   int threads = 0;
+  bool verbose = false;
   int64_t legal_cases = 10'000;  // of the self-test
 
   std::string json;

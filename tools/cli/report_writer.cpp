@@ -116,7 +116,8 @@ int ReportWriter::write(Report report, bool prints) const {
   for (const File& file : files_) attempt([&] { write_file(file.path, {file.render(report)}); });
   attempt([&] { summarize(report); });
   const bool as_json = options_.json == "-";
-  if ((prints || as_json) && !write_all(output_, as_json ? report.to_json() : report.to_text())) {
+  if ((prints || as_json) &&
+      !write_all(output_, as_json ? report.to_json() : report.to_text(options_.verbose))) {
     throw Error("cannot write to standard output");
   }
   if (!trouble.empty()) throw Error(trouble);

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "commands.h"
-#include "progress.h"
+#include "run/progress.h"
 #include "selftest/shape_triggers.h"
 
 namespace fp8check::cli {
@@ -74,14 +74,18 @@ std::vector<std::vector<Mutant>> chosen_mutants(const std::vector<const Operatio
 bool reaches_enough(const std::vector<const Operation*>& operations, uint64_t seed) {
   constexpr const char* kRow = "{:<28} {:>8} {:>8} {:>12} {:>8} {:>7}\n";
   fmt::print("\n");
-  fmt::print(kRow, "faults at some shapes", "triggers", "reached", "lists alone", "mutants",
+  fmt::print(kRow, "faults at some shapes", "tried", "reached", "fixed shapes", "mutants",
              "caught");
   bool enough = true;
+  Progress progress;
+  size_t done = 0;
   for (const Operation* operation : operations) {
+    progress.show(done++, operations.size(), operation->name() + ", faults at some shapes");
     Request request = request_of(operation->name(), "sm_90");
     request.level = Level::standard;
     request.seed = seed;
     const ReachScore score = score_reach(request, kShapeTriggers, kShapeMutants);
+    progress.clear();
     const int64_t reached = score.triggers - std::ssize(score.not_reached);
     fmt::print(kRow, operation->name(), score.triggers, reached, score.reached_by_lists,
                score.mutants, score.mutants - std::ssize(score.not_caught));
@@ -103,15 +107,18 @@ int selftest(const Options& options) {
   std::map<std::string, Row> by_kind;
   Row all;
   RightKernelScore right;
+  Progress progress;
   for (int64_t i = 0; i < count; ++i) {
-    std::vector<MutantScore> scores;
-    RightKernelScore own;
-    {
-      const Progress progress(i, count, operations[i]->name());
-      scores = score(mutants[i], options.request.seed);
-      own = score_right_kernels(*operations[i], (options.legal_cases + i) / count,
-                                options.request.seed);
-    }
+    const std::string& name = operations[i]->name();
+    const std::vector<MutantScore> scores =
+        score(mutants[i], options.request.seed, [&](size_t done) {
+          progress.show(i, count,
+                        fmt::format("{}, mutant {} of {}", name, done + 1, mutants[i].size()));
+        });
+    progress.show(i, count, name + ", right kernels");
+    const RightKernelScore own = score_right_kernels(
+        *operations[i], (options.legal_cases + i) / count, options.request.seed);
+    progress.clear();
     for (size_t j = 0; j < scores.size(); ++j) {
       const Mutant& mutant = mutants[i][j];
       by_kind[name_of(mutant.kind)].add(mutant, scores[j]);
@@ -123,6 +130,9 @@ int selftest(const Options& options) {
     std::fflush(stdout);
   }
 
+  fmt::print(
+      "\nA mutant is a kernel with one fault. It is named if the diagnosis puts that fault first.\n"
+      "The last columns count the mutants that three common tolerance tests catch.\n");
   fmt::print("\n{:<28} {:>7} {:>7} {:>7}  {:>12}\n", "fault", "mutants", "caught", "named",
              fmt::join(kBaselines, " "));
   for (const auto& [kind, row] : by_kind) row.print(kind);

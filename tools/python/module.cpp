@@ -11,9 +11,11 @@
 #include "io/sources.h"
 #include "io/text.h"
 #include "judge/one_recipe.h"
+#include "report/fault_groups.h"
 #include "report/files.h"
 #include "run/check_run.h"
 #include "run/picked_keys.h"
+#include "run/progress.h"
 #include "sweep/tables/row_keys.h"
 
 namespace fp8check::python {
@@ -112,6 +114,18 @@ class JudgedCalls {
 
 // As bytes, since a message may have been cut inside a character.
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+std::string to_verbose_text(const Report& report) { return report.to_text(true); }
+
+// The kinds of fault, and the symptoms such as crashes, that a report's failures certainly have.
+std::vector<nb::bytes> certain_faults(const std::string& json) {
+  const Report report = parse_report(json);
+  std::vector<nb::bytes> faults;
+  for (const FaultGroup& group : group_failures(report)) {
+    if (!group.certain.empty()) faults.push_back(as_bytes(group.kind + group.symptom));
+  }
+  return faults;
+}
 
 template <std::string (*Write)(const Report&)>
 nb::bytes rewritten(const std::string& json) {
@@ -219,8 +233,11 @@ class Suite {
       }
       if (index && RecipeSoFar::concerns(verdict)) recipe_so_far(subject).hold(verdict);
     };
-    return CheckRun(options).run_check(subject, index ? std::vector{planned_[*index]} : planned_,
-                                       run_library_tables, recall);
+    Progress progress;
+    const RunObserver observer = std::bind_front(&Progress::observe, &progress);
+    return CheckRun(options, index ? RunObserver() : observer)
+        .run_check(subject, index ? std::vector{planned_[*index]} : planned_, run_library_tables,
+                   recall);
   }
 
   // The report of the cases of this probe, or if it is empty of all, if each of them is skipped.
@@ -292,7 +309,9 @@ class Package final : public cli::PythonSide {
       rethrow_native(error);
     }
   }
-  std::string adapters() override { return nb::cast<std::string>(adapters_.attr("listing")()); }
+  std::string adapters(const std::string& kernel) override {
+    return nb::cast<std::string>(adapters_.attr("listing")(kernel));
+  }
   std::string advice(const std::string& kernel, const std::string& arch) override {
     return nb::cast<std::string>(adapters_.attr("advice")(kernel, arch));
   }
@@ -372,6 +391,8 @@ void bind(nb::module_& core) {
            nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
   core.def("serve", serve);
   core.def("with_sources", with_sources);
+  core.def("to_verbose_text", rewritten<to_verbose_text>);
+  core.def("certain_faults", certain_faults);
   core.def("to_junit", rewritten<to_junit>);
   core.def("to_html", rewritten<to_html>);
   core.def("to_markdown", rewritten<to_markdown>);

@@ -197,7 +197,7 @@ TEST_F(Probing, RefusesADamagedProfile) {
            {edited("/profile_version", 2), "this release reads 1"},
            {edited("/units/0/arithmetic/product_bits", 14), "checksum"},
            {edited("/units/0/arithmetic/length", 1 << 20), "'length' cannot be"},
-           {edited("/units/0/name", "wgmma"), "has no unit"},
+           {edited("/units/0/name", "wgmma"), "has no matrix instruction"},
            {edited("/units", nullptr), "damaged"}}) {
     expect_refusal("list --profile " + written("p.json", text), cause);
   }

@@ -100,7 +100,7 @@ constexpr int64_t kSomeEffort = kFullEffort / 20;
 
 TEST(Probe, DeclinesAUnitOutsideTheFamily) {
   const UnitFit found = fit(filled_cases(outputs_of(odd_unit())), kSomeEffort);
-  EXPECT_THAT(found.objection, HasSubstr("no unit of the family"));
+  EXPECT_THAT(found.objection, HasSubstr("no model of a tensor core"));
   EXPECT_GT(found.missed, 0);
   EXPECT_GT(found.largest_ulps, 0);
   // At most 256 products lose 2^-17 each, and c may have grown.

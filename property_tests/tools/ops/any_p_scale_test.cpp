@@ -119,7 +119,7 @@ TEST(SlowAnyPScale, ARunCatchesEveryFaultUnderAPScaleThatIsAPowerOfTwo) {
   EXPECT_THAT(faults_that_pass(128, false), ::testing::IsEmpty());
 }
 
-// docs/faults-attention.md lists these.
+// docs/attention.md lists these.
 TEST(SlowAnyPScale, AnUnknownPScaleHidesOnlyFineFaults) {
   using ::testing::ContainsRegex;
   using ::testing::Each;

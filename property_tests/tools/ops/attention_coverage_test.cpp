@@ -78,7 +78,7 @@ TEST(SlowAttentionCoverage, EachPositionOfATile) {
       {"q", "k", "v"});
 }
 
-// Each code is misread as its neighbour. NaN is a code of V alone: see docs/faults-attention.md.
+// Each code is misread as its neighbour. NaN is a code of V alone: see docs/attention.md.
 TEST(AttentionCoverage, EachCode) {
   for (const char* format : {"e4m3fn", "e4m3fnuz", "e5m2"}) {
     const Request request =
@@ -150,7 +150,7 @@ TEST(AttentionCoverage, EachLimitOfAStaleMaximum) {
 
 // The probes that the manual's row for a kind of fault names, in one of its sections.
 Names documented_probes(const std::string& section, const std::string& kind) {
-  const std::string page = read_text(source_dir() / "docs/faults-attention.md");
+  const std::string page = read_text(source_dir() / "docs/attention.md");
   std::istringstream lines(page.substr(page.find(section)));
   for (std::string line; std::getline(lines, line);) {
     if (!line.starts_with("| `") || line.find('`' + kind + '`') > line.find(" | ")) continue;

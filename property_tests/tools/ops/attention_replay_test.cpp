@@ -117,7 +117,7 @@ TEST(AttentionReplay, NoKeyIsOfferedForAChangedRow) {
   save_case(with_gain(capture("paged-vllm-unified-bf16-decode-d128"), 1.01, 3),
             folder / "x.safetensors");
   const Finished run = run_fp8check("verify " + (folder / "x.safetensors").string());
-  EXPECT_THAT(run.out, AllOf(HasSubstr("the row out[0,0,3] is its schedule's times 1.0"),
+  EXPECT_THAT(run.out, AllOf(HasSubstr("the row out[0,0,3] is 1.01 times what its schedule gives"),
                              ::testing::Not(HasSubstr("passes with"))));
 }
 
@@ -130,7 +130,8 @@ TEST(AttentionReplay, ARowWithItsOwnSplitsIsReplayedAndOneWithUnevenSplitsGetsTh
   };
   const Case own = mixed(with_schedule(inputs, "tile:32,splits:8"));
   EXPECT_EQ(verdict_on(own).method, Method::replay);
-  EXPECT_THAT(verdict_on(own).notes, ElementsAre("in 1 row, other tiles, splits or units fit"));
+  EXPECT_THAT(verdict_on(own).notes,
+              ElementsAre("in 1 row, other tiles, KV splits or instructions match"));
   EXPECT_EQ(verdict_on(with_gain(own, 1.03, 1)).status, Status::fail);
 
   const Verdict uneven = verdict_on(mixed(run({{.tile = 32, .splits = 5, .uneven = 1}}, inputs)));
@@ -237,7 +238,7 @@ TEST(AttentionSchedule, ABadOneIsRefusedWithItsCause) {
                                           {"lanes:2-2", "twice"},
                                           {"qk:mfma", "wgmma"},
                                           {"sums:chained", "accumulate=fast"},
-                                          {"p_scale:16", "the key p_scale"},
+                                          {"p_scale:16", "the contract's p_scale"},
                                           {"tile:all,pv:mma.sync,splits:any", "split_multiple"},
                                           {"v_scale:after-round", "v_scale_at"}}) {
     const Request request = request_for("attention", "sm_90", {}, {{"schedule", text}});

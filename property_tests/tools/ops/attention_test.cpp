@@ -98,7 +98,7 @@ TEST(Attention, CorrectKernelsPass) {
 
 TEST(SlowAttention, CorrectKernelsPassEveryQuickCase) { expect_controls_pass({}, 2); }
 
-// Whether a fault stays within what these weights allow: see docs/faults-attention.md.
+// Whether a fault stays within what these weights allow: see docs/attention.md.
 bool is_legal_under(const Keys& weights, const Fault<FlashKernel>& listed) {
   using enum FlashHooks::What;
   const FlashHooks fault = listed.applied_to({}).hooks;

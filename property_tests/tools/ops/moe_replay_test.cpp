@@ -125,7 +125,7 @@ TEST(MoeReplay, CountsTheTokensThatTakeAnotherSchedule) {
   const Verdict verdict = verify(mixed);
   EXPECT_EQ(verdict.status, Status::pass);
   EXPECT_EQ(verdict.method, Method::bound);
-  EXPECT_THAT(verdict.notes, Contains(HasSubstr("1 to the bound alone")));
+  EXPECT_THAT(verdict.notes, Contains(HasSubstr("1 were held only to the error bound")));
   EXPECT_EQ(verify(with_gain(mixed, 2, 1, 1.03), Depth::verdict).status, Status::fail);
 }
 

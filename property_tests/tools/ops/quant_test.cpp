@@ -327,7 +327,7 @@ TEST(QuantJudge, SaysWhichRecipesFit) {
   EXPECT_EQ(open.status, Status::pass);
   EXPECT_THAT(open.recipes, Contains("vllm-triton"));
   EXPECT_THAT(open.recipes, ::testing::Not(Contains("vllm-cuda")));
-  EXPECT_THAT(text_of(open), HasSubstr("recipes that fit every passing case: "));
+  EXPECT_THAT(text_of(open), HasSubstr("Recipes that fit every passing case: "));
   const Verdict wrong = verify(capture("quant-deepseek-s1", {{"recipe", "deepgemm"}}));
   EXPECT_EQ(wrong.status, Status::fail);
   EXPECT_THAT(text_of(wrong), HasSubstr("deepseek-v3, not the declared deepgemm"));

@@ -119,9 +119,11 @@ TEST(Reach, ALargeReportStaysShortAndMapsItsFailures) {
   report.scope.left_out = {"blockscale-codes-a-16384x128x384-2", "mxfp8-positions-2x4096x384"};
   const std::string text = report.to_text();
   EXPECT_LE(std::ranges::count(text, '\n'), 45);
-  EXPECT_THAT(text, AllOf(HasSubstr("\nfails only when K > 1,024\n"),
-                          HasSubstr("left out: 2 planned cases too large for this run, from "
-                                    "2x4096x384, 16384x128x384 up")));
+  EXPECT_THAT(text, HasSubstr("\n  It fails only when K > 1,024.\n"));
+  EXPECT_THAT(report.to_text(true),
+              AllOf(HasSubstr("\nfails only when K > 1,024\n"),
+                    HasSubstr("left out: 2 planned cases too large for this run, from "
+                              "2x4096x384, 16384x128x384 up")));
   EXPECT_EQ(parse_report(report.to_json()).to_text(), text);
   EXPECT_THAT(to_html(report),
               AllOf(HasSubstr(R"(class="good" title="M 1, K 17-32: 12 passed, 0 failed)"),

@@ -177,7 +177,7 @@ TEST_F(Evidence, ALimitOnTheSizeOfFilesDoesNotStopTheWorker) {
 TEST_F(Evidence, FilesOfTheFirstReleaseStillOpen) {
   const fs::path old = source_dir() / "property_tests/tools/report/release-0.1.0";
   const std::string merge = fmt::format("merge {0}/shard-1.json {0}/shard-2.json", old.string());
-  EXPECT_THAT(expect_status(1, merge), HasSubstr("1 passed, 1 failed, 0 not run, 1 skipped"));
+  EXPECT_THAT(expect_status(1, merge), HasSubstr("3 cases: 1 failed, 1 passed, 1 skipped"));
   const auto with_known = [&](const std::string& faults) {
     return fmt::format("{} --known-failures {}", merge, written("known.txt", "*x320 " + faults));
   };

@@ -173,7 +173,7 @@ TEST_F(Model, DeepSeekV3AndQwen3) {
     expect_own(passing_case("blockscale"), stored);
   }
   EXPECT_THAT(expect_status(0, command() + " --case blockscale-checkpoint-48x160x288"),
-              HasSubstr("1 passed"));
+              HasSubstr("1 case passed"));
 }
 
 TEST_F(Model, DeepSeekV41) {

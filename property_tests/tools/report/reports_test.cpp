@@ -96,19 +96,22 @@ TEST(UsersText, StaysText) {
     verdict.row = {text, 1, text};
   }
   const std::string markdown = to_markdown(report);
-  for (const std::string& shown : {report.to_text(), to_junit(report), markdown}) {
+  for (const std::string& shown :
+       {report.to_text(), report.to_text(true), to_junit(report), markdown}) {
     for (const char* raw : {"\n::", "\r", "\x1b", "\xff", "\xe2\x80\xae", "##[", "\n# h"}) {
       EXPECT_THAT(shown, Not(HasSubstr(raw)));
     }
   }
-  // The summary ends with the terminal's report, as an indented block.
-  const size_t block = markdown.find("<details>");
-  for (const std::string& marked_up : {to_junit(report), markdown.substr(0, block)}) {
+  // The summary holds the terminal's report, as an indented block.
+  const size_t block = markdown.find("\n\n    ");
+  const size_t end = markdown.find("\n\n<details>");
+  const std::string around = markdown.substr(0, block) + markdown.substr(end);
+  for (const std::string& marked_up : {to_junit(report), around}) {
     for (const char* raw : {"]]>", "<b ", "\"&\""}) EXPECT_THAT(marked_up, Not(HasSubstr(raw)));
     EXPECT_THAT(marked_up, HasSubstr("&#60;b a=&#34;&#38;&#34;&#62;"));
   }
-  EXPECT_THAT(markdown.substr(0, block), AllOf(Not(HasSubstr("`")), Not(HasSubstr("[l]"))));
-  EXPECT_THAT(markdown.substr(block), Not(::testing::ContainsRegex("\n[^ \n<]")));
+  EXPECT_THAT(around, AllOf(Not(HasSubstr("`")), Not(HasSubstr("[l]"))));
+  EXPECT_THAT(markdown.substr(block, end - block), Not(::testing::ContainsRegex("\n[^ \n]")));
   EXPECT_EQ(printable("größe 行列"), "größe 行列");
 }
 

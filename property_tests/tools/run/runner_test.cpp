@@ -129,7 +129,7 @@ TEST_P(Runner, HasGoldenFilesAndItsPlaceInTheManual) {
   const std::string bounds = read_text(source_dir() / "docs/bounds.md");
   const std::string table = bounds.substr(0, bounds.find("\n## "));
   EXPECT_NE(table.find('`' + name + '`'), std::string::npos);
-  EXPECT_NE(read_text(source_dir() / "docs/kernels.md").find('`' + name + '`'), std::string::npos);
+  EXPECT_NE(read_text(source_dir() / "docs/cases.md").find('`' + name + '`'), std::string::npos);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, Runner, ::testing::ValuesIn(all_operations()), operation_name);

@@ -1,4 +1,4 @@
-// What every legal attention kernel can give. docs/attention-bound.md derives each formula.
+// What every legal attention kernel can give. docs/bounds.md#attention derives each formula.
 #pragma once
 
 #include <cmath>

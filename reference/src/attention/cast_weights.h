@@ -1,5 +1,5 @@
 // A row's weights as a tiling casts them, whatever the f32 arithmetic around the casts.
-// docs/attention-replay.md derives the limits here.
+// docs/bounds.md#attention derives the limits here.
 #pragma once
 
 #include "attention/schedule.h"

@@ -92,7 +92,7 @@ std::string fault_of(const AttentionSchedule& schedule, const AttentionContract&
                            schedule.p_scale_per_tile == contract.p_scale_per_tile;
   if (!own_p_scale && !(contract.any_p_scale && schedule.p_scale >= kLeastSafePScale &&
                         schedule.p_scale <= largest(contract.weights))) {
-    return "its p_scale must be one that the key p_scale allows";
+    return "its p_scale must be one that the contract's p_scale allows";
   }
   if (schedule.special_functions == nullptr &&
       (schedule.approximate_exp2 || schedule.division == Division::approximate)) {
@@ -107,11 +107,12 @@ std::string fault_of(const AttentionSchedule& schedule, const AttentionContract&
   }
   if (schedule.p_scale_per_tile && chained) return "sums:chained needs one p_scale for all tiles";
   if (schedule.v_scale == VScale::after_round && !contract.late_v_scale) {
-    return "it needs the key v_scale_at=after-round";
+    return "it needs v_scale_at=after-round";
   }
   if (contract.promoted && is_narrow(schedule.value_unit) &&
       (chained || tile == 0 || tile > kPromotion)) {
-    return "it keeps over 128 keys in a narrow unit, which needs the key accumulate=fast";
+    return "it keeps over 128 keys in the tensor core's low-precision accumulator, which needs "
+           "accumulate=fast";
   }
   return "";
 }

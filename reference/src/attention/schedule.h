@@ -1,4 +1,4 @@
-// One way of computing attention, down to the last bit. docs/attention-replay.md has examples.
+// One way of computing attention, down to the last bit. docs/attention.md#schedules has examples.
 #pragma once
 
 #include <span>

@@ -1,5 +1,5 @@
 // How far other legal weights can move a row in one direction, and leave the rest of it as it is.
-// The limits are statistical; docs/attention-replay.md derives them.
+// The limits are statistical; docs/bounds.md#attention derives them.
 #pragma once
 
 #include "attention/cast_weights.h"

@@ -30,7 +30,7 @@ std::string describe_scaling(const Gemm& gemm, const Schedule& schedule) {
       return schedule.fused ? fmt::format("acc = fma({}, acc) {}", kForms[1][order], every)
                             : fmt::format("acc += {} {}", kForms[0][order], every);
     case Schedule::Scaling::each_slice:
-      return fmt::format("{}, each slice scaled as {}", sum, kForms[0][order]);
+      return fmt::format("{}, each split-K slice scaled as {}", sum, kForms[0][order]);
     case Schedule::Scaling::once:
       return fmt::format("{}, scaled last as {}", sum, kForms[0][order]);
     case Schedule::Scaling::in_unit:
@@ -120,7 +120,7 @@ std::string describe(const Gemm& gemm, const Schedule& schedule) {
   constexpr std::array<const char*, 3> kReductions{"in order", "by neighbours", "by halves"};
   std::string text = schedule.unit.name + ": " + describe_scaling(gemm, schedule);
   if (schedule.slice > 0) {
-    text += fmt::format(", {} {} slices of {} added {}", ceil_div(gemm.k(), schedule.slice),
+    text += fmt::format(", {} {} split-K slices of {} added {}", ceil_div(gemm.k(), schedule.slice),
                         name_of(schedule.partials), schedule.slice,
                         kReductions[static_cast<size_t>(schedule.reduction)]);
   }

@@ -1,4 +1,4 @@
-// Interval arithmetic through a kernel's roundings. docs/layer.md explains its use.
+// Interval arithmetic through a kernel's roundings. docs/bounds.md explains its use.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// RMSNorm and SiLU-mul, each with its bound. docs/layer.md derives them. T is the input's format.
+// RMSNorm and SiLU-mul, each with its bound. docs/bounds.md derives them. T is the input's format.
 #pragma once
 
 #include "layer/interval.h"

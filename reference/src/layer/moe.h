@@ -1,4 +1,4 @@
-// The block-scaled mixture of experts, and its bound. docs/moe.md derives it.
+// The block-scaled mixture of experts, and its bound. docs/bounds.md#moe derives it.
 #pragma once
 
 #include <array>

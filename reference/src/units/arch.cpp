@@ -219,8 +219,8 @@ Arch with_default_unit(Arch arch, Dtype a, Dtype b, const Unit& unit) {
     return each.takes(a, b) && each.unit.name == unit.name;
   });
   if (found == arch.instructions.end()) {
-    throw Error(fmt::format("{} has no unit '{}' for {} times {}", arch.name, unit.name, name_of(a),
-                            name_of(b)));
+    throw Error(fmt::format("{} has no matrix instruction '{}' for {} times {}", arch.name,
+                            unit.name, name_of(a), name_of(b)));
   }
   found->unit = unit;
   std::rotate(arch.instructions.begin(), found, found + 1);

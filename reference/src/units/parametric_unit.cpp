@@ -238,7 +238,7 @@ ParametricUnit as_parametric(const ExactStep& unit) {
 }
 
 ParametricUnit as_parametric(const IntegerStep& /*unit*/) {
-  throw std::logic_error("an integer unit has no parametric form");
+  throw std::logic_error("an integer instruction has no parametric form");
 }
 ParametricUnit as_parametric(const ParametricUnit& unit) { return unit; }
 

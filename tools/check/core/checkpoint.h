@@ -23,8 +23,8 @@ struct Weight {
   [[nodiscard]] Tensor dequantized(int64_t rows, int64_t columns) const;
 };
 
-// The weight matrices of a safetensors file or model folder: see docs/checkpoints.md. Only the
-// files' headers are read until a weight is used.
+// The weight matrices of a safetensors file or model folder: see docs/cases.md#checkpoints. Only
+// the files' headers are read until a weight is used.
 class Checkpoint {
  public:
   explicit Checkpoint(const std::filesystem::path& path);  // throws Error

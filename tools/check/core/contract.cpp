@@ -195,8 +195,8 @@ std::optional<Unit> demanded_unit(const Case& contract) {
     if (unit.name == name) return unit;
   }
   throw Error(
-      fmt::format("{} has no unit '{}' for {} times {} (it has: {})", contract.arch, name,
-                  contract.keys.at("a_dtype"), contract.keys.at("b_dtype"),
+      fmt::format("{} has no matrix instruction '{}' for {} times {} (it has: {})", contract.arch,
+                  name, contract.keys.at("a_dtype"), contract.keys.at("b_dtype"),
                   units.empty() ? "none" : fmt::to_string(fmt::join(names_in(units), ", "))));
 }
 

@@ -1,5 +1,6 @@
 // A covering design: a few hundred shapes that hold every pair of classes of lengths, so that a
-// fault which depends on one or two dimensions is reached wherever it lies. See docs/shapes.md.
+// fault which depends on one or two dimensions is reached wherever it lies. See
+// docs/cases.md#shapes.
 #pragma once
 
 #include "core/length_classes.h"

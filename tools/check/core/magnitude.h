@@ -1,4 +1,4 @@
-// Holding a case to a kernel's limit on the size of its inputs. See docs/shapes.md.
+// Holding a case to a kernel's limit on the size of its inputs. See docs/cases.md#shapes.
 #pragma once
 
 #include "core/signature.h"

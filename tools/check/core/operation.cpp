@@ -1,5 +1,7 @@
 #include "core/operation.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -28,6 +30,24 @@ Tensor cut_axis(const Tensor& plain, const std::vector<Axis>& axes, size_t axis,
   for (; shape.size() > axes.size(); shape.erase(shape.begin())) shape[1] *= shape[0];
   const size_t at = axis + shape.size() - axes.size();
   return gather(plain.view(plain.dtype(), shape), at, indices_on(axes[axis], shape[at], kept));
+}
+
+// For a word that is no kernel's name, such as "quant" or "gemm": those with it in their names, or
+// else in their summaries.
+Names kernels_about(std::string_view word) {
+  constexpr size_t kShortestWord = 3;
+  if (word.size() < kShortestWord) return {};
+  Names named;
+  Names described;
+  for (const Operation* operation : all_operations()) {
+    if (operation->name().find(lower_case(word)) != std::string::npos) {
+      named.push_back(operation->name());
+    } else if (lower_case(' ' + operation->summary()).find(' ' + lower_case(word)) !=
+               std::string::npos) {
+      described.push_back(operation->name());
+    }
+  }
+  return named.empty() ? described : named;
 }
 
 }  // namespace
@@ -151,7 +171,14 @@ void Operation::keep_indices(Case& part,
 
 const Operation& find_operation(std::string_view name) {
   Names names;
-  for (const Operation* operation : all_operations()) names.push_back(operation->name());
+  for (const Operation* operation : all_operations()) {
+    if (operation->name() == name) return *operation;
+    names.push_back(operation->name());
+  }
+  if (const Names related = kernels_about(name); !related.empty()) {
+    throw Error(fmt::format("unknown kernel '{}'; did you mean '{}'? (valid: {})", name,
+                            fmt::join(related, "' or '"), fmt::join(names, ", ")));
+  }
   return *all_operations()[find_name("kernel", name, names)];
 }
 

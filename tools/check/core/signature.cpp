@@ -11,7 +11,15 @@
 namespace fp8check {
 namespace {
 
-// Such as "[...,M,K/128]".
+constexpr const char* kSeemsTransposed = "; it seems to be transposed";
+
+Shape transposed(Shape shape) {
+  if (shape.size() > 1) std::swap(shape.back(), shape.end()[-2]);
+  return shape;
+}
+
+}  // namespace
+
 std::string spelled(const std::vector<Axis>& axes, const std::vector<Dimension>& dimensions) {
   Names names;
   for (const Axis& axis : axes) {
@@ -22,15 +30,6 @@ std::string spelled(const std::vector<Axis>& axes, const std::vector<Dimension>&
   }
   return fmt::format("[{}]", fmt::join(names, ","));
 }
-
-constexpr const char* kSeemsTransposed = "; it seems to be transposed";
-
-Shape transposed(Shape shape) {
-  if (shape.size() > 1) std::swap(shape.back(), shape.end()[-2]);
-  return shape;
-}
-
-}  // namespace
 
 Axis operator/(Axis axis, int64_t per) {
   axis.per *= per;

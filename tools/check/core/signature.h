@@ -58,6 +58,9 @@ struct Axis {
 Axis operator/(Axis axis, int64_t per);
 Axis operator*(int64_t times, Axis axis);
 
+// Such as "[...,M,K/128]".
+std::string spelled(const std::vector<Axis>& axes, const std::vector<Dimension>& dimensions);
+
 // A key and its value.
 struct KeyValue {
   std::string key, value;

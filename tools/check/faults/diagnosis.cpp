@@ -140,13 +140,14 @@ void rank_candidates(std::vector<Candidate> candidates, const std::vector<uint64
   // A fault that is on only in places has more freedom to fit, so it must give several values.
   const bool varied = std::set(codes.begin(), codes.end()).size() >= kLeastValues;
   if (alone && codes.size() >= kLeastWrong && best.near == 0 && (best.far == 0 || varied)) {
-    return confirm(verdict, best.kind, "the wrong elements are as if " + described(best));
+    return confirm(verdict, best.kind,
+                   "a kernel gives these same wrong values if " + described(best));
   }
   if (!alone) verdict.confirmed.clear();
   // What so many kinds give equally well says nothing about which it was.
   if (kinds.size() > kMostHypotheses && doubt(kinds[kMostHypotheses]) == doubt(best)) return;
   for (size_t i = 0; i < std::min(kinds.size(), kMostHypotheses); ++i) {
-    add_fault(verdict, kinds[i].kind, "this case cannot tell, but perhaps " + described(kinds[i]));
+    add_fault(verdict, kinds[i].kind, std::string(kHypothesisNote) + described(kinds[i]));
   }
 }
 

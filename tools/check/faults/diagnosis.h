@@ -7,6 +7,12 @@
 
 namespace fp8check {
 
+// Starts the note on each kind of fault that is only a hypothesis.
+constexpr std::string_view kHypothesisNote = "this case cannot tell, but perhaps ";
+
+// Starts the note on a crash in a call that came after the one that was judged.
+constexpr std::string_view kLaterCrashNote = "a later run";
+
 // A fault whose mutant gives every wrong element that was sampled.
 struct Candidate {
   FaultKind kind;

@@ -174,7 +174,7 @@ UnitFit fit(std::span<const Case> cases, int64_t effort) {
     const Observations& further = halves[1 - turn];
     result.unit = with_special_bits(search(fitted, effort), fitted);
     if (!fitted.misses(unit_with(result.unit)).empty()) {
-      result.objection = "no unit of the family was found that gives these results";
+      result.objection = "no model of a tensor core that fp8check knows gives these results";
       break;
     }
     if (further.misses(unit_with(result.unit)).empty()) {

@@ -32,7 +32,8 @@ ProbedUnit accept_fit(const ArchResults& samples, const UnitResults& sample, con
         found.other_bits));
   }
   if (!bounds_hold_for(found.unit)) {
-    say("  It loses more than the bounds allow for, so only a replay can pass a kernel on it.\n");
+    say("  It is less precise than the error bounds assume, so a kernel on it can pass only by "
+        "replay.\n");
   }
   const Form& form = sample.forms.front();
   for (const Unit& known : units_for(find_arch(samples.arch), form.a, form.b)) {
@@ -47,7 +48,7 @@ ProbedUnit accept_fit(const ArchResults& samples, const UnitResults& sample, con
 
 void decline(const UnitResults& sample, const UnitFit& found, const fs::path& folder,
              const TextSink& say) {
-  say(fmt::format("  DECLINED: {}\n  The nearest unit gives {} of {} results:\n", found.objection,
+  say(fmt::format("  DECLINED: {}\n  The nearest model gives {} of {} results:\n", found.objection,
                   found.observed - found.missed, found.observed));
   say_indented(in_words(found.unit), say);
   if (found.missed > 0) {
@@ -127,7 +128,7 @@ bool write_profile(const ArchResults& samples, bool from_subject, const std::str
                           units);
     write_file(out, {to_json(profile)});
     say(fmt::format(
-        "\nwrote {} with {}{}\n", printable(out), counted(units.size(), "unit"),
+        "\nwrote {} with {}{}\n", printable(out), counted(units.size(), "matrix instruction"),
         emulated ? "; it is emulated, so it measures nothing and changes no verdict" : ""));
   }
   return units.size() == fits.size();

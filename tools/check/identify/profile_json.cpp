@@ -101,11 +101,11 @@ ProbedUnit unit_in(const Json& json, const Arch& arch) {
     unit.forms.push_back(form);
     if (is_integer(form.a) || is_fp8(form.a) != is_fp8(unit.forms.front().a) ||
         std::ranges::count(names_in(units_for(arch, form.a, form.b)), unit.name) == 0) {
-      throw Error(
-          fmt::format("{} has no unit '{:.40}' for {}", arch.name, unit.name, describe(form)));
+      throw Error(fmt::format("{} has no matrix instruction '{:.40}' for {}", arch.name, unit.name,
+                              describe(form)));
     }
   }
-  if (unit.forms.empty()) throw Error("a unit has no forms");
+  if (unit.forms.empty()) throw Error("an instruction has no operand types");
   return unit;
 }
 
@@ -116,7 +116,7 @@ Profile profile_in(const Json& json) {
   std::vector<ProbedUnit> units;
   for (const Json& unit : json.at("units")) units.push_back(unit_in(unit, arch));
   Profile profile(arch.name, static_cast<RanOn>(ran_on), source, units);
-  if (profile.units.empty()) throw Error("it holds no unit");
+  if (profile.units.empty()) throw Error("it holds no matrix instruction");
   if (nlohmann::json(json) != nlohmann::json(json_of(profile))) {
     throw Error("it has changed since `fp8check probe` wrote it, and fails its checksum");
   }

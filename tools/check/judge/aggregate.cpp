@@ -93,8 +93,9 @@ std::string Aggregate::describe(const std::string& label, const Sums& group) con
   } else if (2 * group.error * group.error > group.error2 * group.count) {
     kind = group.error > 0 ? ", mostly a positive bias" : ", mostly a negative bias";
   }
-  return fmt::format("{}: the RMS error is {:.3g} times the noisiest legal schedule's (limit {}){}",
-                     label, excess(group) * kMargin, kMargin, kind);
+  return fmt::format(
+      "{}: the RMS error is {:.3g} times the noisiest legal schedule's (at most {} is allowed){}",
+      label, excess(group) * kMargin, kMargin, kind);
 }
 
 std::vector<std::string> Aggregate::noisy_groups() const {

@@ -117,7 +117,7 @@ Verdict Comparison::verdict(Method method) const {
   Verdict verdict;
   verdict.status = wrong_ > 0 ? Status::fail : informative_ ? Status::pass : Status::skipped;
   if (verdict.status == Status::skipped) {
-    verdict.notes = {"it counts for nothing, because all-zero output would pass"};
+    verdict.notes = {"it would prove nothing, because all-zero output would pass"};
   }
   verdict.method = method;
   verdict.max_ulp = max_ulp_;
@@ -150,8 +150,15 @@ AllowedCodes codes_of(Dtype dtype, const Interval& interval) {
 }
 
 std::string fallback_note(const std::string& demanded, const std::string& seen) {
-  return fmt::format("the contract demands the unit {}, but the output is that of {}", demanded,
-                     seen);
+  return fmt::format("the contract demands the instruction {}, but the output is that of {}",
+                     demanded, unit_in_words(seen));
+}
+
+std::string unit_in_words(const std::string& unit) {
+  if (unit == kSomeWideUnit) return "a full-precision accumulator";
+  if (unit == kSomeNarrowUnit) return "a low-precision accumulator";
+  if (unit.starts_with("wider than ")) return "an accumulator that is " + unit + "'s";
+  return unit;
 }
 
 Verdict judge_intervals(const Case& judged, const std::string& output, Method method,

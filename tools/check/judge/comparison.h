@@ -96,6 +96,14 @@ void confirm(Verdict& verdict, FaultKind kind, const std::string& note = "");
 // The note that goes with the diagnosis "silent-fallback".
 std::string fallback_note(const std::string& demanded, const std::string& seen);
 
+// Values of Verdict::unit that name no instruction. Programs read them in the JSON report.
+constexpr const char* kSomeWideUnit = "a wide one";
+constexpr const char* kSomeNarrowUnit = "a 13-bit one";
+constexpr const char* kBothStandIns = "two stand-ins, a 13-bit one and an exact one";
+
+// What an output shows of the tensor core, for a reader, from a Verdict::unit.
+std::string unit_in_words(const std::string& unit);
+
 // Verdict::failures, with the single one spelled out. Empty unless the verdict is a failure.
 std::vector<std::vector<std::string>> failures_of(const Verdict& verdict);
 

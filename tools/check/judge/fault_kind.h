@@ -1,4 +1,4 @@
-// The kinds of fault that a verdict can name. The docs/faults*.md pages describe them.
+// The kinds of fault that a verdict can name. faults/advice.cpp says what each means.
 #pragma once
 
 #include <cstdint>

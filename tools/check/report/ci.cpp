@@ -4,10 +4,12 @@
 #include <algorithm>
 #include <sstream>
 
+#include "faults/advice.h"
 #include "io/text.h"
 #include "report/conditions.h"
 #include "report/coverage.h"
 #include "report/files.h"
+#include "report/lines.h"
 #include "report/paths.h"
 
 namespace fp8check {
@@ -39,6 +41,23 @@ std::pair<std::string_view, std::string> outcome(const Verdict& verdict) {
   return {verdict.status == Status::skipped ? "skipped" : "error", notes};
 }
 
+std::string advice_on(const Verdict& verdict) {
+  Lines lines;
+  for (const std::string& kind : verdict.confirmed) {
+    const auto [wrong, remedy] = advice_for(kind);
+    if (!wrong.empty()) lines.add("  {}: {}. {}", kind, wrong, remedy);
+  }
+  return lines.text();
+}
+
+// An indented block has no end that its text could fake.
+std::string code_block(const std::string& text) {
+  std::string block;
+  std::istringstream lines(shortened(text, 1 << 18));
+  for (std::string line; std::getline(lines, line);) block += "    " + line + '\n';
+  return block;
+}
+
 std::string test_case(const Verdict& verdict) {
   std::string text =
       fmt::format(R"(    <testcase classname="fp8check{}{}" name="{}" time="0")",
@@ -48,7 +67,7 @@ std::string test_case(const Verdict& verdict) {
     text += fmt::format(R"( file="{}" line="{}")", xml_text(verdict.row->file), verdict.row->line);
   }
   const auto [element, message] = outcome(verdict);
-  const std::string details = xml_lines(details_of(verdict));
+  const std::string details = xml_lines(advice_on(verdict) + details_of(verdict));
   if (element.empty() && details.empty()) return text + "/>\n";
   return fmt::format("{0}>\n      <{1}{2}>{3}</{1}>\n    </testcase>\n", text,
                      element.empty() ? "system-out" : element,
@@ -120,13 +139,12 @@ bool is_junit_report(std::string_view text) {
 }
 
 std::string to_markdown(const Report& report) {
-  std::string text = fmt::format("\n## fp8check: {}\n\n{}\n\n{}\n\n", outcome_of(report),
-                                 code(subject_of(report)), totals_of(report));
+  std::string text =
+      fmt::format("\n## fp8check: {}\n\n{}\n\n{}\n<details><summary>Details</summary>\n\n{}\n\n",
+                  outcome_of(report), code(subject_of(report)), code_block(report.to_text()),
+                  totals_of(report));
   for (const auto& [name, value] : properties_of(report)) {
     text += fmt::format("- {}: {}\n", code(name), code(value));
-  }
-  if (const std::string faults = likeliest_of(report); !faults.empty()) {
-    text += fmt::format("\n**Likeliest faults:** {}\n", code(faults));
   }
   size_t rows = 0;
   for (const std::string_view wanted : {"failure", "error"}) {
@@ -141,11 +159,6 @@ std::string to_markdown(const Report& report) {
     }
   }
   if (rows > kMostRows) text += fmt::format("\nAnd {} more.\n", rows - kMostRows);
-
-  // An indented block has no end that its text could fake.
-  text += "\n<details><summary>Report</summary>\n\n";
-  std::istringstream lines(shortened(report.to_text(), 1 << 18));
-  for (std::string line; std::getline(lines, line);) text += "    " + line + '\n';
   return text + "\n</details>\n";
 }
 

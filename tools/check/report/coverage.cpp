@@ -127,11 +127,11 @@ std::string extent_of(const Coverage& scope) {
   return joined(parts, "; ");
 }
 
-// The JSON report has every key.
-std::string contract_of(const Coverage& scope) {
+// The keys that are not at their defaults, and perhaps the dtypes. The JSON report has every key.
+std::string contract_of(const Coverage& scope, bool with_dtypes = true) {
   Names keys;
   for (const auto& [key, values] : scope.contract) {
-    if (!key.ends_with("_dtype") && !scope.declared.contains(key)) continue;
+    if (!(with_dtypes && key.ends_with("_dtype")) && !scope.declared.contains(key)) continue;
     keys.push_back(values.size() > kMostValues ? fmt::format("{}=({} values)", key, values.size())
                                                : fmt::format("{}={}", key, fmt::join(values, "|")));
   }
@@ -139,20 +139,9 @@ std::string contract_of(const Coverage& scope) {
   return joined(keys, " ") + ", and otherwise the defaults";
 }
 
-// Gaps between rows, or else probes, with the first reason that the kernel gave.
 std::string refusals_of(const Report& report, bool strides) {
-  const auto is_wanted = [&](const std::string& what) { return (what == "strided") == strides; };
-  Names counts;
-  for (const auto& [what, count] : count_refusals(report)) {
-    if (!is_wanted(what)) continue;
-    counts.push_back(
-        fmt::format("{} in {}", strides ? "gaps between rows" : what, counted(count, "case")));
-  }
-  for (const Verdict& verdict : report.cases) {
-    const auto first = std::ranges::find_if(verdict.refused, is_wanted, &Refused::what);
-    if (first != verdict.refused.end()) return joined(counts, ", ") + ": " + first->reason;
-  }
-  return "";
+  const auto [counts, reason] = refusals_in(report, strides);
+  return counts.empty() ? "" : joined(counts, ", ") + ": " + reason;
 }
 
 // A planned case's name holds its shape, as "blockscale-codes-a-6x576x7168-2" does.
@@ -194,6 +183,23 @@ std::string follow_up_in_words(const FollowUp& used) {
 std::string percent(double fraction) {
   const double value = 100 * fraction;
   return value >= 10 ? fmt::format("{:.0f}%", value) : fmt::format("{:.2g}%", value);
+}
+
+// In percent, and empty where nothing is known.
+struct Margins {
+  std::string used{}, least_gain{}, most_gain{};
+};
+
+Margins margins_in(const std::vector<const Verdict*>& passed) {
+  double used = 0;
+  std::vector<double> gains;
+  for (const Verdict* verdict : passed) {
+    used = std::max(used, verdict->limit_used);
+    if (verdict->passing_gain) gains.push_back(*verdict->passing_gain);
+  }
+  if (gains.empty()) return {used > 0 ? percent(used) : ""};
+  const auto [least, most] = std::ranges::minmax(gains);
+  return {percent(used), percent(least), percent(most)};
 }
 
 }  // namespace
@@ -281,6 +287,33 @@ std::map<std::string, size_t> count_refusals(const Report& report) {
   return counts;
 }
 
+Refusals refusals_in(const Report& report, bool strides) {
+  const auto is_wanted = [&](const std::string& what) { return (what == "strided") == strides; };
+  Refusals refusals;
+  for (const auto& [what, count] : count_refusals(report)) {
+    if (!is_wanted(what)) continue;
+    refusals.counts.push_back(
+        fmt::format("{} in {}", strides ? "gaps between rows" : what, counted(count, "case")));
+  }
+  for (const Verdict& verdict : report.cases) {
+    const auto first = std::ranges::find_if(verdict.refused, is_wanted, &Refused::what);
+    if (first != verdict.refused.end() && refusals.reason.empty()) refusals.reason = first->reason;
+  }
+  return refusals;
+}
+
+std::vector<std::string> brief_scope(const Report& report, size_t width) {
+  Names lines;
+  if (const std::string extent = extent_of(report.scope); !extent.empty()) {
+    lines.push_back("scope: " + extent);
+    if (report.seed) lines.back() += fmt::format("; seed {}", *report.seed);
+  }
+  if (report.scope.contract.empty()) return lines;
+  lines.push_back("contract: " + contract_of(report.scope));
+  if (lines.back().size() > width) lines.back() = "contract: " + contract_of(report.scope, false);
+  return lines;
+}
+
 std::vector<std::pair<std::string, std::string>> scope_lines(const Report& report) {
   std::vector<std::pair<std::string, std::string>> lines{
       {"scope", extent_of(report.scope)},
@@ -296,20 +329,20 @@ std::vector<std::pair<std::string, std::string>> scope_lines(const Report& repor
 }
 
 std::string margin_of(const std::vector<const Verdict*>& passed) {
-  double used = 0;
-  std::vector<double> gains;
-  for (const Verdict* verdict : passed) {
-    used = std::max(used, verdict->limit_used);
-    if (verdict->passing_gain) gains.push_back(*verdict->passing_gain);
-  }
+  const auto [used, least, most] = margins_in(passed);
   std::string text = "every element is within its error bound";
-  if (used > 0 || !gains.empty()) text += " (the worst uses " + percent(used) + " of it)";
-  if (gains.empty()) return text;
-  const auto [least, most] = std::ranges::minmax(gains);
-  return fmt::format("{}; outputs up to {} too large might have passed{}", text, percent(most),
-                     percent(least) == percent(most)
-                         ? ""
-                         : " the loosest case, and " + percent(least) + " the tightest");
+  if (!used.empty()) text += " (the worst uses " + used + " of it)";
+  if (most.empty()) return text;
+  return fmt::format("{}; outputs up to {} too large might have passed{}", text, most,
+                     least == most ? "" : " the loosest case, and " + least + " the tightest");
+}
+
+std::string brief_margin_of(const std::vector<const Verdict*>& passed) {
+  const auto [used, least, most] = margins_in(passed);
+  if (used.empty()) return "";
+  if (most.empty()) return fmt::format(" (the worst uses {})", used);
+  return fmt::format(" (the worst uses {}; outputs {} too large might pass)", used,
+                     least == most ? most : least.substr(0, least.size() - 1) + '-' + most);
 }
 
 }  // namespace fp8check

@@ -30,11 +30,24 @@ Verdict not_run(const std::string& name, const std::string& why);
 // The number of cases in which each kind of probe, or "strided", was refused.
 std::map<std::string, size_t> count_refusals(const Report& report);
 
+struct Refusals {
+  std::vector<std::string> counts;  // such as "ties in 3 cases"
+  std::string reason;               // the first that the kernel gave
+};
+
+// Of gaps between rows, or else of probes.
+Refusals refusals_in(const Report& report, bool strides);
+
 // The level, shapes and limits; the contract; what the kernel refused; what was left out; and what
 // ran after the plan. Each has a label, and those with nothing to say are left out.
 std::vector<std::pair<std::string, std::string>> scope_lines(const Report& report);
 
-// How tight a pass by `bound` is, over these cases.
+// The first two of those with their labels, and with the seed. The contract leaves out its default
+// dtypes if it would be wider than `width`.
+std::vector<std::string> brief_scope(const Report& report, size_t width);
+
+// How tight a pass by `bound` is, over these cases; and the same in a few words, in parentheses.
 std::string margin_of(const std::vector<const Verdict*>& passed);
+std::string brief_margin_of(const std::vector<const Verdict*>& passed);
 
 }  // namespace fp8check

@@ -10,7 +10,9 @@
 #include "io/text.h"
 #include "report/conditions.h"
 #include "report/coverage.h"
+#include "report/fault_groups.h"
 #include "report/files.h"
+#include "report/findings.h"
 #include "report/paths.h"
 
 namespace fp8check {
@@ -130,6 +132,9 @@ std::string overview(const Report& report, const std::vector<FailureRule>& rules
       "class=\"{1}\">{0}</span></h1>\n",
       outcome_of(report), name_of(report.status()));
   html += paragraph("Tested", subject_of(report));
+  if (const std::string faults = describe_faults(report); !faults.empty()) {
+    html += fmt::format("<pre>{}</pre>\n", xml_lines(faults));
+  }
   if (report.shard) {
     html += paragraph("Shard", fmt::format("{} of {}", report.shard->index, report.shard->count));
   }
@@ -138,6 +143,7 @@ std::string overview(const Report& report, const std::vector<FailureRule>& rules
     html += paragraph(label, text);
   }
   html += paragraph("Totals", totals_of(report));
+  html += paragraph("Findings", fmt::to_string(fmt::join(findings_of(report), " ")));
   html += paragraph("Likeliest faults", likeliest_of(report));
   for (const FailureRule& rule : rules) html += paragraph("Fails", sentence_of(rule));
   html += paragraph("Passes with", passing_keys_of(report));

@@ -1,4 +1,4 @@
-// The code paths that a run reached, and how a report names them. See docs/paths.md.
+// The code paths that a run reached, and how a report names them. See docs/cases.md#code-paths.
 #pragma once
 
 #include <set>

@@ -1,5 +1,5 @@
-// The commands that write and judge case files, loose or in a golden set (see docs/golden.md). No
-// file is replaced unless the same command wrote it.
+// The commands that write and judge case files, loose or in a golden set (see
+// docs/cases.md#golden-files). No file is replaced unless the same command wrote it.
 #pragma once
 
 #include "run/options.h"

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/contract.h"
+#include "faults/diagnosis.h"
 #include "judge/comparison.h"
 #include "judge/one_recipe.h"
 #include "run/repeated_calls.h"
@@ -123,7 +124,7 @@ class CaseRunner {
           error,
           error.status == FP8CHECK_FAILED && tight ? MaybeKind(FaultKind::out_of_bounds)
                                                    : std::nullopt,
-          fmt::format("a later run{} ended with: {}",
+          fmt::format("{}{} ended with: {}", kLaterCrashNote,
                       tight ? ", in which no memory follows the inputs," : "", error.what()));
     }
   }
@@ -387,7 +388,7 @@ class PathRunner {
     const bool needs_stand_in = emulation_ != nullptr && emulation_->needs_stand_in();
     if (needs_stand_in) {
       emulation_->stand_in(exact_stand_in());
-      runner.vary({}, {}, "this was with the exact stand-in for the matrix unit", false);
+      runner.vary({}, {}, "this was with an exact accumulator in the emulated tensor core", false);
     }
     const std::string picked = buffers_.picked();
     if (seen.may_capture && seeks_races_) runner.replay_in_graph(host_);
@@ -396,7 +397,7 @@ class PathRunner {
     verdict_.refused = refused;
     verdict_.picked = picked;
     if (needs_stand_in && !verdict_.unit.empty()) {
-      verdict_.unit = "two stand-ins, a 13-bit one and an exact one";
+      verdict_.unit = kBothStandIns;
     }
     add_path(path, runner.has_failed());
     has_crashed_ = runner.has_crashed();

@@ -89,7 +89,7 @@ Report CheckRun::run_check(Subject& subject, std::vector<PlannedCase> cases,
   });
   if (passed_over > 0) {
     report_.warnings.push_back(
-        fmt::format("the run passed over {} of its plan, since many like them had failed",
+        fmt::format("the run left out {} of its plan, since many like them had failed",
                     counted(passed_over, "case")));
   }
   run_second_phase(subject, ran, tables);
@@ -250,7 +250,9 @@ Verdict CheckRun::run(Subject& subject, Case& inputs, const Supports& supports,
   report_.scope.supports.merge(limits_of(supports));
   if (verdict.status != Status::fail || options_.failures.empty()) return verdict;
   if (options_.most_saved_whole > 0) {
-    shrinks = failures_++ < options_.most_saved_whole && save_whole(subject, inputs, verdict);
+    const bool is_wanted =
+        failures_++ < options_.most_saved_whole || is_worth_shrinking(verdict, report_.cases);
+    shrinks = is_wanted && save_whole(subject, inputs, verdict);
   }
   if (shrinks && is_worth_shrinking(verdict, report_.cases)) {
     shrink_and_save(subject, inputs, supports, options_.failures, verdict);

@@ -246,7 +246,7 @@ void compare_bits(const Case& stored, const Case& again, const Report& report, V
   if (moved.empty()) return;
   add_failure(verdict, moved);
   verdict.notes.emplace_back(
-      "the new output is right too; `golden regen` with this subject accepts it");
+      "the new output is right too; `golden regen` with the same kernel accepts it");
   const auto then = stored.notes.find(kVersionsNote);
   if (then != stored.notes.end()) verdict.notes.push_back("recorded with " + then->second);
   verdict.notes.push_back("now run with " + setting_of(report));
@@ -258,9 +258,9 @@ Report check_recorded(const RunOptions& options, const fs::path& directory,
   Names files = files_of_set(directory, manifest);
   std::erase_if(files, [](const std::string& file) { return !file.starts_with(kRecorded); });
   if (files.empty()) {
-    throw Unavailable(
-        directory.string() +
-        " has no recorded outputs: make them with `golden regen --kernel K` and this subject");
+    throw Unavailable(directory.string() +
+                      " has no recorded outputs: make them with `golden regen --kernel K` and the "
+                      "same --plugin, --impl or --backend");
   }
   CheckRun run(options, environment.observer);
   Subjects subjects(options.subject, environment);

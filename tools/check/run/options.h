@@ -42,7 +42,8 @@ struct RunOptions {
   KnownFailures known;
 
   // A case that no command can plan again is repeated from a file. This many of the first failures
-  // are then saved whole, and only those are shrunk. `test` sets their names apart from others'.
+  // are then saved whole, and so is the first of another fault; only those are shrunk. `test` sets
+  // their names apart from others'.
   int most_saved_whole = 0;
   std::string test;
 

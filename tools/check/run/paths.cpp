@@ -91,7 +91,7 @@ class PathSearch {
     close_thresholds();
     for (const Bracket& bracket : brackets_) {
       if (found_.contains(routes_of(bracket))) continue;
-      used_.left["switches that were not found"].push_back(
+      used_.left["changes of path that were not located"].push_back(
           fmt::format("{} to {}", shape_text(bracket.first), shape_text(bracket.second)));
     }
     for (const auto& [name, path] : paths_) {

@@ -1,5 +1,5 @@
 // The second phase of a check, which follows the code paths that the plan reached. See
-// docs/paths.md.
+// docs/cases.md#code-paths.
 #pragma once
 
 #include <functional>

@@ -16,7 +16,7 @@
 namespace fp8check {
 namespace {
 
-constexpr int kMostShrunk = 3;  // as many as a report shows in full
+constexpr int kMostShrunk = 3;  // each of another fault
 constexpr int kMostTries = 150;
 // All tries together may cost this many times the failing case, and a little more.
 constexpr double kMostCost = 8;

@@ -80,8 +80,9 @@ void allow_for_weak_unit(const Case& judged, Verdict& verdict) {
   verdict = {};
   verdict.status = Status::not_run;
   verdict.notes = {
-      "it cannot be judged: no schedule replays it, and it misses limits that do not hold for the "
-      "profile's matrix unit"};
+      "it cannot be judged: no schedule replays it, and it misses error bounds that do not hold "
+      "for the "
+      "profile's tensor core"};
 }
 
 }  // namespace

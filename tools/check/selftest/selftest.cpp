@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/plan.h"
 #include "core/supports.h"
@@ -135,7 +136,7 @@ RightKernelScore score_kernel(const CpuKernel& kernel, int64_t wanted, Random ra
     alone.cases = {verdict};
     result.false_alarms.push_back(fmt::format("{}, with {} --level quick --seed {}\n{}",
                                               kernel.description, flags_of(kernel.request), seed,
-                                              alone.to_text()));
+                                              alone.to_text(true)));
   }
   return result;
 }
@@ -165,14 +166,17 @@ std::vector<Mutant> mutants_of(const Operation& operation) {
   return mutants;
 }
 
-std::vector<MutantScore> score(const std::vector<Mutant>& mutants, uint64_t seed) {
+std::vector<MutantScore> score(const std::vector<Mutant>& mutants, uint64_t seed,
+                               const std::function<void(size_t)>& progress) {
   std::map<std::string, std::vector<size_t>> by_request;
   for (size_t i = 0; i < mutants.size(); ++i) {
     by_request[flags_of(mutants[i].kernel.request)].push_back(i);
   }
   std::vector<MutantScore> scores(mutants.size());
+  size_t done = 0;
   for (const auto& entry : by_request) {
     const std::vector<size_t>& group = entry.second;
+    if (progress) progress(std::exchange(done, done + group.size()));
     const Suite suite(mutants[group.front()].kernel.request, seed);
     fast::parallel_for(std::ssize(group),
                        [&](int64_t i) { scores[group[i]] = score_one(mutants[group[i]], suite); });

@@ -34,8 +34,9 @@ struct MutantScore {
 };
 
 // Runs each mutant on the cases of its request at the level `quick`, from the smallest up, until
-// a few have failed.
-std::vector<MutantScore> score(const std::vector<Mutant>& mutants, uint64_t seed);
+// a few have failed. `progress` hears now and then how many have been scored.
+std::vector<MutantScore> score(const std::vector<Mutant>& mutants, uint64_t seed,
+                               const std::function<void(size_t done)>& progress = {});
 
 struct RightKernelScore {
   int64_t cases = 0;

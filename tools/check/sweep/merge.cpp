@@ -47,7 +47,7 @@ void check_shards(const std::vector<ReportPart>& parts, const ReportPart& first,
         report.seed != first.report.seed ||
         report.sources.empty() != first.report.sources.empty()) {
       throw Error(fmt::format(
-          "{} and {} are shards of different sweeps: their number, tables, arch, subject, options "
+          "{} and {} are shards of different sweeps: their number, tables, arch, kernel, options "
           "and release must be the same",
           first.source, source));
     }

@@ -23,10 +23,12 @@ namespace fp8check {
 namespace {
 
 constexpr const char* kShapeAlone =
-    "the subject does not say which kernel it ran, so this tested the row's shape, and not its "
+    "the kernel under test does not say which kernel it ran, so this tested the row's shape, and "
+    "not its "
     "kernel";
 constexpr const char* kShapesAlone =
-    "rows were tested at their shapes alone: the subject does not say which kernel it ran";
+    "rows were tested at their shapes alone: the kernel under test does not say which kernel it "
+    "ran";
 
 OpenSubject& subject_for(const TuningRow& row, const RunOptions& options, Subjects& subjects) {
   return subjects.of(row.kernel, options.request.arch,
@@ -60,7 +62,8 @@ Keys keys_of_kernel(const TuningRow& row, const Request& request) {
 
 std::string passes_as_the_rows_kernel(const Keys& keys) {
   std::string note =
-      "it passes with the freedoms of the row's kernel, such as atomic adds, which are allowed "
+      "it passes with the looser contract of the row's kernel, such as atomic adds, which are "
+      "allowed "
       "only if it says that it ran that kernel, or with";
   for (const auto& [key, value] : keys) note += fmt::format(" --set {}={}", key, value);
   return note;
@@ -259,7 +262,7 @@ class Sweeper {
       // The row's contract is not that kernel's, so not even a failure counts.
       if (another_ran(row, part)) {
         Verdict other = unjudged(
-            Status::not_run, "this row's kernel did not run: the subject picked " + part.picked +
+            Status::not_run, "this row's kernel did not run: the library picked " + part.picked +
                                  (part.status == Status::fail ? ", which failed" : ""));
         other.picked = part.picked;
         other.ran_on = part.ran_on;

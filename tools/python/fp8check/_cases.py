@@ -12,6 +12,7 @@ from typing import Any
 
 from . import _core
 from ._dynamo import clear_full_caches
+from ._failures import FailedTests, failure
 from ._keys import File, Supports, key_texts, limit_texts, path_of
 from ._loading import Kernel
 from ._report import Report
@@ -19,7 +20,7 @@ from ._subject import Subject
 
 Shape = Sequence[int] | Mapping[str, int] | str
 
-_MOST_SAVED = 3  # as many as a report shows in full
+_MOST_SAVED = 3  # of the first failures; the first of each further fault is saved too
 
 
 class _Check:
@@ -29,6 +30,7 @@ class _Check:
         self._subject, self._suite = subject, suite
         self._lock = threading.Lock()  # a subject has one set of buffers
         self.gap = functools.cache(self._gap)
+        self.failed_tests = FailedTests()
 
     def run(self, index: int | None, most_saved: int, fail_fast: bool = False) -> Report:
         """Of one case, or else of all."""
@@ -69,11 +71,14 @@ class Case:
     def assert_conforms(self) -> Report:
         """As `fp8check.assert_conforms`, but a refused case skips the test.
 
-        It fails if the function refuses every case of this kind of probe.
+        It fails if the function refuses every case of this kind of probe. Under pytest, only the
+        first test that shows a fault gets the whole report, and the others one line.
         """
         __tracebackhide__ = True
         report = self._shared.run(self._index, most_saved=1)
         case = report.cases[0]
+        if case["verdict"] == "fail":
+            raise failure(self._shared.failed_tests.message(report))
         if case["verdict"] != "skipped":
             return _demand_pass(report)
         gap = self._shared.gap(next((x["what"] for x in case["refused"] if not x["optional"]), ""))
@@ -154,7 +159,7 @@ def assert_conforms(
 def _demand_pass(report: Report) -> Report:
     __tracebackhide__ = True
     if not report.passed:
-        raise AssertionError(str(report))
+        raise failure(str(report))
     return report
 
 

@@ -27,6 +27,12 @@ class Report:
         """As in the JSON report."""
         return list(json.loads(self._json)["cases"])
 
+    def to_text(self, verbose: bool = False) -> str:
+        """As it prints. With `verbose`, every failing case and all details, as with --verbose."""
+        if not verbose:
+            return self._text
+        return _core.to_verbose_text(self._json).decode(errors="replace").rstrip()
+
     def to_json(self) -> str:
         return self._json
 

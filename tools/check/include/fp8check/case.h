@@ -20,7 +20,7 @@ using Keys = std::map<std::string, std::string>;
 
 enum class Level : uint8_t { quick, standard, thorough };
 
-/// What `fp8check probe` measured of a matrix unit: see docs/probe.md.
+/// What `fp8check probe` measured of a tensor core: see docs/matrix-units.md#probing-a-gpu.
 struct Profile;
 
 /// How hard a kernel is tried on a case.
@@ -45,7 +45,7 @@ struct Generated {
   int64_t left_out = 0;       ///< How many planned cases were too large to be written.
 };
 
-/// One call of a kernel: what a case file holds. docs/kernels.md lists the tensors and keys.
+/// One call of a kernel: what a case file holds. `fp8check list KERNEL` lists the tensors and keys.
 struct Case {
   std::string name;
   std::string kernel;
@@ -104,8 +104,8 @@ struct PlannedCase {
   std::function<Case()> make;  ///< Inputs only, with the same bytes on every machine.
   std::string probe{};         ///< Its kind, such as "realistic".
   Shape shape{};
-  /// Its shape is from the covering design (see docs/shapes.md), and not from a list. A run that
-  /// cannot afford all of these leaves out the large ones, and says so.
+  /// Its shape is from the covering design (see docs/cases.md#shapes), and not from a list. A run
+  /// that cannot afford all of these leaves out the large ones, and says so.
   bool is_covering = false;
 };
 

@@ -58,7 +58,7 @@ class Subject {
 /// Plans the request's cases, and runs each one.
 Report check(const Request& request, Subject& subject);
 
-/// Checks that a golden set still holds: see docs/golden.md.
+/// Checks that a golden set still holds: see docs/cases.md#golden-files.
 Report check_golden(const std::filesystem::path& directory);
 
 /// Recomputes a golden set's computed files, and returns what changed, as text.

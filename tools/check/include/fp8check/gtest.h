@@ -26,7 +26,7 @@ class PassesMatcher {
 /// Matches a Report or a Verdict that is a pass, and not one that was skipped or not run.
 inline PassesMatcher Passes() { return {}; }
 
-/// A failed expectation prints the whole report.
+/// A failed expectation prints the report.
 inline void PrintTo(const Report& report, std::ostream* out) { *out << '\n' << report.to_text(); }
 
 inline void PrintTo(const Verdict& verdict, std::ostream* out) {

@@ -139,7 +139,7 @@ struct DimensionRange {
   int64_t max = 0;
 };
 
-/// Cases that a check ran after its plan, within a budget: see docs/paths.md.
+/// Cases that a check ran after its plan, within a budget: see docs/cases.md#code-paths.
 struct FollowUp {
   std::string what;  ///< "paths" or "tables".
   int64_t cases = 0;
@@ -202,7 +202,10 @@ struct Report {
   /// A failure outranks a case not run. A report that judged nothing is not run, and so is a whole
   /// one in which no case passed.
   [[nodiscard]] Status status() const;
-  [[nodiscard]] std::string to_text() const;
+
+  /// A few lines for a pass, and the distinct faults for a failure. The last line is the verdict.
+  /// With `verbose`, it also has every case that did not pass, and all that the run found out.
+  [[nodiscard]] std::string to_text(bool verbose = false) const;
   [[nodiscard]] std::string to_json() const;
 };
 

@@ -1,5 +1,5 @@
 // Judging attention under p_scale=any, by what the output shows of the factor by which the kernel
-// multiplies its FP8 weights. docs/attention-bound.md derives it.
+// multiplies its FP8 weights. docs/bounds.md#attention derives it.
 #include <fmt/format.h>
 
 #include <numeric>
@@ -296,8 +296,8 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
     return verdict;
   }
 
-  const std::string misfit =
-      fmt::format("it fails with p_scale={}, and so was judged by wider limits", contract.p_scale);
+  const std::string misfit = fmt::format(
+      "it fails with p_scale={}, and so was judged by wider error bounds", contract.p_scale);
   kinds.erase(Kind::handed);
   std::optional<double> most_rounding;
   for (; !kinds.empty(); kinds.erase(kinds.begin())) {
@@ -321,7 +321,8 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
   }
   if (shown && shown->empty() && verdict.weights != kWiderWeights) {
     verdict.notes.push_back(
-        fmt::format("no p_scale from {} up gives these weights; the counts are for p_scale={}",
+        fmt::format("no p_scale from {} up gives these softmax weights, so the output was compared "
+                    "with that of p_scale={}",
                     kLeastSafePScale, contract.p_scale));
   }
   if (judge_attention(with_p_scale(attention, 1), out, units, rows).status != Status::fail) {

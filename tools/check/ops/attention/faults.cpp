@@ -56,16 +56,17 @@ void add_casts(FlashFaults& list) {
     const auto about = [&](const char* text) { return fmt::format("'{}' {}", of, text); };
     list.add(flush_subnormal, name, about("loses its subnormals"), {flushes_subnormals, of});
     list.add(decode_as_normal, name, about("always has a hidden 1"), {decodes_as_normal, of});
-    list.add(fn_fnuz_swap, name, about("is read in the sibling format"), {swaps_fnuz, of});
+    list.add(fn_fnuz_swap, name, about("is read as the wrong one of fn and fnuz"),
+             {swaps_fnuz, of});
     list.add(element_misplaced, name, about("has columns 31 and 32 swapped"),
              {.what = swaps_neighbours, .of = of, .amount = 31});
   }
   list.add(flush_subnormal, "p", "subnormal weights are lost", {flushes_subnormals, 'p'}, kTiles);
   list.add(flush_subnormal, "qkv", "every operand loses its subnormals",
            {flushes_subnormals, Point::operands});
-  list.add(fn_fnuz_swap, "kv", "'k' and 'v' are read in the sibling format",
+  list.add(fn_fnuz_swap, "kv", "'k' and 'v' are read as the wrong one of fn and fnuz",
            {swaps_fnuz, Point::caches});
-  list.add(fn_fnuz_swap, "qkv", "every operand is read in the sibling format",
+  list.add(fn_fnuz_swap, "qkv", "every operand is read as the wrong one of fn and fnuz",
            {swaps_fnuz, Point::operands});
   list.add(ties_away, "p", "weights just under the tie at 0.53125 round up",
            by(moves_tie, 0.53125));
@@ -229,7 +230,8 @@ void add_indexing(FlashFaults& list) {
       .lengths = {{"Sk", 40}, {"D", 80}};
   list.add(k_tail_dropped, "splits", "the splits leave out the remainder of the keys",
            {drops_split_remainder}, kSplits);
-  list.add(splitk_overlap, "tiles", "each split runs whole tiles", {overlaps_splits}, kSplits);
+  list.add(splitk_overlap, "tiles", "each KV split reads whole tiles, and so overlaps the next",
+           {overlaps_splits}, kSplits);
   list.add(padding_consumed, "zeros", "zeros past the last key are not masked",
            {sees_zeros_past_the_end}, kTiles);
   list.add(padding_consumed, "values", "values past the last key are multiplied by zero",
@@ -269,7 +271,8 @@ void add_softmax(FlashFaults& list) {
       .lengths = {{"Sk", 4101}, {"D", 16}};
   list.add(rescale_skipped, "splits", "splits are merged as they are",
            {skips_rescale, Point::partials}, kSplits);
-  list.add(no_promotion, "sums", "the sums stay in a narrow unit, as with accumulate=fast",
+  list.add(no_promotion, "sums",
+           "P.V stays in the tensor core's low-precision accumulator, as with accumulate=fast",
            {never_promotes}, kTiles)
       .lengths = {{"Sk", 701}, {"D", 16}};
   list.add(p_saturate, "lazy-4", "the maximum is kept until it is passed by 2^4",
@@ -281,11 +284,12 @@ void add_softmax(FlashFaults& list) {
   list.add(p_underflow, "low-tiles", "a tile whose weights are all under 2^-9 is skipped",
            by(skips_low_tiles, 9), kTiles, kScaledBy256);
   list.add(p_underflow, "per-tile",
-           "a tile's lift is multiplied by its largest weight, and not divided",
+           "a tile's p_scale is multiplied by its largest weight, and not divided",
            {p_scale_times_peak}, kTiles, {{"p_scale", "per-tile"}});
   list.add(p_underflow, "normalized", "the weights are divided by their sum before the cast",
            {normalizes_first}, kNoTiles);
-  list.misread(p_underflow, "unscaled", "the weights are not lifted, as with p_scale=1",
+  list.misread(p_underflow, "unscaled",
+               "the weights are not scaled up before their cast, as with p_scale=1",
                with_p_scale_of(1, false), kScaledBy256, kTiles);
 }
 

@@ -121,7 +121,7 @@ class Judge {
     if (verdict.wrong == 0 && aggregate_) report_statistics(heads, verdict);
     if (unlimited_ > 0) {
       verdict.notes.push_back(fmt::format(
-          "{} elements have no limit, because legal logits can be far apart or can overflow",
+          "{} elements have no error bound, because legal logits can be far apart or can overflow",
           unlimited_.load()));
     }
     return verdict;
@@ -240,9 +240,11 @@ class Judge {
       const Signs& signs = heads[head];
       if (signs.precision == 0 || std::abs(signs.gain / signs.precision) <= signs.gain_limit())
         continue;
-      add_failure(verdict, fmt::format("{}: the output has a gain of {:+.2g}% (limit {:.2g}%)",
-                                       by_head_.label(head), 100 * signs.gain / signs.precision,
-                                       100 * signs.gain_limit()));
+      add_failure(
+          verdict,
+          fmt::format("{}: the output has a gain of {:+.2g}%, where at most {:.2g}% is legal",
+                      by_head_.label(head), 100 * signs.gain / signs.precision,
+                      100 * signs.gain_limit()));
       blame(verdict, [&](int64_t i) { return by_head_.group_of(i) == head; });
       break;
     }
@@ -251,9 +253,9 @@ class Judge {
     if (!findings.empty()) blame(verdict, [&](int64_t i) { return blames_[i] == Blame::noise; });
     if (const auto outlier = aggregate_->outlier()) {
       blame(verdict, [&](int64_t i) { return i == outlier->index; });
-      add_failure(verdict,
-                  fmt::format("out[{}] is within its worst-case limit, but far beyond legal noise",
-                              fmt::join(index_in(out_.shape(), outlier->index), ",")));
+      add_failure(verdict, fmt::format("out[{}] is within its worst-case error bound, but far "
+                                       "beyond the rounding noise of a right kernel",
+                                       fmt::join(index_in(out_.shape(), outlier->index), ",")));
     }
   }
 

@@ -1,4 +1,4 @@
-// Judging attention by the bounds of docs/attention-bound.md. `out` is [B, Sq, Hq, V's head size].
+// Judging attention by the bounds of docs/bounds.md#attention. `out` is [B, Sq, Hq, V's head size].
 #pragma once
 
 #include "attention/bound.h"

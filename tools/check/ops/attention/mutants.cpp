@@ -95,7 +95,8 @@ void add_least_forms(Faults<FlashKernel>& all) {
       {rounds, FlashHooks::total, Dtype::f16}, kTiles);
   add(narrow_scale, "rescale-f16", "the rescaling factor is held in f16",
       {rounds, FlashHooks::rescale, Dtype::f16}, kTiles);
-  add(no_promotion, "sums", "the sums stay in a narrow unit for 257 keys", {never_promotes}, kTiles)
+  add(no_promotion, "sums", "P.V stays in the tensor core's low-precision accumulator for 257 keys",
+      {never_promotes}, kTiles)
       .lengths = {{"Sk", 257}};
   all.emplace_back(narrow_scale, "least.v-f16", "v_scale is held in f16", &FlashKernel::misread,
                    [](Attention& x) {
@@ -185,7 +186,7 @@ std::vector<MutantConfig> attention_configs(const std::string& operation) {
                             "at this shape it errs no more than a legal kernel may"};
   const Exclusion too_deep{Exclusion::Why::not_caught,
                            {"finite-maximum.least"},
-                           "f32 does not hold the logits that show it to a useful limit"};
+                           "f32 does not hold the logits that show it precisely enough"};
   const Exclusion like_a_cast{Exclusion::Why::not_caught,
                               {"coarse-exp.least", "narrow-scale.rescale"},
                               "it errs less than a cast to bf16, and is no gain on a row"};

@@ -287,8 +287,9 @@ std::string AttentionOperation::reference(Case& filled) const {
     replay_all_rows(read_attention(filled), *schedule, filled.tensors.at("out"));
     const ScheduleSpace space(filled);
     return "the schedule " + describe(*schedule, space) +
-           (space.has_stand_ins(*schedule) ? ", with stand-ins for what has no model on this arch"
-                                           : "");
+           (space.has_stand_ins(*schedule)
+                ? ", with assumed rounding where this arch's is not public"
+                : "");
   }
   filled.keys = keys_for_kernel(filled);
   const Attention attention = read_attention(filled);

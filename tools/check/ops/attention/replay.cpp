@@ -134,10 +134,12 @@ std::string note_on(const Tensor& out, const std::vector<AlteredRow>& rows) {
   const std::string row = place_of_row(out, first.position);
   const std::string what =
       first.alteration.columns.empty()
-          ? fmt::format("the row out[{}] is its schedule's times {:.4g}", row,
+          ? fmt::format("the row out[{}] is {:.4g} times what its schedule gives", row,
                         first.alteration.gain)
-          : fmt::format("out[{},{}] is not its schedule's, though the rest of its row is", row,
-                        first.alteration.columns.front());
+          : fmt::format(
+                "out[{},{}] differs from what its schedule gives, though the rest of its row "
+                "matches",
+                row, first.alteration.columns.front());
   return what + ", and no other legal schedule changes a row so" +
          (rows.size() > 1 ? fmt::format(" ({} are changed in all)", counted(rows.size(), "row"))
                           : "");
@@ -145,7 +147,8 @@ std::string note_on(const Tensor& out, const std::vector<AlteredRow>& rows) {
 
 Verdict with_note_of_no_fit(Verdict verdict) {
   if (verdict.status == Status::pass) {
-    verdict.notes.emplace_back("no schedule fits, so only the bound for all schedules holds");
+    verdict.notes.emplace_back(
+        "no schedule fits, so only the error bound over all schedules was applied");
   }
   return verdict;
 }
@@ -287,8 +290,8 @@ class ReplayJudge {
     const auto note = [&](int64_t rows, const char* text) {
       if (rows > 0) verdict.notes.push_back(fmt::format("in {}, {}", counted(rows, "row"), text));
     };
-    note(all.inexact, "the units and tiles fit, and only the f32 arithmetic is bounded");
-    note(all.by_other_schedules, "other tiles, splits or units fit");
+    note(all.inexact, "the instructions and tiles match, and only the f32 arithmetic is bounded");
+    note(all.by_other_schedules, "other tiles, KV splits or instructions match");
     verdict = with_bound_on(all.unfit, verdict);
     if (all.altered.empty()) return verdict;
     // The bound's failure says more of a gross fault.
@@ -339,12 +342,12 @@ class ReplayJudge {
     both.method = Method::bound;
     both.schedule = others.schedule;
     both.weights = others.weights;
-    both.notes.push_back(
-        fmt::format("no schedule fits {} of {}, so only the bound for all schedules holds there{}",
-                    rows.size(), counted(chosen.size(), "row"),
-                    rest.passing_gain
-                        ? fmt::format("; they might be {:.3g}% too large", 100 * *rest.passing_gain)
-                        : ""));
+    both.notes.push_back(fmt::format(
+        "no schedule fits {} of {}, so only the error bound over all schedules was applied there{}",
+        rows.size(), counted(chosen.size(), "row"),
+        rest.passing_gain
+            ? fmt::format("; they might be {:.3g}% too large", 100 * *rest.passing_gain)
+            : ""));
     return both;
   }
 

@@ -1,4 +1,4 @@
-// Judging attention by replay, as docs/attention-replay.md describes.
+// Judging attention by replay, as docs/attention.md#schedules describes.
 //
 // A schedule is only a model of how splits are merged. Captures of kernels with splits differ from
 // it in up to about 0.1% of their 16-bit elements, and so do those of torch's memory-efficient

@@ -57,7 +57,8 @@ ScheduleField count_field(const char* name, int64_t& member, const char* zero) {
 
 ScheduleField unit_field(const char* name, Unit& member, const std::vector<Unit>& units) {
   return {name, member.name, [=, &member](const std::string& text) {
-            member = units[find_name(fmt::format("{} unit", name), text, names_in(units))];
+            member =
+                units[find_name(fmt::format("instruction for {}", name), text, names_in(units))];
           }};
 }
 
@@ -187,7 +188,7 @@ std::optional<AttentionSchedule> named_schedule(const Case& contract) {
   const auto key = contract.keys.find("schedule");
   if (key == contract.keys.end()) return std::nullopt;
   if (key->second.empty())
-    throw Error("the key schedule is empty: give 'built-in', or leave it out");
+    throw Error("the contract key schedule is empty: give 'built-in', or leave it out");
   const AttentionContract read = attention_contract(contract, 1);
   const ScheduleSpace space(contract);
   AttentionSchedule schedule = with_parts(space.built_in, key->second, space);
@@ -195,7 +196,7 @@ std::optional<AttentionSchedule> named_schedule(const Case& contract) {
   std::string fault = fault_of(schedule, read);
   if (const auto demanded = logit_units(contract).demanded;
       demanded && *demanded != schedule.logit_unit) {
-    fault = "the key unit demands " + demanded->name + " for q.k";
+    fault = "the contract key unit demands " + demanded->name + " for q.k";
   }
   if (!fault.empty()) {
     throw Error(fmt::format("schedule={} is not allowed: {}", key->second, fault));

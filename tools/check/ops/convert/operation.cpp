@@ -20,11 +20,10 @@ void in_parts(int64_t count, const std::function<void(int64_t, int64_t)>& body) 
 class Convert final : public Operation {
  public:
   Convert()
-      : Operation(
-            {"convert",
-             "a cast of each element, with the arch's overflow and NaN; e4m3fn weights to e4m3fnuz",
-             {4, 256},
-             convert_fault_model}) {}
+      : Operation({"convert",
+                   "elementwise cast to or from FP8, or from e4m3fn to e4m3fnuz",
+                   {4, 256},
+                   convert_fault_model}) {}
 
   [[nodiscard]] std::vector<Key> keys(const Arch& arch) const override {
     std::vector<Dtype> to = fp8_dtypes();

@@ -397,8 +397,9 @@ Verdict judge_by_bound(const GemmOutput& output, const Schedule& narrow,
     verdict.maps.front().wrong = aggregate.noisy_elements(output.out.size());
   }
   if (unlimited > 0) {
-    verdict.notes.push_back(fmt::format(
-        "{} elements have no limit, because a legal intermediate can overflow", unlimited.load()));
+    verdict.notes.push_back(
+        fmt::format("{} elements have no error bound, because a legal intermediate can overflow",
+                    unlimited.load()));
   }
   return verdict;
 }

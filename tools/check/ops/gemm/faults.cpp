@@ -27,7 +27,7 @@ void add_cover_faults(FaultList& list) {
   for (const int64_t tile : {256, 128, 64, 32, 16, 512}) {
     add(k % tile != 0 && k > tile,
         {k_tail_dropped, fmt::format("past-{}", tile),
-         fmt::format("what follows the last whole tile of {} is left out", tile),
+         fmt::format("the part of K after the last whole tile of {} is left out", tile),
          tested_if(tile == 256 || tile == 16)},
         [=](const Gemm& gemm) { return slice_of(gemm, 0, gemm.k() / tile * tile); });
     add(k % tile == 0 && k > tile,
@@ -44,12 +44,13 @@ void add_cover_faults(FaultList& list) {
   for (const int64_t splits : {2, 3, 4, 8, 16}) {
     add(k % splits != 0 && k > splits,
         {k_tail_dropped, fmt::format("slices-{}", splits),
-         fmt::format("the remainder of K over {} slices is left out", splits), kDiagnosisOnly},
+         fmt::format("the remainder of K over {} split-K slices is left out", splits),
+         kDiagnosisOnly},
         [=](const Gemm& gemm) { return slice_of(gemm, 0, gemm.k() / splits * splits); });
     for (const int64_t tile : {128, 64, 32}) {
       add(ceil_div(k, splits) % tile != 0 && k > splits,
           {splitk_overlap, fmt::format("{}x{}", splits, tile),
-           fmt::format("each of {} slices runs whole tiles of {}", splits, tile),
+           fmt::format("each of {} split-K slices reads whole tiles of {}", splits, tile),
            tested_if(splits * tile == 256 && tile > 32)},
           [=](const Gemm& gemm) {
             const int64_t step = ceil_div(gemm.k(), splits);
@@ -58,7 +59,8 @@ void add_cover_faults(FaultList& list) {
     }
   }
   list.add(k > kPromotion && list.gemm.a.groups > 1,
-           {stale_accumulator, "unit", "the unit is not cleared between blocks"},
+           {stale_accumulator, "unit",
+            "the tensor core's accumulator is not cleared between blocks of K"},
            [](GemmKernel& kernel) {
              kernel.hooks.runs = [](const Gemm& gemm) { return slice_of(gemm, 0, gemm.k()); };
              kernel.hooks.stale_unit = true;
@@ -85,7 +87,7 @@ void add_precision_faults(FaultList& list) {
     for (const int64_t splits : {2, 3, 4, 8, 16}) {
       list.add(site.k() > kCut * (splits - 1),
                {splitk_narrow_partials, fmt::format("{}.{}", name_of(partials), splits),
-                fmt::format("{} slices are added in {}", splits, name_of(partials)),
+                fmt::format("{} split-K slices are added in {}", splits, name_of(partials)),
                 tested_if(splits == (partials == Dtype::bf16 ? 2 : 3))},
                [=](GemmKernel& kernel) {
                  in_order(kernel, kPromotion);
@@ -117,11 +119,12 @@ void add_precision_faults(FaultList& list) {
                  &GemmHooks::running_sum, round);
     add_rounding(several || list.site.scales == ScaleKind::any, narrow,
                  fmt::format("run-{}", name_of(dtype)),
-                 fmt::format("the unit's result is rounded to {}", name_of(dtype)),
+                 fmt::format("the tensor core's result is rounded to {}", name_of(dtype)),
                  &GemmHooks::run_sum, round);
   }
-  add_rounding(several && floats, narrow, "run-cut-13", "the unit's result is cut to 13 bits",
-               &GemmHooks::run_sum, [](double x) { return with_bits(x, kUnitBits - 1, true); });
+  add_rounding(several && floats, narrow, "run-cut-13",
+               "the tensor core's result is cut to 13 significant bits", &GemmHooks::run_sum,
+               [](double x) { return with_bits(x, kUnitBits - 1, true); });
   const bool long_sum =
       contract.promoted && floats && site.k() > (site.a.groups > 1 ? 2 : 4) * site.block();
   add_rounding(long_sum, narrow, "sum-cut-23", "the running sum is cut to 23 bits",
@@ -129,15 +132,18 @@ void add_precision_faults(FaultList& list) {
   add_rounding(long_sum && site.a.groups > 1, no_promotion, "sum-cut-14",
                "the running sum is cut to 14 bits", &GemmHooks::running_sum,
                [](double x) { return with_bits(x, kUnitBits, true); });
-  list.add(floats, {narrow, "unit", "the unit keeps 13 bits"}, [](GemmKernel& kernel) {
-    in_order(kernel, kPromotion);
-    kernel.unit = too_narrow_unit();
-  });
+  list.add(floats, {narrow, "unit", "the tensor core's accumulator keeps only 13 significant bits"},
+           [](GemmKernel& kernel) {
+             in_order(kernel, kPromotion);
+             kernel.unit = too_narrow_unit();
+           });
   for (const int64_t run : {int64_t{1} << 31, 2 * kPromotion}) {
     list.add(
         long_sum && site.a.groups == 1 && is_fp8(site.a.codes.dtype()),
         {no_promotion, run == 2 * kPromotion ? "every-256" : "never",
-         run > site.k() ? "a 14-bit unit is never emptied" : "a 14-bit unit is emptied every 256"},
+         run > site.k()
+             ? "the sum stays in the tensor core's low-precision accumulator for all of K"
+             : "the tensor core's low-precision accumulator is added to f32 only every 256 of K"},
         [run](GemmKernel& kernel) {
           in_order(kernel, run);
           kernel.unit = narrow_stand_in();
@@ -266,7 +272,7 @@ void add_bias_faults(FaultList& list) {
         return gemm.bias[column] * gemm.a.scale(row, 0) * gemm.b.scale(column, 0);
       });
   add(true, "missing", "the bias is left out", [](const auto&...) { return 0; });
-  add(true, "twice", "each of two slices adds the bias",
+  add(true, "twice", "each of two split-K slices adds the bias",
       [](const Gemm& gemm, int64_t /*row*/, int64_t column) { return 2 * gemm.bias[column]; });
   list.add(is_half(site.contract.out) && site.contract.partials == Dtype::f32,
            {bias_misplaced, "rounding",

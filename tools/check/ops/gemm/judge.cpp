@@ -160,7 +160,7 @@ Verdict bounded(const GemmOutput& output, const Schedule& narrow,
   if (accumulator_class == AccumulatorClass::unknown) return verdict;
   const bool is_wide = accumulator_class == AccumulatorClass::wide;
   const bool is_modelled = !is_wide && narrow.unit.evidence != Evidence::assumed;
-  verdict.unit = is_modelled ? narrow.unit.name : is_wide ? "a wide one" : "a 13-bit one";
+  verdict.unit = is_modelled ? narrow.unit.name : is_wide ? kSomeWideUnit : kSomeNarrowUnit;
   const auto& demanded = output.demanded;
   if (demanded && demanded->evidence != Evidence::assumed && !demanded->probed &&
       is_narrow(*demanded) == is_wide) {
@@ -314,8 +314,8 @@ void look_for_illegal_schedule(const GemmOutput& output, ScheduleSearch& search,
       return confirm(verdict, kind);
     // So short a slice may as well be one run of the unit.
     return rank_candidates(
-        {{kind, "the slices are rounded to 16 bits"},
-         {FaultKind::narrow_accumulator, "the unit's results are rounded to 16 bits"}},
+        {{kind, "the split-K slices are rounded to 16 bits"},
+         {FaultKind::narrow_accumulator, "the tensor core's results are rounded to 16 bits"}},
         {}, verdict);
   }
 }

@@ -122,7 +122,7 @@ std::vector<MutantConfig> gemm_configs(const std::string& operation) {
   const Exclusion last_bit{
       Exclusion::Why::not_caught,
       {"scale-precision.cut-23"},
-      "narrow partials show a scale only by itself, and truncation hides its last bit"};
+      "16-bit split-K partials show a scale only by itself, and truncation hides its last bit"};
   const Keys preshuffled{{"out_dtype", "f16"}, {"b_layout", "preshuffle-16x16"}};
   return {
       gemm_config("gfx950", {{18, 136, 552}}),
@@ -199,7 +199,7 @@ CpuKernel random_right_gemm(const Case& contract, Random random) {
   }
   if (sort < 5) {
     const std::string description =
-        fmt::format("{}, {} runs of {} in {} slices", kernel.unit.name,
+        fmt::format("{}, {} promotions every {}, in {} split-K slices", kernel.unit.name,
                     kernel.uneven ? "uneven" : "even", kernel.run_length, kernel.splits);
     return {description, {}, runner_of(kernel)};
   }

@@ -98,7 +98,7 @@ Faults<StoreKernel> store_faults(const FaultSite& site) {
                      return nearest_code(format,
                                          std::isnan(x) ? -limit : std::clamp(x, -limit, limit));
                    });
-  casting(fn_fnuz_swap, "fn-fnuz-swap.encode", "the codes are those of the sibling format");
+  casting(fn_fnuz_swap, "fn-fnuz-swap.encode", "the codes are in the wrong one of fn and fnuz");
 
   const auto misread = [&](FaultKind kind, const char* id, const char* description,
                            void (*change)(Store&, K)) {

@@ -44,7 +44,7 @@ Faults<MmaKernel> mma_faults(const FaultSite& site) {
           [](From from, int64_t i, int64_t k) {
             return k < from.shape().back() / 32 * 32 ? from.value(i) : 0;
           });
-  misread(operand_layout, "runs", "neighbouring runs of 8 in 'b' change places", "b",
+  misread(operand_layout, "runs", "neighbouring groups of 8 along K in 'b' change places", "b",
           [](From from, int64_t i, int64_t k) {
             return from.value((k ^ 8) < from.shape().back() ? i - k + (k ^ 8) : i);
           });
@@ -66,11 +66,12 @@ Faults<MmaKernel> mma_faults(const FaultSite& site) {
             [](From from, int64_t i, int64_t k) { return from.value(i - k % 4); });
   }
   if (dtype_key(contract, "out_dtype") != Dtype::f32) return all;
-  all.emplace_back(narrow_accumulator, "unit", "the unit keeps 12 fraction bits", &MmaKernel::unit,
+  all.emplace_back(narrow_accumulator, "unit",
+                   "the tensor core's accumulator keeps only 13 significant bits", &MmaKernel::unit,
                    too_narrow_unit());
   if (default_unit(contract).evidence == Evidence::assumed) return all;
   all.emplace_back(other_unit, "exact",
-                   "each 32 products are summed exactly, which this unit does not do",
+                   "each 32 products are summed exactly, which this instruction does not do",
                    &MmaKernel::unit, exact_stand_in());
   return all;
 }

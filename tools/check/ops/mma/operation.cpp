@@ -39,7 +39,7 @@ Verdict judge_on_known_units(const Case& judged) {
     return std::pair(demanded && verdict.unit != demanded->name, verdict.wrong);
   };
   Verdict best = *std::ranges::min_element(tried, {}, rank);
-  if (fitting.empty()) best.notes.push_back("compared with the unit " + best.unit);
+  if (fitting.empty()) best.notes.push_back("it was compared with the instruction " + best.unit);
   const bool tells = !fitting.empty() && (fitting.size() < tried.size() || tried.size() == 1);
   best.unit = tells ? fmt::to_string(fmt::join(fitting, " or ")) : kUndetermined;
   if (demanded && best.wrong > 0 && tells) {
@@ -76,7 +76,7 @@ class Mma final : public Operation {
  public:
   Mma()
       : Operation({"mma",
-                   "the bare matrix instruction: one chain from c, in ascending k",
+                   "a bare tensor-core instruction, such as wgmma or MFMA: out = c + a * b^T",
                    {16, 24, 128},
                    mma_fault_model}) {}
 
@@ -159,7 +159,8 @@ class Mma final : public Operation {
       return verdict;
     verdict = judge_on_assumed_unit(judged);
     verdict.notes.emplace_back(
-        may_use_another ? "the profile does not fit, and it has not measured all the arch's units"
+        may_use_another ? "the profile does not fit, and it has not measured all of the arch's "
+                          "matrix instructions"
                         : "the profile was not confirmed on these operands, and does not fit");
     return verdict;
   }

@@ -1,4 +1,4 @@
-// The keys of the mixture of experts, and what they mean. See docs/moe.md.
+// The keys of the mixture of experts, and what they mean. See docs/layer.md#moe.
 #pragma once
 
 #include "core/contract.h"

@@ -100,8 +100,9 @@ std::optional<Verdict> altered_tokens(const MoeReplay& replay, const MoeFit& fit
     has_gain = has_gain || found->columns.empty();
     if (count == 0) {
       note = found->columns.empty()
-                 ? fmt::format("token {} is its replay times {:.4g}", token, fit.tokens[set].gain)
-                 : fmt::format("token {} is its replay but for {}", token,
+                 ? fmt::format("token {} is {:.4g} times what its schedule gives", token,
+                               fit.tokens[set].gain)
+                 : fmt::format("token {} matches its schedule except for {}", token,
                                counted(found->columns.size(), "element"));
     }
     const std::vector<MoeElement> row = replay.elements(fit.schedule, {token});
@@ -118,7 +119,7 @@ std::optional<Verdict> altered_tokens(const MoeReplay& replay, const MoeFit& fit
   verdict.altered = true;
   add_failure(verdict, note + ", which no other legal schedule explains");
   if (count > 1) verdict.notes.push_back(fmt::format("{} tokens are changed in such ways", count));
-  verdict.notes.push_back("the replay takes " + fit.description);
+  verdict.notes.push_back("the schedule is " + fit.description);
   return verdict;
 }
 
@@ -144,14 +145,15 @@ Verdict replay_tokens(const MoeReplay& replay, const EqualRows& outputs, Verdict
     return verdict;
   }
   if (equal + within_doubt == 0) {
-    bounded.notes.emplace_back("no schedule that was tried replays it, so it has only the bound");
+    bounded.notes.emplace_back(
+        "no schedule that was tried gives these bits, so only the error bound was applied");
     return bounded;
   }
   bounded.notes = {
-      fmt::format("of {}, a replay gives {} in every bit and {} to within what the "
-                  "contract leaves open, and leaves {} to the bound alone",
+      fmt::format("of {}, {} match one schedule bit for bit, {} match it where the contract "
+                  "leaves nothing open, and {} were held only to the error bound",
                   counted(all, "token"), equal, within_doubt, all - equal - within_doubt),
-      "the replay takes " + fit.description};
+      "the schedule is " + fit.description};
   return bounded;
 }
 

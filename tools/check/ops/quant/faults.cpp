@@ -37,8 +37,8 @@ void add_element_faults(QuantFaultList& list) {
   constexpr Scaling kUnscaled{1, 1, false};
   add_nan("kept", "NaN is kept", format_of(out).nan_code);
   add_nan("zero", "NaN becomes 0", quantizer.code(0, kUnscaled));
-  add_nan("highest", "NaN becomes F", quantizer.code(1e9, kUnscaled));
-  add_nan("lowest", "NaN becomes -F", quantizer.code(-1e9, kUnscaled));
+  add_nan("highest", "NaN becomes FP8_MAX", quantizer.code(1e9, kUnscaled));
+  add_nan("lowest", "NaN becomes -FP8_MAX", quantizer.code(-1e9, kUnscaled));
   if (recipe.fixes_inf()) {
     const bool saturates = recipe.inf_code == Recipe::InfCode::saturated;
     const auto miscast = [=](const QuantCall& call, int64_t index, const Scaling& scaling) {
@@ -71,9 +71,9 @@ void add_element_faults(QuantFaultList& list) {
     return call.floored(call.data.blocks.block_of(index));
   };
   const float range = quantizer.range();
-  add(reciprocal_multiply, "amax-first", "it casts x / amax * F",
+  add(reciprocal_multiply, "amax-first", "it casts x / amax * FP8_MAX",
       [=](const auto& call, int64_t i, float x, const auto&) { return x / amax(call, i) * range; });
-  add(reciprocal_multiply, "amax-last", "it casts x * F / amax",
+  add(reciprocal_multiply, "amax-last", "it casts x * FP8_MAX / amax",
       [=](const auto& call, int64_t i, float x, const auto&) { return x * range / amax(call, i); });
   const auto exact = [out](const QuantCall& call, int64_t index, const Scaling& scaling) {
     const double y = double{call.data.input(index)} / scaling.scale;

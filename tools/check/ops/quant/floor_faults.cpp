@@ -23,7 +23,7 @@ Faults<QuantHooks> floor_faults(const std::string& prefix) {
           own.scale_floor *= 1000;
         });
       });
-  add(FaultKind::unguarded_amax, "overflow", "F / amax overflows, and gives NaN",
+  add(FaultKind::unguarded_amax, "overflow", "FP8_MAX / amax overflows, and gives NaN",
       [](Call call, int64_t block) {
         const float amax = call.data.amaxes[block].value;
         const bool overflows = amax > 0 && std::isinf(call.quantizer.range() / amax);

@@ -44,7 +44,7 @@ std::vector<MutantConfig> quant_configs(const std::string& operation) {
   const Exclusion no_overflow{
       equivalent,
       {"no-saturate"},
-      "under a dynamic scale of amax / F or more, nothing finite overflows"};
+      "under a dynamic scale of amax / FP8_MAX or more, nothing finite overflows"};
   const Names ties{"ties-away", "ties-toward-zero", "ties-up"};
   const Names casts{"ties-away", "double-round.f16", "double-round.bf16", "flush-subnormal.values"};
   // A few faults of each stage. The second list is for a recipe that has a floor.

@@ -118,18 +118,18 @@ class Quant final : public Operation {
 const Operation& quant_operation(std::string_view name) {
   static const std::array<Quant, 5> operations{
       {{"quant-tensor",
-        "FP8 codes under one scale, static or dynamic",
+        "quantizer with one scale for the tensor, static or dynamic",
         {"static", {"false", "true"}}},
        {"quant-token",
-        "FP8 codes with a scale for each row",
+        "quantizer with a scale for each token (row)",
         {"scale_ub", {"none"}, "", true, true}},
        {"quant-group",
-        "FP8 codes with a scale for each group along a row",
+        "quantizer with a scale for each group along a row, such as 1x128",
         {"group", {"128", "64", "32"}, "", true}},
        {"quant-block",
-        "FP8 codes with a scale for each square block",
+        "quantizer with a scale for each square block, such as 128x128",
         {"group", {"128x128", "64x64", "32x32"}, "", true}},
-       {"quant-mx", "FP8 codes with an e8m0 scale for each 32 along a row", {"group", {"32"}}}}};
+       {"quant-mx", "MXFP8 quantizer, with an e8m0 scale for each 32", {"group", {"32"}}}}};
   return *std::ranges::find(operations, name, &Quant::name);
 }
 

@@ -69,7 +69,7 @@ class ScaleFaults {
     const FaultKind kind = reciprocal_multiply;
     using Cast = Recipe::Cast;
     if (recipe_.cast != Cast::inverse && !contract_.is_static) {
-      editing(kind, "inverse", "it casts x * (F / amax)",
+      editing(kind, "inverse", "it casts x * (FP8_MAX / amax)",
               [](Recipe& recipe) { recipe.cast = Cast::inverse; });
     }
     if (recipe_.cast != Cast::divide)
@@ -121,7 +121,7 @@ class ScaleFaults {
               [](Recipe& recipe) { std::swap(recipe.amax_floor, recipe.scale_floor); });
     }
     if (recipe_.form == Form::invert) {
-      list_.scaling(kind, "overflow", "F / amax may overflow",
+      list_.scaling(kind, "overflow", "FP8_MAX / amax may overflow",
                     [range = range_](const QuantCall& call, int64_t block) {
                       const float amax = call.floored(block);
                       return amax > 0 && std::isinf(range / amax) ? Scaling{0, INFINITY, false}
@@ -190,7 +190,7 @@ class ScaleFaults {
   void add_ranges() {
     const auto ranging = [&](FaultKind kind, Text id, float range) {
       if (range == range_) return;
-      editing(kind, id, fmt::format("F is {}", range),
+      editing(kind, id, fmt::format("FP8_MAX is {}", range),
               [range](Recipe& recipe) { recipe.range = range; });
     };
     const Dtype sibling = sibling_of(contract_.out);
@@ -214,7 +214,7 @@ class ScaleFaults {
     }
     if (contract_.out == Dtype::e4m3fnuz && recipe_.range == 0) {
       editing(range_wrong, "224",
-              recipe_.fnuz_224 ? "F is 240, and not 224" : "F is 224, and not 240",
+              recipe_.fnuz_224 ? "FP8_MAX is 240, and not 224" : "FP8_MAX is 224, and not 240",
               [](Recipe& recipe) { recipe.fnuz_224 = !recipe.fnuz_224; });
     }
     const bool named = list_.params.range == most || (swapped_224 && list_.params.range == 224);
@@ -236,9 +236,9 @@ class ScaleFaults {
             return inverse ? Scaling{scale, range / amax, false} : call.quantizer.given(scale);
           });
     };
-    forming(Form::divide, "scale-divide", "the scale is amax / F");
-    forming(Form::multiply, "scale-multiply", "the scale is amax * (1 / F)");
-    forming(Form::invert, "scale-invert", "the scale is 1 / (F / amax)");
+    forming(Form::divide, "scale-divide", "the scale is amax / FP8_MAX");
+    forming(Form::multiply, "scale-multiply", "the scale is amax * (1 / FP8_MAX)");
+    forming(Form::invert, "scale-invert", "the scale is 1 / (FP8_MAX / amax)");
 
     const FaultKind late = scale_rounded_late;
     storing(late, "up", "the stored scale is raised to a power of two",
@@ -288,7 +288,8 @@ class ScaleFaults {
     mode(Power::ceil, "ceil", "it takes the ceiling of log2(amax)");
     mode(Power::even, "even", "it rounds amax before it takes the exponent");
     mode(Power::from_1_75, "doubled", "a quotient that is a power of two is doubled");
-    if (recipe_.power < Power::up) mode(Power::up, "up", "it takes the ceiling of log2(amax / F)");
+    if (recipe_.power < Power::up)
+      mode(Power::up, "up", "it takes the ceiling of log2(amax / FP8_MAX)");
     if (recipe_.power == Power::up && contract_.in == Dtype::f32) {
       mode(Power::up_by_log, "log2", "it takes the ceiling of an f32 log2");
     }
@@ -298,8 +299,8 @@ class ScaleFaults {
         return call.quantizer.given(rounded(Dtype::e8m0, scale, direction));
       });
     };
-    rounding(Rounding::toward_zero, "down", "amax / F is cut down to a power of two");
-    rounding(Rounding::nearest_away, "nearest", "amax / F goes to the nearest power of two");
+    rounding(Rounding::toward_zero, "down", "amax / FP8_MAX is cut down to a power of two");
+    rounding(Rounding::nearest_away, "nearest", "amax / FP8_MAX goes to the nearest power of two");
     changing(kind, "high", "the exponent is one too high", [](float scale) { return 2 * scale; });
     storing(kind, "stored-high", "the stored exponent is one too high",
             [](float scale) { return 2 * scale; });

@@ -180,7 +180,8 @@ Verdict RowOperation::judge(const Case& judged) const {
     failures.push_back(rows.verdict_under(variant, true));
   }
   Verdict nearest = *std::ranges::min_element(failures, {}, &Verdict::wrong);
-  nearest.notes.push_back("the counts are for " + std::exchange(nearest.schedule, ""));
+  nearest.notes.push_back("the output was compared with the nearest legal choice, " +
+                          std::exchange(nearest.schedule, ""));
   return nearest;
 }
 

@@ -240,7 +240,7 @@ class RowReader {
     const std::string library = lower_case(value_or(row_.tuning, "libtype", "ck"));
     const bool is_ck = library == "ck" || library == "cktile";
     if (is_ck && split > 30)
-      source_.refuse(line_, "splitK is over 30, but CK makes 2^splitK slices");
+      source_.refuse(line_, "splitK is over 30, but CK makes 2^splitK split-K slices");
     row_.atomic_splits = atomic_splits_of(row_.tuning);
     split_is_ignored_ = is_ck && split > 0 && row_.atomic_splits == 1;
     if (!is_ck && row_.kernel != "a16w16" && !has({"asm", "triton", "opus", "flydsl"}, library)) {

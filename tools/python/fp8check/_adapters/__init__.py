@@ -3,9 +3,12 @@
 import functools
 import importlib
 import pkgutil
+import textwrap
 
 from .. import _core
 from ._adapter import ADAPTERS, Adapter
+
+_WIDTH = 100  # of a listing
 
 
 @functools.cache
@@ -29,11 +32,20 @@ def find(impl: object, kernel: str) -> Adapter | None:
     return _all()[impl, kernel]
 
 
-def listing() -> str:
+def listing(only: str = "") -> str:
+    """Of one kernel's adapters, or else of all."""
+    adapters = [_all()[key] for key in sorted(_all(), key=lambda key: key[::-1])]
+    adapters = [adapter for adapter in adapters if only in ("", adapter.kernel)]
+    if not adapters:
+        return f"No adapter runs a library's {only}.\n"
     lines = ["Adapters (--impl), with whether their library is here, and where each has been run:"]
-    for (name, kernel), adapter in sorted(_all().items(), key=lambda entry: entry[0][::-1]):
+    width = max(len(adapter.name) for adapter in adapters)
+    for adapter in adapters:
+        kernel = "" if only else f"{adapter.kernel:<16}"
         state = "installed" if adapter.library.is_installed() else "not installed"
-        lines.append(f"  {kernel:<12} {name:<18} {state:<14} {adapter.run_on or 'never run'}")
+        start = f"  {kernel}{adapter.name:<{width}}  {state:<13}  "
+        run_on = textwrap.wrap(adapter.run_on or "never run", _WIDTH - len(start))
+        lines.append(start + ("\n" + " " * len(start)).join(run_on))
     return "\n".join(lines) + "\n"
 
 

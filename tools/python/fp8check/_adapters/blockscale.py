@@ -58,7 +58,7 @@ def _where_torch_has_blocks(a: Tensor, a_scale: Tensor, block: str) -> Iterator[
         raise
 
 
-@_torch("torch", run_on="H200, torch 2.11: FAILS (see docs/findings.md)")
+@_torch("torch", run_on="H200, torch 2.11: FAILS (see docs/adapters.md#findings)")
 def torch_scaled_mm(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, out: Tensor, block: str
 ) -> None:

@@ -1,5 +1,5 @@
 // The tensors of an attention case while a probe fills them in, and the probes: inputs on which the
-// bound is tight. docs/faults-attention.md says what each one shows.
+// bound is tight. docs/attention.md says what each one shows.
 #pragma once
 
 #include "gemm/gemm.h"

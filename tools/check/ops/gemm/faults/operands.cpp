@@ -44,7 +44,7 @@ void add_decoding_faults(FaultList& list) {
   });
   add(e4m3fn, {decode_as_normal, "nan", "NaN in {} is read as 480", kCertainElements},
       [](At at) { return std::isnan(at.value()) ? as_normal(at.dtype(), at.code()) : at.value(); });
-  add(fp8, {fn_fnuz_swap, "codes", "the codes of {} are read in the sibling format"},
+  add(fp8, {fn_fnuz_swap, "codes", "the codes of {} are read as the wrong one of fn and fnuz"},
       [](At at) { return decode(sibling_of(at.dtype()), at.code()); });
   add(e4m3fn, {fn_fnuz_swap, "zero", "-0 in {} is read as NaN", kCertainElements},
       [](At at) { return at.code() == 0x80 ? NAN : at.value(); });
@@ -325,7 +325,7 @@ void add_index_faults(FaultList& list) {
   for (const int64_t splits : {2, 3, 4, 8, 16}) {
     list.add(splits <= site.a.groups,
              {splitk_scale_restart, fmt::to_string(splits),
-              fmt::format("each of {} slices counts its scales from block 0", splits),
+              fmt::format("each of {} split-K slices counts its scales from block 0", splits),
               tested_if(splits <= 3)},
              &GemmHooks::runs, [splits](const Gemm& gemm) {
                const int64_t slice = ceil_div(gemm.a.groups, splits) * gemm.group;
