@@ -406,6 +406,29 @@ TEST(GemmJudge, PassesAKernelWhoseLastRowsUseAnotherUnit) {
   }
 }
 
+// The scales' product is just over 67/32, and is rounded to that in f32. So many outputs lie just
+// beyond a tie of f16, and rounding them correctly looks like rounding ties away from zero.
+TEST(GemmJudge, PassesCorrectRoundingThatLooksLikeTiesAway) {
+  constexpr float kScale = 0x1.655556p+1F;
+  Random random(1);
+  Tensor a(Dtype::e4m3fn, {64, 256});
+  Tensor b(Dtype::e4m3fn, {64, 256});
+  Tensor out(Dtype::f16, {64, 64});
+  for (int64_t i = 0; i < a.size(); ++i) a.set_value(i, static_cast<double>(8 + random.below(8)));
+  for (int64_t n = 0; n < 64; ++n) b.set_value(n * 256 + n, static_cast<double>(1 + n % 15));
+  for (int64_t i = 0; i < out.size(); ++i) {
+    out.set_value(i, a.value(i / 64 * 256 + i % 64) * b.value(i % 64 * 257) * kScale * 0.75);
+  }
+  const auto scale = [](float x) { return tensor_from(Dtype::f32, {1}, std::vector{x}); };
+  for (const char* arch : {"cpu", "sm_90", "gfx950"}) {
+    Case made{"ties", "a8w8", arch, {}, {}, {}};
+    made.tensors = {
+        {"a", a}, {"b", b}, {"a_scale", scale(kScale)}, {"b_scale", scale(0.75)}, {"out", out}};
+    const Verdict verdict = verify(made);
+    EXPECT_EQ(verdict.status, Status::pass) << text_of(verdict);
+  }
+}
+
 TEST(GemmJudge, CountsNothingForACaseThatZerosWouldPass) {
   Case made = realistic_case("sm_90");
   made.tensors["a"] = Tensor(Dtype::e4m3fn, made.tensors["a"].shape());

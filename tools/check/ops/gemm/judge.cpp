@@ -174,9 +174,10 @@ Verdict bounded(const GemmOutput& output, const Schedule& narrow,
 bool could_be_legal(const GemmOutput& output, ScheduleSearch& search, Schedule fit) {
   const Gemm& gemm = output.gemm;
   // Where sums lie within f32 rounding of short numbers, a kernel that scales its operands first
-  // may give just those. So do narrow slices, and rounding to nearest.
-  if ((fit.partials != Dtype::f32 || gemm.contract.truncates()) && holds_exact_sums(output))
-    return true;
+  // may give just those. So do narrow slices, and rounding to nearest. Where those numbers are
+  // ties, the error of the scales' product can put them all on one side, as another rounding does.
+  const bool rounds_otherwise = fit.partials != Dtype::f32 || fit.rounding;
+  if ((rounds_otherwise || gemm.contract.truncates()) && holds_exact_sums(output)) return true;
   fit.rounding.reset();
   return (fault_of(gemm, fit).empty() && !search.rules_out(fit)) ||
          !search.rules_out(search.nearest(fit.unit)) ||
