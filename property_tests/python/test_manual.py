@@ -125,3 +125,14 @@ def test_dead_links_are_found():
     page = Path("page.md")
     page.write_text("# A `b`, c\n[1](#a-b-c) [2](page.md#a-b) [3](gone.md) ![4](gone.png)\n")
     assert list(dead_links(page)) == ["page.md#a-b", "gone.md", "gone.png"]
+
+
+def test_the_readme_shows_a_real_error_map_of_an_output_that_allclose_passes(shell):
+    torch = pytest.importorskip("torch")
+    file = CHECKOUT / "golden/findings/a8w8-vllm-triton-scaled-mm-64x256x1024.safetensors"
+    dump = pytest.importorskip("safetensors.torch").load_file(file)
+    product = dump["a"].float() @ dump["b"].float().T * dump["a_scale"] * dump["b_scale"].T
+    assert torch.allclose(dump["out"], product.bfloat16(), rtol=0.01, atol=0.01)
+    shell(f"fp8check verify '{file}' --html report.html")
+    (red,) = re.findall(r'<path class="wrong".*?/>', (CHECKOUT / "docs/error-map.svg").read_text())
+    assert red in Path("report.html").read_text()
