@@ -12,8 +12,27 @@ from fp8check import _core
 
 SMALL = {"M": 3, "N": 16, "K": 256, "B": 2, "H": 128, "I": 128, "E": 2, "topk": 1, "S": 5}
 SMALL |= {"Sq": 2, "Sk": 40, "Hq": 4, "Hkv": 2, "D": 32, "Page": 16}
-KERNELS = """blockscale mxfp8 a8w8 a16w16 mma convert quant-tensor quant-token quant-group quant-block
-quant-mx rmsnorm silu-mul bmm linear moe attention paged-store paged-attention""".split()
+KERNELS = [
+    "blockscale",
+    "mxfp8",
+    "a8w8",
+    "a16w16",
+    "mma",
+    "convert",
+    "quant-tensor",
+    "quant-token",
+    "quant-group",
+    "quant-block",
+    "quant-mx",
+    "rmsnorm",
+    "silu-mul",
+    "bmm",
+    "linear",
+    "moe",
+    "attention",
+    "paged-store",
+    "paged-attention",
+]
 
 # In place of the user's kernel. It knows no more than the function's parameters say.
 BODY = """given = dict(locals())
@@ -83,7 +102,10 @@ def test_a_verbose_report_has_every_failure():
     report = fp8check.check(has_two_faults, level="quick", **OPTIONS)
     failed = [case["name"] for case in report.cases if case["verdict"] == "fail"]
     verbose = report.to_text(verbose=True)
-    assert len(failed) > 20 and re.findall(r"^FAIL (blockscale\S+) \(", verbose, re.M) == failed
+    assert (
+        len(failed) > 20
+        and re.findall(r"^FAIL (blockscale\S+) \(", verbose, re.MULTILINE) == failed
+    )
     assert report.to_text() == str(report)
 
 

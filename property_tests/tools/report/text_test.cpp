@@ -104,6 +104,12 @@ TEST(Text, APassShowsAllThatWasNotTestedAndEveryWarning) {
                                           "(refused); 1 case too large for this run\n"));
   EXPECT_THAT(report.to_text(true),
               AllOf(HasSubstr(std::string(300, 'x')), HasSubstr("it needs contiguous rows")));
+  for (const char letter : std::string("abcdefghij")) {
+    report.scope.contract[std::string(20, letter)] = {"1"};
+    report.scope.declared.insert(std::string(20, letter));
+  }
+  expect_short_pass(report);
+  EXPECT_THAT(report.to_text(), HasSubstr("ccc=1, and 7 more in --verbose\n"));
   report.warnings = {"one", "two"};
   EXPECT_THAT(report.to_text(), StartsWith("warning: one\nwarning: two\n"));
 }

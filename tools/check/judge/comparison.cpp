@@ -117,7 +117,7 @@ Verdict Comparison::verdict(Method method) const {
   Verdict verdict;
   verdict.status = wrong_ > 0 ? Status::fail : informative_ ? Status::pass : Status::skipped;
   if (verdict.status == Status::skipped) {
-    verdict.notes = {"it would prove nothing, because all-zero output would pass"};
+    verdict.notes = {"even all-zero output would pass, so a pass proves nothing"};
   }
   verdict.method = method;
   verdict.max_ulp = max_ulp_;

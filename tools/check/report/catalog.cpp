@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kListWidth = 100;
 constexpr const char* kListedArch = "gfx950";  // whose defaults are shown, unless one is named
 
-const Arch& as_measured(const Arch& arch, const Profile* profile) {
+Arch as_measured(const Arch& arch, const Profile* profile) {
   return profile != nullptr && profile->arch.name == arch.name ? profile->arch : arch;
 }
 
@@ -58,7 +58,7 @@ std::string describe_tensors(const Signature& signature, const Case& contract) {
   std::string text = "Tensors (a division rounds up, and the outputs' names start with out):\n";
   for (const TensorDeclaration& tensor : signature.tensors) {
     std::string meaning(meaning_of_tensor(contract.kernel, tensor.name));
-    if (!tensor.is_in(contract)) {
+    if (tensor.only_if && !tensor.is_in(contract)) {
       meaning += fmt::format(" Only with {}={}.", tensor.only_if->key, tensor.only_if->value);
     }
     if (tensor.layout != Layout::row_major) {

@@ -127,16 +127,34 @@ std::string extent_of(const Coverage& scope) {
   return joined(parts, "; ");
 }
 
-// The keys that are not at their defaults, and perhaps the dtypes. The JSON report has every key.
-std::string contract_of(const Coverage& scope, bool with_dtypes = true) {
+// The dtypes, and the keys that are not at their defaults; the JSON report has every key. To fit
+// `width`, it first leaves out default dtypes.
+std::string contract_of(const Coverage& scope, size_t width = SIZE_MAX) {
   Names keys;
-  for (const auto& [key, values] : scope.contract) {
-    if (!(with_dtypes && key.ends_with("_dtype")) && !scope.declared.contains(key)) continue;
-    keys.push_back(values.size() > kMostValues ? fmt::format("{}=({} values)", key, values.size())
-                                               : fmt::format("{}={}", key, fmt::join(values, "|")));
+  for (const auto& entry : scope.contract) {
+    if (entry.first.ends_with("_dtype") || scope.declared.contains(entry.first)) {
+      keys.push_back(entry.first);
+    }
   }
   if (keys.empty()) return scope.contract.empty() ? "" : "the defaults";
-  return joined(keys, " ") + ", and otherwise the defaults";
+  for (size_t hidden = 0;;) {
+    Names settings;
+    for (const std::string& key : keys) {
+      const std::set<std::string>& values = scope.contract.at(key);
+      settings.push_back(values.size() > kMostValues
+                             ? fmt::format("{}=({} values)", key, values.size())
+                             : fmt::format("{}={}", key, fmt::join(values, "|")));
+    }
+    std::string text =
+        joined(settings, " ") + (hidden > 0 ? fmt::format(", and {} more in --verbose", hidden)
+                                            : ", and otherwise the defaults");
+    if (text.size() <= width || keys.size() == 1) return text;
+    const auto usual = std::find_if(keys.rbegin(), keys.rend(), [&](const std::string& key) {
+      return !scope.declared.contains(key);
+    });
+    hidden += usual == keys.rend() ? 1 : 0;
+    keys.erase(usual == keys.rend() ? keys.end() - 1 : usual.base() - 1);
+  }
 }
 
 std::string refusals_of(const Report& report, bool strides) {
@@ -309,8 +327,8 @@ std::vector<std::string> brief_scope(const Report& report, size_t width) {
     if (report.seed) lines.back() += fmt::format("; seed {}", *report.seed);
   }
   if (report.scope.contract.empty()) return lines;
-  lines.push_back("contract: " + contract_of(report.scope));
-  if (lines.back().size() > width) lines.back() = "contract: " + contract_of(report.scope, false);
+  const std::string label = "contract: ";
+  lines.push_back(label + contract_of(report.scope, width - label.size()));
   return lines;
 }
 

@@ -42,8 +42,7 @@ Refusals refusals_in(const Report& report, bool strides);
 // ran after the plan. Each has a label, and those with nothing to say are left out.
 std::vector<std::pair<std::string, std::string>> scope_lines(const Report& report);
 
-// The first two of those with their labels, and with the seed. The contract leaves out its default
-// dtypes if it would be wider than `width`.
+// The first two of those with their labels, and with the seed. The contract is cut to `width`.
 std::vector<std::string> brief_scope(const Report& report, size_t width);
 
 // How tight a pass by `bound` is, over these cases; and the same in a few words, in parentheses.

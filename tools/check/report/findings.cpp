@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "judge/comparison.h"
+#include "units/arch.h"
 #include "units/arch_names.h"
 
 namespace fp8check {
@@ -16,9 +17,12 @@ bool is_unlisted(const std::string& arch) {
 
 std::string why_unknown(const std::string& arch) {
   if (arch == "cpu") return "The arch cpu stands for any tensor core";
-  if (is_unlisted(arch)) return "fp8check has no model of " + arch;
-  const char* name = arch.starts_with("gfx9") ? "MFMA" : arch.starts_with("gfx") ? "WMMA" : "MMA";
-  return fmt::format("{}'s {} rounding is not public", arch, name);
+  if (!is_listed_arch(arch)) return "fp8check has no model of " + arch;
+  if (find_arch(arch).fp8_unit().evidence != Evidence::assumed) {
+    return fmt::format("fp8check has no model of {} for these types", arch);
+  }
+  return fmt::format("{}'s {} rounding is not public", arch,
+                     arch.starts_with("gfx9") ? "MFMA" : "tensor core");
 }
 
 std::set<std::string> determined(const Report& report, std::string Verdict::*field) {
@@ -54,7 +58,7 @@ void add_accumulator(Names& sentences, const Report& report) {
   if (grades == std::set<std::string>{"measured"}) model = ", as measured on hardware";
   if (grades.contains("published")) model = ", as published and not measured by fp8check";
   sentences.push_back(
-      fmt::format("The outputs show the rounding of {}{}.", fmt::join(words, " and "), model));
+      fmt::format("The outputs show the rounding of {}{}.", fmt::join(words, ", and of "), model));
 }
 
 // Each case rules out some recipes, and only all of them together say which the kernel follows.

@@ -130,11 +130,16 @@ Names remarks_on(const Report& report, const Cases& passed) {
   } else if (!picked.empty()) {
     remarks.push_back("The library ran " + first_few({picked.begin(), picked.end()}, 1) + '.');
   }
-  std::set<std::string> schedules;
+  std::map<std::string, size_t> schedules;
   for (const Verdict* verdict : passed) {
-    if (!verdict->schedule.empty() && verdict->recipes.empty()) schedules.insert(verdict->schedule);
+    if (!verdict->schedule.empty() && verdict->recipes.empty()) ++schedules[verdict->schedule];
   }
-  if (schedules.size() == 1) remarks.push_back("Reproduced by " + *schedules.begin() + '.');
+  if (schedules.size() == 1) {
+    const auto& [schedule, count] = *schedules.begin();
+    remarks.push_back(count == passed.size()
+                          ? fmt::format("Reproduced by {}.", schedule)
+                          : fmt::format("{} reproduced by {}.", counted(count, "case"), schedule));
+  }
   return remarks;
 }
 
