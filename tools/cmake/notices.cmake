@@ -1,6 +1,5 @@
 # The licence notices of other people's code in a wheel, copied from the packages that it is built
 # with into .dist-info/licenses/third-party/NAME/.
-option(FP8CHECK_REQUIRE_NOTICES "Fail if a third party's licence notice is not found" OFF)
 
 # Sets `files` to the copyright file of the Debian package that owns a path, if one does.
 function(fp8check_debian_notice path)
@@ -31,7 +30,7 @@ function(fp8check_notice name)
   if(NOT files AND arg_OWNER_OF)
     fp8check_debian_notice(${arg_OWNER_OF})
   endif()
-  if(NOT files AND FP8CHECK_REQUIRE_NOTICES)
+  if(NOT files AND FP8CHECK_FOR_AUDITWHEEL)
     message(SEND_ERROR "No licence notice of ${name} was found. Set FP8CHECK_NOTICE_${name} to it.")
   endif()
   foreach(file IN LISTS files)
