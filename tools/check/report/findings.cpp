@@ -58,7 +58,7 @@ void add_accumulator(Names& sentences, const Report& report) {
   if (grades == std::set<std::string>{"measured"}) model = ", as measured on hardware";
   if (grades.contains("published")) model = ", as published and not measured by fp8check";
   sentences.push_back(
-      fmt::format("The outputs show the rounding of {}{}.", fmt::join(words, ", and of "), model));
+      fmt::format("The outputs match the rounding of {}{}.", fmt::join(words, ", and of "), model));
 }
 
 // Each case rules out some recipes, and only all of them together say which the kernel follows.
