@@ -137,6 +137,7 @@ def test_ulp_distance():
 GRANULARITIES = [
     ("tensor", None, (260, 300)),
     ("token", None, (1, 300)),
+    ("channel", None, (1, 300)),
     ("group", None, (1, 128)),
     ("group", 96, (1, 96)),
     ("block", None, (128, 128)),
@@ -357,6 +358,7 @@ BAD_CALLS = {
     "groups are 128, 64 or 32": lambda: numerics.gemm(ONES, ONES, size=96, arch="cpu"),
     "with from_layout": lambda: numerics.dequantize(ONES, np.ones((2, 1), np.int32), "token"),
     "one whole number": lambda: numerics.quantize(ONES, "block", size=(128, 128)),
+    r"'b' is \[N,K\], but": lambda: numerics.gemm(ONES, ONES.T, arch="cpu"),
     "take no scales": lambda: numerics.gemm(ONES.astype(BF16), ONES.astype(BF16), 2, arch="cpu"),
     "gfx950 has no model": lambda: numerics.gemm(
         ONES, ONES, arch="gfx950", schedule=GemmSchedule()

@@ -110,7 +110,7 @@ def test_a_verbose_report_has_every_failure():
 
 
 @pytest.mark.parametrize("options", ["", "--tb=line", "-n 2"])
-def test_pytest_reports_each_fault_once_in_each_process(options, shell):
+def test_pytest_opens_with_each_fault_once(options, shell):
     Path("test_mine.py").write_text(
         "import fp8check, pytest\n"
         "from test_short_output import OPTIONS, has_two_faults\n"
@@ -119,9 +119,38 @@ def test_pytest_reports_each_fault_once_in_each_process(options, shell):
         "    case.assert_conforms()\n"
     )
     text = shell(f"pytest -q -k 'positions or integers or largest or binades' {options}").stdout
-    failures = text.partition("short test summary")[0]
-    assert int(re.search(r"(\d+) failed", text.splitlines()[-1])[1]) >= 6, text
+    failed = int(re.search(r"(\d+) failed", text.splitlines()[-1])[1])
+    assert failed >= 6 and len(text.splitlines()) < 45, text
+    assert re.search("= fp8check: the faults in test_mine.py::test_gemm =+\nFAIL ", text), text
     for advice in ("Round to nearest even.", "Round the number of tiles up"):
-        assert 1 <= failures.count(advice) <= (2 if "-n" in options else 1), text
-    assert "reported in full for blockscale-" in failures
-    assert "assert_conforms" not in failures and "_cases.py" not in failures
+        assert text.count(advice) == 1, text
+    assert f"... and {failed - 3} more." in text and "It fails" not in text
+    assert 2 <= len(list(Path("fp8check-failures").iterdir())) <= (16 if "-n" in options else 8)
+    if not options:
+        verbose = shell("pytest -v -k 'positions or integers or largest or binades'").stdout
+        assert len(re.findall(r"^_+ test_gemm\[", verbose, re.MULTILINE)) == failed
+    assert "assert_conforms" not in text and "_cases.py" not in text
+
+
+def test_pytest_names_the_key_and_keeps_other_failures(shell):
+    Path("test_mine.py").write_text(
+        "import fp8check, pytest\n"
+        "from numpy_kernels import truncates_output\n"
+        "from test_short_output import OPTIONS\n"
+        "@pytest.mark.parametrize('case', fp8check.cases(truncates_output, **OPTIONS))\n"
+        "def test_gemm(case):\n"
+        "    case.assert_conforms()\n"
+        "def test_other():\n"
+        "    assert 6 * 7 == 41\n"
+    )
+    text = shell("pytest -q -k 'ties or other'").stdout
+    assert "They pass with out_rounding='toward-zero'." in text, text
+    assert "assert (6 * 7) == 41" in text and "FAILED test_mine.py::test_other" in text
+
+
+def test_a_negative_scale_points_to_a_missing_abs():
+    x = -np.arange(1, 9, dtype=np.float32).reshape(2, 4)
+    scale = x.max(1, keepdims=True) / np.float32(448)
+    out = fp8check.numerics.cast(x / scale, "e4m3fn", saturate=True)
+    report = fp8check.verify(kernel="quant-token", arch="cpu", x=x, out=out, out_scale=scale)
+    assert "amax-wrong-set" in str(report) and "not the largest |x|" in str(report)

@@ -71,7 +71,7 @@ def test_the_wrong_framework_is_named():
     assert fp8check.check(numpy_kernels.gemm, **options).passed
     report = fp8check.check(numpy_kernels.gemm, framework="torch", **options)
     assert not report.passed
-    assert "It was given torch inputs on cpu (framework=" in str(report)
+    assert "It got its inputs with framework=torch and device=cpu" in str(report)
 
 
 def test_verify_takes_strided_tensors_that_need_gradients(inputs):

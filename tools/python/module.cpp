@@ -117,16 +117,6 @@ nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text
 
 std::string to_verbose_text(const Report& report) { return report.to_text(true); }
 
-// The kinds of fault, and the symptoms such as crashes, that a report's failures certainly have.
-std::vector<nb::bytes> certain_faults(const std::string& json) {
-  const Report report = parse_report(json);
-  std::vector<nb::bytes> faults;
-  for (const FaultGroup& group : group_failures(report)) {
-    if (!group.certain.empty()) faults.push_back(as_bytes(group.kind + group.symptom));
-  }
-  return faults;
-}
-
 template <std::string (*Write)(const Report&)>
 nb::bytes rewritten(const std::string& json) {
   return as_bytes(Write(parse_report(json)));
@@ -392,7 +382,7 @@ void bind(nb::module_& core) {
   core.def("serve", serve);
   core.def("with_sources", with_sources);
   core.def("to_verbose_text", rewritten<to_verbose_text>);
-  core.def("certain_faults", certain_faults);
+  core.def("describe_faults", rewritten<describe_faults>);
   core.def("to_junit", rewritten<to_junit>);
   core.def("to_html", rewritten<to_html>);
   core.def("to_markdown", rewritten<to_markdown>);

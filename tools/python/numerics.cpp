@@ -20,6 +20,7 @@ Enum enum_named(const char* what, Text name, const Names& names) {
 
 numerics::Granularity granularity_named(Text name) {
   static const Names names{"tensor", "token", "group", "block", "mx"};
+  if (name == "channel") return numerics::Granularity::token;
   return enum_named<numerics::Granularity>("granularity", name, names);
 }
 

@@ -90,7 +90,7 @@ TEST(Text, APassShowsAllThatWasNotTestedAndEveryWarning) {
   EXPECT_THAT(
       lines_in(report.to_text()),
       ElementsAre("600 cases passed: 599 bit for bit, 1 within error bounds (the worst uses 41%; "
-                  "outputs 2% too large might pass).",
+                  "a gain over 2% would fail).",
                   "gfx950's MFMA rounding is not public, so the emulation ran with both a "
                   "low-precision and an exact accumulator.",
                   StartsWith("scope: "), StartsWith("contract: "),
@@ -130,9 +130,10 @@ TEST(Text, AFailureOpensWithItsDistinctFaults) {
                           StartsWith("FAIL: ")));
   EXPECT_THAT(lines_in(text, "  repeat: "), ElementsAre("  repeat: fp8check --case case-31",
                                                         "  repeat: fp8check --case case-131"));
-  EXPECT_THAT(text, AllOf(HasSubstr("  shrunk: small.safetensors\n"),
-                          HasSubstr("or declare accumulate=fast."),
-                          HasSubstr("\n205 other cases failed too"), HasSubstr("fit all-zero\n")));
+  EXPECT_THAT(
+      text,
+      AllOf(HasSubstr("  shrunk: small.safetensors\n"), HasSubstr("or declare accumulate=fast."),
+            HasSubstr("\n205 other cases failed too"), HasSubstr(" of them may be all-zero: ")));
   EXPECT_THAT(lines_in(text), SizeIs(Le(20)));
   EXPECT_THAT(lines_in(report.to_text(true), "FAIL case-"), SizeIs(report.cases.size()));
   EXPECT_THAT(to_markdown(report), ::testing::ContainsRegex("FAIL no-promotion.*<details>"));

@@ -43,8 +43,12 @@ void take_dtype_from_tensor(const Key& key, Case& partial) {
   }
   const std::string stored(name_of(tensor->second.dtype()));
   if (std::find(key.choices.begin(), key.choices.end(), stored) == key.choices.end()) {
-    throw Error(fmt::format("tensor '{}' is {}, but {} takes {}", key.tensor, stored,
-                            partial.kernel, fmt::join(key.choices, ", ")));
+    const std::string hint =
+        stored == "uint8"
+            ? fmt::format("; if it holds FP8 codes, name their format in {}", key.name)
+            : "";
+    throw Error(fmt::format("tensor '{}' is {}, but {} takes {}{}", key.tensor, stored,
+                            partial.kernel, fmt::join(key.choices, ", "), hint));
   }
   const std::string& declared = partial.keys.try_emplace(key.name, stored).first->second;
   if (declared != stored) {

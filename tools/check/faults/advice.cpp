@@ -14,7 +14,7 @@ Advice advice_for(std::string_view kind) {
         "Check that the kernel was launched, and that it stores into the output that it was "
         "given."}},
       {"amax-wrong-set",
-       {"amax is taken over the wrong elements",
+       {"amax is taken over the wrong elements, or over x in place of |x|",
         "Take it over exactly the elements that share the scale: check the reduction's lanes and "
         "tail mask."}},
       {"bias-misplaced",
@@ -202,8 +202,9 @@ Advice advice_for(std::string_view kind) {
         "A value is its FP8 code times its scale. Check where the kernel divides, and where it "
         "multiplies."}},
       {"scale-layout",
-       {"the scales are indexed in the wrong layout",
-        "Check their strides, or declare the layout with a key that ends in _scale_layout."}},
+       {"the wrong scale is read for some elements",
+        "Check the scales' index and strides, or declare their layout with a key that ends in "
+        "_scale_layout."}},
       {"scale-off-by-ulp",
        {"a scale is one ULP off", "Compute it in f32, with a correctly rounded division."}},
       {"scale-pack-spill",

@@ -182,6 +182,10 @@ Tensor gemm(const Tensor& a, const Tensor& b, const std::string& arch, const Gem
   Case made =
       case_of("blockscale", arch, {{"a", a}, {"b", b}}, options.operand_dtype,
               {{"a_scale", options.a_scale}, {"b_scale", options.b_scale}, {"bias", options.bias}});
+  if (a.shape().back() != b.shape().back()) {
+    throw Error(fmt::format("'a' is [M,K] and 'b' is [N,K], but they have the shapes {} and {}",
+                            to_string(a.shape()), to_string(b.shape())));
+  }
   choose_gemm(made, options.size);
   made.keys["out_dtype"] = name_of(options.out_dtype);
   return options.schedule ? scheduled_gemm(made, *options.schedule)

@@ -359,8 +359,8 @@ std::string brief_margin_of(const std::vector<const Verdict*>& passed) {
   const auto [used, least, most] = margins_in(passed);
   if (used.empty()) return "";
   if (most.empty()) return fmt::format(" (the worst uses {})", used);
-  return fmt::format(" (the worst uses {}; outputs {} too large might pass)", used,
-                     least == most ? most : least.substr(0, least.size() - 1) + '-' + most);
+  return fmt::format(" (the worst uses {}; a gain over {} would fail{})", used, least,
+                     least == most ? "" : " one");
 }
 
 }  // namespace fp8check

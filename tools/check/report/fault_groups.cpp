@@ -18,6 +18,16 @@ constexpr size_t kMostFaultsInFull = 2;
 constexpr size_t kMostFaults = 8;
 constexpr size_t kMostExamples = 3;  // of elements, rows and probes
 
+struct FaultGroup {
+  // The kind of fault. If none was diagnosed, it is empty, and `symptom` may say what happened
+  // instead, as for a crash. That has no details, so it is the same in every case.
+  std::string kind, symptom;
+  Cases cases{};
+  // The cases that confirm the kind, or that crashed. A group with none may be no more than
+  // another group's fault, on data that cannot show which it is.
+  Cases certain{};
+};
+
 bool has_name(const Names& names, const std::string& name) {
   return std::ranges::count(names, name) > 0;
 }
@@ -159,8 +169,8 @@ void add_in_full(Lines& lines, const FaultGroup& group, const Report& report,
   lines.append(details_of(example));
 }
 
-}  // namespace
-
+// Of the failures that are not known ones. The certain groups come first, and then the largest. A
+// case with two faults is in two groups.
 std::vector<FaultGroup> group_failures(const Report& report) {
   const Cases failed = with_status(report, Status::fail);
   const Names ranked = ranked_kinds(report, failed);
@@ -181,6 +191,8 @@ std::vector<FaultGroup> group_failures(const Report& report) {
   return groups;
 }
 
+}  // namespace
+
 std::string describe_faults(const Report& report) {
   const std::vector<FaultGroup> groups = group_failures(report);
   const std::vector<FailureRule> rules = failure_rules(report);
@@ -192,7 +204,10 @@ std::string describe_faults(const Report& report) {
   for (const FaultGroup& group : groups) {
     if (group.certain.empty() && has_wrong_values) {
       unclear.insert(unclear.end(), group.cases.begin(), group.cases.end());
-      if (!group.kind.empty()) suspects.push_back(group.kind);
+      if (!group.kind.empty() && suspects.size() < kMostExamples) {
+        suspects.push_back(fmt::format("{} of them may be {}: {}", group.cases.size(), group.kind,
+                                       advice_for(group.kind).wrong));
+      }
       continue;
     }
     has_wrong_values = has_wrong_values || group.symptom.empty();
@@ -205,9 +220,9 @@ std::string describe_faults(const Report& report) {
   }
   if (count > kMostFaults) lines.add("... and {}", counted(count - kMostFaults, "further fault"));
   if (!unclear.empty()) {
-    lines.add("{} failed too, perhaps for the same reason, such as {}{}",
-              counted(unclear.size(), "other case"), first_of({unclear.front()}),
-              suspects.empty() ? "" : "; some fit " + first_few(suspects, kMostExamples));
+    lines.add("{} failed too, perhaps for the same reason, such as {}",
+              counted(unclear.size(), "other case"), first_of({unclear.front()}));
+    for (const std::string& suspect : suspects) lines.add("  {}", suspect);
   }
   return lines.text();
 }

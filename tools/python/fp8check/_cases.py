@@ -12,7 +12,7 @@ from typing import Any
 
 from . import _core
 from ._dynamo import clear_full_caches
-from ._failures import FailedTests, failure
+from ._failures import failure
 from ._keys import File, Supports, key_texts, limit_texts, path_of
 from ._loading import Kernel
 from ._report import Report
@@ -30,7 +30,8 @@ class _Check:
         self._subject, self._suite = subject, suite
         self._lock = threading.Lock()  # a subject has one set of buffers
         self.gap = functools.cache(self._gap)
-        self.failed_tests = FailedTests()
+        self._failed_tests = 0
+        self._saved_faults: set[str] = set()
 
     def run(self, index: int | None, most_saved: int, fail_fast: bool = False) -> Report:
         """Of one case, or else of all."""
@@ -38,6 +39,20 @@ class _Check:
         with self._running():
             opened, named = self._subject.opened, self._subject.named()
             return Report(self._suite.run(opened, index, most_saved, test, named, fail_fast))
+
+    def run_test(self, index: int) -> Report:
+        """Runs one case, and saves it if it is among the first failures or shows a further fault."""
+        saves = self._failed_tests < _MOST_SAVED
+        report = self.run(index, most_saved=int(saves))
+        if report.verdict != "fail":
+            return report
+        self._failed_tests += 1
+        new_faults = set(report.cases[0]["confirmed"]) - self._saved_faults
+        self._saved_faults |= new_faults
+        if saves or not new_faults:
+            return report
+        again = self.run(index, most_saved=1)
+        return again if again.verdict == "fail" else report
 
     def _gap(self, probe: str) -> Report | None:
         """The report of the cases of this probe, or else of all, if each of them is skipped."""
@@ -71,14 +86,15 @@ class Case:
     def assert_conforms(self) -> Report:
         """As `fp8check.assert_conforms`, but a refused case skips the test.
 
-        It fails if the function refuses every case of this kind of probe. Under pytest, only the
-        first test that shows a fault gets the whole report, and the others one line.
+        It fails if the function refuses every case of this kind of probe.
         """
         __tracebackhide__ = True
-        report = self._shared.run(self._index, most_saved=1)
+        report = self._shared.run_test(self._index)
         case = report.cases[0]
         if case["verdict"] == "fail":
-            raise failure(self._shared.failed_tests.message(report))
+            error = failure(str(report))
+            vars(error)["fp8check_json"] = report.to_json()  # for the pytest plug-in
+            raise error
         if case["verdict"] != "skipped":
             return _demand_pass(report)
         gap = self._shared.gap(next((x["what"] for x in case["refused"] if not x["optional"]), ""))

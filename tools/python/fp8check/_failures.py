@@ -1,13 +1,13 @@
 """How a failure reaches a test runner. One fault fails hundreds of tests."""
 
 import functools
+import json
 import os
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 from . import _core
-from ._report import Report
-
-_UNEXPLAINED = b""
 
 
 def failure(message: str) -> AssertionError:
@@ -30,29 +30,18 @@ def _pytest_failure() -> type[AssertionError]:
     return type("AssertionError", bases, members)
 
 
-class FailedTests:
-    """The faults of one function that the tests in this process have reported in full."""
-
-    def __init__(self) -> None:
-        # By fault, the case whose report named it as certain, and the first that named it at all.
-        self._certain: dict[bytes, str] = {}
-        self._suspected: dict[bytes, str] = {}
-
-    def message(self, report: Report) -> str:
-        """The report of a case that failed, or one line if earlier tests' reports say as much."""
-        case = report.cases[0]
-        name = case["name"]
-        certain = _core.certain_faults(report.to_json())
-        suspects = certain or [kind.encode() for kind in case["diagnosis"]] or [_UNEXPLAINED]
-        if certain:
-            firsts = [self._certain.setdefault(fault, name) for fault in certain]
-        else:
-            firsts = [self._suspected[x] for x in suspects if x in self._suspected] or [name]
-        if name in firsts or "PYTEST_CURRENT_TEST" not in os.environ:
-            # Wrong outputs that fit no fault may come of any that gave wrong outputs.
-            for fault in [*suspects, _UNEXPLAINED] if case["method"] else suspects:
-                self._suspected.setdefault(fault, name)
-            return str(report)
-        if certain:
-            return f"{str(report).splitlines()[0]}; reported in full for {firsts[0]}"
-        return f"FAIL perhaps for the same reason as {firsts[0]}; run it alone for its own report"
+def describe_faults(reports: Sequence[str]) -> str:
+    """The faults in the JSON reports of single cases, as a whole check of each kernel gives them."""
+    by_kernel: dict[tuple[str, str], list[Any]] = {}
+    for report in map(json.loads, reports):
+        by_kernel.setdefault((report["subject"], report["cases"][0]["kernel"]), []).append(report)
+    texts = []
+    for (subject, kernel), group in by_kernel.items():
+        joined = group[0] | {"cases": [case for report in group for case in report["cases"]]}
+        texts.append(_core.describe_faults(json.dumps(joined)).decode(errors="replace").rstrip())
+        keys = [(report["passes_with"] or {}).get("keys") for report in group]
+        if keys[0] and keys.count(keys[0]) == len(keys):
+            given = ", ".join(f"{key}={value!r}" for key, value in keys[0].items())
+            texts.append(f"They pass with {given}. Declare that only if it is meant to work so.")
+        texts.append(f"FAIL: {subject}: {kernel}.")
+    return "\n".join(texts)

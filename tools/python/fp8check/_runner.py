@@ -377,6 +377,8 @@ class Runner:
             key = self._signature.parameters.get(f"{name}_dtype")
             unset = key is not None and key.default is not key.empty
             hint = f"; '{name}_dtype' has a default, so it was not passed" if unset else ""
+            if not unset and name == "out" and value.shape == target.shape:
+                hint = f"; if that is meant, set the contract key out_dtype={dtype}"
             raise _BadResult(f"{got} for '{name}', but the contract says {wanted}{hint}")
         if arrays.name != self._arrays.name:
             return self._arrays.from_bytes(dtype, value.shape, arrays.to_bytes(value))
@@ -401,9 +403,9 @@ class Runner:
             return "failed", f"the kernel crashed: {_describe(error)}"
         is_refusal = isinstance(error, _REFUSALS) and not isinstance(error, RecursionError)
         is_refusal = is_refusal or cannot_compile(error)
-        given = f"{self._arrays.name} inputs on {self._arrays.device}"
+        given = f"framework={self._arrays.name} and device={self._arrays.device}"
         return "raised" if is_refusal else "failed", (
-            f"the function raised {_describe(error)}. It was given {given} (framework=, device=)"
+            f"the function raised {_describe(error)}. It got its inputs with {given}"
         )
 
 

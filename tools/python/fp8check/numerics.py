@@ -36,7 +36,7 @@ __all__ = [
 Array: TypeAlias = Any  # torch is optional, so its type cannot be named here
 Dtype: TypeAlias = Any
 Rounding: TypeAlias = Literal["nearest-even", "nearest-away", "toward-zero", "up", "down"]
-Granularity: TypeAlias = Literal["tensor", "token", "group", "block", "mx"]
+Granularity: TypeAlias = Literal["tensor", "token", "channel", "group", "block", "mx"]
 Layout: TypeAlias = Literal[
     "row-major",
     "transposed",

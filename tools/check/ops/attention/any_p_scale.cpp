@@ -329,8 +329,8 @@ Verdict judge_by_kinds(const Attention& attention, const Tensor& out, const Logi
     add_fault(
         verdict, FaultKind::p_underflow,
         fmt::format(
-            "this case passes with p_scale=1, which declares that faint weights are lost; with no "
-            "p_scale, the weights must be multiplied by {} or more before their cast",
+            "small softmax weights are lost in their cast. Multiply the weights by {} or more "
+            "before it, or accept the loss: this case passes with p_scale=1",
             kLeastSafePScale));
   }
   return verdict;

@@ -349,6 +349,11 @@ void diagnose_quantizer(const Case& failed, Verdict& verdict) {
   }
   rank_candidates(candidates, mismatches.held_in(outputs.codes, outputs.scales), verdict);
   if (!candidates.empty()) return;
+  const auto is_negative = [&](int64_t block) { return outputs.scales.value(block) < 0; };
+  if (std::ranges::any_of(mismatches.scales, is_negative)) {
+    add_fault(verdict, FaultKind::amax_wrong_set,
+              "a scale is negative, as if amax were the largest x and not the largest |x|");
+  }
   add_hypotheses({outputs, by_nearness(outputs, likely_quantizers(contract, outputs)).front()},
                  mismatches, verdict);
 }
