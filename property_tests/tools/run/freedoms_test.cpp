@@ -108,12 +108,15 @@ TEST_F(PassingKeys, AreNoExcuseForAFewLargeErrors) {
 
 TEST_F(PassingKeys, AreNoExcuseForALostTerm) {
   Case made = case_of_kind(request_for("a8w8", "gfx950", {"64x64x4096"}), "realistic");
-  Case without_last = made;
-  Tensor& a = without_last.tensors["a"] = clone(made.tensors.at("a"));
-  for (int64_t row = 1; row <= 64; ++row) a.set_code(row * 4096 - 1, 0);
-  made.tensors["out"] = reference(without_last).tensors.at("out");
-  EXPECT_TRUE(found_by("verify " + saved(made)).keys.empty());
-  expect_status(0, "verify --set partials=bf16 " + saved(made));
+  for (const int64_t lost : {1, 3}) {
+    Case without_last = made;
+    Tensor& a = without_last.tensors["a"] = clone(made.tensors.at("a"));
+    for (int64_t i = 0; i < 64 * lost; ++i) a.set_code((i / lost + 1) * 4096 - 1 - i % lost, 0);
+    made.tensors["out"] = reference(without_last).tensors.at("out");
+    EXPECT_EQ(verify(made).diagnosis, Names{"k-tail-dropped"}) << lost;
+    EXPECT_TRUE(found_by("verify " + saved(made)).keys.empty()) << lost;
+    expect_status(0, "verify --set partials=bf16 " + saved(made));
+  }
 }
 
 // Weights of 4 bits cost a few percent, and an output of 8 bits a sixth of a percent.

@@ -36,7 +36,7 @@ std::string describe_scaling(const Gemm& gemm, const Schedule& schedule) {
     case Schedule::Scaling::in_unit:
       break;
   }
-  return sum + ", scaled in the unit";
+  return sum + ", scaled by the instruction";
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "judge/comparison.h"
 #include "ops/gemm/faults.h"
 #include "ops/gemm/judge.h"
 #include "ops/gemm/lone_products.h"
@@ -95,7 +96,9 @@ class FaultMatcher {
       const Match match = match_at(kernel, gemm, sample_.wrong[i]);
       const bool discriminating = !(std::abs(match.got - right_[i]) <= 4 * match.noise);
       if (!match.near) return std::nullopt;
-      if (!discriminating && !(by_bits && match.same) && spare-- == 0) return std::nullopt;
+      // An error within the noise still counts if the mutant gives its very bits.
+      const bool explains_bits = match.same && (by_bits || match.got != right_[i]);
+      if (!discriminating && !explains_bits && spare-- == 0) return std::nullopt;
     }
     const auto reproduces = [&](const std::vector<int64_t>& right) {
       size_t moved = right.size() / 16;
@@ -261,6 +264,12 @@ void locate_in_k(const FailedMatrix& failed, int64_t index, Verdict& verdict) {
                       first == last ? fmt::to_string(first) : fmt::format("{}-{}", first, last),
                       count == 0 ? "is lost" : fmt::format("counts {:.3g} times", count));
       return;
+    }
+    // The mutants lose only some lengths of tail.
+    for (int64_t lost = 2; lost < std::min(gemm.k(), kCut) && verdict.diagnosis.empty(); ++lost) {
+      if (count_of(line, gemm.k() - lost, gemm.k()) != 0) continue;
+      return add_fault(verdict, FaultKind::k_tail_dropped,
+                       fmt::format("in {}, the last {} terms of K are lost", place, lost));
     }
   }
 }

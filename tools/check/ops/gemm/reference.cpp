@@ -95,7 +95,7 @@ std::string compute_gemm(const Gemm& gemm, const Unit& unit, Tensor& out, bool u
     }
   };
   if (!compute_by_class(gemm, schedule, out)) fast::for_each_tile(gemm.m(), gemm.n(), compute);
-  if (assumed) return "the correctly rounded exact value, since the unit's arithmetic is assumed";
+  if (assumed) return "the correctly rounded exact value, since this arch's rounding has no model";
   return fmt::format("{} ({})", describe(gemm, schedule), name_of(unit.evidence));
 }
 
