@@ -359,6 +359,7 @@ BAD_CALLS = {
     "with from_layout": lambda: numerics.dequantize(ONES, np.ones((2, 1), np.int32), "token"),
     "one whole number": lambda: numerics.quantize(ONES, "block", size=(128, 128)),
     r"'b' is \[N,K\], but": lambda: numerics.gemm(ONES, ONES.T, arch="cpu"),
+    "its formats are e4m3fnuz and": lambda: numerics.gemm(ONES, ONES, arch="mi300x"),
     "take no scales": lambda: numerics.gemm(ONES.astype(BF16), ONES.astype(BF16), 2, arch="cpu"),
     "gfx950 has no model": lambda: numerics.gemm(
         ONES, ONES, arch="gfx950", schedule=GemmSchedule()

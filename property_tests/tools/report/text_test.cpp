@@ -90,7 +90,7 @@ TEST(Text, APassShowsAllThatWasNotTestedAndEveryWarning) {
   EXPECT_THAT(
       lines_in(report.to_text()),
       ElementsAre("600 cases passed: 599 bit for bit, 1 within error bounds (the worst uses 41%; "
-                  "a gain over 2% would fail).",
+                  "outputs over 2% too large would fail).",
                   "gfx950's MFMA rounding is not public, so the emulation ran with both a "
                   "low-precision and an exact accumulator.",
                   StartsWith("scope: "), StartsWith("contract: "),
@@ -119,7 +119,9 @@ TEST(Text, AFailureOpensWithItsDistinctFaults) {
   add_cases(report, 30, Status::fail, {}, {"scale-layout", "tail-scale"});
   add_cases(report, 100, Status::fail, {"tail-scale"}).shrunk = "small.safetensors";
   add_cases(report, 40, Status::fail, {"no-promotion"});
-  add_cases(report, 200, Status::fail);
+  add_cases(report, 195, Status::fail);
+  add_cases(report, 4, Status::fail, {}, {"truncation"});
+  add_cases(report, 1, Status::fail, {}, {"flaky-tile"});
   add_cases(report, 5, Status::fail, {}, {"all-zero"});
   add_cases(report, 1, Status::fail, {"tail-scale", "out-of-bounds"});
   const std::string text = report.to_text();
@@ -133,7 +135,8 @@ TEST(Text, AFailureOpensWithItsDistinctFaults) {
   EXPECT_THAT(
       text,
       AllOf(HasSubstr("  shrunk: small.safetensors\n"), HasSubstr("or declare accumulate=fast."),
-            HasSubstr("\n205 other cases failed too"), HasSubstr(" of them may be all-zero: ")));
+            HasSubstr("\n205 other cases failed too"), HasSubstr("4 of them may be truncation")));
+  EXPECT_THAT(text, ::testing::Not(::testing::ContainsRegex("all-zero|flaky-tile")));
   EXPECT_THAT(lines_in(text), SizeIs(Le(20)));
   EXPECT_THAT(lines_in(report.to_text(true), "FAIL case-"), SizeIs(report.cases.size()));
   EXPECT_THAT(to_markdown(report), ::testing::ContainsRegex("FAIL no-promotion.*<details>"));

@@ -186,6 +186,14 @@ Tensor gemm(const Tensor& a, const Tensor& b, const std::string& arch, const Gem
     throw Error(fmt::format("'a' is [M,K] and 'b' is [N,K], but they have the shapes {} and {}",
                             to_string(a.shape()), to_string(b.shape())));
   }
+  const Arch& gpu = find_arch(arch);
+  const Dtype a_dtype = made.tensors.at("a").dtype();
+  const Dtype b_dtype = made.tensors.at("b").dtype();
+  if (is_fp8(a_dtype) && is_fp8(b_dtype) && units_for(gpu, a_dtype, b_dtype).empty()) {
+    throw Error(fmt::format(
+        "{} has no matrix instruction for {} times {}: its formats are {} and {}", gpu.name,
+        name_of(a_dtype), name_of(b_dtype), name_of(gpu.e4m3), name_of(gpu.e5m2)));
+  }
   choose_gemm(made, options.size);
   made.keys["out_dtype"] = name_of(options.out_dtype);
   return options.schedule ? scheduled_gemm(made, *options.schedule)

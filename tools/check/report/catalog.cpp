@@ -8,6 +8,7 @@
 #include "core/contract.h"
 #include "core/meanings.h"
 #include "core/profile.h"
+#include "core/recipe_keys.h"
 #include "fp8check/check.h"
 
 namespace fp8check {
@@ -144,7 +145,12 @@ std::string describe_kernel(const Request& request) {
   text += fmt::format("\nContract keys (--set KEY=VALUE), with {} for {} first:\n",
                       request.keys.empty() ? "the default" : "your value or the default",
                       contract.arch);
-  for (const Key& key : operation.keys(arch_of(contract))) text += describe_key(key, contract);
+  // A recipe's many parameters come last.
+  const Names parameters = names_in(with_recipe_keys(RecipeUse::quantizer));
+  std::vector<Key> keys = operation.keys(arch_of(contract));
+  std::ranges::stable_partition(
+      keys, [&](const Key& key) { return std::ranges::count(parameters, key.name) == 0; });
+  for (const Key& key : keys) text += describe_key(key, contract);
   return text;
 }
 

@@ -359,8 +359,7 @@ std::string brief_margin_of(const std::vector<const Verdict*>& passed) {
   const auto [used, least, most] = margins_in(passed);
   if (used.empty()) return "";
   if (most.empty()) return fmt::format(" (the worst uses {})", used);
-  return fmt::format(" (the worst uses {}; a gain over {} would fail{})", used, least,
-                     least == most ? "" : " one");
+  return fmt::format(" (the worst uses {}; outputs over {} too large would fail)", used, least);
 }
 
 }  // namespace fp8check

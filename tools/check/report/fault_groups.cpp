@@ -17,6 +17,7 @@ namespace {
 constexpr size_t kMostFaultsInFull = 2;
 constexpr size_t kMostFaults = 8;
 constexpr size_t kMostExamples = 3;  // of elements, rows and probes
+constexpr size_t kLeastCasesOfASuspect = 3;
 
 struct FaultGroup {
   // The kind of fault. If none was diagnosed, it is empty, and `symptom` may say what happened
@@ -204,8 +205,12 @@ std::string describe_faults(const Report& report) {
   for (const FaultGroup& group : groups) {
     if (group.certain.empty() && has_wrong_values) {
       unclear.insert(unclear.end(), group.cases.begin(), group.cases.end());
-      if (!group.kind.empty() && suspects.size() < kMostExamples) {
-        suspects.push_back(fmt::format("{} of them may be {}: {}", group.cases.size(), group.kind,
+      // Many faults leave zeros, and among many cases one or two fit almost any fault.
+      const bool is_suspect = !group.kind.empty() && group.kind != name_of(FaultKind::all_zero) &&
+                              group.cases.size() >= kLeastCasesOfASuspect;
+      if (is_suspect && suspects.size() < kMostExamples) {
+        suspects.push_back(fmt::format("{} of them may be {}, such as {}: {}", group.cases.size(),
+                                       group.kind, first_of({&example_of(group)}),
                                        advice_for(group.kind).wrong));
       }
       continue;
