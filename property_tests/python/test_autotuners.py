@@ -64,9 +64,11 @@ def test_a_wrong_config_is_named_and_its_failure_repeats(check, shell, name, fai
     assert shell(f"fp8check verify {cases[0]['shrunk']}").returncode == 1
 
 
-def test_an_output_that_is_not_reset_fails_and_no_config_is_blamed(check):
+def test_an_output_that_is_not_reset_fails_and_no_config_is_blamed(check, shell):
     cases = check("no_reset")
     assert "autotuner does not reset" in str(failures(cases)[0]["notes"]) and not blamed(cases)
+    text = shell(failures(cases)[0]["repeat"]).stdout
+    assert "flaky-tile" in text and "only in config" not in text
 
 
 def test_another_configs_results_in_a_workspace_hide_nothing(check):

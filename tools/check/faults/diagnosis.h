@@ -13,6 +13,9 @@ constexpr std::string_view kHypothesisNote = "this case cannot tell, but perhaps
 // Starts the note on a crash in a call that came after the one that was judged.
 constexpr std::string_view kLaterCrashNote = "a later run";
 
+// Starts the note that names the wrong configs of an autotuner.
+constexpr std::string_view kWrongConfigsNote = "only in config";
+
 // A fault whose mutant gives every wrong element that was sampled.
 struct Candidate {
   FaultKind kind;

@@ -9,6 +9,7 @@
 
 #include "core/plan.h"
 #include "core/supports.h"
+#include "faults/diagnosis.h"
 #include "io/file.h"
 #include "io/text.h"
 #include "judge/comparison.h"
@@ -380,6 +381,15 @@ class RuleFinder {
                                [&](const PathRun& path) { return paths.contains(path.name); });
   }
 
+  // An autotuner's own call may fail where each of its configs is right, as if it resets nothing.
+  static bool is_failure_of_a_path(const Verdict& verdict) {
+    const auto names_configs = [](const auto& note) { return note.starts_with(kWrongConfigsNote); };
+    const bool has_right_path = !std::ranges::all_of(verdict.paths, &PathRun::failed);
+    const bool is_flaky = std::ranges::count(verdict.diagnosis, name_of(FaultKind::flaky_tile)) > 0;
+    return !verdict.paths.empty() &&
+           (!is_flaky || !has_right_path || std::ranges::any_of(verdict.notes, names_configs));
+  }
+
   [[nodiscard]] std::optional<FailureRule> rule_for(const Indices& failed) const {
     std::set<std::string> wrong;
     std::set<std::string> right;
@@ -392,7 +402,7 @@ class RuleFinder {
     };
     bool all_have_paths = true;
     for (const size_t i : failed) {
-      all_have_paths = all_have_paths && !cases_[i].paths.empty();
+      all_have_paths = all_have_paths && is_failure_of_a_path(cases_[i]);
       for (std::string& name : failed_paths(cases_[i])) wrong.insert(std::move(name));
     }
     // The path decides if another was right on the same case, or if none of these ever passed.

@@ -501,7 +501,7 @@ class PathRunner {
         wrong.resize(kMostNamed + 1);
       }
       verdict_.notes.insert(verdict_.notes.begin(),
-                            fmt::format("only in config {}", fmt::join(wrong, "; ")));
+                            fmt::format("{} {}", kWrongConfigsNote, fmt::join(wrong, "; ")));
     }
   }
 
