@@ -94,7 +94,7 @@ def test_native_command_hands_over(shell):
     native = os.environ["FP8CHECK_NATIVE"]
     result = shell(f"{native} {ONE} --impl numpy_kernels:truncates_output --json -")
     assert json.loads(result.stdout)["subject"] == "numpy_kernels:truncates_output"
-    assert "vllm-triton" in shell(f"{native} list").stdout
+    assert "vllm-triton" in shell(f"{native} list adapters").stdout
     result = shell(f"env PATH=/nowhere {native} {ONE} --impl numpy_kernels:gemm")
     assert result.returncode == 3 and "pip install" in result.stderr
 
