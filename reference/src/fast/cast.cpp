@@ -155,6 +155,23 @@ void look_up(const uint8_t* table, const std::byte* floats, int64_t count, std::
   for (int64_t i = 0; i < count; ++i) set_element(codes, i, table[buffer[i]]);
 }
 
+// The values of `count` elements from `first` on, for a floating-point format of up to 32 bits.
+void decode_floats(const Tensor& x, int64_t first, int64_t count, float* values) {
+  const std::byte* from = x.data() + first * size_of(x.dtype());
+  if (x.dtype() == Dtype::f32) {
+    std::copy_n(from, count * sizeof(float), reinterpret_cast<std::byte*>(values));
+  } else if (x.dtype() == Dtype::bf16) {
+    for_each_index(count, [=](int64_t i) {
+      values[i] = std::bit_cast<float>(uint32_t{element_at<uint16_t>(from, i)} << 16);
+    });
+  } else {
+    const float* table = values_of_codes(x.dtype()).data();
+    with_code_type(x.dtype(), [&]<class Code>(Code) {
+      for (int64_t i = 0; i < count; ++i) values[i] = table[element_at<Code>(from, i)];
+    });
+  }
+}
+
 // A chunk as f32s that round to `to` as its elements do. They are in `buffer`, unless x is f32.
 const std::byte* floats_to_round(const Tensor& x, Dtype to, int64_t first, int64_t count,
                                  float* buffer) {
@@ -182,22 +199,6 @@ double value_to_round(const Tensor& x, int64_t index) {
 }
 
 }  // namespace
-
-void decode_floats(const Tensor& x, int64_t first, int64_t count, float* values) {
-  const std::byte* from = x.data() + first * size_of(x.dtype());
-  if (x.dtype() == Dtype::f32) {
-    std::copy_n(from, count * sizeof(float), reinterpret_cast<std::byte*>(values));
-  } else if (x.dtype() == Dtype::bf16) {
-    for_each_index(count, [=](int64_t i) {
-      values[i] = std::bit_cast<float>(uint32_t{element_at<uint16_t>(from, i)} << 16);
-    });
-  } else {
-    const float* table = values_of_codes(x.dtype()).data();
-    with_code_type(x.dtype(), [&]<class Code>(Code) {
-      for (int64_t i = 0; i < count; ++i) values[i] = table[element_at<Code>(from, i)];
-    });
-  }
-}
 
 Tensor cast(const Tensor& x, Dtype to, Rounding rounding,
             const std::function<uint32_t(double)>& model) {

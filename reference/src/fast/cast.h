@@ -16,9 +16,6 @@ Tensor cast(const Tensor& x, Dtype to, Rounding rounding,
 // The values of a tensor, as f64.
 Tensor decoded(const Tensor& x);
 
-// The values of `count` elements from `first` on, for a floating-point format of up to 32 bits.
-void decode_floats(const Tensor& x, int64_t first, int64_t count, float* values);
-
 // For two tensors of one dtype and shape, as f64.
 Tensor ulp_distances(const Tensor& first, const Tensor& second);
 

@@ -196,6 +196,7 @@ std::vector<FaultGroup> group_failures(const Report& report) {
 
 std::string describe_faults(const Report& report) {
   const std::vector<FaultGroup> groups = group_failures(report);
+  if (groups.empty()) return "";
   const std::vector<FailureRule> rules = failure_rules(report);
   Lines lines;
   bool has_wrong_values = false;  // among the faults so far

@@ -25,6 +25,14 @@ std::string values_of(const Report& report, std::string Verdict::*field) {
   return fmt::to_string(fmt::join(distinct(report, field), ", "));
 }
 
+std::map<std::string, size_t> count_by_schedule(const Cases& cases) {
+  std::map<std::string, size_t> counts;
+  for (const Verdict* verdict : cases) {
+    if (!verdict->schedule.empty() && verdict->recipes.empty()) ++counts[verdict->schedule];
+  }
+  return counts;
+}
+
 std::string first_few(const Names& names, size_t most) {
   const size_t shown = std::min(names.size(), most);
   const std::string text = fmt::to_string(fmt::join(std::span(names).first(shown), ", "));

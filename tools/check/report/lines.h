@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <map>
 #include <set>
 
 #include "io/text.h"
@@ -37,6 +38,9 @@ Cases with_status(const Report& report, Status status, bool known = false);
 // The distinct, non-empty values of a field; and the same with commas between them.
 std::set<std::string> distinct(const Report& report, std::string Verdict::*field);
 std::string values_of(const Report& report, std::string Verdict::*field);
+
+// How many cases each schedule reproduced. Cases that name a quantization recipe are left out.
+std::map<std::string, size_t> count_by_schedule(const Cases& cases);
 
 // Such as "a, b and 3 more".
 std::string first_few(const Names& names, size_t most);

@@ -130,10 +130,7 @@ Names remarks_on(const Report& report, const Cases& passed) {
   } else if (!picked.empty()) {
     remarks.push_back("The library ran " + first_few({picked.begin(), picked.end()}, 1) + '.');
   }
-  std::map<std::string, size_t> schedules;
-  for (const Verdict* verdict : passed) {
-    if (!verdict->schedule.empty() && verdict->recipes.empty()) ++schedules[verdict->schedule];
-  }
+  const std::map<std::string, size_t> schedules = count_by_schedule(passed);
   if (schedules.size() == 1) {
     const auto& [schedule, count] = *schedules.begin();
     remarks.push_back(count == passed.size()

@@ -150,16 +150,12 @@ class TextReport {
       return;
     }
     std::map<std::optional<Method>, Cases> by_method;
-    std::map<std::string, size_t> schedules;
-    for (const Verdict* verdict : passed) {
-      by_method[verdict->method].push_back(verdict);
-      if (!verdict->schedule.empty() && verdict->recipes.empty()) ++schedules[verdict->schedule];
-    }
+    for (const Verdict* verdict : passed) by_method[verdict->method].push_back(verdict);
     for (const auto& [method, same] : by_method) {
       lines_.add("pass {:>9} by {:<7} {}", counted(same.size(), "case"),
                  std::string(method ? name_of(*method) : "") + ":", error(same));
     }
-    for (const auto& [schedule, count] : schedules) {
+    for (const auto& [schedule, count] : count_by_schedule(passed)) {
       lines_.add("  {} reproduced by {}", count, schedule);
     }
   }

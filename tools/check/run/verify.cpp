@@ -81,8 +81,7 @@ void allow_for_weak_unit(const Case& judged, Verdict& verdict) {
   verdict.status = Status::not_run;
   verdict.notes = {
       "it cannot be judged: no schedule replays it, and it misses error bounds that do not hold "
-      "for the "
-      "profile's tensor core"};
+      "for the profile's tensor core"};
 }
 
 }  // namespace

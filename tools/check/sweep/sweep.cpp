@@ -24,8 +24,7 @@ namespace {
 
 constexpr const char* kShapeAlone =
     "the kernel under test does not say which kernel it ran, so this tested the row's shape, and "
-    "not its "
-    "kernel";
+    "not its kernel";
 constexpr const char* kShapesAlone =
     "rows were tested at their shapes alone: the kernel under test does not say which kernel it "
     "ran";
@@ -63,8 +62,7 @@ Keys keys_of_kernel(const TuningRow& row, const Request& request) {
 std::string passes_as_the_rows_kernel(const Keys& keys) {
   std::string note =
       "it passes with the looser contract of the row's kernel, such as atomic adds, which are "
-      "allowed "
-      "only if it says that it ran that kernel, or with";
+      "allowed only if it says that it ran that kernel, or with";
   for (const auto& [key, value] : keys) note += fmt::format(" --set {}={}", key, value);
   return note;
 }

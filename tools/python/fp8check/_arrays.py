@@ -206,6 +206,13 @@ def arrays_of(value: Any) -> Arrays | None:
     return None
 
 
+def arch_of(gpu: tuple[str, str] | None) -> str:
+    """The arch of the GPU that holds the tensors, for a caller who named none."""
+    if not gpu:
+        raise _core.Error('no tensor is on a GPU to decide the arch: name one, as in arch="sm_90"')
+    return gpu[0]
+
+
 def pack(name: str, array: Any) -> _core._Packed:
     arrays = arrays_of(array)
     if arrays is None:

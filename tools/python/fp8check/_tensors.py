@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _core
-from ._arrays import arrays_of, pack
+from ._arrays import arch_of, arrays_of, pack
 from ._forms import as_given_to_checker
 from ._keys import File, key_texts, path_of
 from ._report import Report
@@ -40,9 +40,7 @@ def case_of(name: str, kernel: str, arch: str | None, values: Mapping[str, Any])
     inputs = _core.inputs(kernel)
     places = {key: arrays for key, value in values.items() if (arrays := arrays_of(value))}
     gpu = next(filter(None, (arrays.gpu() for arrays in places.values())), None)
-    arch = arch or (gpu and gpu[0])
-    if not arch:
-        raise _core.Error('no tensor is on a GPU to decide the arch: name one, as in arch="sm_90"')
+    arch = arch or arch_of(gpu)
     # A key may have the name of an optional tensor, and then says whether there is one.
     tensors = {
         key: pack(key, as_given_to_checker(key, value, values.get(f"{key}_layout")))

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from . import _core
-from ._arrays import Arrays, Numpy, arrays_of, dtype_name, pack
+from ._arrays import Arrays, Numpy, arch_of, arrays_of, dtype_name, pack
 from ._keys import key_texts
 
 __all__ = [
@@ -259,8 +259,4 @@ def _name_if_given(dtype: Dtype) -> str | None:
 
 
 def _arch(arch: str | None, value: Array) -> str:
-    if arch:
-        return arch
-    if gpu := _framework(value).gpu():
-        return gpu[0]
-    raise _core.Error('no tensor is on a GPU to decide the arch: name one, as in arch="sm_90"')
+    return arch or arch_of(_framework(value).gpu())
